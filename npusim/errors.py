@@ -1,0 +1,72 @@
+"""What npusim has to say about a program or an input, and the exceptions that carry it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Literal, NamedTuple
+
+Kind = Literal[
+    "race", "deadlock", "flag", "capacity", "bounds", "alignment", "uninitialised", "mismatch", "unsupported", "input"
+]
+
+
+class Site(NamedTuple):
+    """A line of a user's file. It prints with the file's name alone, as `add.py:6`."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        name = self.file.replace("\\", "/").rpartition("/")[2]
+        return f"{name}:{self.line}" if self.line else name
+
+
+@dataclass(frozen=True)
+class Diagnostic:
+    """One finding. `where` holds `file:line` strings, and `count` says how often it occurred."""
+
+    kind: Kind
+    message: str
+    where: tuple[str, ...] = ()
+    severity: Literal["error", "warning"] = "error"
+    count: int = 1
+
+    def __str__(self) -> str:
+        unnamed = [place for place in self.where if place not in self.message]
+        return ": ".join([self.severity, *unnamed[:1], self.message])
+
+
+class NpusimError(Exception):
+    """A run could not be completed. `diagnostics` says why."""
+
+    exit_status = 1
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.diagnostics))
+
+
+class InputError(NpusimError):
+    """The input could not be understood."""
+
+    exit_status = 2
+
+
+class ProgramError(NpusimError):
+    """The simulated program cannot run to its end on this chip."""
+
+
+def error(kind: Kind, message: str, *where: Site | str | None) -> NpusimError:
+    """The exception to raise. Left without a place inside a kernel, it gets the kernel's line."""
+    diagnostic = Diagnostic(kind, message, tuple(str(place) for place in where if place))
+    return InputError(diagnostic) if kind == "input" else ProgramError(diagnostic)
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that offers the nearest valid name, or else all of them."""
+    names = {option.lower(): option for option in valid}
+    nearest = get_close_matches(str(name).lower(), names, n=1)
+    return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names.values())}."

@@ -1,0 +1,155 @@
+"""A chip as data. Times are in core cycles, sizes in bytes, and `gbps` is 10⁹ bytes a second."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from npusim.files.schema import Model, Size
+
+Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
+Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
+
+
+class Path(Model):
+    """A route for copies, named like `gm_to_l1`."""
+
+    pipe: Pipe
+    bytes_per_cycle: PositiveFloat
+    startup: NonNegativeFloat = Field(0, description="Cycles for which each instruction holds the pipe besides its data")
+    latency: NonNegativeFloat = Field(0, description="Cycles until the data lands, which later instructions overlap")
+
+
+class Memory(Model):
+    """What the cores share. A bandwidth of null is unlimited."""
+
+    l2_size: Size = 0
+    l2_gbps: PositiveFloat | None = None
+    hbm_gbps: PositiveFloat | None = None
+    hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
+
+
+class Cube(Model):
+    """The matrix unit, which computes a 16 × k × 16 step a cycle."""
+
+    k_per_cycle: dict[str, PositiveInt] = Field(description="By input type; a type that is absent is refused")
+    a_layout: Literal["zz", "nz"] = Field("zz", description="The layout of L0A")
+    max_extent: PositiveInt = Field(4095, description="The largest m, n or k of one instruction")
+    startup: NonNegativeFloat = 0
+    latency: NonNegativeFloat = 0
+    barrier_below: NonNegativeInt = Field(0, description="Accumulating into fewer fractals than this needs a barrier")
+    unit_flag: bool = False
+    unpacked_types: list[str] = Field([], description="Sub-byte types that take a whole byte on chip")
+
+
+class FixPipe(Model):
+    """Conversions on the way out of L0C, by accumulator type."""
+
+    elements_per_cycle: PositiveFloat | None = None
+    casts: dict[str, list[str]]
+    scaled_casts: dict[str, list[str]] = {}
+    scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
+
+
+class VectorOp(Model):
+    """A vector operation."""
+
+    cycles: dict[str, PositiveFloat] = Field(description="Per repeat, by type; a type that is absent is refused")
+    latency: NonNegativeFloat = Field(0, description="Added to the unit's own")
+
+
+class Banks(Model):
+    """UB banks. Consecutive 32-byte blocks fall in consecutive groups."""
+
+    groups: PositiveInt
+    banks_per_group: PositiveInt
+    bank_stride: Size = Field(description="Bytes after which addresses move to a group's next bank")
+    reads_per_group: PositiveInt = Field(1, description="Blocks that a group reads in a cycle, from different banks")
+    read_write_cycles: NonNegativeFloat = Field(0, description="What a read and a write in one bank add to a repeat")
+
+
+class Vector(Model):
+    """The vector unit."""
+
+    bytes_per_repeat: PositiveInt = Field(multiple_of=32)
+    max_repeats: PositiveInt = 255
+    startup: NonNegativeFloat = 0
+    latency: NonNegativeFloat = Field(0, description="Cycles to drain, which independent instructions overlap")
+    ops: dict[str, VectorOp]
+    casts: dict[str, list[str]]
+    banks: Banks | None = None
+
+
+class Scalar(Model):
+    """The unit that issues every instruction, in order."""
+
+    issue_cycles: NonNegativeFloat = 0
+    sync_issue_cycles: NonNegativeFloat = Field(0, description="To issue a flag or a barrier")
+    arithmetic_cycles: NonNegativeFloat = 0
+    ub_access_cycles: NonNegativeFloat = 0
+    gm_access_cycles: NonNegativeFloat = 0
+    queue_depth: PositiveInt = 32
+    cache_line: PositiveInt = 64
+
+
+class Sync(Model):
+    """Flags and barriers."""
+
+    flag_ids: int = Field(ge=2, description="For each ordered pair of pipes")
+    reserved_flag_ids: NonNegativeInt = Field(0, description="The highest ids, which automatic sync leaves alone")
+    flag_cycles: NonNegativeFloat = 0
+    barrier_cycles: NonNegativeFloat = 0
+    unordered_pipes: list[Pipe] = Field([], description="Pipes whose dependent instructions need a barrier")
+    missing_cube_pairs: list[tuple[Pipe, Pipe]] = Field([], description="Pipes of a cube core with no flags between")
+    cross_core_ids: PositiveInt = 16
+    cross_core_limit: PositiveInt = Field(15, description="The largest count that a cross-core flag holds")
+    cross_core_cycles: NonNegativeFloat = 0
+    cross_core_wait: Literal["scalar", "pipe"] = Field("scalar", description="What a cross-core wait blocks")
+    cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
+    all_core_barrier: Literal["tree", "centralised"] = "tree"
+    tree_level_cycles: NonNegativeFloat = 0
+    centralised_core_cycles: NonNegativeFloat = 0
+
+
+class Launch(Model):
+    """What passes before a core's first instruction."""
+
+    cycles: NonNegativeFloat = 0
+    cycles_per_core: NonNegativeFloat = 0
+
+
+class Hardware(Model):
+    """A chip."""
+
+    format_version: Literal[1] = 1
+    name: str
+    description: str = ""
+    measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
+    clock_mhz: PositiveFloat
+    cube_cores: PositiveInt
+    vector_cores_per_cube: NonNegativeInt = Field(description="0 for coupled cores, which hold both units")
+    buffers: dict[Space, Size]
+    alignment: dict[Space, PositiveInt]
+    paths: dict[str, Path]
+    atomic_types: list[str] = []
+    atomic_ops: list[Literal["add", "max", "min"]] = []
+    memory: Memory
+    cube: Cube
+    fixpipe: FixPipe
+    vector: Vector
+    scalar: Scalar
+    sync: Sync
+    launch: Launch = Launch()
+
+    @property
+    def coupled(self) -> bool:
+        return self.vector_cores_per_cube == 0
+
+    @property
+    def vector_cores(self) -> int:
+        return self.cube_cores * max(1, self.vector_cores_per_cube)
+
+    def bytes_per_cycle(self, gbps: float | None) -> float:
+        return float("inf") if gbps is None else gbps * 1000 / self.clock_mhz
+
+    def path(self, source: str, destination: str) -> Path | None:
+        return self.paths.get(f"{source}_to_{destination}")

@@ -1,0 +1,1 @@
+"""Programs as plain data: types, views, instructions and the order between them."""

@@ -1,0 +1,1 @@
+"""Reading and writing files: YAML that knows its lines, checked schemas, `.npy` arrays and safe saves."""

@@ -1,0 +1,196 @@
+"""YAML text to plain data and the line of each key. It builds from parser events, so no tag can run code.
+
+Scalars follow YAML 1.2: `010` is ten, `1e3` is a thousand, and `no`, `on` and `1:30` are text.
+"""
+
+import re
+from typing import Any
+
+import yaml
+
+from npusim.errors import NpusimError, Site, error
+
+MAX_DEPTH = 32
+MAX_ALIASED_VALUES = 1_000_000
+
+Lines = int | Site | tuple[int | Site, dict[Any, "Lines"]]
+"""Where a value starts and, unless they all share its line, where its members do."""
+
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_WORDS_OF_FLOATS = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
+_INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
+_PREFIXED = re.compile(r"0x[0-9a-f]{1,32}|0b[01]{1,128}")
+_FLOAT = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?", re.ASCII)
+_LOOKALIKES = {
+    "\t": "a tab; YAML is indented with spaces",
+    "\u00a0": "a no-break space; use a plain space",
+    "\u3000": "a full-width space; use a plain space",
+    "：": "a full-width colon; use ': '",
+    "，": "a full-width comma; use ', '",
+}
+
+
+def scalar(text: str) -> object:
+    """What an unquoted word means."""
+    word = text.lower()
+    if word in _WORDS:
+        return _WORDS[word]
+    if _INTEGER.fullmatch(word):
+        return int(word)
+    if _PREFIXED.fullmatch(word):
+        return int(word, 0)
+    if _FLOAT.fullmatch(word):
+        number = float(word)
+        return int(number) if "e" in word and number.is_integer() and 1 <= abs(number) < 2**53 else number
+    return float(_WORDS_OF_FLOATS[word]) if word in _WORDS_OF_FLOATS else text
+
+
+def parse(text: str, file: str, numbered: bool = True) -> tuple[Any, Lines]:
+    """The one document in `text`. Errors name `file`, and a line if the text is `numbered`."""
+    builder = _Builder(text, file, numbered)
+    try:
+        return builder.document()
+    except yaml.MarkedYAMLError as failure:
+        raise builder.syntax_error(failure) from None
+    except yaml.reader.ReaderError as failure:
+        line = text.encode()[: failure.position].count(b"\n") + 1
+        raise builder.refuse(line, "this is not YAML text: it holds a control character") from None
+
+
+class _Builder:
+    def __init__(self, text: str, file: str, numbered: bool) -> None:
+        self.text, self.file, self.numbered = text, file, numbered
+        self.next_event: Any = yaml.CSafeLoader(text.encode(errors="replace")).get_event
+        self.scalars: dict[str, object] = {}
+        self.keys: dict[str, str] = {}  # long streams repeat a few keys, which then share their memory
+        self.anchors: dict[str, tuple[Any, Lines, int, int]] = {}
+        self.values = self.aliased_values = self.deepest = 0
+
+    def refuse(self, line: int, message: str) -> NpusimError:
+        return error("input", message, Site(self.file, line if self.numbered else 0))
+
+    def document(self) -> tuple[Any, Lines]:
+        self.next_event()
+        if type(self.next_event()) is yaml.StreamEndEvent:
+            return None, 0
+        result = self.value(self.next_event(), 0)
+        self.next_event()
+        while type(event := self.next_event()) is not yaml.StreamEndEvent:
+            if self.value(self.next_event(), 0)[0] is not None:
+                raise self.refuse(event.start_mark.line + 1, "'---' starts a second document; a file holds one")
+            self.next_event()
+        return result
+
+    def value(self, event: Any, depth: int) -> tuple[Any, Lines]:
+        kind, line = type(event), event.start_mark.line + 1
+        if kind is yaml.AliasEvent:
+            return self.alias(event.anchor, line, depth)
+        if event.tag and not (kind is yaml.ScalarEvent and event.tag == "tag:yaml.org,2002:str"):
+            tag = event.tag.replace("tag:yaml.org,2002:", "!!")
+            raise self.refuse(line, f"the tag {tag} is not allowed; npusim reads plain data only")
+        if event.anchor:
+            return self.anchored(event, depth)
+        self.values += 1
+        if kind is yaml.ScalarEvent:
+            if event.style or event.tag:
+                return event.value, line
+            if event.value not in self.scalars:
+                self.scalars[event.value] = scalar(event.value)
+            return self.scalars[event.value], line
+        self.descend(depth + 1, line)
+        data, members = self.mapping(depth + 1) if kind is yaml.MappingStartEvent else self.sequence(depth + 1)
+        return data, (line if all(member == line for member in members.values()) else (line, members))
+
+    def descend(self, depth: int, line: int) -> None:
+        if depth > self.deepest:
+            self.deepest = depth
+            if depth > MAX_DEPTH:
+                raise self.refuse(line, f"lists and mappings are nested more than {MAX_DEPTH} deep")
+
+    def anchored(self, event: Any, depth: int) -> tuple[Any, Lines]:
+        name, event.anchor = event.anchor, None
+        values, deepest, self.deepest = self.values, self.deepest, depth
+        data, lines = self.value(event, depth)
+        self.anchors[name] = (data, lines, self.values - values, self.deepest - depth)
+        self.deepest = max(deepest, self.deepest)
+        return data, lines
+
+    def alias(self, name: str, line: int, depth: int) -> tuple[Any, Lines]:
+        if name not in self.anchors:
+            raise self.refuse(line, f"*{name} must follow a complete value marked &{name}")
+        data, lines, values, height = self.anchors[name]
+        self.descend(depth + height, line)
+        self.values += values
+        self.aliased_values += values
+        if self.aliased_values > MAX_ALIASED_VALUES:
+            raise self.refuse(line, f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
+        return data, lines
+
+    def sequence(self, depth: int) -> tuple[Any, dict[Any, Lines]]:
+        items: list[Any] = []
+        members = {}
+        while type(event := self.next_event()) is not yaml.SequenceEndEvent:
+            item, members[len(items)] = self.value(event, depth)
+            items.append(item)
+        return items, members
+
+    def mapping(self, depth: int) -> tuple[Any, dict[Any, Lines]]:
+        data: dict[str, Any] = {}
+        members: dict[Any, Lines] = {}
+        while type(event := self.next_event()) is not yaml.MappingEndEvent:
+            line = event.start_mark.line + 1
+            if type(event) is not yaml.ScalarEvent:
+                raise self.refuse(line, "a key must be a plain name")
+            key = self.keys.setdefault(event.value, event.value)
+            if key in data:
+                first = f", first on line {start(members[key])}" if self.numbered else ""
+                raise self.refuse(line, f"the key '{key}' is given twice{first}")
+            data[key], lines = self.value(self.next_event(), depth)
+            if data[key] is None and not event.style and (":" in key or "=" in key):
+                raise self.refuse(
+                    line, f"'{key}' is read as one word. Write 'key: value', with a space after the colon"
+                )
+            members[key] = (
+                (line, lines[1]) if type(lines) is tuple else line if lines == line else _below(line, lines, data[key])
+            )
+        if "<<" in data:
+            self.merge(data, members)
+        return data, members
+
+    def merge(self, data: dict[str, Any], members: dict[Any, Lines]) -> None:
+        sources, line = data.pop("<<"), start(members.pop("<<"))
+        for source in sources if isinstance(sources, list) else [sources]:
+            if not isinstance(source, dict):
+                raise self.refuse(int(line), "'<<' merges mappings only")  # type: ignore[arg-type]
+            for key in source:
+                data.setdefault(key, source[key])
+                members.setdefault(key, line)
+
+    def syntax_error(self, failure: yaml.MarkedYAMLError) -> NpusimError:
+        rows = self.text.split("\n")
+        marks = [mark for mark in (failure.problem_mark, failure.context_mark) if mark]
+        lines = [min(mark.line, len(rows) - 1) + 1 for mark in marks] or [1]
+        for line in lines:
+            for character, name in _LOOKALIKES.items():
+                if character in rows[line - 1].partition("#")[0]:
+                    return self.refuse(line, f"this line holds {name}")
+        message = f"this is not valid YAML: {failure.problem}"
+        context = failure.context or ""
+        if "flow" in context and re.search(r":\s+\w+\[", rows[lines[0] - 1]):
+            return self.refuse(lines[0], f'{message}. Inside braces, an operand with an index needs quotes: "x[0]"')
+        if "escape" in message or "hexdecimal" in message:
+            return self.refuse(lines[0], f"{message}. Put text with backslashes in single quotes")
+        if "flow" in context or "quoted" in context or "simple key" in context:  # noticed only further down
+            return self.refuse(lines[-1], f"{message} {context} that starts here")
+        return self.refuse(lines[0], f"{message}. Check the indentation, and the ': ' after each key")
+
+
+def start(lines: Lines) -> int | Site:
+    """Where a value itself starts."""
+    return lines[0] if type(lines) is tuple else lines  # type: ignore[return-value]
+
+
+def _below(line: int, lines: Lines, data: object) -> Lines:
+    """The lines of a one-line value that does not share its key's line."""
+    keys = data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()
+    return line, dict.fromkeys(keys, lines)

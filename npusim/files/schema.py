@@ -1,0 +1,188 @@
+"""The base of every model that people write as YAML, and their mistakes in plain words."""
+
+import re
+from collections.abc import Callable, Mapping
+from numbers import Integral
+from types import UnionType
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from npusim.errors import Diagnostic, InputError, Site, suggest
+
+Key = str | int
+Locate = Callable[..., Site | None]
+"""Takes a key path, such as `("buffers", "l1")`, as its arguments and returns where that key was written."""
+
+MAX_REPORTED = 10
+_SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d{1,2})?)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE)
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list, such as [1, 2]",
+    "tuple": "a list, such as [1, 2]",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+}
+
+
+def describe(value: object) -> str:
+    """A value as a message shows it: spelt as in YAML, and short."""
+    if isinstance(value, Mapping | list | tuple):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    if value is None or isinstance(value, bool):
+        return "empty" if value is None else str(value).lower()
+    text = f"'{value}'" if isinstance(value, str) else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _whole(value: object) -> object:
+    """An int for anything that spells one. Booleans become words, which no number accepts."""
+    if isinstance(value, bool):
+        return describe(value)
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+\.?\d*[eE]\+?\d{1,2}\s*", value):
+        return float(value)
+    return value
+
+
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return _whole(value)
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise ValueError(f"{describe(value)} is not a size. Write bytes, or a number with KB, MB or GB, such as 512KB")
+    size = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
+    return round(size) if match[2] else size
+
+
+Size = Annotated[int, Field(ge=0, le=2**50), BeforeValidator(_bytes, json_schema_input_type=int | str)]
+"""Bytes. `512KB`, `512 KiB` and `1.5MB` are all binary."""
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+"""A positive whole number, which may be written `1e3` or quoted."""
+
+
+def _bare(annotation: Any) -> Any:
+    """An annotation without its constraints and without `| None`."""
+    if get_origin(annotation) is Annotated:
+        return _bare(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        options = [option for option in get_args(annotation) if option is not type(None)]
+        return _bare(options[0]) if len(options) == 1 else annotation
+    return annotation
+
+
+def _tidy(value: Any, annotation: Any) -> Any:
+    """Respell a value as its annotation wants it: names in their proper case, and numbers as numbers."""
+    annotation = _bare(annotation)
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if annotation in (int, float):
+        return _whole(value)
+    if annotation is str and type(value) in (int, float):
+        return str(value)
+    if origin is Literal and isinstance(value, str):
+        return next((name for name in inner if str(name).lower() == value.strip().lower()), value)
+    if origin is dict and isinstance(value, Mapping):
+        tidied = {_tidy(key, inner[0]): _tidy(item, inner[1]) for key, item in value.items()}
+        if len(tidied) < len(value):
+            raise ValueError("a name is given twice, in different letter case")
+        return tidied
+    if origin in (list, tuple) and isinstance(value, list | tuple):
+        kinds = inner if len(inner) == len(value) and ... not in inner else inner[:1] * len(value)
+        return [_tidy(item, kind) for item, kind in zip(value, kinds, strict=True)]
+    if origin in (Union, UnionType):
+        for option in inner:
+            if _bare(option) not in (str, int, float) or (isinstance(value, bool) and bool not in inner):
+                value = _tidy(value, option)
+    return value
+
+
+class Model(BaseModel):
+    """Refuses unknown keys, infinities and booleans for numbers, and takes fixed names in any letter case."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _respell(cls, value: object, info: ValidationInfo) -> object:
+        return _tidy(value, cls.model_fields[str(info.field_name)].annotation)
+
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validate(model_class: type[M], data: object, locate: Locate, prefix: tuple[Key, ...] = ()) -> M:
+    """Build a model, or raise an InputError that lists each mistake. `prefix` is the key path of `data` itself."""
+    try:
+        return model_class.model_validate(data)
+    except ValidationError as failure:
+        details = failure.errors(include_url=False)
+    # A misspelt key also leaves the right one missing, which would be the same mistake told twice.
+    misspelt = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}
+    found: dict[tuple[Key, ...], Diagnostic] = {}
+    for detail in details:
+        if len(found) < MAX_REPORTED and not (detail["type"] == "missing" and detail["loc"][:-1] in misspelt):
+            path, parent, annotation = _follow(model_class, detail["loc"])
+            path = (*prefix, *path)
+            site = locate(*path)
+            message = _explain(detail, path, parent, annotation)
+            found.setdefault(path, Diagnostic("input", message, (str(site),) if site else ()))
+    raise InputError(*found.values())
+
+
+def dotted(path: tuple[Key, ...]) -> str:
+    """A key path as people write it."""
+    return ".".join(map(str, path))
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    """A model's annotations by key, and nothing for any other type."""
+    fields = getattr(annotation, "model_fields", {})
+    return {field.alias or name: field.annotation for name, field in fields.items()}
+
+
+def _follow(model_class: type[BaseModel], location: tuple[Key, ...]) -> tuple[tuple[Key, ...], Any, Any]:
+    """The key path in one of pydantic's locations, the type that holds its last key, and the type wanted there."""
+    path: list[Key] = []
+    parent: Any = None
+    annotation: Any = model_class
+    for step in location:
+        origin, inner = get_origin(annotation), get_args(annotation)
+        if step == "[key]":
+            annotation = _bare(get_args(parent)[0])
+        elif origin in (Union, UnionType):  # pydantic adds a step that names the alternative it tried
+            options = map(_bare, inner)
+            annotation = next((o for o in options if getattr(o, "__name__", "?").lower() in str(step).lower()), None)
+        else:
+            path.append(step)
+            parent = annotation
+            annotation = _bare(inner[origin is dict] if inner else _fields(annotation).get(str(step)))
+    return tuple(path), parent, annotation
+
+
+def _explain(detail: ErrorDetails, path: tuple[Key, ...], parent: Any, annotation: Any) -> str:
+    kind, value, limits = detail["type"], detail["input"], detail.get("ctx", {})
+    key = dotted(path) or "the file"
+    if kind == "extra_forbidden":
+        return f"unknown key '{key}'. {suggest(path[-1], _fields(parent))}"
+    if kind == "missing":
+        return f"'{key}' is missing" if isinstance(path[-1], str) else f"{dotted(path[:-1])} has too few items"
+    if kind == "literal_error" and get_origin(annotation) is Literal:
+        advice = suggest(value, map(str, get_args(annotation)))
+        if detail["loc"][-1] == "[key]":
+            return f"unknown key '{key}'. {advice}"
+        return f"{key} cannot be {describe(value)}. {advice}"
+    if kind == "value_error":
+        return f"{key}: {limits['error']}" if path else str(limits["error"])
+    for limit, words in (("gt", "more than"), ("ge", "at least"), ("lt", "less than"), ("le", "at most")):
+        if limit in limits:
+            return f"{key} must be {words} {str(limits[limit]).removesuffix('.0')}, but is {describe(value)}"
+    if expected := _EXPECTED.get(kind.partition("_")[0]):
+        return f"{key} must be {expected}, but is {describe(value)}"
+    return f"{key}: {detail['msg'][0].lower()}{detail['msg'][1:]}"

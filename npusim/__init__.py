@@ -1,1 +1,56 @@
-"""A cycle-approximate simulator of a Da Vinci-like NPU."""
+"""A cycle-approximate simulator of a Da Vinci-like NPU. Start with `npusim.run`; write kernels with `npusim.kernel`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError
+    from npusim.isa.views import View
+    from npusim.lang.core import Core
+    from npusim.lang.kernel import Kernel, Params, kernel
+    from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
+    from npusim.runner import Result, run
+
+__version__ = "1.0.0"
+__all__ = [
+    "Core",
+    "Diagnostic",
+    "Expect",
+    "Input",
+    "InputError",
+    "Kernel",
+    "NpusimError",
+    "Output",
+    "Params",
+    "Prepared",
+    "ProgramError",
+    "Result",
+    "Shape",
+    "TypeName",
+    "View",
+    "Workspace",
+    "kernel",
+    "run",
+]
+
+# Names are imported on first use, so that `npusim --help` does not wait for NumPy and pydantic.
+_HOMES = {
+    "errors": ("Diagnostic", "InputError", "NpusimError", "ProgramError"),
+    "isa.views": ("View",),
+    "lang.core": ("Core",),
+    "lang.kernel": ("Kernel", "Params", "kernel"),
+    "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
+    "runner": ("Result", "run"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(import_module(f"npusim.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'npusim' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return __all__

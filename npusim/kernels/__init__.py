@@ -1,0 +1,28 @@
+"""The built-in kernels. Each is imported only when a run names it."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from npusim.errors import Site, error, suggest
+
+if TYPE_CHECKING:
+    from npusim.lang.kernel import Kernel
+
+KERNELS = {
+    "quantize": "quantize:quantize",
+    "quantize_transpose": "quantize:quantize_transpose",
+    "dequantize": "dequantize:dequantize",
+    "transpose": "transpose:transpose",
+    "elementwise": "elementwise:elementwise",
+}
+"""Each kernel's `module:function` within this package."""
+
+
+def builtin(name: str, where: Site | str | None = None) -> "Kernel":
+    """The built-in kernel of that name, in any letter case."""
+    place = KERNELS.get(name.strip().lower())
+    if place is None:
+        hint = "A kernel of your own is written file.py:function or file.pto."
+        raise error("input", f"unknown kernel '{name}'. {suggest(name, KERNELS)} {hint}", where)
+    module, _, function = place.partition(":")
+    return getattr(import_module(f"{__name__}.{module}"), function)

@@ -1,0 +1,35 @@
+"""What a front end hands to the runner: one launch, not yet traced."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from npusim.lang.operands import Operand
+
+if TYPE_CHECKING:
+    from npusim.isa.program import CoreId
+    from npusim.isa.views import View
+    from npusim.lang.core import Core
+
+Hook = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]
+
+
+@dataclass
+class Job:
+    """`body` runs once for each core, with a view of each GM tensor. The hooks take the tensors' values by name."""
+
+    name: str
+    tensors: dict[str, Operand]
+    cores: "list[CoreId]"
+    body: "Callable[[Core, Mapping[str, View]], None]"
+    sync: Literal["auto", "manual"] = "auto"
+    params: dict[str, Any] = field(default_factory=dict)
+    fixed: frozenset[str] = frozenset()
+    """The parameters that the run file set, or that follow from its inputs."""
+    prepare: Hook | None = None
+    reference: Hook | None = None
+    metrics: Hook | None = None
+    candidates: Callable[[], Iterator[dict[str, Any]]] = lambda: iter(())
+    """Settings of the other parameters that are worth trying, best guess first."""

@@ -1,0 +1,1 @@
+"""Results as people read them: the summary, pictures and traces."""

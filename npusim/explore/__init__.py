@@ -1,0 +1,1 @@
+"""Many runs at once: tuning, sweeps, and comparison with measured chips."""

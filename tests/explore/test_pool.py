@@ -1,0 +1,35 @@
+import multiprocessing
+import os
+import time
+
+from npusim.errors import error
+from npusim.explore.pool import Failure, open_pool
+
+
+def misbehave(item):
+    if item == "refuse":
+        raise error("capacity", "too big", "k.py:3")
+    if item == "die":
+        os._exit(9)
+    if item == "hang":
+        time.sleep(600)
+    return 12 // item
+
+
+def test_a_task_that_fails_or_dies_costs_only_itself():
+    with open_pool(2) as pool:
+        values = dict(pool.run(misbehave, [1, "die", 2, "refuse", 0, "die", 3]))
+    assert [values[at] for at in (0, 2, 6)] == [12, 6, 4]
+    assert values[1] == values[5] == Failure("crash", "the worker process died with status 9")
+    assert values[3] == Failure("capacity", "too big", ("k.py:3",))
+    assert values[4].message.startswith("ZeroDivisionError")
+
+
+def test_an_abandoned_run_does_not_leak_into_the_next_and_leaves_no_process():
+    before = set(multiprocessing.active_children())
+    with open_pool(2) as pool:
+        first = pool.run(misbehave, ["hang", 4])
+        assert next(first) == (1, 3)
+        first.close()
+        assert dict(pool.run(misbehave, [6, 12])) == {0: 2, 1: 1}
+    assert set(multiprocessing.active_children()) == before

@@ -117,8 +117,13 @@ class Model(BaseModel):
 M = TypeVar("M", bound=BaseModel)
 
 
-def validate(model_class: type[M], data: object, locate: Locate, prefix: tuple[Key, ...] = ()) -> M:
-    """Build a model, or raise an InputError that lists each mistake. `prefix` is the key path of `data` itself."""
+def validate(
+    model_class: type[M], data: object, locate: Locate, prefix: tuple[Key, ...] = (), extra_keys: tuple[str, ...] = ()
+) -> M:
+    """Build a model, or raise an InputError that lists each mistake.
+
+    `prefix` is the key path of `data` itself. `extra_keys` are valid keys that the caller has already taken out.
+    """
     try:
         return model_class.model_validate(data)
     except ValidationError as failure:
@@ -131,7 +136,8 @@ def validate(model_class: type[M], data: object, locate: Locate, prefix: tuple[K
             path, parent, annotation = _follow(model_class, detail["loc"])
             path = (*prefix, *path)
             site = locate(*path)
-            message = _explain(detail, path, parent, annotation)
+            valid_keys = [*_fields(parent), *(extra_keys if parent is model_class else ())]
+            message = _explain(detail, path, valid_keys, annotation)
             found.setdefault(path, Diagnostic("input", message, (str(site),) if site else ()))
     raise InputError(*found.values())
 
@@ -139,6 +145,11 @@ def validate(model_class: type[M], data: object, locate: Locate, prefix: tuple[K
 def dotted(path: tuple[Key, ...]) -> str:
     """A key path as people write it."""
     return ".".join(map(str, path))
+
+
+def is_table_entry(model_class: type[BaseModel], path: tuple[Key, ...]) -> bool:
+    """Whether a key path ends in a table, whose entries come and go, rather than in a model's fixed key."""
+    return get_origin(_follow(model_class, path)[1]) is dict
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
@@ -162,15 +173,17 @@ def _follow(model_class: type[BaseModel], location: tuple[Key, ...]) -> tuple[tu
         else:
             path.append(step)
             parent = annotation
-            annotation = _bare(inner[origin is dict] if inner else _fields(annotation).get(str(step)))
+            annotation = _bare(
+                inner[origin is dict] if origin in (dict, list, tuple) and inner else _fields(annotation).get(str(step))
+            )
     return tuple(path), parent, annotation
 
 
-def _explain(detail: ErrorDetails, path: tuple[Key, ...], parent: Any, annotation: Any) -> str:
+def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], annotation: Any) -> str:
     kind, value, limits = detail["type"], detail["input"], detail.get("ctx", {})
     key = dotted(path) or "the file"
     if kind == "extra_forbidden":
-        return f"unknown key '{key}'. {suggest(path[-1], _fields(parent))}"
+        return f"unknown key '{key}'. {suggest(path[-1], valid_keys)}"
     if kind == "missing":
         return f"'{key}' is missing" if isinstance(path[-1], str) else f"{dotted(path[:-1])} has too few items"
     if kind == "literal_error" and get_origin(annotation) is Literal:

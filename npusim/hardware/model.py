@@ -1,10 +1,11 @@
 """A chip as data. Times are in core cycles, sizes in bytes, and `gbps` is 10⁹ bytes a second."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from npusim.files.schema import Model, Size
+from npusim.hardware.names import OpName, PathName, TypeName, TypeNameOrAny
 
 Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
 Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
@@ -15,7 +16,9 @@ class Path(Model):
 
     pipe: Pipe
     bytes_per_cycle: PositiveFloat
-    startup: NonNegativeFloat = Field(0, description="Cycles for which each instruction holds the pipe besides its data")
+    startup: NonNegativeFloat = Field(
+        0, description="Cycles for which each instruction holds the pipe besides its data"
+    )
     latency: NonNegativeFloat = Field(0, description="Cycles until the data lands, which later instructions overlap")
 
 
@@ -31,29 +34,31 @@ class Memory(Model):
 class Cube(Model):
     """The matrix unit, which computes a 16 × k × 16 step a cycle."""
 
-    k_per_cycle: dict[str, PositiveInt] = Field(description="By input type; a type that is absent is refused")
+    k_per_cycle: dict[TypeName, PositiveInt] = Field(description="By input type; a type that is absent is refused")
     a_layout: Literal["zz", "nz"] = Field("zz", description="The layout of L0A")
     max_extent: PositiveInt = Field(4095, description="The largest m, n or k of one instruction")
     startup: NonNegativeFloat = 0
     latency: NonNegativeFloat = 0
     barrier_below: NonNegativeInt = Field(0, description="Accumulating into fewer fractals than this needs a barrier")
     unit_flag: bool = False
-    unpacked_types: list[str] = Field([], description="Sub-byte types that take a whole byte on chip")
+    unpacked_types: list[TypeName] = Field([], description="Sub-byte types that take a whole byte on chip")
 
 
 class FixPipe(Model):
     """Conversions on the way out of L0C, by accumulator type."""
 
     elements_per_cycle: PositiveFloat | None = None
-    casts: dict[str, list[str]]
-    scaled_casts: dict[str, list[str]] = {}
+    casts: dict[TypeName, list[TypeName]]
+    scaled_casts: dict[TypeName, list[TypeName]] = {}
     scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
 
 
 class VectorOp(Model):
     """A vector operation."""
 
-    cycles: dict[str, PositiveFloat] = Field(description="Per repeat, by type; a type that is absent is refused")
+    cycles: dict[TypeNameOrAny, PositiveFloat] = Field(
+        description="Per repeat, by type; a type that is absent is refused"
+    )
     latency: NonNegativeFloat = Field(0, description="Added to the unit's own")
 
 
@@ -74,8 +79,8 @@ class Vector(Model):
     max_repeats: PositiveInt = 255
     startup: NonNegativeFloat = 0
     latency: NonNegativeFloat = Field(0, description="Cycles to drain, which independent instructions overlap")
-    ops: dict[str, VectorOp]
-    casts: dict[str, list[str]]
+    ops: dict[OpName, VectorOp]
+    casts: dict[TypeName, list[TypeName]]
     banks: Banks | None = None
 
 
@@ -125,12 +130,12 @@ class Hardware(Model):
     description: str = ""
     measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
     clock_mhz: PositiveFloat
-    cube_cores: PositiveInt
-    vector_cores_per_cube: NonNegativeInt = Field(description="0 for coupled cores, which hold both units")
+    cube_cores: PositiveInt = Field(le=1024)
+    vector_cores_per_cube: NonNegativeInt = Field(le=16, description="0 for coupled cores, which hold both units")
     buffers: dict[Space, Size]
     alignment: dict[Space, PositiveInt]
-    paths: dict[str, Path]
-    atomic_types: list[str] = []
+    paths: dict[PathName, Path]
+    atomic_types: list[TypeName] = []
     atomic_ops: list[Literal["add", "max", "min"]] = []
     memory: Memory
     cube: Cube
@@ -139,6 +144,16 @@ class Hardware(Model):
     scalar: Scalar
     sync: Sync
     launch: Launch = Launch()
+
+    @field_validator("buffers", "alignment")
+    @classmethod
+    def _covers_every_space(cls, table: dict[Space, int]) -> dict[Space, int]:
+        for space in get_args(Space):
+            if space not in table:
+                raise ValueError(f"'{space}' is missing")
+            if not (table[space] or space in ("bt", "fb")) or table[space] > 2**30:
+                raise ValueError(f"{space} must be from 1 byte to 1 GB, but is {table[space]}")
+        return table
 
     @property
     def coupled(self) -> bool:

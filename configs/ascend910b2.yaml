@@ -1,0 +1,136 @@
+# Ascend 910B2 (Atlas A2, architecture 2201).
+# Each figure names its origin:
+#   documented    Huawei's manuals, chip description files (hicann/runtime, platform_config) or published timings
+#   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
+#   assumed       not published; the comment gives the reasoning
+# Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
+format_version: 1
+name: ascend910b2
+description: Atlas A2 training chip
+measured: true
+
+clock_mhz: 1800           # documented: chip file
+cube_cores: 24            # documented: chip file
+vector_cores_per_cube: 2  # documented: architecture 2201
+
+buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 128KB, ub: 192KB, bt: 1KB, fb: 2KB}  # documented: chip file
+alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
+
+paths:  # start-ups and latencies are vendor model: mskpp's small transfers
+  gm_to_l1: {pipe: mte2, bytes_per_cycle: 163, startup: 20, latency: 160}   # vendor model: mskpp, one core's peak
+  gm_to_l0a: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 160}  # vendor model: mskpp, 91 to 133
+  gm_to_l0b: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 160}  # vendor model: mskpp, 91 to 133
+  gm_to_ub: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 195}   # vendor model: mskpp, 910B3
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}    # documented: cube performance table
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 20}    # documented: cube performance table
+  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}      # documented: cube performance table
+  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}      # documented: cube performance table
+  l1_to_gm: {pipe: mte3, bytes_per_cycle: 64, startup: 20, latency: 120}    # assumed: as from UB
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 123, startup: 10, latency: 70}    # vendor model: mskpp, one core's peak
+  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}    # documented: cube performance table
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 64, startup: 20, latency: 120}    # vendor model: mskpp, one core's peak
+  ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}        # documented: vector performance table
+atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
+atomic_ops: [add, max, min]
+
+memory:
+  l2_size: 192MB    # documented: chip file
+  l2_gbps: 5200     # documented: data copy sample, nominal
+  hbm_gbps: 1490    # documented: data copy sample, achieved
+  hbm_latency: 150  # vendor model: PyPTO's cache
+
+cube:
+  k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
+  a_layout: zz       # documented: fractal formats
+  max_extent: 4095   # documented: Mmad
+  startup: 9         # documented: matmul sample, the excess for each instruction of a long run
+  latency: 23        # vendor model: mskpp, 910B3
+  barrier_below: 10  # documented: Mmad
+  unit_flag: true    # documented: UnitFlag
+
+fixpipe:  # documented: Fixpipe, and the cube performance table
+  elements_per_cycle: 64
+  casts: {fp32: [fp32, fp16, bf16], int32: [int32]}
+  scaled_casts: {fp32: [int8, uint8], int32: [fp16, int8, uint8]}
+  scale_fraction_bits: 10
+
+vector:
+  bytes_per_repeat: 256  # documented: SIMD model
+  max_repeats: 255       # documented: SIMD model
+  startup: 2             # vendor model: mskpp, 3 cycles for one repeat in a stream
+  latency: 20            # documented: bank conflict sample, 22 cycles beyond the repeats
+  ops:  # cycles a repeat. documented: vector performance table; latencies are vendor model: pto-isa
+    add: &basic {cycles: {fp16: 1, fp32: 1, int16: 1, int32: 1}}
+    sub: *basic
+    mul: *basic
+    max: *basic
+    min: *basic
+    div: {cycles: &slow {fp16: 4, fp32: 2}, latency: 8}
+    exp: {cycles: *slow, latency: 9}
+    ln: {cycles: *slow, latency: 9}
+    sqrt: {cycles: *slow, latency: 12}
+    rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
+    reciprocal: *float
+    abs: *float
+    axpy: *float
+    relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
+    fma: {cycles: {fp16: 2, fp32: 2}}
+    and: &bitwise {cycles: {int16: 1, uint16: 1, int32: 1, uint32: 1}}  # assumed: as fast as add
+    or: *bitwise
+    not: *bitwise
+    shl: *bitwise
+    shr: *bitwise
+    compare: *basic
+    iota: *basic  # assumed: as fast as add
+    cast: &any {cycles: {any: 1}}
+    select: *any
+    fill: *any
+    copy: *any
+    broadcast: *any
+    transpose: *any  # for each 256 B
+    gather: {cycles: {any: 12.8}}  # 64 elements at 5 a cycle
+    reduce_sum: &reduce {cycles: {fp16: 7, fp32: 7}, latency: 12}
+    reduce_max: *reduce
+    reduce_min: *reduce
+    block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
+    block_max: *block
+    block_min: *block
+  casts:  # documented: Cast
+    fp32: [fp32, fp16, bf16, int16, int32, int64]
+    fp16: [fp32, int4, int8, uint8, int16, int32]
+    bf16: [fp32, int32]
+    int4: [fp16]
+    int8: [fp16]
+    uint8: [fp16]
+    int16: [fp16, fp32]
+    int32: [fp32, fp16, int16, int64]  # to fp16 through the dequantisation register
+    int64: [fp32, int32]
+  banks: {groups: 16, banks_per_group: 3, bank_stride: 64KB, read_write_cycles: 0.8}  # documented: bank conflicts
+
+scalar:
+  issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
+  sync_issue_cycles: 1    # vendor model: pto-isa
+  arithmetic_cycles: 1    # assumed
+  ub_access_cycles: 10    # assumed: about a vector load's latency
+  gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
+  queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
+  cache_line: 64          # documented for A2: hardware constraints
+
+sync:
+  flag_ids: 8              # documented: SetFlag
+  reserved_flag_ids: 2     # documented: SetFlag
+  flag_cycles: 1           # vendor model: pto-isa
+  barrier_cycles: 1        # vendor model: pto-isa
+  unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
+  missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
+  cross_core_ids: 16       # documented: CrossCoreSetFlag
+  cross_core_limit: 15     # documented: CrossCoreSetFlag
+  cross_core_wait: scalar  # documented: CrossCoreWaitFlag
+  cross_core_cycles: 200   # assumed: about a trip to L2
+  all_core_barrier: tree
+  tree_level_cycles: 100       # assumed: half a trip to L2
+  centralised_core_cycles: 50  # assumed
+
+launch:
+  cycles: 3000         # documented: execution sample, 1.7 microseconds in all
+  cycles_per_core: 16  # vendor model: Graph Engine's tiling model, the first load

@@ -1,0 +1,141 @@
+# Ascend 950PR, part 9589 (architecture 3510).
+# Each figure names its origin:
+#   documented    Huawei's manuals, chip description files (hicann/runtime, platform_config) or published timings
+#   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
+#   assumed       not published; the comment gives the reasoning
+# Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
+format_version: 1
+name: ascend950pr
+description: Ascend 950 for prefill, with fp8 and block-scaled types
+measured: true
+
+clock_mhz: 1650           # documented: chip file
+cube_cores: 32            # documented: chip file
+vector_cores_per_cube: 2  # documented: architecture 3510
+
+# documented: chip file. UB has 256 KB, of which a kernel can use 248.
+buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 248KB, bt: 4KB, fb: 4KB}
+alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
+
+paths:  # start-ups and latencies are vendor model: mskpp's small transfers
+  gm_to_l1: {pipe: mte2, bytes_per_cycle: 121, startup: 20, latency: 110}  # vendor model: mskpp, one core's peak
+  gm_to_ub: {pipe: mte2, bytes_per_cycle: 61, startup: 37, latency: 165}   # vendor model: mskpp, one core's peak
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}   # documented: cube performance table
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}   # documented: cube performance table
+  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented: cube performance table
+  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented: cube performance table
+  l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented: architecture 3510
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 94, startup: 10, latency: 70}    # vendor model: mskpp, one core's peak
+  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented: cube performance table
+  l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented: cube performance table
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
+  ub_to_l1: {pipe: mte3, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented: architecture 3510
+  ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}       # documented: vector performance table
+atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
+atomic_ops: [add, max, min]
+
+memory:
+  l2_size: 128MB    # documented: chip file
+  l2_gbps: 5200     # documented: data copy sample, nominal
+  hbm_gbps: 1600    # documented: data copy sample, nominal
+  hbm_latency: 150  # vendor model: PyPTO's cache
+
+cube:
+  k_per_cycle:  # documented: cube performance table
+    {fp16: 16, bf16: 16, fp32: 1, hf32: 8, int8: 32, fp8_e4m3: 32, fp8_e5m2: 32,
+     mxfp8_e4m3: 32, mxfp8_e5m2: 32, mxfp4_e2m1: 64}
+  a_layout: nz       # documented: fractal formats
+  max_extent: 4095   # documented: Mmad
+  startup: 2         # documented: matmul sample, 1% over the ideal time
+  latency: 23        # assumed: as on A2
+  barrier_below: 10  # documented: Mmad
+  unit_flag: true    # documented: UnitFlag
+
+fixpipe:  # documented: Fixpipe, and the cube performance table
+  elements_per_cycle: 64
+  casts: {fp32: [fp32, fp16, bf16], int32: [int32]}
+  scaled_casts: {fp32: [int8, uint8, fp16, bf16, fp32, fp8_e4m3], int32: [fp16, bf16, int8, uint8]}
+  scale_fraction_bits: 10
+
+vector:
+  bytes_per_repeat: 256  # documented: architecture 3510
+  max_repeats: 255       # documented: SIMD model
+  startup: 2             # assumed: as on A2
+  latency: 25            # vendor model: pto-isa, a load, an add and a store
+  ops:  # cycles a repeat. documented: vector performance table; latencies are vendor model: pto-isa
+    add: &basic {cycles: {fp16: 1, fp32: 1, bf16: 1, int16: 1, int32: 1}}
+    sub: *basic
+    mul: *basic
+    max: *basic
+    min: *basic
+    div: {cycles: &slow {fp16: 4, fp32: 2}, latency: 8}
+    exp: {cycles: *slow, latency: 9}
+    ln: {cycles: *slow, latency: 9}
+    sqrt: {cycles: *slow, latency: 12}
+    rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
+    reciprocal: *float
+    abs: *float
+    axpy: *float
+    relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
+    fma: {cycles: {fp16: 2, fp32: 2}}
+    and: &bitwise {cycles: {int16: 1, uint16: 1, int32: 1, uint32: 1}}  # assumed: as fast as add
+    or: *bitwise
+    not: *bitwise
+    shl: *bitwise
+    shr: *bitwise
+    compare: *basic
+    iota: *basic  # assumed: as fast as add
+    cast: &any {cycles: {any: 1}}
+    select: *any
+    fill: *any
+    copy: *any
+    broadcast: *any
+    transpose: *any  # for each 256 B
+    gather: {cycles: {any: 12.8}}  # 64 elements at 5 a cycle
+    reduce_sum: &reduce {cycles: {fp16: 7, fp32: 7}, latency: 12}
+    reduce_max: *reduce
+    reduce_min: *reduce
+    block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
+    block_max: *block
+    block_min: *block
+  casts:  # documented: Cast
+    fp32: [fp32, fp16, bf16, int16, int32, int64, fp8_e4m3, fp8_e5m2]
+    fp16: [fp32, bf16, int4, int8, uint8, int16, int32]
+    bf16: [fp32, fp16, int32, fp4_e2m1]
+    fp8_e4m3: [fp32]
+    fp8_e5m2: [fp32]
+    fp4_e2m1: [bf16]
+    int4: [fp16]
+    int8: [fp16, int16, int32]
+    uint8: [fp16]
+    int16: [fp16, fp32]
+    int32: [fp32, fp16, int16, int64]  # to fp16 through the dequantisation register
+    int64: [fp32, int32]
+  banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2}  # documented: bank conflicts
+
+scalar:
+  issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
+  sync_issue_cycles: 1    # vendor model: pto-isa
+  arithmetic_cycles: 1    # assumed
+  ub_access_cycles: 10    # assumed: about a vector load's latency
+  gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
+  queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
+  cache_line: 64          # documented for A2: hardware constraints
+
+sync:
+  flag_ids: 8             # documented: SetFlag
+  reserved_flag_ids: 2    # documented: SetFlag
+  flag_cycles: 1          # vendor model: pto-isa
+  barrier_cycles: 1       # vendor model: pto-isa
+  unordered_pipes: [mte1, mte2, mte3, fix]  # documented: the hardware orders vector instructions
+  cross_core_ids: 16      # documented: CrossCoreSetFlag
+  cross_core_limit: 15    # documented: CrossCoreSetFlag
+  cross_core_wait: pipe   # documented: CrossCoreWaitFlag
+  cross_core_peers: true  # documented: CrossCoreSetFlag, mode 4
+  cross_core_cycles: 200  # assumed: about a trip to L2
+  all_core_barrier: tree
+  tree_level_cycles: 100       # assumed: half a trip to L2
+  centralised_core_cycles: 50  # assumed
+
+launch:
+  cycles: 1300  # documented: copy and add samples, under a microsecond

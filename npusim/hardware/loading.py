@@ -1,0 +1,170 @@
+"""From a preset's name, a file or a mapping of changes to a checked chip."""
+
+from collections.abc import Iterator, Mapping
+from functools import cache
+from os import PathLike
+from os.path import isfile, realpath
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from npusim.errors import Site, suggest
+from npusim.files.bundled import CONFIGS
+from npusim.files.documents import Document, load_yaml
+from npusim.files.parsing import MAX_DEPTH
+from npusim.files.schema import Key, describe, dotted, is_table_entry, validate
+from npusim.hardware.model import Hardware
+from npusim.hardware.names import proper_name
+
+DEFAULT_PRESET = "ascend910b2"
+MAX_BASES = 16
+_LABELS = {"name", "description", "measured"}
+
+Spec = str | PathLike[str] | Mapping[str, Any] | Hardware | None
+KeyPath = tuple[Key, ...]
+
+
+def preset_names() -> list[str]:
+    """The names of the bundled chips."""
+    return sorted(path.stem for path in CONFIGS.glob("*.yaml"))
+
+
+def presets() -> dict[str, Hardware]:
+    """The bundled chips by name."""
+    return {name: _preset(name) for name in preset_names()}
+
+
+def load_hardware(spec: Spec = None, document: Document | None = None, key_path: KeyPath = ()) -> Hardware:
+    """The chip that a preset's name, a file's path or `{base: ..., key: value}` describes.
+
+    `document` and `key_path` say where `spec` was written, for errors and for relative paths.
+    """
+    if isinstance(spec, Hardware):
+        return spec
+    if name := _preset_name(DEFAULT_PRESET if spec is None else spec):
+        return _preset(name)
+    return _resolve(spec, _Origin(document or Document({}), key_path), ()).chip
+
+
+class _Origin(NamedTuple):
+    """A key of a document."""
+
+    document: Document
+    key_path: KeyPath
+
+    def at(self, *keys: Key) -> "_Origin":
+        return _Origin(self.document, (*self.key_path, *keys))
+
+    def site(self) -> Site:
+        return self.document.where(*self.key_path)
+
+    def error(self, message: str) -> Exception:
+        return self.document.error(message, *self.key_path)
+
+
+class _Resolved(NamedTuple):
+    """A chip, and where each of its keys was last written."""
+
+    chip: Hardware
+    origins: dict[KeyPath, _Origin]
+
+
+def _preset_name(spec: object) -> str | None:
+    name = spec.strip().lower() if isinstance(spec, str) else None
+    return name if name in preset_names() else None
+
+
+def _preset(name: str) -> Hardware:
+    return _resolve_preset(name).chip
+
+
+@cache
+def _resolve_preset(name: str) -> _Resolved:
+    return _resolve_file(load_yaml(CONFIGS / f"{name}.yaml"), ())
+
+
+def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolved:
+    """`parents` are the files whose `base` led here."""
+    if name := _preset_name(spec):
+        return _resolve_preset(name)
+    if isinstance(spec, Hardware):
+        return _Resolved(spec, {})
+    if isinstance(spec, Mapping):
+        complete = all(key in spec for key, field in Hardware.model_fields.items() if field.is_required())
+        return _apply(spec if complete else {"base": DEFAULT_PRESET, **spec}, origin, parents)
+    if not isinstance(spec, str | PathLike):
+        raise origin.error(f"hardware must be a preset, a file or a mapping with 'base', but is {describe(spec)}")
+    path = origin.document.folder / spec
+    if not isfile(path) and Path(spec).name == spec and path.suffix.lower() not in (".yaml", ".yml", ".json"):
+        raise origin.error(f"unknown hardware {describe(spec)}. {suggest(spec, preset_names())}")
+    document = load_yaml(path, origin.site())
+    if realpath(path) in parents:
+        circle = " -> ".join(Path(file).name for file in (*parents, path))
+        raise origin.error(f"hardware files are based on each other in a circle: {circle}")
+    if len(parents) == MAX_BASES:
+        raise origin.error(f"more than {MAX_BASES} hardware files are based on one another")
+    return _resolve_file(document, (*parents, realpath(path)))
+
+
+def _resolve_file(document: Document, parents: tuple[str, ...]) -> _Resolved:
+    assert document.path
+    return _apply({"name": document.path.stem, **document.data}, _Origin(document, ()), parents)
+
+
+def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]) -> _Resolved:
+    """Lay a mapping over its `base`, if it has one."""
+    changes = dict(changes)
+    base = None
+    if "base" in changes:
+        if isinstance(changes["base"], Mapping):
+            raise origin.at("base").error("base must be a preset or a file, but is a mapping")
+        base = _resolve(changes.pop("base"), origin.at("base"), parents)
+    data = base.chip.model_dump() if base else {}
+    origins = {**(base.origins if base else {}), (): origin}
+    written: dict[KeyPath, _Origin] = {}
+    for path, value, source in _settings(changes, (), origin):
+        if isinstance(value, Mapping):
+            _container(data, path)
+        else:
+            if path in written and source.site().line and written[path].site().line:
+                raise source.error(f"'{dotted(path)}' is given twice, first at {written[path].site()}")
+            written[path] = source
+            _set(data, path, value, source)
+        origins.update({path[:length]: source for length in range(1, len(path) + 1) if path[:length] not in origins})
+        origins[path] = source
+
+    def locate(*path: Key) -> Site:
+        return next(origins[path[:n]] for n in range(len(path), -1, -1) if path[:n] in origins).site()
+
+    chip = validate(Hardware, data, locate, extra_keys=("base",))
+    if base and "measured" not in changes and chip.model_dump(exclude=_LABELS) != base.chip.model_dump(exclude=_LABELS):
+        chip = chip.model_copy(update={"measured": False})
+    return _Resolved(chip, origins)
+
+
+def _settings(changes: Mapping[str, Any], prefix: KeyPath, origin: _Origin) -> Iterator[tuple[KeyPath, Any, _Origin]]:
+    """Every key of a mapping, nested or dotted, as a full path."""
+    for key, value in changes.items():
+        path = (*prefix, *(str(proper_name(step)) for step in str(key).split(".")))
+        if len(path) > MAX_DEPTH:
+            raise origin.error(f"hardware keys are nested more than {MAX_DEPTH} deep")
+        yield path, value, origin.at(key)
+        if isinstance(value, Mapping):
+            yield from _settings(value, path, origin.at(key))
+
+
+def _container(data: dict[Any, Any], path: KeyPath) -> dict[Any, Any]:
+    for key in path:
+        if not isinstance(data.get(key), dict):
+            data[key] = {}
+        data = data[key]
+    return data
+
+
+def _set(data: dict[Any, Any], path: KeyPath, value: object, source: _Origin) -> None:
+    table, key = _container(data, path[:-1]), path[-1]
+    if value is not None or not is_table_entry(Hardware, path):
+        table[key] = value
+    elif key in table:
+        del table[key]
+    else:
+        raise source.error(f"null removes an entry, but {dotted(path[:-1])} has no '{key}'. {suggest(key, table)}")

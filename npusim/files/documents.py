@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, error
-from npusim.files.parsing import MAX_DEPTH, Lines, parse, start
+from npusim.files.parsing import MAX_DEPTH, Block, Lines, members_of, parse, start
 from npusim.files.reading import read_text
 from npusim.files.schema import Key, describe
 
@@ -34,7 +34,7 @@ class Document:
         """The line of a key, or else of the nearest key that encloses it."""
         lines = self.lines
         for key in key_path:
-            members = lines[1] if type(lines) is tuple else {}
+            members = members_of(lines)
             if key not in members:
                 key = next((name for name in members if str(name).lower() == str(key).lower()), key)
             if key not in members:
@@ -77,10 +77,10 @@ def _assign(data: Any, lines: Lines, steps: list[str], value: object, site: Site
         member = data.get(key)
     else:
         raise error("input", f"{describe(data)} is a single value, and has no key '{steps[0]}'", site)
-    members = dict(lines[1]) if type(lines) is tuple else {}
+    members = dict(members_of(lines))
     inner = site if member is None else members.get(key, start(lines))
     data[key], members[key] = _assign(member, inner, steps[used:], value, site)
-    return data, (start(lines), members)
+    return data, Block(start(lines), members)
 
 
 def load_yaml(path: str | PathLike[str], where: Site | None = None) -> Document:

@@ -4,7 +4,7 @@ Scalars follow YAML 1.2: `010` is ten, `1e3` is a thousand, and `no`, `on` and `
 """
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import yaml
 
@@ -13,8 +13,15 @@ from npusim.errors import NpusimError, Site, error
 MAX_DEPTH = 32
 MAX_ALIASED_VALUES = 1_000_000
 
-Lines = int | Site | tuple[int | Site, dict[Any, "Lines"]]
-"""Where a value starts and, unless they all share its line, where its members do."""
+
+class Block(NamedTuple):
+    """Where a list or mapping of several lines starts, and where its members do."""
+
+    start: int | Site
+    members: "dict[Any, Lines]"
+
+
+Lines = int | Site | Block
 
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS_OF_FLOATS = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
@@ -99,7 +106,7 @@ class _Builder:
             return self.scalars[event.value], line
         self.descend(depth + 1, line)
         data, members = self.mapping(depth + 1) if kind is yaml.MappingStartEvent else self.sequence(depth + 1)
-        return data, (line if all(member == line for member in members.values()) else (line, members))
+        return data, (line if all(member == line for member in members.values()) else Block(line, members))
 
     def descend(self, depth: int, line: int) -> None:
         if depth > self.deepest:
@@ -137,11 +144,14 @@ class _Builder:
     def mapping(self, depth: int) -> tuple[Any, dict[Any, Lines]]:
         data: dict[str, Any] = {}
         members: dict[Any, Lines] = {}
+        merge_line = 0
         while type(event := self.next_event()) is not yaml.MappingEndEvent:
             line = event.start_mark.line + 1
             if type(event) is not yaml.ScalarEvent:
                 raise self.refuse(line, "a key must be a plain name")
             key = self.keys.setdefault(event.value, event.value)
+            if key == "<<":
+                merge_line = line
             if key in data:
                 first = f", first on line {start(members[key])}" if self.numbered else ""
                 raise self.refuse(line, f"the key '{key}' is given twice{first}")
@@ -150,18 +160,16 @@ class _Builder:
                 raise self.refuse(
                     line, f"'{key}' is read as one word. Write 'key: value', with a space after the colon"
                 )
-            members[key] = (
-                (line, lines[1]) if type(lines) is tuple else line if lines == line else _below(line, lines, data[key])
-            )
-        if "<<" in data:
-            self.merge(data, members)
+            members[key] = line if lines == line else _under_key(line, lines, data[key])
+        if merge_line:
+            self.merge(data, members, merge_line)
         return data, members
 
-    def merge(self, data: dict[str, Any], members: dict[Any, Lines]) -> None:
-        sources, line = data.pop("<<"), start(members.pop("<<"))
+    def merge(self, data: dict[str, Any], members: dict[Any, Lines], line: int) -> None:
+        sources = data.pop("<<")
         for source in sources if isinstance(sources, list) else [sources]:
             if not isinstance(source, dict):
-                raise self.refuse(int(line), "'<<' merges mappings only")  # type: ignore[arg-type]
+                raise self.refuse(line, "'<<' merges mappings only")
             for key in source:
                 data.setdefault(key, source[key])
                 members.setdefault(key, line)
@@ -187,10 +195,17 @@ class _Builder:
 
 def start(lines: Lines) -> int | Site:
     """Where a value itself starts."""
-    return lines[0] if type(lines) is tuple else lines  # type: ignore[return-value]
+    return lines.start if isinstance(lines, Block) else lines
 
 
-def _below(line: int, lines: Lines, data: object) -> Lines:
-    """The lines of a one-line value that does not share its key's line."""
+def members_of(lines: Lines) -> dict[Any, Lines]:
+    """Where each member of a value starts, if not on the value's own line."""
+    return lines.members if isinstance(lines, Block) else {}
+
+
+def _under_key(line: int, lines: Lines, data: object) -> Block:
+    """The lines of a value that is not all on its key's line."""
+    if isinstance(lines, Block):
+        return Block(line, lines.members)
     keys = data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()
-    return line, dict.fromkeys(keys, lines)
+    return Block(line, dict.fromkeys(keys, lines))

@@ -98,7 +98,7 @@ def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolv
         raise origin.error(f"unknown hardware {describe(spec)}. {suggest(spec, preset_names())}")
     document = load_yaml(path, origin.site())
     if realpath(path) in parents:
-        circle = " -> ".join(Path(file).name for file in (*parents, path))
+        circle = " -> ".join(Path(file).name for file in (*parents, str(path)))
         raise origin.error(f"hardware files are based on each other in a circle: {circle}")
     if len(parents) == MAX_BASES:
         raise origin.error(f"more than {MAX_BASES} hardware files are based on one another")

@@ -34,7 +34,10 @@ def proper_name(name: object) -> object:
 
 
 if TYPE_CHECKING:
-    PathName = OpName = TypeName = TypeNameOrAny = str
+    PathName = str
+    OpName = str
+    TypeName = str
+    TypeNameOrAny = str
 else:
     PathName = Literal[PATHS]
     OpName = Literal[VECTOR_OPS]

@@ -1,0 +1,131 @@
+"""Chooses the subcommand, and turns whatever happens in it into a message and an exit status."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from importlib import import_module
+from typing import NoReturn
+
+from npusim import __version__
+from npusim.cli.output import JsonReply, prints_to_stderr
+from npusim.errors import NpusimError, error, suggest
+
+COMMANDS = {
+    "run": "Simulate a run file, check it and print a summary",
+    "explain": "Say where the cycles go, and what would help",
+    "compare": "Say why two runs take different times",
+    "dump": "Print a run as a stream file, one instruction to a line",
+    "tune": "Search the parameters that a run file leaves unset",
+    "sweep": "Run a grid over kernel and hardware keys",
+    "mirror": "Run the simulator and the Triton mirror side by side",
+    "validate": "Compare the presets with measured chips",
+    "calibrate": "Fit a hardware file to measurements",
+    "list": "Show presets, kernels and examples",
+    "copy": "Copy an example or a preset out to edit",
+    "schema": "Print the JSON Schema of run files or hardware files",
+}
+INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise error("input", f"{message}\nSee '{self.prog} --help'.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status = _answer(words)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
+        return BROKEN_PIPE
+    return status
+
+
+def _answer(words: list[str]) -> int:
+    # Known before parsing, since a usage error must be answered in JSON too.
+    wants_json = "--json" in words and not {"-h", "--help"} & set(words)
+    reply = JsonReply()
+    try:
+        args = _parse(words)
+        if args is None:
+            return 0
+        args.reply = reply
+        with prints_to_stderr() if wants_json else nullcontext():
+            status = int(args.execute(args))
+    except BrokenPipeError:
+        raise
+    except (Exception, KeyboardInterrupt, SystemExit) as cause:
+        failure = _as_error(cause)
+        status = INTERRUPTED if isinstance(cause, KeyboardInterrupt) else failure.exit_status
+        reply.fail(failure.diagnostics, of_run=words[:1] == ["run"])
+        if not wants_json:
+            print(failure, file=sys.stderr)
+    if wants_json:
+        print(reply.text)
+    return status
+
+
+def _as_error(cause: BaseException) -> NpusimError:
+    if isinstance(cause, NpusimError):
+        return cause
+    if os.environ.get("NPUSIM_DEBUG"):
+        raise cause
+    if isinstance(cause, KeyboardInterrupt):
+        return error("input", "interrupted")
+    if isinstance(cause, SystemExit):
+        return error("input", f"the kernel's code called exit({cause.code!r})")
+    if isinstance(cause, MemoryError):
+        return error("input", "this computer ran out of memory. Try --timing-only, or a smaller problem")
+    if isinstance(cause, OSError):
+        return error("input", str(cause))
+    fault = f"{type(cause).__name__}: {cause}"
+    return error("input", f"npusim itself failed ({fault}). Set NPUSIM_DEBUG=1 to see where, and please report it")
+
+
+def _parse(words: list[str]) -> argparse.Namespace | None:
+    """The arguments of the one subcommand that is named, or None when help or the version was all that was asked."""
+    try:
+        if not words or words[0].startswith("-"):
+            overview = _overview()
+            overview.parse_args(words or ["--help"])
+            overview.error("the command comes first")
+        name = words[0]
+        if name not in COMMANDS:
+            hint = f"To simulate it: npusim run {name}" if os.path.isfile(name) else suggest(name, COMMANDS)
+            raise error("input", f"unknown command '{name}'. {hint}")
+        command = import_module(f"npusim.cli.{name}")
+        parser = _Parser(prog=f"npusim {name}", description=f"{COMMANDS[name]}.", allow_abbrev=False)
+        command.add_arguments(parser)
+        args, unknown = parser.parse_known_args(words[1:], argparse.Namespace(execute=command.execute))
+    except SystemExit:
+        return None
+    if unknown:
+        option = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
+        if option:
+            options = [flag for action in parser._actions for flag in action.option_strings]
+            parser.error(f"unknown option '{option}'. {suggest(option, options)}")
+        parser.error(f"unexpected argument '{unknown[0]}'. Put quotes round a value that holds spaces")
+    return args
+
+
+def _overview() -> argparse.ArgumentParser:
+    commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
+    parser = _Parser(
+        prog="npusim",
+        usage="npusim COMMAND [options]",
+        description=f"A cycle-approximate simulator of a Da Vinci-like NPU.\n\ncommands:\n{commands}",
+        epilog="Start with 'npusim list'. 'npusim COMMAND --help' shows a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"npusim {__version__}")
+    parser.add_argument("command", nargs="*", help=argparse.SUPPRESS)
+    return parser

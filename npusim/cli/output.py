@@ -1,0 +1,87 @@
+"""Keeping stdout for the answer: one JSON object, with progress and a kernel's own prints on stderr."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+from npusim.errors import Diagnostic
+
+QUIET_SECONDS = 1.0
+"""Work that ends sooner than this shows no progress."""
+
+
+class JsonReply:
+    """What `--json` prints. A command calls `args.reply(mapping)`, and the last call stands."""
+
+    text = "{}"
+
+    def __call__(self, answer: Mapping[str, Any]) -> None:
+        self.text = json.dumps(_plain(answer), indent=2)
+
+    def fail(self, diagnostics: Iterable[Diagnostic], of_run: bool) -> None:
+        """Answer for a command that could not finish. A run keeps the keys that scripts expect of it."""
+        figures = dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check"))
+        self({**({**figures, "pipes": {}} if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
+
+
+def _plain(value: Any) -> Any:
+    """Only what strict JSON can hold: an infinity or a NaN becomes null."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+@contextmanager
+def prints_to_stderr() -> Iterator[None]:
+    """Send to stderr whatever is printed meanwhile, by Python, a C library or a child process."""
+    stdout = sys.stdout
+    stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+
+
+@contextmanager
+def progress_bar() -> Iterator[Callable[[str, int, int | None], None] | None]:
+    """A `progress(stage, done, total)` that draws on stderr, or None if that is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    started = time.monotonic()
+    bar: Any = None
+
+    def show(stage: str, done: int, total: int | None) -> None:
+        nonlocal bar
+        if time.monotonic() - started < QUIET_SECONDS:
+            return
+        if bar is None or bar.desc != stage:
+            from tqdm import tqdm
+
+            if bar is not None:
+                bar.close()
+            bar = tqdm(desc=stage, total=total or None, initial=done, unit="", unit_scale=True, leave=False)
+        bar.update(done - bar.n)
+
+    try:
+        yield show
+    finally:
+        if bar is not None:
+            bar.close()

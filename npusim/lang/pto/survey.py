@@ -1,0 +1,256 @@
+"""What can be told about a kernel without running it: one pass over its text, with constants folded.
+
+A `.pto` file does not say how large its buffers are, which are outputs, which cores it needs or, often, where its
+tiles lie. All of that is needed before the first instruction can be traced.
+"""
+
+from collections import ChainMap
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from npusim.errors import NpusimError, error
+from npusim.lang.pto import arithmetic
+from npusim.lang.pto.arithmetic import Number
+from npusim.lang.pto.module import CALLS, IDENTITY, Entry, Function, Module, Side
+from npusim.lang.pto.syntax import Op
+from npusim.lang.pto.types import ScalarType, TileType, WindowType, result_type
+
+MAX_NESTING = 128
+"""Regions and calls that may be open at once."""
+MAX_STATEMENTS = 2_000_000
+"""With every call written out."""
+
+TERMINATORS = ("scf.yield", "scf.condition", "pto.yield", "return", "func.return")
+_LOOPS = ("scf.for", "scf.while")
+_ALLOCATIONS = ("pto.alloc_tile", "pto.alloc_multi_tile")
+_DESCRIPTORS = ("pto.partition_view", "pto.subview", "pto.subset", "pto.get_tensor_view_dim", "arith.select")
+_FLAGS = ("pto.set_flag", "pto.wait_flag", "pto.record_event", "pto.wait_event")
+_SCALAR_READS = ("pto.load_scalar", "pto.tgetval", "pto.get_validshape", "pto.get_tensor_view_dim")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """What a kernel does with one of its GM arguments."""
+
+    read: bool = False
+    written: bool = False
+    accumulated: bool = False
+    indexes: bool = False
+    """Whether the scalar unit reads it, so that it may steer loops and addresses."""
+    pipe: Op | None = None
+    """The statement that makes it the slots of a pipe between cores."""
+    shapes: list[tuple[int, ...] | None] = field(default_factory=list)
+    """The smallest array that holds each of its views, or None where that is not static."""
+
+    def shape(self) -> tuple[int, ...] | None:
+        known = [shape for shape in self.shapes if shape is not None]
+        if len(known) < len(self.shapes):
+            return None
+        return max(known, key=prod, default=(1,))
+
+
+@dataclass(eq=False)
+class Lifetime:
+    """The span of statements in which a tile's contents matter."""
+
+    op: Op
+    declared: int
+    first: int | None = None
+    last: int = 0
+
+    def cover(self, first: int, last: int) -> None:
+        self.first = first if self.first is None else min(self.first, first)
+        self.last = max(self.last, last)
+
+
+class _Fact(NamedTuple):
+    """A scalar's value, or the storage that a value may refer to and its offset there."""
+
+    value: Number | None = None
+    roots: frozenset[Buffer | Lifetime] = frozenset()
+
+
+class _Loop(NamedTuple):
+    start: int
+    carried: set[Lifetime]
+
+
+class Survey:
+    def __init__(self, module: Module, entry: Entry, scalars: Sequence[Number | None]) -> None:
+        """`scalars` holds the value of each of the entry's arguments, where that is known."""
+        self.module = module
+        self.buffers: dict[int, Buffer] = {}
+        self.lifetimes: dict[Op, Lifetime] = {}
+        self.reservations: dict[Op, Function] = {}
+        self.sides: set[Side] = set()
+        self.unassigned: set[Side] = set()
+        """The kinds of core needed by code that is outside any section or function of one kind."""
+        self.queries: set[str] = set()
+        """Which of block_idx, block_num, subblock_idx and subblock_num the kernel asks for."""
+        self.names: set[str] = set()
+        self._position = 0
+        self._depth = 0
+        self._loops: list[_Loop] = []
+        self._calls: list[Function] = []
+        facts = [self._argument(index, entry, scalars[index]) for index in range(len(entry.parameters))]
+        for function in entry.functions:
+            self._call(function, facts, None)
+
+    @property
+    def has_flags(self) -> bool:
+        return not self.names.isdisjoint(_FLAGS)
+
+    def _argument(self, index: int, entry: Entry, value: Number | None) -> _Fact:
+        kind = entry.parameters[index].type
+        if isinstance(kind, ScalarType):
+            return _Fact(value)
+        buffer = self.buffers[index] = Buffer()
+        if isinstance(kind, WindowType):
+            buffer.shapes.append(None if None in kind.shape else tuple(extent or 1 for extent in kind.shape))
+        return _Fact(0, frozenset([buffer]))
+
+    def _call(self, function: Function, arguments: list[_Fact], side: Side | None) -> list[_Fact]:
+        if any(function is caller for caller in self._calls):
+            raise error("input", f"@{function.name} calls itself, which a core cannot do", function.site)
+        self._calls.append(function)
+        scope = ChainMap({name: fact for (name, _), fact in zip(function.parameters, arguments, strict=False)})
+        results = self._region(function.body, scope, function.side or side)
+        self._calls.pop()
+        return results
+
+    def _region(self, ops: list[Op], scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
+        self._depth += 1
+        scope, results = scope.new_child(), []
+        if side and ops:
+            self.sides.add(side)
+        for op in ops:
+            self._position += 1
+            if self._depth > MAX_NESTING or self._position > MAX_STATEMENTS:
+                limits = f"{MAX_NESTING} levels or {MAX_STATEMENTS:,} statements"
+                raise error("input", f"with its calls written out, the kernel exceeds {limits}", op.site)
+            self.names.add(op.name)
+            if op.name.startswith("^"):  # a label, whose arguments are what the enclosing loop carries
+                scope.update(dict.fromkeys(op.inputs(), scope.get("", _Fact())))
+            elif op.name in TERMINATORS:
+                results = self._facts(op, op.operands, scope)
+            else:
+                facts = self._statement(op, scope, side)
+                scope.update(zip(op.results, [*facts, *[_Fact()] * len(op.results)], strict=False))
+        self._depth -= 1
+        return results
+
+    def _facts(self, op: Op, operands: Sequence[str | Number], scope: ChainMap[str, _Fact]) -> list[_Fact]:
+        for operand in operands:
+            if isinstance(operand, str) and operand not in scope:
+                raise error("input", f"{operand} is not defined here", op.site)
+            if isinstance(operand, str) and operand.startswith(IDENTITY):
+                self.queries.add(operand.removeprefix(IDENTITY))
+        return [scope[operand] if isinstance(operand, str) else _Fact(operand) for operand in operands]
+
+    def _statement(self, op: Op, scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
+        if op.name in _LOOPS:
+            return self._loop(op, scope, side)
+        roots = _roots(self._facts(op, op.inputs(), scope))
+        operands = self._facts(op, op.operands, scope)
+        if op.name in CALLS:
+            return self._call(self.module.callee(op), operands, side)
+        if op.regions:
+            sections: dict[str, Side] = {"pto.section.cube": "cube", "pto.section.vector": "vector"}
+            branches = [self._region(region, scope, sections.get(op.name, side)) for region in op.regions]
+            return [_Fact(None, _roots(facts)) for facts in zip(*branches, strict=False)]
+        if op.name in arithmetic.OPS:
+            with suppress(NpusimError):  # an operand is unknown, or the fault may lie in a branch that never runs
+                return [_Fact(arithmetic.evaluate(op, [fact.value for fact in operands]))]
+        elif op.name in _ALLOCATIONS:
+            return [_Fact(None, frozenset([self.lifetimes.setdefault(op, Lifetime(op, self._position))]))]
+        elif op.name in ("pto.addptr", "pto.make_tensor_view"):
+            return [self._pointer(op, operands, scope)]
+        elif op.name == "pto.reserve_buffer":
+            self.reservations[op] = self._calls[-1]
+        elif op.name.startswith(("pto.get_block_", "pto.get_subblock_")):
+            self.queries.add(op.name.removeprefix("pto.get_"))
+        elif op.name not in _DESCRIPTORS:
+            self._use(op, roots, scope, side)
+        return [] if op.name in _SCALAR_READS else [_Fact(None, roots)]
+
+    def _loop(self, op: Op, scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
+        counted = op.name == "scf.for"
+        carried = op.clauses.get("iter_args", []) if counted else op.operands
+        self._facts(op, [*op.operands[1:], *op.clauses.get("to", []), *op.clauses.get("step", [])] * counted, scope)
+        initial = self._facts(op, carried[1::2], scope)
+        inner = scope.new_child({str(name): _Fact() for name in op.operands[:1]})
+        inner.update((str(name), _Fact(None, fact.roots)) for name, fact in zip(carried[::2], initial, strict=False))
+        inner[""] = _Fact(None, _roots(initial))
+        loop = _Loop(self._position, set())
+        self._loops.append(loop)
+        yielded = [self._region(region, inner, side) for region in op.regions]
+        self._loops.pop()
+        everything = _roots([*initial, *(fact for facts in yielded for fact in facts)])
+        for lifetime in loop.carried | {root for root in everything if isinstance(root, Lifetime)}:
+            lifetime.cover(loop.start, self._position)
+        if counted:
+            return [_Fact(None, _roots(facts)) for facts in zip(initial, *yielded, strict=False)]
+        return [_Fact(None, everything)] * len(op.results)
+
+    def _pointer(self, op: Op, operands: list[_Fact], scope: ChainMap[str, _Fact]) -> _Fact:
+        values = [fact.value for fact in operands]
+        offset = sum(value for value in values if isinstance(value, int)) if _static(values) else None
+        if op.name == "pto.make_tensor_view":
+            shape, strides = (
+                [fact.value for fact in self._facts(op, op.clauses.get(key, []), scope)] for key in ("shape", "strides")
+            )
+            known = offset is not None and _static([*shape, *strides])
+            for root in _roots(operands):
+                if isinstance(root, Buffer):
+                    root.shapes.append(_holder(offset, shape, strides) if known else None)  # type: ignore[arg-type]
+        return _Fact(offset, _roots(operands))
+
+    def _use(self, op: Op, roots: frozenset[Buffer | Lifetime], scope: ChainMap[str, _Fact], side: Side | None) -> None:
+        written = _roots(self._facts(op, op.clauses.get("outs", []), scope))
+        for root in roots:
+            if isinstance(root, Lifetime):
+                root.cover(self._position, self._position)
+                for loop in self._loops:
+                    if loop.start > root.declared:
+                        loop.carried.add(root)
+                if side is None:
+                    self.unassigned.add("vector" if result_type(root.op, TileType).space == "ub" else "cube")
+                    self.sides |= self.unassigned
+            elif op.name.endswith("_initialize_pipe"):
+                root.pipe = op
+            elif root in written or op.name == "pto.store_scalar":
+                root.written = True
+                root.accumulated |= op.attributes.get("atomicType", "atomic_none") != "atomic_none"
+            else:
+                root.read = True
+                root.indexes |= op.name == "pto.load_scalar"
+            if isinstance(root, Buffer) and op.name.endswith("_scalar"):
+                self._scalar_extent(op, root, scope)
+
+    def _scalar_extent(self, op: Op, buffer: Buffer, scope: ChainMap[str, _Fact]) -> None:
+        values = [fact.value for fact in self._facts(op, op.operands[-2:], scope)]
+        if _static(values):
+            buffer.shapes.append((max(1, 1 + sum(int(value or 0) for value in values)),))
+        elif not buffer.shapes:
+            buffer.shapes.append(None)
+
+
+def _roots(facts: Sequence[_Fact]) -> frozenset[Buffer | Lifetime]:
+    return frozenset(root for fact in facts for root in fact.roots)
+
+
+def _static(values: Sequence[Number | None]) -> bool:
+    return all(isinstance(value, int) for value in values)
+
+
+def _holder(offset: int, shape: list[int], strides: list[int]) -> tuple[int, ...]:
+    """The shape of the row-major array that a view covers, or a flat one if it has gaps or starts late."""
+    axes = list(zip(shape, strides, strict=False))
+    span = max(1, offset + 1 + sum((extent - 1) * stride for extent, stride in axes))
+    if offset or span != prod(shape) or not shape or min(shape) <= 0:
+        return (span,)
+    long_axes = iter(sorted((axis for axis in axes if axis[0] > 1), key=lambda axis: -axis[1]))
+    return tuple(next(long_axes)[0] if extent > 1 else 1 for extent, _ in axes)

@@ -1,0 +1,50 @@
+"""What UB bank conflicts cost a vector instruction, from the addresses that it really touches."""
+
+from __future__ import annotations
+
+from collections import Counter
+from functools import lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from npusim.isa.dtypes import BLOCK
+
+if TYPE_CHECKING:
+    from npusim.hardware.model import Banks
+
+_SAMPLED_REPEATS = 4
+
+
+class Walk(NamedTuple):
+    """How an operand moves through UB, in 32-byte blocks."""
+
+    start: int
+    blocks: int
+    block_stride: int
+    repeat_stride: int
+
+    def at(self, repeat: int) -> set[int]:
+        first = self.start + repeat * self.repeat_stride
+        return {first + block * self.block_stride for block in range(self.blocks)}
+
+
+@lru_cache(maxsize=65536)
+def cycles_per_repeat(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeats: int) -> float:
+    """The mean cycles that the banks need for a repeat. The pattern is periodic, so a few repeats tell."""
+    sampled = range(min(repeats, _SAMPLED_REPEATS))
+    return sum(_repeat_cycles(banks, reads, write, repeat) for repeat in sampled) / len(sampled)
+
+
+def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeat: int) -> float:
+    def bank(block: int) -> tuple[int, int]:
+        return block % banks.groups, block * BLOCK // banks.bank_stride % banks.banks_per_group
+
+    def most(places: list[int] | list[tuple[int, int]]) -> int:
+        return max(Counter(places).values(), default=0)
+
+    read = [bank(block) for block in set().union(*(walk.at(repeat) for walk in reads))]
+    written = [bank(block) for block in write.at(repeat + 1)] if write else []
+    cycles = max(-(-most([group for group, _ in read]) // banks.reads_per_group), most(read))
+    cycles = max(cycles, most([group for group, _ in written]))
+    # Writes trail reads by one repeat, which is why working in place is free.
+    trailing = {bank(block) for block in write.at(repeat - 1)} if write else set()
+    return max(cycles, 1 + banks.read_write_cycles) if trailing.intersection(read) else cycles

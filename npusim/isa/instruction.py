@@ -1,0 +1,146 @@
+"""What every instruction tells the rest of the simulator: what it touches, computes and costs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from npusim.errors import NpusimError, Site, error
+from npusim.isa.views import View
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from npusim.hardware.model import Hardware
+
+PIPES = ("s", "mte1", "mte2", "mte3", "m", "v", "fix")
+PIPES_OF = {"cube": ("s", "mte1", "mte2", "mte3", "m", "fix"), "vector": ("s", "mte2", "mte3", "v"), "core": PIPES}
+SPACES_OF = {
+    "cube": ("gm", "l1", "l0a", "l0b", "l0c", "bt", "fb"),
+    "vector": ("gm", "ub"),
+    "core": ("gm", "l1", "l0a", "l0b", "l0c", "bt", "fb", "ub"),
+}
+
+
+class Register(NamedTuple):
+    """A register of the Scalar unit."""
+
+    name: str
+
+
+Operand = View | Register | float
+
+
+class Cost(NamedTuple):
+    """An instruction holds its pipe for `hold` cycles, and its results are complete `latency` cycles after that."""
+
+    hold: float
+    latency: float = 0
+    bank_conflicts: float = 0  # the part of `hold` that they cause
+
+
+class Memory(Protocol):
+    """One core's values, as an instruction sees them."""
+
+    chip: Hardware
+
+    def read(self, view: View) -> np.ndarray:
+        """The values, in the view's shape. They may alias the buffer."""
+
+    def write(self, view: View, values: Any, mode: str = "rint", saturate: bool | None = None) -> None:
+        """Round the values to the view's type and store them."""
+
+    def read_codes(self, view: View) -> np.ndarray:
+        """The raw bits, one array element for each of the view's."""
+
+    def write_codes(self, view: View, codes: Any) -> None: ...
+
+    def scalar(self, operand: Register | float) -> Any: ...
+
+    def set_register(self, register: Register, value: Any) -> None: ...
+
+
+@dataclass(eq=False)
+class Instruction:
+    """A machine instruction. Its fields are the arguments of the kernel-language call named `op`.
+
+    A GM operand is held as a form, at offset 0. Where it lies each time is in the stream's `places`.
+    """
+
+    op: ClassVar[str]
+    is_sync: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        self.pipe = "s"
+        self.site = Site("", 0)
+        self.region: str | None = None
+        self.part = 0  # 0 for the first of the instructions that one call became
+        self.automatic = False  # inserted by automatic sync
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return ()
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return ()
+
+    @property
+    def spoils(self) -> tuple[View, ...]:
+        """Bytes that are overwritten with nothing that a program may rely on."""
+        return ()
+
+    @property
+    def gm(self) -> View | None:
+        """The one operand in GM, if any."""
+        return next((view for view in (*self.writes, *self.reads) if view.space == "gm"), None)
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        """Choose the pipe, and refuse what this chip or this kind of core cannot do."""
+
+    def cost(self, chip: Hardware) -> Cost:
+        """The time taken with no other core in the way."""
+        return Cost(0)
+
+    def execute(self, memory: Memory) -> None:
+        """Compute the values."""
+
+    def needs_barrier(self, chip: Hardware) -> bool:
+        """Whether this can overtake an earlier instruction of its own pipe that touches the same bytes."""
+        return self.pipe in chip.sync.unordered_pipes
+
+    def arguments(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
+
+
+def require_alignment(view: View, alignment: int, what: str) -> None:
+    """Refuse a view that starts, or has a row that starts, off the boundary."""
+    if view.address % alignment:
+        raise error(
+            "alignment",
+            f"{view} starts at byte {view.address}, but {what} needs a multiple of {alignment} bytes",
+        )
+    if view.layout == "nd":
+        for extent, stride in sorted(view.axes, key=lambda axis: axis[1]):
+            if extent > 1 and stride > 1 and stride * view.dtype.bits % 256:
+                raise error(
+                    "alignment",
+                    f"the rows of {view} are {view.dtype.nbytes(stride)} bytes apart, "
+                    f"but {what} needs a multiple of 32 bytes",
+                )
+
+
+def require_space(view: object, spaces: tuple[str, ...], what: str) -> None:
+    if not isinstance(view, View):
+        raise error("input", f"{what} must be a tensor or a slice of one, not {view!r}")
+    if view.space not in spaces:
+        raise error("unsupported", f"{what} must be in {' or '.join(spaces).upper()}, not {view}")
+
+
+def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object]) -> NpusimError:
+    """The refusal of something that a chip lacks, naming the presets that have it."""
+    from npusim.hardware import load_hardware, preset_names
+
+    others = [name for name in preset_names() if has(load_hardware(name))]
+    return error("unsupported", f"{chip.name} has no {what}. " + (f"These have: {', '.join(others)}." * bool(others)))

@@ -1,0 +1,128 @@
+"""The Scalar unit's own instructions. Registers hold fp32 or 64-bit integers."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from npusim.errors import error, suggest
+from npusim.isa.instruction import SPACES_OF, Cost, Instruction, Memory, Register, require_space
+from npusim.isa.vector import RELATIONS
+from npusim.isa.views import View
+
+if TYPE_CHECKING:
+    from npusim.hardware.model import Hardware
+
+OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
+    "add": (2, operator.add),
+    "sub": (2, operator.sub),
+    "mul": (2, operator.mul),
+    "div": (2, lambda a, b: np.float32(a) / np.float32(b)),
+    "floordiv": (2, operator.floordiv),
+    "mod": (2, operator.mod),
+    "max": (2, np.maximum),
+    "min": (2, np.minimum),
+    "and": (2, lambda a, b: np.int64(a) & np.int64(b)),
+    "or": (2, lambda a, b: np.int64(a) | np.int64(b)),
+    **{name: (2, relation) for name, relation in RELATIONS.items()},
+    "neg": (1, operator.neg),
+    "abs": (1, abs),
+    "sqrt": (1, lambda a: np.sqrt(np.float32(a))),
+    "int": (1, lambda a: np.asarray(a).astype(np.int64)[()]),
+    "float": (1, np.float32),
+    "select": (3, lambda condition, a, b: a if condition else b),
+}
+
+
+def _as_register(value: Any) -> Any:
+    return np.float32(value) if isinstance(value, float | np.floating) else np.int64(value)
+
+
+def _check_element(view: View, kind: str, op: str) -> None:
+    require_space(view, tuple(space for space in SPACES_OF[kind] if space in ("gm", "ub")), f"the operand of {op}")
+    if view.size != 1 or view.dtype.bits % 8:
+        raise error("input", f"a scalar {op} takes one element of whole bytes, not {view}")
+
+
+def _access_cost(view: View, chip: Hardware) -> Cost:
+    return Cost(chip.scalar.gm_access_cycles if view.space == "gm" else chip.scalar.ub_access_cycles)
+
+
+@dataclass(eq=False)
+class Load(Instruction):
+    """One element into a register."""
+
+    op: ClassVar[str] = "load"
+    src: View
+    into: Register
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.src,)
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        _check_element(self.src, kind, self.op)
+
+    def cost(self, chip: Hardware) -> Cost:
+        return _access_cost(self.src, chip)
+
+    def execute(self, memory: Memory) -> None:
+        memory.set_register(self.into, _as_register(memory.read(self.src).flat[0]))
+
+
+@dataclass(eq=False)
+class Store(Instruction):
+    """A register or a constant into one element. In GM it goes through a cache that other cores do not see."""
+
+    op: ClassVar[str] = "store"
+    dst: View
+    value: Register | float
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.dst,)
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        _check_element(self.dst, kind, self.op)
+
+    def cost(self, chip: Hardware) -> Cost:
+        return _access_cost(self.dst, chip)
+
+    def execute(self, memory: Memory) -> None:
+        memory.write(self.dst, memory.scalar(self.value))
+
+
+@dataclass(eq=False)
+class Compute(Instruction):
+    """One of `OPERATIONS` on registers and constants."""
+
+    op: ClassVar[str] = "compute"
+    operation: str
+    a: Register | float
+    b: Register | float | None
+    c: Register | float | None
+    into: Register
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in super().arguments().items() if value is not None}
+
+    @property
+    def operands(self) -> list[Register | float]:
+        return [operand for operand in (self.a, self.b, self.c) if operand is not None]
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        if self.operation not in OPERATIONS:
+            raise error("input", f"unknown scalar operation '{self.operation}'. {suggest(self.operation, OPERATIONS)}")
+        if len(self.operands) != (count := OPERATIONS[self.operation][0]):
+            raise error("input", f"scalar {self.operation} takes {count} operands, not {len(self.operands)}")
+
+    def cost(self, chip: Hardware) -> Cost:
+        return Cost(chip.scalar.arithmetic_cycles)
+
+    def execute(self, memory: Memory) -> None:
+        values = [_as_register(memory.scalar(operand)) for operand in self.operands]
+        memory.set_register(self.into, _as_register(OPERATIONS[self.operation][1](*values)))

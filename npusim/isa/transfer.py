@@ -1,0 +1,215 @@
+"""Copies between spaces: the memory transfer engines, and FixPipe on the way out of L0C."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import ceil
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from npusim.errors import error
+from npusim.isa import formats
+from npusim.isa.dtypes import BLOCK
+from npusim.isa.instruction import (
+    SPACES_OF,
+    Cost,
+    Instruction,
+    Memory,
+    Register,
+    lacking,
+    require_alignment,
+    require_space,
+)
+from npusim.isa.layouts import FRACTAL, round_up
+from npusim.isa.views import View
+
+if TYPE_CHECKING:
+    from npusim.hardware.model import Hardware, Path
+
+ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+
+
+@dataclass(eq=False)
+class Transfer(Instruction):
+    """What all copies share. `bypass` keeps GM data out of L2, and `atomic` combines a store with what GM holds."""
+
+    op: ClassVar[str] = "copy"
+    dst: View
+    src: View
+    atomic: str | None = None
+    bypass: bool = False
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.src,)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.dst,)
+
+    @property
+    def path_name(self) -> str:
+        return f"{self.src.space}_to_{self.dst.space}"
+
+    @property
+    def nbytes(self) -> int:
+        """What crosses the path."""
+        view = self.gm or self.dst
+        if view.space in ("l0a", "l0b") and view.layout != "nd":
+            rows, columns = map(round_up, view.shape, view.fractal)
+            return view.dtype.nbytes(rows * columns)
+        return view.pattern.nbytes if self.gm or view.layout != "nd" else view.dtype.nbytes(view.size)
+
+    def path(self, chip: Hardware) -> Path:
+        source, target = self.src.space, self.dst.space
+        path = chip.path(source, target)
+        if path is None:
+            raise lacking(chip, f"path from {source.upper()} to {target.upper()}", lambda c: c.path(source, target))
+        return path
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        self.pipe = self.path(chip).pipe
+        for view in (self.src, self.dst):
+            if view.space not in SPACES_OF[kind]:
+                raise error("unsupported", f"a {kind} core has no {view.space.upper()}, so it cannot copy {view}")
+            if view.space != "gm":
+                require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
+        if self.atomic is not None:
+            require_space(self.dst, ("gm",), "the target of an atomic copy")
+
+            def has_atomic(other: Hardware) -> bool:
+                return self.atomic in other.atomic_ops and self.dst.dtype.name in other.atomic_types
+
+            if not has_atomic(chip):
+                raise lacking(chip, f"atomic {self.atomic} of {self.dst.dtype}", has_atomic)
+
+    def cost(self, chip: Hardware) -> Cost:
+        path = self.path(chip)
+        return Cost(path.startup + ceil(self.nbytes / path.bytes_per_cycle), path.latency)
+
+    def _deliver(self, memory: Memory, values: np.ndarray) -> None:
+        if self.atomic:
+            values = ATOMICS[self.atomic](memory.read(self.dst), formats.round_to(values, self.dst.dtype))
+        memory.write(self.dst, values)
+
+
+@dataclass(eq=False)
+class Copy(Transfer):
+    """Bursts of bytes, or a change of layout on the way.
+
+    A load into UB fills the last 32-byte block of each burst: with `pad`, or else with rubbish.
+    With `blocks` it is the plain form, which moves whole blocks only.
+    """
+
+    pad: float | None = None
+    blocks: bool = False
+
+    @cached_property
+    def padding(self) -> tuple[View, ...]:
+        dst = self.dst
+        if dst.space != "ub" or dst.layout != "nd":
+            return ()
+        used = round_up(dst.shape[-1], dst.dtype.per_whole_bytes)
+        spare = -used % dst.dtype.per_block
+        start = dst.offset + dst.dtype.nbytes(used)
+        return (dst.tensor.window(start, (*dst.shape[:-1], spare), dst.strides, dst.dtype),) if spare else ()
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.dst,) if self.pad is None else (self.dst, *self.padding)
+
+    @property
+    def spoils(self) -> tuple[View, ...]:
+        return self.padding if self.pad is None else ()
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        super().bind(chip, kind)
+        src, dst = self.src, self.dst
+        widens_bias = dst.space == "bt" and src.dtype.is_float and dst.dtype.name == "fp32"
+        if src.dtype.name != dst.dtype.name and not widens_bias:
+            raise error("unsupported", f"a copy from {src} to {dst} cannot change the type; use cast")
+        if self.blocks and (length := dst.dtype.nbytes(dst.shape[-1])) % BLOCK:
+            raise error(
+                "alignment",
+                f"a block copy moves multiples of {BLOCK} bytes, but each row of {dst} has {length}. "
+                "Leave out `blocks` for the padded form.",
+            )
+        if src.space == "gm" and src.layout == "nd" and dst.layout != "nd":
+            along = -1 if dst.layout in ("nz", "zz") else -2
+            if src.strides[along] != 1 and src.shape[along] > 1:
+                raise error(
+                    "unsupported",
+                    f"a load cannot transpose {src} into the {dst.layout.upper()} layout of {dst}: "
+                    "row-major data goes to NZ, and column-major data to ZN",
+                )
+
+    def execute(self, memory: Memory) -> None:
+        if self.atomic or self.src.dtype.name != self.dst.dtype.name:
+            self._deliver(memory, memory.read(self.src))
+        else:
+            memory.write_codes(self.dst, memory.read_codes(self.src))
+        for view in self.padding:
+            if self.pad is None:
+                memory.write_codes(view.reinterpret("uint8"), 0xFF)
+            else:
+                memory.write(view, self.pad)
+
+
+@dataclass(eq=False)
+class Drain(Transfer):
+    """Results out of L0C, with an optional ReLU, then a scale for the tensor or for each column, then a cast."""
+
+    scale: View | Register | float | None = None
+    offset: int = 0
+    relu: bool = False
+    unit_flag: int = 0
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (self.src, self.scale) if isinstance(self.scale, View) else (self.src,)
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        super().bind(chip, kind)
+        source, target = self.src.dtype.name, self.dst.dtype.name
+
+        def has_cast(other: Hardware) -> bool:
+            casts = other.fixpipe.casts if self.scale is None else other.fixpipe.scaled_casts
+            return target in casts.get(source, ())
+
+        if not has_cast(chip):
+            how = "unscaled" if self.scale is None else "scaled"
+            raise lacking(chip, f"{how} conversion from {source} to {target} on the way out of L0C", has_cast)
+        if isinstance(self.scale, View):
+            require_space(self.scale, ("fb",), "a scale for each column")
+            if self.scale.shape != self.src.shape[-1:]:
+                raise error("input", f"{self.scale} must hold one scale for each column of {self.src}")
+        if self.offset and (self.dst.dtype.bits != 8 or self.dst.dtype.is_float):
+            raise error("unsupported", "only an 8-bit integer result takes an offset")
+        require_unit_flag(self.unit_flag, chip)
+
+    def cost(self, chip: Hardware) -> Cost:
+        path, rate = self.path(chip), chip.fixpipe.elements_per_cycle
+        converting = self.src.shape[0] * round_up(self.src.shape[1], FRACTAL) / rate if rate else 0
+        return Cost(path.startup + ceil(max(converting, self.nbytes / path.bytes_per_cycle)), path.latency)
+
+    def execute(self, memory: Memory) -> None:
+        values = memory.read(self.src)
+        if self.relu:
+            values = np.maximum(values, 0)
+        if self.scale is not None:
+            scale: Any = memory.read(self.scale) if isinstance(self.scale, View) else memory.scalar(self.scale)
+            dropped = 23 - memory.chip.fixpipe.scale_fraction_bits
+            scale = (np.asarray(scale, np.float32).view(np.uint32) >> dropped << dropped).view(np.float32)
+            values = values.astype(np.float32) * scale
+            if not self.dst.dtype.is_float and self.dst.dtype.bits == 8:
+                values = np.clip(np.rint(values), -256, 255) + self.offset
+        self._deliver(memory, values)
+
+
+def require_unit_flag(value: int, chip: Hardware) -> None:
+    if value not in (0, 2, 3):
+        raise error("input", f"unit_flag is 0 (off), 2 (keep the state) or 3 (hand over), not {value!r}")
+    if value and not chip.cube.unit_flag:
+        raise lacking(chip, "unit flag", lambda other: other.cube.unit_flag)

@@ -1,0 +1,250 @@
+"""The vector unit's elementwise instructions.
+
+One instruction runs up to 255 repeats of 256 bytes. Its operands have one of three forms:
+(n,) contiguous, with a mask for the tail; (repeats, lanes) with a repeat stride; or (repeats, blocks, one block)
+with a block stride too. A source that is one block wide, beside a wider result, is repeated along the row.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from npusim.errors import error, suggest
+from npusim.isa import banks, formats
+from npusim.isa.dtypes import BLOCK
+from npusim.isa.instruction import (
+    PIPES_OF,
+    Cost,
+    Instruction,
+    Memory,
+    Operand,
+    lacking,
+    require_alignment,
+    require_space,
+)
+from npusim.isa.layouts import ceil_div
+from npusim.isa.views import View
+
+if TYPE_CHECKING:
+    from npusim.hardware.model import Hardware, VectorOp
+
+RELATIONS = {
+    "lt": np.less,
+    "le": np.less_equal,
+    "gt": np.greater,
+    "ge": np.greater_equal,
+    "eq": np.equal,
+    "ne": np.not_equal,
+}
+
+
+class Function(NamedTuple):
+    """An elementwise operation: the names of its sources, and what it computes. With `updates`, dst comes first."""
+
+    sources: tuple[str, ...]
+    compute: Callable[..., Any]
+    updates: bool = False
+
+
+def _in_fp32(compute: Callable[[np.ndarray], np.ndarray]) -> Function:
+    return Function(("src",), lambda x: compute(x.astype(np.float32, copy=False)))
+
+
+FUNCTIONS = {
+    "add": Function(("a", "b"), np.add),
+    "sub": Function(("a", "b"), np.subtract),
+    "mul": Function(("a", "b"), np.multiply),
+    "div": Function(("a", "b"), np.divide),
+    "max": Function(("a", "b"), np.maximum),
+    "min": Function(("a", "b"), np.minimum),
+    "bit_and": Function(("a", "b"), np.bitwise_and),
+    "bit_or": Function(("a", "b"), np.bitwise_or),
+    "shift_left": Function(("a", "b"), np.left_shift),
+    "shift_right": Function(("a", "b"), np.right_shift),
+    "fma": Function(("a", "b"), lambda total, a, b: total + np.multiply(a, b, dtype=np.float64), updates=True),
+    "bit_not": Function(("src",), np.invert),
+    "abs": Function(("src",), np.abs),
+    "relu": Function(("src",), lambda x: np.maximum(x, 0)),
+    "exp": _in_fp32(np.exp),
+    "ln": _in_fp32(np.log),
+    "sqrt": _in_fp32(np.sqrt),
+    "rsqrt": _in_fp32(lambda x: 1 / np.sqrt(x)),
+    "reciprocal": _in_fp32(lambda x: 1 / x),
+    "copy": Function(("src",), lambda x: x),
+    "cast": Function(("src",), lambda x: x),
+    "fill": Function(("value",), lambda x: x),
+    "compare": Function(("a", "b"), lambda a, b, relation: RELATIONS[relation](a, b).view(np.uint8)),
+    "select": Function(("mask", "a", "b"), np.where),
+}
+_RATE_NAMES = {"bit_and": "and", "bit_or": "or", "bit_not": "not", "shift_left": "shl", "shift_right": "shr"}
+
+
+def lanes(chip: Hardware, *views: View) -> int:
+    """Elements in a repeat, which the widest operand sets."""
+    return chip.vector.bytes_per_repeat * 8 // max(view.dtype.bits for view in views)
+
+
+@dataclass(eq=False)
+class VectorInstruction(Instruction):
+    """What the vector unit's instructions share: a rate from the hardware file, slowed by bank conflicts."""
+
+    @property
+    def rate_name(self) -> str:
+        """The entry of `vector.ops` that gives the rate and the types."""
+        return self.op
+
+    @property
+    def type_name(self) -> str:
+        return self.writes[0].dtype.name
+
+    def repeats(self, chip: Hardware) -> int:
+        raise NotImplementedError
+
+    def lanes_used(self, chip: Hardware) -> float:
+        """The share of its repeats' lanes that the instruction fills."""
+        views = (*self.reads, *self.writes)
+        return min(1, max(view.size for view in views) / (self.repeats(chip) * lanes(chip, *views)))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
+        """How the sources and the result move through the banks."""
+        return (), None
+
+    def _rate(self, chip: Hardware) -> tuple[VectorOp, float] | None:
+        entry = chip.vector.ops.get(self.rate_name)
+        cycles = entry and entry.cycles.get(self.type_name, entry.cycles.get("any"))
+        return (entry, cycles) if entry and cycles else None
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        self.pipe = "v"
+        if "v" not in PIPES_OF[kind]:
+            raise error("unsupported", f"a {kind} core has no vector unit to run {self.op}")
+        for view in (*self.reads, *self.writes):
+            require_space(view, ("ub",), f"an operand of {self.op}")
+        if not self._rate(chip):
+            raise lacking(chip, f"vector {self.op} for {self.type_name}", self._rate)
+
+    def cost(self, chip: Hardware) -> Cost:
+        rate = self._rate(chip)
+        assert rate, "bind refuses what has no rate"
+        (entry, cycles), unit, repeats = rate, chip.vector, self.repeats(chip)
+        fed = max(cycles, banks.cycles_per_repeat(unit.banks, *self.walks(chip), repeats)) if unit.banks else cycles
+        return Cost(unit.startup + repeats * fed, unit.latency + entry.latency, repeats * (fed - cycles))
+
+
+def walk(view: View, per_repeat: int, repeated: bool = False) -> banks.Walk:
+    """The blocks that an operand in machine form touches."""
+    strides = [view.dtype.nbytes(stride) // BLOCK for stride in view.strides[:-1]]
+    start = view.address // BLOCK
+    if view.ndim == 3:
+        return banks.Walk(start, view.shape[1], strides[1], strides[0])
+    blocks = 1 if repeated else ceil_div(view.dtype.nbytes(min(per_repeat, view.shape[-1])), BLOCK)
+    return banks.Walk(start, blocks, 1, strides[0] if strides else 0 if repeated else blocks)
+
+
+@dataclass(eq=False)
+class Elementwise(VectorInstruction):
+    """One of `FUNCTIONS`, on tensors and scalars."""
+
+    function: str
+    dst: View
+    sources: tuple[Operand, ...]
+    mode: str = "rint"
+    saturate: bool | None = None
+    relation: str | None = None
+
+    @property
+    def op(self) -> str:  # type: ignore[override]
+        return self.function
+
+    def arguments(self) -> dict[str, Any]:
+        options = {name: value for name, value in super().arguments().items() if name not in ("function", "sources")}
+        named = dict(zip(FUNCTIONS[self.function].sources, self.sources, strict=True))
+        return {"dst": self.dst, **named, **options}
+
+    @property
+    def tensors(self) -> list[View]:
+        return [source for source in self.sources if isinstance(source, View)]
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return (*self.tensors, self.dst) if FUNCTIONS[self.function].updates else tuple(self.tensors)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.dst,)
+
+    @property
+    def rate_name(self) -> str:
+        if self.function == "fma" and len(self.tensors) == 1:
+            return "axpy"
+        return _RATE_NAMES.get(self.function, self.function)
+
+    @property
+    def _data(self) -> list[View]:
+        """The operands that hold numbers, not masks."""
+        return [view for view in (*self.tensors, self.dst) if view.dtype.name != "bit"] or [self.dst]
+
+    @property
+    def type_name(self) -> str:
+        return self._data[0].dtype.name
+
+    def repeats(self, chip: Hardware) -> int:
+        return self.dst.shape[0] if self.dst.ndim > 1 else ceil_div(self.dst.size, lanes(chip, *self._data))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
+        per_repeat = lanes(chip, *self._data)
+        reads = tuple(walk(v, per_repeat, v.shape != self.dst.shape) for v in self.tensors if v.dtype.name != "bit")
+        return reads, None if self.dst.dtype.name == "bit" else walk(self.dst, per_repeat)
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        super().bind(chip, kind)
+        for view in self._data:
+            require_alignment(view, BLOCK, "a vector instruction")
+        if self.function == "cast":
+            self._check_cast(chip)
+        elif len({view.dtype for view in self._data}) > 1:
+            listed = " and ".join(map(str, dict.fromkeys(self._data)))
+            raise error("unsupported", f"{self.op} needs one type, but got {listed}; use cast")
+        mask = {"compare": self.dst, "select": self.sources[0]}.get(self.function)
+        if mask is not None and not (isinstance(mask, View) and mask.dtype.name == "bit"):
+            raise error("input", f"the mask of {self.op} must be a tensor of type 'bit', not {mask}")
+        if self.function == "compare" and self.relation not in RELATIONS:
+            raise error("input", f"unknown relation '{self.relation}'. {suggest(self.relation, RELATIONS)}")
+
+    def _check_cast(self, chip: Hardware) -> None:
+        source, target = self.type_name, self.dst.dtype.name
+        if self.mode not in formats.ROUND_MODES:
+            raise error("input", f"unknown round mode '{self.mode}'. {suggest(self.mode, formats.ROUND_MODES)}")
+        if target not in chip.vector.casts.get(source, ()):
+            raise lacking(chip, f"cast from {source} to {target}", lambda c: target in c.vector.casts.get(source, ()))
+
+    def cost(self, chip: Hardware) -> Cost:
+        cost = super().cost(chip)
+        path = chip.path("ub", "ub") if self.function == "copy" else None
+        moving = -(-self.dst.dtype.nbytes(self.dst.size) // path.bytes_per_cycle) if path else 0
+        return cost._replace(hold=max(cost.hold, moving))
+
+    def execute(self, memory: Memory) -> None:
+        function = FUNCTIONS[self.function]
+        values = [self._fetch(memory, source) for source in self.sources]
+        if function.updates:
+            values.insert(0, memory.read(self.dst))
+        if self.relation:
+            values.append(self.relation)
+        result = function.compute(*values)
+        if self.function == "cast" and self.type_name == self.dst.dtype.name == "fp32":
+            whole = formats.encode(result, formats.as_dtype("int32"), self.mode)
+            result = np.where(np.abs(result) < 2**23, whole.astype(np.float32), result)
+        memory.write(self.dst, result, self.mode, self.saturate)
+
+    def _fetch(self, memory: Memory, source: Operand) -> Any:
+        if not isinstance(source, View):
+            return formats.round_to(np.array([memory.scalar(source)]), self._data[0].dtype)
+        values, width = memory.read(source), self.dst.shape[-1]
+        if source.shape[-1] == width:
+            return values
+        return np.tile(values, ceil_div(width, source.shape[-1]))[..., :width]

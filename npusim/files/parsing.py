@@ -150,6 +150,8 @@ class _Builder:
             if type(event) is not yaml.ScalarEvent:
                 raise self.refuse(line, "a key must be a plain name")
             key = self.keys.setdefault(event.value, event.value)
+            if not (key.isascii() or event.style) and (odd := _lookalike(key)):
+                raise self.refuse(line, f"this line holds {odd}")
             if key == "<<":
                 merge_line = line
             if key in data:
@@ -179,9 +181,8 @@ class _Builder:
         marks = [mark for mark in (failure.problem_mark, failure.context_mark) if mark]
         lines = [min(mark.line, len(rows) - 1) + 1 for mark in marks] or [1]
         for line in lines:
-            for character, name in _LOOKALIKES.items():
-                if character in rows[line - 1].partition("#")[0]:
-                    return self.refuse(line, f"this line holds {name}")
+            if odd := _lookalike(rows[line - 1].partition("#")[0]):
+                return self.refuse(line, f"this line holds {odd}")
         message = f"this is not valid YAML: {failure.problem}"
         context = failure.context or ""
         if "flow" in context and re.search(r":\s+\w+\[", rows[lines[0] - 1]):
@@ -191,6 +192,10 @@ class _Builder:
         if "flow" in context or "quoted" in context or "simple key" in context:  # noticed only further down
             return self.refuse(lines[-1], f"{message} {context} that starts here")
         return self.refuse(lines[0], f"{message}. Check the indentation, and the ': ' after each key")
+
+
+def _lookalike(text: str) -> str | None:
+    return next((name for character, name in _LOOKALIKES.items() if character in text), None)
 
 
 def start(lines: Lines) -> int | Site:

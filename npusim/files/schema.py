@@ -103,6 +103,10 @@ def _tidy(value: Any, annotation: Any) -> Any:
     return value
 
 
+class BadEntry(ValueError):
+    """Raised by the validator of a whole table to blame one key of it, as `BadEntry("ub", "must be ...")`."""
+
+
 class Model(BaseModel):
     """Refuses unknown keys, infinities and booleans for numbers, and takes fixed names in any letter case."""
 
@@ -133,7 +137,9 @@ def validate(
     found: dict[tuple[Key, ...], Diagnostic] = {}
     for detail in details:
         if len(found) < MAX_REPORTED and not (detail["type"] == "missing" and detail["loc"][:-1] in misspelt):
-            path, parent, annotation = _follow(model_class, detail["loc"])
+            cause = detail.get("ctx", {}).get("error")
+            entry = cause.args[:1] if isinstance(cause, BadEntry) else ()
+            path, parent, annotation = _follow(model_class, (*detail["loc"], *entry))
             path = (*prefix, *path)
             site = locate(*path)
             valid_keys = [*_fields(parent), *(extra_keys if parent is model_class else ())]
@@ -191,6 +197,8 @@ def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str],
         if detail["loc"][-1] == "[key]":
             return f"unknown key '{key}'. {advice}"
         return f"{key} cannot be {describe(value)}. {advice}"
+    if isinstance(limits.get("error"), BadEntry):
+        return f"{key} {limits['error'].args[1]}"
     if kind == "value_error":
         return f"{key}: {limits['error']}" if path else str(limits["error"])
     for limit, words in (("gt", "more than"), ("ge", "at least"), ("lt", "less than"), ("le", "at most")):

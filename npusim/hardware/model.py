@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from npusim.files.schema import Model, Size
+from npusim.files.schema import BadEntry, Model, Size
 from npusim.hardware.names import OpName, PathName, TypeName, TypeNameOrAny
 
 Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
@@ -150,9 +150,9 @@ class Hardware(Model):
     def _covers_every_space(cls, table: dict[Space, int]) -> dict[Space, int]:
         for space in get_args(Space):
             if space not in table:
-                raise ValueError(f"'{space}' is missing")
+                raise BadEntry(space, "is missing")
             if not (table[space] or space in ("bt", "fb")) or table[space] > 2**30:
-                raise ValueError(f"{space} must be from 1 byte to 1 GB, but is {table[space]}")
+                raise BadEntry(space, f"must be from 1 byte to 1 GB, but is {table[space]}")
         return table
 
     @property

@@ -7,13 +7,12 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from npusim.errors import NpusimError, error, suggest
 from npusim.files.schema import Count, Model, Size
 from npusim.isa.dtypes import as_dtype, type_name
-
-LAYOUTS = ("row", "col", "nz", "zz", "zn")
+from npusim.isa.layouts import LAYOUTS
 
 
 def _type_name(spelling: object) -> str:
@@ -40,7 +39,7 @@ class Operand:
     role: ClassVar[Literal["input", "output", "workspace"]]
     initial: ArrayLike | None = None
 
-    def __init__(self, shape: int | Iterable[int], dtype: object, layout: str = "row", addr: int | None = None) -> None:
+    def __init__(self, shape: int | Iterable[int], dtype: object, layout: str = "row") -> None:
         try:
             self.shape = tuple(map(index, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
@@ -51,7 +50,6 @@ class Operand:
             raise error("input", f"unknown layout '{layout}'. {suggest(layout, LAYOUTS)}")
         self.dtype = as_dtype(dtype)
         self.layout = layout
-        self.addr = addr
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
@@ -76,9 +74,8 @@ class Input(Operand):
         random: Random | None = None,
         optional: bool = False,
         host_only: bool = False,
-        addr: int | None = None,
     ) -> None:
-        super().__init__(shape, dtype, layout, addr)
+        super().__init__(shape, dtype, layout)
         self.random = random
         self.optional = optional
         self.host_only = host_only
@@ -102,9 +99,8 @@ class Output(Operand):
         layout: str = "row",
         *,
         initial: ArrayLike | None = None,
-        addr: int | None = None,
     ) -> None:
-        super().__init__(shape, dtype, layout, addr)
+        super().__init__(shape, dtype, layout)
         self.initial = initial
 
 
@@ -129,20 +125,28 @@ class TensorEntry(Model):
     space: Literal["gm", "l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"] = "gm"
     shape: Shape
     dtype: TypeName
-    layout: Literal["row", "col", "nz", "zz", "zn"] | None = Field(
+    layout: Literal["row", "col", "nz", "zz", "zn", "nn"] | None = Field(
         None, description="By default, the one that is usual in its space"
     )
-    addr: Size | None = Field(None, description="In bytes; by default, the next free address")
+    addr: Size | None = Field(None, description="In bytes, on chip; by default, the next free address")
     init: Literal["random", "zeros", "none"] | None = Field(
         None, description="What a GM tensor holds at launch. With none, the default, it is an output"
     )
+
+    @model_validator(mode="after")
+    def _keys_suit_the_space(self) -> "TensorEntry":
+        if self.space == "gm" and self.addr:
+            raise ValueError("addr places a tensor on chip; tensors in GM never overlap, and take none")
+        if self.space != "gm" and self.init in ("random", "zeros"):
+            raise ValueError(f"only a tensor in GM can have init: {self.init}; fill or copy into one on chip")
+        return self
 
     def operand(self, given: bool = False) -> Operand:
         """The GM tensor that this declares. `given` says that the run file has values for it."""
         layout = self.layout or "row"
         if given or self.init == "random":
-            return Input(self.shape, self.dtype, layout, addr=self.addr)
-        return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None, addr=self.addr)
+            return Input(self.shape, self.dtype, layout)
+        return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None)
 
 
 class Argument(NamedTuple):

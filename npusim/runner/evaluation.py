@@ -1,0 +1,95 @@
+"""Running the values of each step, and checking them against its reference."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.errors import Diagnostic, Site, error, suggest
+from npusim.isa.program import Program
+from npusim.lang.operands import Expect
+from npusim.runner.compare import Check, compare, usual_tolerance
+from npusim.runner.host import LazyArrays
+from npusim.runner.plan import Plan, Step
+from npusim.runner.user_code import guarded
+from npusim.values import Machine
+
+
+class Evaluation(NamedTuple):
+    """The run's tensors at its end, each step's check and metrics, and every mismatch."""
+
+    tensors: Mapping[str, np.ndarray]
+    checks: list[Check | None]
+    metrics: list[dict[str, float]]
+    mismatches: list[Diagnostic]
+
+
+def evaluate(plan: Plan, program: Program, progress: Callable[[int], None] | None) -> Evaluation:
+    machine = Machine(program)
+    for name, tensor in plan.tensors.items():
+        if plan.host.has_values(name):
+            machine.store(tensor, plan.host.values(name))
+
+    def load(name: str) -> np.ndarray:
+        return machine.load(plan.tensors[name]) if name in plan.tensors else plan.host.values(name)
+
+    def seen_by(step: Step) -> LazyArrays:
+        return LazyArrays(step.bindings, lambda local: step.bindings[local].to_kernel(load(step.bindings[local].name)))
+
+    found = Evaluation(LazyArrays(plan.shared, load), [], [], [])
+    for step, launch in zip(plan.steps, program.launches, strict=True):
+        # The reference comes first, so that it sees the inputs of a kernel that works in place.
+        expectations = _expectations(plan, step, seen_by(step))
+        machine.run(launch, progress)
+        after, checks = seen_by(step), []
+        while expectations:
+            local, expect, site = expectations.pop(0)
+            check, mismatch = compare(
+                step.bindings[local].name, after[local], step.job.tensors[local].dtype, expect, site
+            )
+            checks.append(check)
+            found.mismatches.extend([mismatch] if mismatch else [])
+        found.checks.append(Check.of_all(checks))
+        found.metrics.append(_metrics(step, after))
+    return found
+
+
+def _expectations(plan: Plan, step: Step, before: Mapping[str, np.ndarray]) -> list[tuple[str, Expect, Site]]:
+    """What each tensor should hold after a step, and the line that says so."""
+    tensors, found = step.job.tensors, {}
+    with np.errstate(all="ignore"):
+        reference = step.job.reference(before) if step.job.reference else {}
+    for local, wanted in reference.items():
+        if local not in tensors:
+            message = f"the reference of {step.job.name} gives '{local}', which is not one of its tensors"
+            raise error("input", f"{message}. {suggest(local, tensors)}", step.site)
+        with guarded(step.site):
+            expect = wanted if isinstance(wanted, Expect) else usual_tolerance(wanted, tensors[local].dtype)
+        found[local] = local, expect, step.site
+    for local, binding in step.bindings.items():
+        if binding.name in plan.expected and step is _last_user(plan, binding.name):
+            given, keys = plan.expected[binding.name], (plan.file.expect or {})[binding.name]
+            values = binding.to_kernel(given.values)
+            bounds = found[local][1] if local in found else usual_tolerance(values, tensors[local].dtype)
+            if keys.atol is not None or keys.rtol is not None:
+                bounds = Expect(values, keys.atol or 0.0, keys.rtol or 0.0)
+            found[local] = local, Expect(values, bounds.atol, bounds.rtol), given.site
+    return list(found.values())
+
+
+def _last_user(plan: Plan, name: str) -> Step:
+    """The last step that may write a tensor, or else the last that reads it."""
+    uses = [
+        (step.job.tensors[local].role != "input", position)
+        for position, step in enumerate(plan.steps)
+        for local, binding in step.bindings.items()
+        if binding.name == name
+    ]
+    return plan.steps[max(uses)[1]]
+
+
+def _metrics(step: Step, after: Mapping[str, np.ndarray]) -> dict[str, float]:
+    if not step.job.metrics:
+        return {}
+    with np.errstate(all="ignore"), guarded(step.site):
+        return {str(label): float(value) for label, value in step.job.metrics(after).items()}

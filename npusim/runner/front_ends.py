@@ -1,0 +1,116 @@
+"""The keys of one launch choose a front end, which gives a Job."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from os import PathLike, fspath
+from pathlib import Path
+
+from npusim.errors import Site, error
+from npusim.files.schema import describe, validate
+from npusim.hardware import Hardware
+from npusim.kernels import builtin
+from npusim.lang.job import Job
+from npusim.lang.kernel import Kernel
+from npusim.lang.operands import Argument, Outline, TensorEntry
+from npusim.runner.inputs import Given, read_values
+from npusim.runner.kernel_job import kernel_job
+from npusim.runner.runfile import LaunchKeys, TensorArgument
+from npusim.runner.user_code import load_kernel
+
+Locate = Callable[..., Site]
+
+
+def is_pto(keys: LaunchKeys) -> bool:
+    return isinstance(keys.kernel, str | PathLike) and fspath(keys.kernel).strip().lower().endswith(".pto")
+
+
+def argument_files(keys: LaunchKeys, folder: Path, where: Locate) -> dict[str, Given]:
+    """The values that `args` names files for."""
+    return {
+        argument.name: read_values(argument.name, argument.file, folder, where("args", position, "file"))
+        for position, argument in _tensor_arguments(keys, where).items()
+        if argument.file is not None
+    }
+
+
+def load_job(
+    keys: LaunchKeys,
+    hardware: Hardware,
+    folder: Path,
+    known: Mapping[str, Outline],
+    outer: Mapping[str, TensorEntry],
+    where: Locate,
+) -> Job:
+    """`known` outlines the launch's tensors whose values exist, and `outer` is what a chain declares for all steps."""
+    if keys.streams is not None:
+        _refuse(keys, ("kernel", "params", "cores", "args"), "'streams', which are the instructions themselves", where)
+        return _stream_job(keys, hardware, known, outer, where)
+    if keys.kernel is None:
+        raise error("input", "there is nothing to run. Give 'kernel', 'streams' or 'steps'", where())
+    if is_pto(keys):
+        _refuse(keys, ("params", "tensors"), "a .pto kernel, which takes 'args'", where)
+        return _pto_job(keys, hardware, folder, known, where)
+    _refuse(keys, ("args",), "a Python kernel, which takes 'params'", where)
+    declared = {}
+    for name, entry in (keys.tensors or {}).items():
+        if entry.space != "gm":
+            message = f"a Python kernel allocates on chip for itself, so '{name}' must be in gm"
+            raise error("input", message, where("tensors", name, "space"))
+        declared[name] = entry.operand(name in known)
+    kernel = _python_kernel(keys.kernel, folder, where("kernel"))
+    job = kernel_job(kernel, keys.params or {}, hardware, keys.cores, known, declared, where)
+    return replace(job, sync="auto") if keys.sync == "auto" else job
+
+
+def _refuse(keys: LaunchKeys, names: tuple[str, ...], other: str, where: Locate) -> None:
+    for name in names:
+        if getattr(keys, name):
+            raise error("input", f"'{name}' does not go with {other}", where(name))
+
+
+def _python_kernel(spec: object, folder: Path, site: Site) -> Kernel:
+    if isinstance(spec, Kernel):
+        return spec
+    if callable(spec):
+        raise error("input", f"{getattr(spec, '__name__', spec)} is not a kernel. Put @npu.kernel above it", site)
+    if not isinstance(spec, str | PathLike):
+        raise error("input", f"kernel must be a name, file.py:function or file.pto, but is {describe(spec)}", site)
+    text = fspath(spec).strip()
+    file, _, function = (text, "", "") if text.lower().endswith(".py") else text.rpartition(":")
+    return load_kernel(folder / file.strip(), function.strip(), site) if file else builtin(text, site)
+
+
+def _stream_job(
+    keys: LaunchKeys, hardware: Hardware, known: Mapping[str, Outline], outer: Mapping[str, TensorEntry], where: Locate
+) -> Job:
+    from npusim.lang.streams import stream_job
+
+    entries = {**outer, **(keys.tensors or {})}
+    job = stream_job(entries, keys.streams or {}, hardware, where)
+    tensors = {name: entry.operand(name in known) for name, entry in entries.items() if entry.space == "gm"}
+    return replace(job, tensors=tensors, sync=keys.sync or "auto")
+
+
+def _pto_job(keys: LaunchKeys, hardware: Hardware, folder: Path, known: Mapping[str, Outline], where: Locate) -> Job:
+    from npusim.lang.pto import pto_job
+
+    args = list(keys.args or [])
+    for position, argument in _tensor_arguments(keys, where).items():
+        outline = known.get(argument.name)
+        shape, dtype = argument.shape or (outline and outline.shape), argument.dtype or (outline and outline.dtype)
+        if not shape or not dtype:
+            raise error("input", f"'{argument.name}' needs a file, or a shape and a dtype", where("args", position))
+        args[position] = Argument(argument.name, shape, dtype, outline is not None)
+    job = pto_job(folder / fspath(keys.kernel).strip(), args, hardware, keys.cores, where)
+    return replace(job, sync=keys.sync or job.sync)
+
+
+def _tensor_arguments(keys: LaunchKeys, where: Locate) -> dict[int, TensorArgument]:
+    found: dict[int, TensorArgument] = {}
+    for position, argument in enumerate(keys.args or []):
+        if isinstance(argument, Mapping):
+            tensor = validate(TensorArgument, argument, where, ("args", position))
+            if any(tensor.name == other.name for other in found.values()):
+                raise error("input", f"two arguments are named '{tensor.name}'", where("args", position))
+            found[position] = tensor
+    return found

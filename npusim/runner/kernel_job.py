@@ -1,0 +1,211 @@
+"""A Python kernel and a run file's parameters become a Job."""
+
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping
+from functools import lru_cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from npusim.errors import NpusimError, Site, error, suggest
+from npusim.files.schema import validate
+from npusim.hardware.model import Hardware
+from npusim.isa.views import View
+from npusim.lang.core import Core
+from npusim.lang.job import Hook, Job
+from npusim.lang.kernel import CONTEXT, SYNC_MODES, UNITS, Kernel, arguments_of, site_of
+from npusim.lang.operands import Input, Operand, Outline, Prepared
+from npusim.lang.trace import launch_cores
+from npusim.runner.user_code import guarded
+
+_LIBRARY = Path(__file__).parent.parent / "kernels"
+_arguments_of = lru_cache(256)(arguments_of)
+
+
+def kernel_job(
+    kernel: Kernel,
+    params: Mapping[str, Any],
+    hardware: Hardware,
+    cores: int | None,
+    known: Mapping[str, Outline],
+    declared: dict[str, Operand] | None,
+    where: Callable[..., Site],
+) -> Job:
+    """`known` outlines the tensors whose values exist, and `declared` stands in for the kernel's `tensors` hook."""
+    return _Resolver(kernel, hardware, cores, where).job(params, known, declared)
+
+
+class _Resolver:
+    def __init__(self, kernel: Kernel, hardware: Hardware, cores: int | None, where: Callable[..., Site]) -> None:
+        self.kernel, self.hardware, self.count, self.where = kernel, hardware, cores, where
+        self.built_in = Path((site_of(kernel.body) or Site("", 0)).file).is_relative_to(_LIBRARY)
+        self.scope: dict[str, Any] = {"chip": hardware}
+        self.absent: dict[str, None] = {}
+
+    def job(self, written: Mapping[str, Any], known: Mapping[str, Outline], declared: dict[str, Operand] | None) -> Job:
+        written = _set_only(written)
+        fixed = {**self.infer(written, known), **written}
+        self.scope["fixed"] = frozenset(fixed)
+        self.settle(fixed)
+        if "defaults" in self.kernel.hooks:
+            self.settle({**_set_only(self.ask("defaults")), **fixed})
+        tensors = self.tensors(known, declared)
+        return Job(
+            self.kernel.name,
+            tensors,
+            self.cores,
+            self.body,
+            self.option("sync", SYNC_MODES),
+            self.parameters(tensors, written),
+            frozenset(fixed),
+            self.hook("prepare"),
+            self.hook("reference"),
+            self.hook("metrics"),
+            self.candidates,
+        )
+
+    def infer(self, written: Mapping[str, Any], known: Mapping[str, Outline]) -> dict[str, Any]:
+        """The parameters that follow from the inputs."""
+        if not known:
+            return {}
+        hook = self.kernel.hooks.get("infer")
+        if hook is None:
+            names = [argument.name for argument in _arguments_of(self.kernel.body)]
+            first = next((known[name] for name in names if name in known), next(iter(known.values())))
+            found = {"shape": first.shape, "size": first.size, "dtype": first.dtype}
+            return {name: value for name, value in found.items() if name in self.kernel.parameters()}
+        scope = {**self.scope, **written, **known}
+        with self.guard():
+            try:
+                return _set_only(hook(**{each.name: scope.get(each.name) for each in _arguments_of(hook)}) or {})
+            except (ValueError, IndexError):
+                if not self.built_in:
+                    raise
+        shapes = ", ".join(f"{name} {list(outline.shape)}" for name, outline in known.items())
+        raise error("input", f"{self.kernel.name} cannot take inputs of shape {shapes}", self.where("inputs"))
+
+    def settle(self, values: Mapping[str, Any]) -> None:
+        """Validate the parameters, and choose the cores that they call for."""
+        model = validate(self.kernel.model, values, self.where, ("params",))
+        self.scope.update(model, params=model)
+        units = self.option("units", UNITS)
+        with guarded(self.where("cores")):
+            self.cores = launch_cores(self.hardware, units, self.count)
+        self.scope["cores"] = sum(core.kind == "cube" for core in self.cores) or len(self.cores)
+
+    def option(self, name: str, valid: tuple[str, ...]) -> Any:
+        choice = getattr(self.kernel, name)
+        if not callable(choice):
+            return choice
+        with self.guard():
+            if (value := self.call(choice)) not in valid:
+                raise error("input", f"unknown {name} '{value}'. {suggest(value, valid)}", site_of(choice))
+        return value
+
+    def tensors(self, known: Mapping[str, Outline], declared: dict[str, Operand] | None) -> dict[str, Operand]:
+        name, hook = self.kernel.name, self.kernel.hooks.get("tensors")
+        if hook and declared:
+            raise error("input", f"{name} declares its own tensors; remove 'tensors'", self.where("tensors"))
+        if not hook and not declared:
+            advice = f"Add a function marked @{name}.tensors, or list them under 'tensors' in the run file"
+            raise error("input", f"{name} does not declare its tensors. {advice}", site_of(self.kernel.body))
+        tensors = {}
+        for key, operand in (declared or self.ask("tensors")).items():
+            if operand is None or (isinstance(operand, Input) and operand.optional and key not in known):
+                self.absent[key] = None
+            elif isinstance(operand, Operand):
+                tensors[key] = operand
+            else:
+                raise self.misdeclared(f"'{key}' must be an npu.Input, npu.Output, npu.Workspace or npu.Prepared")
+            if isinstance(operand, Prepared) and "prepare" not in self.kernel.hooks:
+                raise self.misdeclared(f"'{key}' is prepared on the host, but nothing is marked @{name}.prepare")
+        return tensors
+
+    def misdeclared(self, message: str) -> NpusimError:
+        return error("input", message, site_of(self.kernel.hooks["tensors"]))
+
+    def parameters(self, tensors: Mapping[str, Operand], written: Mapping[str, Any]) -> dict[str, Any]:
+        """The resolved parameters. Signatures alone cannot tell them from the tensors, which are known only now."""
+        values = self.scope["params"].model_dump()
+        if self.kernel.declared_model:
+            return values
+        hook = self.kernel.hooks.get("tensors")
+        both = {argument.name for argument in _arguments_of(hook)} if hook else set()
+        for name in {*tensors, *self.absent} - both:
+            if name in written:
+                message = f"'{name}' is a tensor, not a parameter. Give its values under 'inputs'"
+                raise error("input", message, self.where("params", name))
+            values.pop(name, None)
+            self.scope.pop(name, None)
+        return values
+
+    def body(self, core: Core, views: Mapping[str, View]) -> None:
+        # The tracer must see a refusal first, to give it the kernel's line; the runner guards the whole launch.
+        self.call(self.kernel.body, views, core)
+
+    def hook(self, role: str) -> Hook | None:
+        return (lambda arrays: self.ask(role, arrays)) if role in self.kernel.hooks else None
+
+    def candidates(self) -> Iterator[dict[str, Any]]:
+        if "tunable" not in self.kernel.hooks:
+            return
+        seen = set()
+        with self.guard():
+            space = self.call(self.kernel.hooks["tunable"])
+            if isinstance(space, Mapping):
+                space = _grid({name: list(values) for name, values in space.items() if name not in self.scope["fixed"]})
+            for point in space:
+                free = {name: value for name, value in point.items() if name not in self.scope["fixed"]}
+                if free and (key := repr(sorted(free.items()))) not in seen:
+                    seen.add(key)
+                    yield free
+
+    def ask(self, role: str, tensors: Mapping[str, Any] | None = None) -> Mapping[str, Any]:
+        """What a hook returns, which is always a dict."""
+        hook = self.kernel.hooks[role]
+        with self.guard():
+            answer = self.call(hook, tensors)
+        if not isinstance(answer, Mapping):
+            message = f"the {role} hook of {self.kernel.name} must return a dict by name, not {type(answer).__name__}"
+            raise error("input", message, site_of(hook))
+        return answer
+
+    def call(self, function: Callable[..., Any], tensors: Mapping[str, Any] | None = None, *first: object) -> Any:
+        scope: Mapping[str, Any] = self.scope
+        if tensors is not None:
+            scope = ChainMap(tensors, self.absent, self.scope)  # type: ignore[arg-type]
+        chosen = {}
+        for argument in _arguments_of(function, bool(first)):
+            name, required = argument.name, argument.default is argument.empty
+            if name in scope:
+                chosen[name] = scope[name]
+            elif required:
+                message = f"{function.__name__} takes '{name}', which it cannot be given. {suggest(name, scope)}"
+                raise error("input", message, site_of(function))
+            if required and chosen[name] is None and self.is_missing(name, function):
+                raise self.missing(name, function, tensors or {})
+        return function(*first, **chosen)
+
+    def is_missing(self, name: str, function: Callable[..., Any]) -> bool:
+        """Whether None for a parameter that only a signature declares means that nobody gave it a value."""
+        may_be_unset = function in (self.kernel.hooks.get("defaults"), self.kernel.units)
+        return not (self.kernel.declared_model or may_be_unset or name in self.absent or name in CONTEXT)
+
+    def missing(self, name: str, function: Callable[..., Any], tensors: Mapping[str, Any]) -> NpusimError:
+        message = f"'params.{name}' is missing: {self.kernel.name} takes it at {site_of(function)}"
+        if tensors:
+            message += f", and it is not one of the tensors ({', '.join(tensors)})"
+        return error("input", message, self.where("params"))
+
+    def guard(self) -> Any:
+        return guarded(self.where("params"), lead=self.built_in)
+
+
+def _set_only(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _grid(space: dict[str, list[Any]]) -> Iterator[dict[str, Any]]:
+    """Every combination, those nearest to the first choices first."""
+    for ranks in sorted(product(*(range(len(values)) for values in space.values())), key=sum):
+        yield {name: values[rank] for (name, values), rank in zip(space.items(), ranks, strict=True)}

@@ -1,0 +1,85 @@
+"""The keys of a run file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, WithJsonSchema
+
+from npusim.files.schema import Count, Model, Size
+from npusim.hardware import DEFAULT_PRESET
+from npusim.lang.operands import Shape, TensorEntry, TypeName
+
+Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
+"""The path of a `.npy` file, or the values themselves."""
+
+
+def _short_form(key: str, schema: Any) -> BeforeValidator:
+    """Lets a mapping be written as the value of its one required key."""
+    return BeforeValidator(lambda v: v if isinstance(v, dict) else {key: v}, json_schema_input_type=schema)
+
+
+class Limits(Model):
+    """A run that is estimated to pass one of these is refused."""
+
+    instructions: Count = 30_000_000
+    memory: Size = 8 * 2**30
+
+
+class Expected(Model):
+    """Values to check an output against. Without tolerances, those of the kernel's reference apply."""
+
+    file: Values
+    atol: NonNegativeFloat | None = None
+    rtol: NonNegativeFloat | None = None
+
+
+class Bind(Model):
+    """A tensor that steps share. The kernel sees it reshaped to `shape`, with its axes then put in the order `axes`."""
+
+    tensor: str
+    shape: Shape | None = None
+    axes: list[NonNegativeInt] | None = None
+
+
+class TensorArgument(Model):
+    """A tensor argument of a `.pto` function: a file, or a shape and a type."""
+
+    name: str
+    file: Values = None
+    shape: Shape | None = None
+    dtype: TypeName | None = None
+
+
+class LaunchKeys(Model):
+    """What describes one launch."""
+
+    kernel: Annotated[Any, WithJsonSchema({"type": "string"})] = Field(
+        None, description="A built-in kernel, file.py:function or file.pto"
+    )
+    params: dict[str, Any] | None = Field(None, description="The kernel's parameters")
+    cores: Count | None = Field(None, description="Cube cores if the kernel uses the Cube, else vector cores")
+    sync: Literal["auto", "manual"] | None = Field(None, description="auto replaces hand-placed flags within a core")
+    tensors: dict[str, TensorEntry] | None = None
+    streams: dict[str, Any] | None = Field(None, description="Instructions for each core, in place of a kernel")
+    args: list[Any] | None = Field(None, description="The arguments of a .pto function, in order")
+
+
+class StepKeys(LaunchKeys):
+    """One launch of a chain."""
+
+    name: str | None = Field(None, description="By default, the kernel's")
+    bind: dict[str, Annotated[Bind, _short_form("tensor", str | Bind)]] | None = None
+
+
+class RunFile(LaunchKeys):
+    """A run: one launch, or a chain of `steps` that share GM and L2."""
+
+    format_version: Literal[1] = 1
+    hardware: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = Field(
+        DEFAULT_PRESET, description="A preset, the path of a hardware file, or {base: preset, key: value}"
+    )
+    steps: list[StepKeys] | None = Field(None, min_length=1)
+    l2: Literal["cold", "warm"] = Field("cold", description="warm is a second launch over the same buffers")
+    inputs: dict[str, Values] | None = Field(None, description="Inputs that are not given are random")
+    expect: dict[str, Annotated[Expected, _short_form("file", str | Expected)]] | None = None
+    seed: NonNegativeInt = 0
+    limits: Limits = Field(default_factory=Limits)

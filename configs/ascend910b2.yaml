@@ -47,6 +47,9 @@ cube:
   latency: 23        # vendor model: mskpp, 910B3
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
+  vector_mode: true  # documented: Mmad
+  sparse_types: [int8]    # assumed: CATLASS has a sparse int8 matmul for this chip
+  hf32_fraction_bits: 11  # documented: HF32
 
 fixpipe:  # documented: Fixpipe, and the cube performance table
   elements_per_cycle: 64

@@ -50,6 +50,9 @@ cube:
   latency: 23        # assumed: as on A2
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
+  vector_mode: true  # documented: Mmad
+  hf32_fraction_bits: 10     # documented: HF32
+  scale_bytes_per_cycle: 32  # documented: cube performance table
 
 fixpipe:  # documented: Fixpipe, and the cube performance table
   elements_per_cycle: 64

@@ -40,6 +40,8 @@ cube:
      fp8_e4m3: 16, fp8_e5m2: 16, fp6_e3m2: 16, fp6_e2m3: 16, fp4_e2m1: 16,
      mxfp8_e4m3: 16, mxfp8_e5m2: 16, mxfp6_e3m2: 16, mxfp6_e2m3: 16, mxfp4_e2m1: 16}
   unit_flag: true
+  vector_mode: true
+  sparse_types: [int8, fp16, bf16]
   unpacked_types: [fp6_e3m2, fp6_e2m3]
 
 fixpipe:

@@ -42,6 +42,12 @@ class Cube(Model):
     barrier_below: NonNegativeInt = Field(0, description="Accumulating into fewer fractals than this needs a barrier")
     unit_flag: bool = False
     unpacked_types: list[TypeName] = Field([], description="Sub-byte types that take a whole byte on chip")
+    unpack_alignment: PositiveInt = Field(1, description="A load that unpacks starts at a multiple of these bytes")
+    unpack_row_multiple: PositiveInt = Field(1, description="Its rows lie a multiple of these elements apart")
+    scale_bytes_per_cycle: PositiveFloat | None = Field(None, description="MX scales from L1; by default as the data")
+    sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
+    vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
+    hf32_fraction_bits: int = Field(10, ge=10, le=23, description="What the Cube keeps of an hf32 input")
 
 
 class FixPipe(Model):

@@ -31,6 +31,18 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else on stdout")
 
 
+def add_limits(parser: argparse.ArgumentParser) -> None:
+    """`--max-instructions` and `--max-memory`, which become `limits(args)`."""
+    parser.add_argument("--max-instructions", type=count, metavar="N", help="the same as --set limits.instructions=N")
+    parser.add_argument("--max-memory", type=size, metavar="SIZE", help="the same as --set limits.memory=SIZE")
+
+
+def limits(args: argparse.Namespace) -> dict[str, int]:
+    """The limits that were given, as overrides."""
+    given = {"limits.instructions": args.max_instructions, "limits.memory": args.max_memory}
+    return {key: value for key, value in given.items() if value is not None}
+
+
 def overrides(args: argparse.Namespace) -> dict[str, Any]:
     """The values of `--set` by dotted key, in the order in which they apply."""
     values: dict[str, Any] = {}

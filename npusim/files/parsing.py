@@ -23,6 +23,7 @@ class Block(NamedTuple):
 
 Lines = int | Site | Block
 
+_TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS_OF_FLOATS = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
@@ -112,7 +113,7 @@ class _Builder:
         if depth > self.deepest:
             self.deepest = depth
             if depth > MAX_DEPTH:
-                raise self.refuse(line, f"lists and mappings are nested more than {MAX_DEPTH} deep")
+                raise self.refuse(line, _TOO_DEEP)
 
     def anchored(self, event: Any, depth: int) -> tuple[Any, Lines]:
         name, event.anchor = event.anchor, None
@@ -185,6 +186,8 @@ class _Builder:
                 return self.refuse(line, f"this line holds {odd}")
         message = f"this is not valid YAML: {failure.problem}"
         context = failure.context or ""
+        if "nesting depth" in message:  # the parser reads ahead, and may meet its own limit before ours
+            return self.refuse(lines[0], _TOO_DEEP)
         if "flow" in context and re.search(r":\s+\w+\[", rows[lines[0] - 1]):
             return self.refuse(lines[0], f'{message}. Inside braces, an operand with an index needs quotes: "x[0]"')
         if "escape" in message or "hexdecimal" in message:

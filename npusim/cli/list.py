@@ -1,0 +1,116 @@
+"""`npusim list`."""
+
+import argparse
+import json
+import textwrap
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from npusim.cli import options
+from npusim.cli.examples import examples, headline
+from npusim.errors import error, suggest
+from npusim.hardware import DEFAULT_PRESET, presets
+from npusim.kernels import KERNELS, builtin
+
+WIDTH = 120
+Section = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "topic", nargs="?", metavar="WHAT", help="presets, kernels, examples, or a kernel to describe its parameters"
+    )
+    options.add_json(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    sections = {
+        "presets": (_presets, _show_presets),
+        "kernels": (_kernels, _show_kernels),
+        "examples": (_examples, _show_examples),
+    }
+    topic = args.topic and args.topic.lower()
+    if topic in KERNELS:
+        sections = {"kernels": (lambda: {topic: _kernel(topic)}, _show_parameters)}
+    elif topic in sections:
+        sections = {topic: sections[topic]}
+    elif topic:
+        raise error("input", f"cannot list '{args.topic}'. {suggest(topic, [*sections, *KERNELS])}")
+    if args.json:
+        args.reply({name: gather() for name, (gather, _) in sections.items()})
+    else:
+        print("\n\n".join("\n".join(show(gather())) for gather, show in sections.values()))
+    return 0
+
+
+def _presets() -> Section:
+    keys = {"description", "measured", "clock_mhz", "cube_cores"}
+    return {
+        name: {**chip.model_dump(include=keys), "vector_cores": chip.vector_cores, "coupled": chip.coupled}
+        for name, chip in presets().items()
+    }
+
+
+def _kernels() -> Section:
+    return {name: _kernel(name) for name in KERNELS}
+
+
+def _kernel(name: str) -> Section:
+    kernel = builtin(name)
+    parameters = {field.alias or key: _parameter(field) for key, field in kernel.parameters().items()}
+    return {"description": kernel.summary, "parameters": parameters}
+
+
+def _parameter(field: FieldInfo) -> Section:
+    default = None if field.is_required() else field.get_default(call_default_factory=True)
+    return {"required": field.is_required(), "default": to_jsonable_python(default), "description": field.description}
+
+
+def _examples() -> Section:
+    return {name: {"description": headline(path), "path": str(path)} for name, path in examples().items()}
+
+
+def _show_presets(chips: Section) -> Iterator[str]:
+    yield "Presets (hardware: NAME)"
+    rows = []
+    for name, chip in chips.items():
+        cores = "coupled cores" if chip["coupled"] else f"cube + {chip['vector_cores']} vector"
+        description = chip["description"] + " (default)" * (name == DEFAULT_PRESET)
+        evidence = "measured" if chip["measured"] else ""
+        rows.append((name, f"{chip['cube_cores']} {cores}", f"{chip['clock_mhz']:g} MHz", evidence, description))
+    yield from _table(rows)
+
+
+def _show_kernels(kernels: Section) -> Iterator[str]:
+    yield "Kernels (kernel: NAME). 'npusim list NAME' describes the parameters."
+    rows = []
+    for name, kernel in kernels.items():
+        rows += [(name, kernel["description"]), ("", f"params: {', '.join(kernel['parameters'])}")]
+    yield from _table(rows)
+
+
+def _show_parameters(kernels: Section) -> Iterator[str]:
+    for name, kernel in kernels.items():
+        yield f"{name}: {kernel['description']}\n"
+        rows = [("parameter", "default", "")]
+        for key, parameter in kernel["parameters"].items():
+            default = "-" if parameter["default"] is None else json.dumps(parameter["default"]).strip('"')
+            rows.append((key, "required" if parameter["required"] else default, parameter["description"] or ""))
+        yield from _table(rows)
+        yield "\nA default of - follows from the inputs, the other parameters and the chip."
+
+
+def _show_examples(found: Section) -> Iterator[str]:
+    yield "Examples. 'npusim copy NAME' copies one out to run and edit."
+    yield from _table([(name, example["description"]) for name, example in found.items()])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
+    """Aligned columns, of which the last wraps."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        lead = "  " + "".join(cell.ljust(width + 2) for cell, width in zip(cells, widths, strict=False))
+        yield textwrap.fill(last, WIDTH, initial_indent=lead, subsequent_indent=" " * len(lead)) or lead.rstrip()

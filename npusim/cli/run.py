@@ -1,0 +1,42 @@
+"""`npusim run`."""
+
+import argparse
+from dataclasses import asdict
+
+from npusim import runner
+from npusim.cli import options
+from npusim.cli.output import progress_bar
+from npusim.errors import NpusimError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_file(parser)
+    options.add_json(parser)
+    parser.add_argument(
+        "--timing-only", action="store_true", help="skip values and hazard analysis; the cycles are the same"
+    )
+    parser.add_argument(
+        "--save", metavar="DIR", help="write result.json, timeline.png, trace.json and each GM tensor as NAME.npy"
+    )
+    options.add_limits(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    overrides = options.overrides(args) | options.limits(args)
+    with progress_bar() as progress:
+        result = runner.run(args.file, timing_only=args.timing_only, overrides=overrides, progress=progress)
+    if args.json:
+        args.reply(result.to_dict())
+    else:
+        print(result.summary())
+    if args.save:
+        try:
+            result.save(args.save)
+        except NpusimError as failure:
+            if not args.json:
+                raise
+            # The run may have been long, so its figures are kept beside the reason why they were not saved.
+            found = [asdict(each) for each in (*result.diagnostics, *failure.diagnostics)]
+            args.reply(result.to_dict() | {"diagnostics": found})
+            return failure.exit_status
+    return int(result.failed)

@@ -15,11 +15,11 @@ _LINEAR = 2 * sqrt(2 / pi)
 _CUBIC = 0.044715
 
 
-def relu(core: "npu.Core", dst: npu.View, src: npu.View, scratch: npu.View) -> None:
+def relu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
     core.relu(dst, src)
 
 
-def gelu(core: "npu.Core", dst: npu.View, src: npu.View, scratch: npu.View) -> None:
+def gelu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
     """The tanh form, as x * sigmoid(2u), which needs one exp and one division."""
     core.mul(scratch, src, src)
     core.mul(scratch, scratch, -_LINEAR * _CUBIC)
@@ -28,13 +28,13 @@ def gelu(core: "npu.Core", dst: npu.View, src: npu.View, scratch: npu.View) -> N
     _divide_by_one_plus_exp(core, dst, src, scratch)
 
 
-def silu(core: "npu.Core", dst: npu.View, src: npu.View, scratch: npu.View) -> None:
+def silu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
     """x * sigmoid(x)."""
     core.mul(scratch, src, -1.0)
     _divide_by_one_plus_exp(core, dst, src, scratch)
 
 
-def _divide_by_one_plus_exp(core: "npu.Core", dst: npu.View, src: npu.View, exponent: npu.View) -> None:
+def _divide_by_one_plus_exp(core: npu.Core, dst: npu.View, src: npu.View, exponent: npu.View) -> None:
     core.exp(exponent, exponent)
     core.add(exponent, exponent, 1.0)
     core.div(dst, src, exponent)
@@ -43,7 +43,7 @@ def _divide_by_one_plus_exp(core: "npu.Core", dst: npu.View, src: npu.View, expo
 class Activation(NamedTuple):
     """What the cores run, and the same function of a NumPy array."""
 
-    tile: Callable[["npu.Core", npu.View, npu.View, npu.View], None]
+    tile: Callable[[npu.Core, npu.View, npu.View, npu.View], None]
     reference: Callable[[np.ndarray], np.ndarray]
 
 

@@ -67,7 +67,7 @@ def compare(name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site
             actual, target = actual[suspects], target[suspects]
             nearest = round_to(target, dtype) if dtype.is_float else target
             equal = (actual == nearest) | (np.isnan(actual) & np.isnan(target))
-            gap[suspects] = np.where(np.isfinite(gap[suspects]), gap[suspects], np.where(equal, 0, np.inf))
+            gap[suspects] = np.where(equal, 0, np.where(np.isnan(gap[suspects]), np.inf, gap[suspects]))
             bad = suspects[~equal]
             wrong += bad.size
             if bad.size and first is None:

@@ -1,6 +1,7 @@
 """Running the values of each step, and checking them against its reference."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +35,12 @@ def evaluate(plan: Plan, program: Program, progress: Callable[[int], None] | Non
         return machine.load(plan.tensors[name]) if name in plan.tensors else plan.host.values(name)
 
     def seen_by(step: Step) -> LazyArrays:
-        return LazyArrays(step.bindings, lambda local: step.bindings[local].to_kernel(load(step.bindings[local].name)))
+        def look(local: str) -> np.ndarray:
+            values = step.bindings[local].to_kernel(load(step.bindings[local].name))
+            values.flags.writeable = False  # they may be the simulated memory itself
+            return values
+
+        return LazyArrays(step.bindings, look)
 
     found = Evaluation(LazyArrays(plan.shared, load), [], [], [])
     for step, launch in zip(plan.steps, program.launches, strict=True):
@@ -65,6 +71,8 @@ def _expectations(plan: Plan, step: Step, before: Mapping[str, np.ndarray]) -> l
             raise error("input", f"{message}. {suggest(local, tensors)}", step.site)
         with guarded(step.site):
             expect = wanted if isinstance(wanted, Expect) else usual_tolerance(wanted, tensors[local].dtype)
+        if isinstance(expect.values, np.ndarray) and not expect.values.flags.writeable:
+            expect = replace(expect, values=expect.values.copy())  # a view of GM, which the launch may change
         found[local] = local, expect, step.site
     for local, binding in step.bindings.items():
         if binding.name in plan.expected and step is _last_user(plan, binding.name):

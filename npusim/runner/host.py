@@ -52,6 +52,8 @@ class Host:
         return operand.role == "input" or operand.initial is not None
 
     def peek(self, name: str) -> np.ndarray:
+        if self._shared[name].role != "input" and len(self._steps) > 1:
+            raise error("unsupported", f"a step of this chain writes '{name}', so control flow cannot depend on it")
         self._kept[name] = self.values(name)
         return self._kept[name]
 

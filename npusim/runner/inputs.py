@@ -46,7 +46,7 @@ def read_values(name: str, source: object, folder: Path, site: Site) -> Given:
             values = np.asarray(source)
         except (ValueError, TypeError, RuntimeError):
             values = np.array(None)
-    if values.dtype.name.startswith(("bfloat", "float8", "float6", "float4")):  # the types of ml_dtypes
+    if values.dtype.name.startswith(("bfloat", "float8_", "float6_", "float4_")):  # the types of ml_dtypes
         return Given(values.astype(np.float32), type_name(values.dtype.name), site)
     if values.dtype.kind not in "biuf":
         raise error("input", f"'{name}' must be the path of a .npy file, or an array of real numbers", site)

@@ -7,7 +7,7 @@ from functools import cached_property
 from math import isfinite
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,7 @@ from npusim.isa.program import Program
 from npusim.runner import usage
 from npusim.runner.compare import Check
 from npusim.runner.plan import Plan
-
-if TYPE_CHECKING:
-    from npusim.timing import Timing
+from npusim.timing import Timing
 
 FORMAT_VERSION = 1
 _GRAIN = 64
@@ -66,7 +64,7 @@ class Result:
         self,
         plan: Plan,
         program: Program,
-        timing: "Timing",
+        timing: Timing,
         steps: list[StepResult],
         diagnostics: list[Diagnostic],
         tensors: Mapping[str, np.ndarray],
@@ -103,8 +101,8 @@ class Result:
 
     @cached_property
     def rates(self) -> dict[str, usage.Rate]:
-        """What the Cube, the vector unit and GM achieved, against the whole chip's peak."""
-        return usage.rates(self._program, self.cycles)
+        """What the Cube, the vector unit, GM and HBM achieved, against the whole chip's peak."""
+        return usage.rates(self._program, self._timing)
 
     @cached_property
     def buffers(self) -> dict[str, usage.BufferUse]:

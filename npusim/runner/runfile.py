@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, W
 from npusim.files.schema import Count, Model, Size
 from npusim.hardware import DEFAULT_PRESET
 from npusim.lang.operands import Shape, TensorEntry, TypeName
+from npusim.lang.trace import MAX_INSTRUCTIONS
 
 Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
 """The path of a `.npy` file, or the values themselves."""
@@ -20,7 +21,7 @@ def _short_form(key: str, schema: Any) -> BeforeValidator:
 class Limits(Model):
     """A run that is estimated to pass one of these is refused."""
 
-    instructions: Count = 30_000_000
+    instructions: Count = MAX_INSTRUCTIONS
     memory: Size = 8 * 2**30
 
 

@@ -6,6 +6,7 @@ from npusim.isa.cube import Mmad
 from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import Program
 from npusim.isa.vector import VectorInstruction
+from npusim.timing import Timing
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,8 @@ class BufferUse:
     size: int
 
 
-def rates(program: Program, cycles: float) -> dict[str, Rate]:
-    chip = program.hardware
+def rates(program: Program, timing: Timing) -> dict[str, Rate]:
+    chip, cycles = program.hardware, timing.cycles
     if not cycles:
         return {}
     counts = sum(program.counts(launch) for launch in program.launches)
@@ -55,7 +56,12 @@ def rates(program: Program, cycles: float) -> dict[str, Rate]:
     if vector_cycles:
         found["vector"] = Rate(elements * giga / cycles, elements * giga * chip.vector_cores / vector_cycles, "Gop/s")
     if gm_bytes:
-        found["gm"] = Rate(gm_bytes * giga / cycles, chip.memory.l2_gbps or chip.memory.hbm_gbps, "GB/s")
+        found["gm"] = Rate(
+            gm_bytes * giga / cycles, chip.memory.l2_gbps if chip.memory.l2_size else chip.memory.hbm_gbps, "GB/s"
+        )
+    if gm_bytes and chip.memory.l2_size:
+        hbm_bytes = sum(sum(launch.hbm_bytes) for launch in timing.launches)
+        found["hbm"] = Rate(hbm_bytes * giga / cycles, chip.memory.hbm_gbps, "GB/s")
     return found
 
 

@@ -1,0 +1,251 @@
+"""Global quantization: one pass finds max|x| across the cores, and a second turns x into codes."""
+
+from collections.abc import Iterator
+from math import inf, prod
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, Field
+
+import npusim as npu
+from npusim.files.schema import Count
+from npusim.hardware import Hardware
+from npusim.isa.dtypes import BLOCK, DType, as_dtype
+from npusim.isa.formats import round_to
+from npusim.isa.layouts import round_up
+from npusim.kernels.transpose import (
+    PITCH_OVERHEAD,
+    Matrix,
+    TiledParams,
+    default_tile,
+    spread_pitch,
+    square_tile,
+    tile_choices,
+)
+from npusim.lang.buffers import Ring
+from npusim.lang.scalar_ops import Scalar
+
+_SMALLEST_NORMAL = 2.0**-126
+_HOST_BLOCK = 256, 512
+"""The host works in blocks that stay in its cache, transposed or not."""
+
+
+def _float_type(name: str) -> str:
+    if name not in ("fp32", "fp16", "bf16"):
+        raise ValueError(f"x is fp32, fp16 or bf16, not {name}")
+    return name
+
+
+def _code_bits(bits: int) -> int:
+    if bits not in (8, 4):
+        raise ValueError(f"codes have 8 or 4 bits, not {bits}")
+    return bits
+
+
+class QuantizeParams(TiledParams):
+    shape: npu.Shape
+    dtype: Annotated[npu.TypeName, AfterValidator(_float_type)] = Field("fp16", description="fp32, fp16 or bf16")
+    bits: Annotated[Count, AfterValidator(_code_bits)] = Field(8, description="8 or 4")
+
+
+class QuantizeTransposeParams(QuantizeParams):
+    shape: Matrix
+
+
+def levels(bits: int) -> int:
+    """The code of the largest magnitude."""
+    return 2 ** (bits - 1) - 1
+
+
+def as_rows(view: npu.View, bits: int) -> npu.View:
+    """One long row, unless each row of 4-bit codes ends in half a byte."""
+    return view.reshape(-1, view.shape[-1]) if bits == 4 and view.shape[-1] % 2 else view.reshape(1, -1)
+
+
+def wide_tile(shape: tuple[int, ...], elements: int, unit: int) -> tuple[int, int]:
+    """As much of a row as fits, and then as many rows."""
+    width = min(round_up(shape[1], unit), max(unit, elements // unit * unit))
+    return min(shape[0], max(1, elements // width)), width
+
+
+def _part(buffer: npu.View, dtype: object, rows: int, pitch: int) -> npu.View:
+    """The start of a flat buffer, as a matrix of any type."""
+    return buffer.reinterpret(dtype)[: rows * pitch].reshape(rows, pitch)
+
+
+def _fold_max(core: npu.Core, values: npu.View) -> npu.View:
+    """Halve a row in place until one block is left, which holds its maximum."""
+    block = values.dtype.per_block
+    while values.size > block:
+        half = round_up(values.size // 2, block)
+        core.max(values[: values.size - half], values[: values.size - half], values[half:])
+        values = values[:half]
+    return values
+
+
+def _find_absmax(
+    core: npu.Core, x: npu.View, partials: npu.View, slots: Ring, scratch: npu.View, tile: int
+) -> npu.View:
+    """Every core ends with max|x| as one fp32 in UB.
+
+    Without their signs, floats sort as their bits do, with NaN above infinity. Integer instructions thus find the
+    maximum of any float type, bf16 included, and no NaN is lost.
+    """
+    integer = partials.dtype
+    bits, running = x.reshape(-1).reinterpret(integer), scratch.reinterpret(integer)[:tile]
+    core.fill(running, 0)
+    for part in core.my_tiles(bits.size, tile):
+        values = slots.next().reinterpret(integer)[: part.stop - part.start]
+        core.copy(values, bits[part], pad=0)
+        core.bit_and(values, values, 2 ** (integer.bits - 1) - 1)
+        core.max(running[: values.size], running[: values.size], values)
+    core.copy(partials[core.index], _fold_max(core, running))
+    core.sync_all()
+    gathered = core.ub.alloc(partials.size, integer, name="partials")
+    widened, absmax = core.ub.alloc(integer.per_block, "fp32", name="widened"), core.ub.alloc(1, "fp32", name="absmax")
+    core.copy(gathered, partials.reshape(-1))
+    block = _fold_max(core, gathered).reinterpret(x.dtype)
+    if x.dtype.name != "fp32":
+        core.cast(widened, block)
+        block = widened
+    core.reduce_max(absmax, block)
+    return absmax
+
+
+def _reciprocal_or_zero(core: npu.Core, absmax: npu.View) -> Scalar:
+    """A register that scales x to [-1, 1]. Where absmax is unusable it is zero, and then so is every code."""
+    value = core.load(absmax)
+    return core.compute("select", (value >= _SMALLEST_NORMAL) & (value < inf), 1.0 / value, 0.0)
+
+
+def _quantize(
+    core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, p: QuantizeParams, turn: bool
+) -> None:
+    assert p.tile
+    unit, half = q.dtype.per_block, as_dtype("fp16")
+    if not turn:
+        x, q = as_rows(x, p.bits), as_rows(q, p.bits)
+    height, width = (square_tile if turn else wide_tile)(x.shape, p.tile, unit)
+    turned = half.nbytes(width * spread_pitch(height, half)) if turn else 0
+    slots = core.ub.ring(p.stages, max(x.dtype.nbytes(height * width), turned), "uint8", name="x")
+    codes = core.ub.ring(p.stages, height * width, q.dtype, name="q")
+    scratch = core.ub.alloc(height * width, "fp32", name="scaled")
+    if x.shape[1] % unit or (turn and x.shape[0] % unit):  # a ragged tile is computed whole, so it needs some values
+        for stage in range(p.stages):
+            core.fill(slots[stage].reinterpret("int16"), 0)
+
+    largest = _find_absmax(core, x, partials, slots, scratch, height * width)
+    if core.index == 0:
+        core.copy(absmax, largest)
+    reciprocal = _reciprocal_or_zero(core, largest)
+
+    # Backward, because the end of x is what the first pass has left in L2.
+    for rows, columns in reversed(list(core.my_tiles(x.shape, (height, width)))):
+        part, slot = x[rows, columns], slots.next()
+        h, w = part.shape
+        whole_h, whole_w = round_up(h, unit) if turn else h, round_up(w, unit)
+        values, scaled = _part(slot, x.dtype, whole_h, whole_w), _part(scratch, "fp32", whole_h, whole_w)
+        core.copy(values[:h, :w], part, pad=0)
+        if x.dtype.name != "fp32":
+            core.cast(scaled, values)
+            values = scaled
+        core.mul(scaled, values, reciprocal)
+        core.mul(scaled, scaled, levels(p.bits))
+        # No real chip casts fp32 to int8. Rounding once, to int16, makes the way on through fp16 exact.
+        rounded = _part(slot, "int16", whole_h, whole_w)
+        core.cast(rounded, scaled)
+        halves = _part(scratch, half, whole_h, spread_pitch(whole_w, half) if turn else whole_w)[:, :whole_w]
+        core.cast(halves, rounded)
+        if turn:
+            halves = _transposed(core, slot, halves, h, q.dtype)
+        result = _part(codes.next(), q.dtype, *halves.shape)
+        core.cast(result, halves)
+        _store_codes(core, q[columns, rows] if turn else q[rows, columns], result)
+
+
+def _transposed(core: npu.Core, slot: npu.View, halves: npu.View, rows: int, code: DType) -> npu.View:
+    if rows % code.per_whole_bytes:  # this row becomes the zero that pads each row of codes
+        core.fill(halves[rows], 0)
+    height, width = halves.shape
+    result = _part(slot, halves.dtype, width, spread_pitch(height, halves.dtype))[:, :height]
+    core.transpose(result, halves)
+    return result
+
+
+def _store_codes(core: npu.Core, dst: npu.View, codes: npu.View) -> None:
+    """Store whole bytes, so that an odd row of 4-bit codes takes its padding along."""
+    rows, columns = dst.shape[0], round_up(dst.shape[1], dst.dtype.per_whole_bytes)
+    core.copy(dst.restrided((rows, columns), dst.strides), codes[:rows, :columns])
+
+
+@npu.kernel(params=QuantizeParams)
+def quantize(core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any) -> None:
+    """q = rint(L * x / max|x|), as int8 or packed int4."""
+    _quantize(core, x, q, absmax, partials, params, turn=False)
+
+
+@npu.kernel(params=QuantizeTransposeParams)
+def quantize_transpose(
+    core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any
+) -> None:
+    """The codes of quantize, transposed on the way out."""
+    _quantize(core, x, q, absmax, partials, params, turn=True)
+
+
+def _host_blocks(x: np.ndarray, q: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Matching blocks of two matrices, those of x widened to fp32."""
+    height = min(_HOST_BLOCK[0], len(x))
+    width = prod(_HOST_BLOCK) // height
+    for row in range(0, x.shape[0], height):
+        for column in range(0, x.shape[1], width):
+            block = slice(row, row + height), slice(column, column + width)
+            yield round_to(x[block], "fp32"), q[block]
+
+
+def _add_hooks(kernel: npu.Kernel, turn: bool) -> None:
+    def as_matrices(x: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return (x, q.T) if turn else (x.reshape(1, -1), q.reshape(1, -1))
+
+    @kernel.defaults
+    def _defaults(params: QuantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
+        slot = max(as_dtype(params.dtype).nbytes(1), 2 * PITCH_OVERHEAD)
+        # The last quarter of a byte leaves room for the partial maxima.
+        return {"tile": default_tile(prod(params.shape), params.stages * (slot + 1) + 4.25, chip, cores)}
+
+    @kernel.tensors
+    def _tensors(shape: tuple[int, ...], dtype: str, bits: int, cores: int) -> dict[str, Any]:
+        width = as_dtype(dtype).bits
+        return {
+            "x": npu.Input(shape, dtype),
+            "q": npu.Output(shape[::-1] if turn else shape, f"int{bits}"),
+            "absmax": npu.Output(1, "fp32"),
+            "partials": npu.Workspace((cores, BLOCK * 8 // width), f"int{width}"),
+        }
+
+    @kernel.reference
+    def _reference(x: np.ndarray, bits: int) -> dict[str, npu.Expect]:
+        q = np.zeros(x.shape[::-1] if turn else x.shape, np.int8)
+        absmax = np.max([np.abs(values).max() for values, _ in _host_blocks(*as_matrices(x, q))])
+        if _SMALLEST_NORMAL <= absmax < inf:
+            for values, codes in _host_blocks(*as_matrices(x, q)):
+                codes[...] = np.rint(np.float32(levels(bits)) * (values * (np.float32(1) / absmax)))
+        return {"q": npu.Expect(q), "absmax": npu.Expect([absmax])}
+
+    @kernel.metrics
+    def _metrics(x: np.ndarray, q: np.ndarray, absmax: np.ndarray, bits: int) -> dict[str, float]:
+        worst, squares = [], 0.0
+        scale = absmax[0] or 1  # in units of absmax, the squares cannot overflow
+        for values, codes in _host_blocks(*as_matrices(x, q)):
+            gaps = np.abs(values / scale - codes * np.float32(1 / levels(bits))).ravel()
+            worst.append(gaps.max())
+            squares += float(gaps @ gaps)
+        return {
+            "max quantization error": np.max(worst) * scale,
+            "rms quantization error": (squares / x.size) ** 0.5 * scale,
+        }
+
+    kernel.tunable(tile_choices)
+
+
+_add_hooks(quantize, turn=False)
+_add_hooks(quantize_transpose, turn=True)

@@ -1,0 +1,98 @@
+"""Steps that share tensors and L2."""
+
+import numpy as np
+import pytest
+
+import npusim as npu
+
+
+def step(op, bind, **params):
+    return {"kernel": "elementwise", "params": {"op": op, **params}, "bind": bind}
+
+
+@npu.kernel
+def pack(core, x, y):
+    """Copies a [batch, heads, seq, dim] tensor head by head."""
+    tile = core.ub.alloc(x.shape[2:], x.dtype)
+    for head in range(core.index, x.shape[1], core.count):
+        core.copy(tile, x[0, head])
+        core.copy(y[0, head], tile)
+
+
+pack.tensors(lambda shape: {"x": npu.Input(shape, "fp32"), "y": npu.Output(shape, "fp32")})
+pack.reference(lambda x: {"y": x})
+
+
+def test_values_flow_and_sizes_follow():
+    x = np.float32([[1, -2, 3], [-4, 5, -6]])
+    steps = [
+        step("relu", {"x": "x", "z": "r"}),
+        step("add", {"x": "r", "y": "x", "z": "s"}),
+        {"kernel": "transpose", "bind": {"x": "s"}},
+    ]
+    result = npu.run({"steps": steps, "inputs": {"x": x}})
+    assert result.tensors["transpose.y"].tolist() == [[2, -4], [-2, 10], [6, -6]]
+    assert [each.name for each in result.steps] == ["elementwise", "elementwise2", "transpose"]
+    assert sum(each.cycles for each in result.steps) == result.cycles
+    assert result.diagnostics == []
+    assert all(each.check.passed for each in result.steps)
+    assert "elementwise2" in str(result)
+
+
+def test_a_later_step_finds_its_input_in_l2():
+    def second_step(source):
+        steps = [step("relu", {"x": "x", "z": "r"}, size=2**23), step("relu", {"x": source}, size=2**23)]
+        return npu.run({"steps": steps}, timing_only=True).steps[1].cycles
+
+    assert second_step("r") < second_step("fresh")
+
+
+def test_heads_are_split_and_joined_without_a_copy():
+    x = np.arange(5 * 24, dtype=np.float32).reshape(5, 24)
+    by_head = {"shape": [1, 5, 3, 8], "axes": [0, 2, 1, 3]}
+    steps = [
+        {"kernel": pack, "bind": {"x": {"tensor": "x", **by_head}, "y": "heads"}},
+        {"kernel": pack, "bind": {"x": "heads", "y": {"tensor": "joined", **by_head}}},
+        {"kernel": "transpose", "params": {"shape": [5, 24]}, "bind": {"x": "joined", "y": "y"}},
+    ]
+    result = npu.run({"steps": steps, "inputs": {"x": x}, "expect": {"y": x.T}})
+    assert result.diagnostics == []
+    np.testing.assert_array_equal(result.tensors["heads"][0, 1], x[:, 8:16])
+    assert result.tensors["x"].shape == x.shape
+
+
+def test_a_fault_shows_in_its_own_step_alone():
+    wrong = npu.kernel(pack.body)
+    wrong.tensors(pack.hooks["tensors"])
+    wrong.reference(lambda x: {"y": x + 1})
+    steps = [{"kernel": wrong, "params": {"shape": [1, 2, 3, 8]}, "bind": {"y": "t"}}, step("relu", {"x": "t"})]
+    result = npu.run({"steps": steps})
+    assert [each.check.passed for each in result.steps] == [False, True]
+    assert not result.check.passed
+
+
+def test_a_step_may_overwrite_its_input():
+    steps = [step("add", {"x": "x", "y": "x", "z": "x"})] * 2
+    result = npu.run({"steps": steps, "inputs": {"x": np.float32([1, 2])}, "expect": {"x": [4, 8]}})
+    assert result.diagnostics == []
+    assert result.check.passed
+
+
+@pytest.mark.parametrize(
+    ("second", "message"),
+    [
+        ("{kernel: transpose, params: {shape: [3, 3]}, bind: {x: t}}", "'x' is [3, 3] fp16, but 't' is [3, 2] fp16"),
+        ("{kernel: transpose, params: {dtype: fp32}, bind: {x: t}}", "'x' is [3, 2] fp32, but 't' is [3, 2] fp16"),
+        ("{kernel: transpose, params: {shape: [3, 2]}, bind: {xx: t}}", "has no tensor 'xx'. Did you mean 'x'?"),
+        ("{kernel: transpose, bind: {x: {tensor: t, axes: [0, 0]}}}", "axes must put the numbers 0 to 1"),
+        ("{kernel: transpose, name: first, bind: {x: t}}", "two steps are named 'first'"),
+        ("{kernel: transpose, params: {shap: 1}}", "unknown key"),
+    ],
+)
+def test_mistakes_name_the_step(tmp_path, second, message):
+    first = "{name: first, kernel: transpose, params: {shape: [2, 3]}, bind: {y: t}}"
+    (tmp_path / "chain.yaml").write_text(f"steps:\n  - {first}\n  - {second}\n")
+    with pytest.raises(npu.InputError) as refusal:
+        npu.run(tmp_path / "chain.yaml")
+    assert refusal.value.diagnostics[0].where[0] == "chain.yaml:3"
+    assert message in str(refusal.value)

@@ -21,6 +21,9 @@ SPACES_OF = {
     "vector": ("gm", "ub"),
     "core": ("gm", "l1", "l0a", "l0b", "l0c", "bt", "fb", "ub"),
 }
+OTHER_UNITS = (
+    'A kernel chooses its cores with units="vector", "cube" or "mixed"; a stream file, by its streams\' names.'
+)
 
 
 class Register(NamedTuple):

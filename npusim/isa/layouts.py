@@ -25,6 +25,11 @@ def round_up(value: int, step: int) -> int:
     return ceil_div(value, step) * step
 
 
+def spans(extent: int, step: int) -> list[slice]:
+    """Slices of `step` that cover `extent`. The last may be short."""
+    return [slice(start, min(start + step, extent)) for start in range(0, extent, step)]
+
+
 def fractal_width(space: str, dtype: DType) -> int:
     return FRACTAL if space == "l0c" else BLOCK if dtype.bits == 6 else dtype.per_block
 

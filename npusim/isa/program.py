@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from npusim.isa.instruction import PIPES, Instruction
+from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
 from npusim.isa.views import Tensor, View
 
 if TYPE_CHECKING:
@@ -29,6 +29,20 @@ class CoreId(NamedTuple):
     def group(self, chip: Hardware) -> int:
         """The index of the cube core that this core works with."""
         return self.index // chip.vector_cores_per_cube if self.kind == "vector" else self.index
+
+    def owner(self, space: str, peer: int | None, chip: Hardware) -> CoreId:
+        """The core whose buffer this core means by `space`."""
+        if space in SPACES_OF[self.kind]:
+            return self
+        if self.kind == "vector":
+            return CoreId("cube", self.group(chip))
+        return CoreId("vector", self.index * chip.vector_cores_per_cube + (peer or 0))
+
+
+def list_cores(cores: list[CoreId]) -> str:
+    """A few names, as in `vector0, vector1, vector2 and 45 more`."""
+    names = [str(core) for core in dict.fromkeys(cores)]
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 @dataclass(eq=False)
@@ -112,3 +126,8 @@ class Program:
         this = self.instructions[stream.ops[position]]
         firsts = np.array([other.site == this.site and other.part == 0 for other in self.instructions])[stream.ids]
         return max(1, int(firsts[: position + 1].sum())), max(1, int(firsts.sum()))
+
+    def describe_iteration(self, stream: Stream, position: int) -> str:
+        """A clause such as `, iteration 2 of 8`, or nothing for a line that runs once."""
+        this, total = self.iteration(stream, position)
+        return f", iteration {this} of {total}" if total > 1 else ""

@@ -13,6 +13,8 @@ from npusim.errors import error
 from npusim.isa import formats
 from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import (
+    OTHER_UNITS,
+    PIPES_OF,
     SPACES_OF,
     Cost,
     Instruction,
@@ -33,13 +35,18 @@ ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
 @dataclass(eq=False)
 class Transfer(Instruction):
-    """What all copies share. `bypass` keeps GM data out of L2, and `atomic` combines a store with what GM holds."""
+    """What all copies share.
+
+    `bypass` keeps GM data out of L2, and `atomic` combines a store with what GM holds. Where a chip has paths between
+    the cores of a group, a vector core's L1 is its cube core's, and a cube core's UB is that of vector core `peer`.
+    """
 
     op: ClassVar[str] = "copy"
     dst: View
     src: View
     atomic: str | None = None
     bypass: bool = False
+    peer: int | None = None
 
     @property
     def reads(self) -> tuple[View, ...]:
@@ -71,9 +78,12 @@ class Transfer(Instruction):
 
     def bind(self, chip: Hardware, kind: str) -> None:
         self.pipe = self.path(chip).pipe
+        spaces = {self.src.space, self.dst.space}
+        if self.pipe not in PIPES_OF[kind] or spaces.isdisjoint(SPACES_OF[kind][1:]):
+            raise error("unsupported", f"a {kind} core cannot copy {self.src} to {self.dst}. {OTHER_UNITS}")
+        if kind == "cube" and "ub" in spaces and self.peer not in range(chip.vector_cores_per_cube):
+            raise error("input", "a cube core has no UB: say which of its vector cores you mean, as in peer=0")
         for view in (self.src, self.dst):
-            if view.space not in SPACES_OF[kind]:
-                raise error("unsupported", f"a {kind} core has no {view.space.upper()}, so it cannot copy {view}")
             if view.space != "gm":
                 require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
         if self.atomic is not None:

@@ -17,6 +17,7 @@ from npusim.errors import error, suggest
 from npusim.isa import banks, formats
 from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import (
+    OTHER_UNITS,
     PIPES_OF,
     Cost,
     Instruction,
@@ -121,7 +122,7 @@ class VectorInstruction(Instruction):
     def bind(self, chip: Hardware, kind: str) -> None:
         self.pipe = "v"
         if "v" not in PIPES_OF[kind]:
-            raise error("unsupported", f"a {kind} core has no vector unit to run {self.op}")
+            raise error("unsupported", f"a {kind} core has no vector unit to run {self.op}. {OTHER_UNITS}")
         for view in (*self.reads, *self.writes):
             require_space(view, ("ub",), f"an operand of {self.op}")
         if not self._rate(chip):
@@ -237,7 +238,7 @@ class Elementwise(VectorInstruction):
             values.append(self.relation)
         result = function.compute(*values)
         if self.function == "cast" and self.type_name == self.dst.dtype.name == "fp32":
-            whole = formats.encode(result, formats.as_dtype("int32"), self.mode)
+            whole = formats.encode(result, "int32", self.mode)
             result = np.where(np.abs(result) < 2**23, whole.astype(np.float32), result)
         memory.write(self.dst, result, self.mode, self.saturate)
 

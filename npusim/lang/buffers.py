@@ -1,0 +1,187 @@
+"""Allocation in the on-chip buffers."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from itertools import count
+from traceback import walk_stack
+from typing import Any
+
+from npusim.errors import NpusimError, Site, error
+from npusim.hardware.model import Hardware
+from npusim.isa import layouts
+from npusim.isa.dtypes import BLOCK, DType, as_dtype, unpacked
+from npusim.isa.layouts import Shape, round_up
+from npusim.isa.views import Tensor, View, as_shape, show_shape
+from npusim.lang.emitter import user_site
+
+_ASSIGNMENT = re.compile(r"\s*([\w., ]+?)\s*(?::[^=]+)?=[^=]")
+
+
+class Tensors:
+    """The on-chip tensors of a launch. Cores that allocate alike get the same objects, and so the same instructions."""
+
+    def __init__(self, taken: set[str], spread: bool) -> None:
+        self.spread = spread  # whether UB tensors may be padded apart, to start in different bank groups
+        self.known: dict[tuple[Any, ...], Tensor] = {}
+        self._taken = set(taken)
+
+    def get(self, name: str, *description: Any, site: Site | None) -> Tensor:
+        key = (name, *description)
+        if key not in self.known:
+            unique = next(n for i in count(1) if (n := name if i == 1 else f"{name}_{i}") not in self._taken)
+            self._taken.add(unique)
+            self.known[key] = Tensor(unique, *description, site=site)
+        return self.known[key]
+
+
+class Overflow(Exception):
+    """The tensors fit a buffer only without the padding between them."""
+
+
+class Buffer:
+    """One of a core's buffers, such as `core.ub`. `size` and `free` are in bytes."""
+
+    def __init__(self, space: str, chip: Hardware, tensors: Tensors, site: Callable[[], Site | None]) -> None:
+        self.space, self.size = space, chip.buffers.get(space, 0)  # type: ignore[call-overload]
+        self._chip, self._tensors, self._site = chip, tensors, site
+        self._live: list[Tensor] = []
+        self._calls = Counter[Site | None]()
+        self._padding = 0
+
+    @property
+    def free(self) -> int:
+        return self.size - self._top + self._padding
+
+    @property
+    def _top(self) -> int:
+        return max((tensor.addr + tensor.nbytes for tensor in self._live), default=0)
+
+    def alloc(
+        self, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None, addr: int | None = None
+    ) -> View:
+        """A new tensor. Matrices take the buffer's own layout unless told otherwise, and rows are padded to 32 bytes."""
+        site = self._site() or user_site(walk_stack(sys._getframe()))
+        return self._place(name or self._name_at(site), shape, dtype, layout, addr, site, len(self._live))
+
+    def ring(
+        self, stages: int, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None
+    ) -> Ring:
+        """`stages` tensors to use in turn: 2 is double buffering."""
+        if stages < 1:
+            raise error("input", f"a ring needs at least one stage, not {stages}")
+        site = self._site() or user_site(walk_stack(sys._getframe()))
+        name, turn = name or self._name_at(site), self._calls["rings"]  # type: ignore[index]
+        self._calls["rings"] += 1  # type: ignore[index]
+        names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]
+        return Ring([self._place(slot, shape, dtype, layout, None, site, turn) for slot in names])
+
+    def _place(
+        self, name: str, shape: Any, dtype: object, layout: str | None, addr: int | None, site: Site | None, turn: int
+    ) -> View:
+        extents, element = as_shape(shape), as_dtype(dtype)
+        if element.name in self._chip.cube.unpacked_types and self.space != "ub":
+            element = unpacked(element)
+        layout = layout or self._natural_layout(extents)
+        if addr is None:
+            addr = round_up(self._top, self._alignment(element, layout))
+            if (banks := self._chip.vector.banks) and self.space == "ub" and self._tensors.spread:
+                # Operands that start half of the bank groups apart never read one group in the same cycle.
+                period = banks.groups * BLOCK
+                padding = (turn % 2 * period // 2 - addr) % period
+                addr, self._padding = addr + padding, self._padding + padding
+        elif addr % (alignment := self._alignment(element, layout)):
+            message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"
+            raise error("alignment", message)
+        self._live.append(self._tensors.get(name, self.space, extents, element, layout, addr, site=site))
+        return self._live[-1].view
+
+    def _natural_layout(self, shape: Shape) -> str:
+        matrix = {"l1": "nz", "l0a": self._chip.cube.a_layout, "l0b": "zn", "l0c": "nz"}
+        return matrix.get(self.space, "row") if len(shape) > 1 else "row"
+
+    def _alignment(self, dtype: DType, layout: str) -> int:
+        fractal = dtype.nbytes(layouts.FRACTAL**2) if self.space == "l0c" and layout != "row" else 0
+        return max(fractal, self._chip.alignment.get(self.space, BLOCK))  # type: ignore[call-overload]
+
+    def _name_at(self, site: Site | None) -> str:
+        """The variable that the user's line assigns to, so that messages speak of tensors as the kernel does."""
+        match = _ASSIGNMENT.match(linecache.getline(*site)) if site else None
+        names = [name.strip().rpartition(".")[2] for name in match[1].split(",")] if match else []
+        self._calls[site] += 1
+        name = names[(self._calls[site] - 1) % len(names)] if names else ""
+        return name if name.isidentifier() else self.space
+
+    def mark(self) -> tuple[int, int]:
+        return len(self._live), self._padding
+
+    def release(self, mark: tuple[int, int]) -> None:
+        self.require_fit()
+        del self._live[mark[0] :]
+        self._padding = mark[1]
+
+    def require_fit(self) -> None:
+        if self._top > self.size:
+            raise Overflow if self._padding else self._overflow()
+
+    def _overflow(self) -> NpusimError:
+        space, live = self.space.upper(), self._live
+        if not self.size:
+            return error("unsupported", f"{self._chip.name} has no {space} buffer for '{live[0].name}'", live[0].site)
+        lines = [f"{space} overflows: {self._top:,} B needed, {self.size:,} B available on {self._chip.name}"]
+        width = max(len(tensor.name) for tensor in live)
+        lines += [
+            f"  {t.name:{width}}  {t.nbytes:>11,} B  at {t.addr:<9,}  {show_shape(t.shape)} {t.dtype}  {t.site or ''}"
+            for t in live
+        ]
+        largest, total = max(live, key=lambda tensor: tensor.nbytes), sum(tensor.nbytes for tensor in live)
+        scaling = sum(tensor.nbytes for tensor in live if tensor.view.size == largest.view.size)
+        if total > self.size > total - scaling:
+            fits = largest.view.size * (self.size - total + scaling) // scaling
+            fits -= fits % largest.dtype.per_block
+            lines.append(f"  The largest size that fits is {fits:,} elements in place of {largest.view.size:,}.")
+        return error("capacity", "\n".join(lines), next(t.site for t in live if t.addr + t.nbytes > self.size))
+
+
+class Ring:
+    """Tensors that take turns. `ring[i]` is a slot, and `ring.slot` is the number of the last one handed out."""
+
+    def __init__(self, slots: list[View]) -> None:
+        self._slots, self._fitted = slots, [dict[Any, View]() for _ in slots]
+        self._stages, self.slot = len(slots), -1
+
+    def __len__(self) -> int:
+        return self._stages
+
+    def __getitem__(self, slot: int) -> View:
+        return self._slots[slot]
+
+    def next(self, *part: int | slice | View) -> View:
+        """The next slot: whole, or cut to the given extents, to the lengths of the given slices, or to a view's shape."""
+        slot = self.slot = (self.slot + 1) % self._stages
+        try:
+            return self._fitted[slot][part]
+        except (KeyError, TypeError):
+            shape = _extents(part)
+            if shape not in self._fitted[slot]:
+                self._fitted[slot][shape] = _fit(self._slots[slot], shape)
+            return self._fitted[slot][shape]
+
+
+def _extents(part: tuple[Any, ...]) -> Shape:
+    if len(part) == 1 and isinstance(part[0], View | tuple):
+        part = part[0].shape if isinstance(part[0], View) else part[0]
+    return tuple([item.stop - (item.start or 0) if isinstance(item, slice) else item for item in part])
+
+
+def _fit(slot: View, shape: Shape) -> View:
+    view = slot[tuple(map(slice, shape))]
+    if view.layout == "nd":
+        return view
+    # The Cube expects a smaller matrix to be compact, not a corner of the larger one.
+    strides, _ = layouts.arrange(slot.space, view.shape, slot.dtype, slot.layout)
+    return slot.tensor.window(slot.offset, view.shape, strides, slot.dtype, slot.layout)

@@ -1,0 +1,140 @@
+"""The kernel language: what a kernel's `core` argument can do."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import product
+from math import prod
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from npusim.errors import error
+from npusim.isa.layouts import ceil_div, spans
+from npusim.isa.program import CoreId
+from npusim.isa.views import View, as_shape
+from npusim.lang.buffers import Buffer
+from npusim.lang.cube_ops import CubeOps
+from npusim.lang.lower_copy import lower_copy
+from npusim.lang.scalar_ops import Number, ScalarOps, operand
+from npusim.lang.sync_ops import SyncOps
+from npusim.lang.vector_ops import VectorOps
+
+if TYPE_CHECKING:
+    from npusim.lang.trace import LaunchTrace
+
+_SAMPLED_TASKS = (2, 64, 4096)
+
+
+class Core(VectorOps, CubeOps, ScalarOps, SyncOps):
+    """One core of a launch. A kernel's Python runs once for each, and every call here adds to that core's stream.
+
+    `index` and `count` number the launched cores of this one's kind. A cube core works with `lanes` vector cores:
+    together they are `group` of `groups`, and `lane` tells the vector cores apart. `chip` is the hardware.
+    """
+
+    def __init__(self, launch: LaunchTrace, core: CoreId) -> None:
+        chip = launch.tracer.hardware
+        super().__init__(chip, core, launch.tracer.instructions, launch.calls[core.kind], launch.auto_sync)
+        self._launch, self._room = launch, launch.room
+        self.index, self.count = core.index, sum(other.kind == core.kind for other in launch.cores)
+        self.has_cube, self.has_vector = core.kind != "vector", core.kind != "cube"
+        self.lanes = max(1, chip.vector_cores_per_cube)
+        self.group, self.groups = core.group(chip), len({other.group(chip) for other in launch.cores})
+        self.lane = core.index % self.lanes if core.kind == "vector" else 0
+        self._buffers = [
+            Buffer(space, chip, launch.tensors, lambda: self.site)
+            for space in ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
+        ]
+        self.l1, self.l0a, self.l0b, self.l0c, self.ub, self.bt, self.fb = self._buffers
+
+    def copy(
+        self,
+        dst: View,
+        src: View,
+        *,
+        atomic: str | None = None,
+        bypass: bool = False,
+        peer: int | None = None,
+        pad: float | None = None,
+        blocks: bool = False,
+        scale: View | Number | None = None,
+        offset: int = 0,
+        relu: bool = False,
+        unit_flag: int = 0,
+    ) -> None:
+        """dst = src. The two spaces choose the pipe, and the two layouts the rearrangement.
+
+        With GM: `atomic` is add, max or min, and `bypass` keeps the data out of L2. Into UB: `pad` fills each row's
+        last block, and `blocks` is the form that moves whole 32-byte blocks only. Out of L0C: `relu`, then `scale`
+        (a number, or one for each column in FB), then `offset` and the cast to dst's type. From a cube core to UB:
+        `peer` is the vector core.
+        """
+        try:
+            call: tuple[Any, ...] = (lower_copy, dst.form, src.form)
+        except AttributeError:
+            raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
+        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is None):
+            switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
+            switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
+            values = {"peer": peer, "pad": pad, "scale": operand(scale)}
+            call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))
+        self._emit(call, dst.gm_offset + src.gm_offset)
+
+    def my_tasks(self, tasks: int | Sequence[Any], *, by_group: bool = False) -> Iterator[Any]:
+        """This core's share of a sequence, or of `range(tasks)`: cores take the items in turn.
+
+        With `by_group`, a cube core and its vector cores get the same items.
+        """
+        items = tasks if isinstance(tasks, Sequence) else range(tasks)
+        first, sharers = (self.group, self.groups) if by_group else (self.index, self.count)
+        before = len(self._ops)
+        for done, number in enumerate(range(first, len(items), sharers)):
+            if done in _SAMPLED_TASKS:
+                self._launch.expect((len(self._ops) - before) * len(items) // done)
+            yield items[number]
+
+    def my_tiles(self, shape: Any, tile: Any, *, by_group: bool = False) -> Iterator[Any]:
+        """This core's share of the tiles that cover `shape`: a slice each, or a tuple of them. The last may be short."""
+        extents, steps = as_shape(shape), as_shape(tile)
+        if len(extents) != len(steps) or min(steps) < 1:
+            raise error("input", f"cannot cut {list(extents)} into tiles of {list(steps)}")
+        counts = list(map(ceil_div, extents, steps))
+        for number in self.my_tasks(prod(counts), by_group=by_group):
+            parts: list[slice] = []
+            for extent, step, count in zip(extents[::-1], steps[::-1], counts[::-1], strict=True):
+                number, at = divmod(number, count)
+                parts.insert(0, slice(at * step, min(extent, at * step + step)))
+            yield tuple(parts) if isinstance(shape, tuple | list) else parts[0]
+
+    @staticmethod
+    def tiles(shape: Any, tile: Any) -> list[Any]:
+        """All the tiles that cover `shape`, in the form that `my_tiles` gives."""
+        if not isinstance(shape, tuple | list):
+            return spans(shape, tile)
+        return list(product(*map(spans, shape, tile)))
+
+    def peek(self, src: View) -> np.ndarray:
+        """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""
+        return self._launch.peek(src)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Free, at its end, the tensors allocated within."""
+        marks = [buffer.mark() for buffer in self._buffers]
+        yield
+        for buffer, mark in zip(self._buffers, marks, strict=True):
+            buffer.release(mark)
+
+    @contextmanager
+    def region(self, name: str) -> Iterator[None]:
+        """Name the instructions within, so that reports give their cycles."""
+        outer, self._region = self._region, str(name)
+        try:
+            yield
+        finally:
+            self._region = outer
+
+    def _outgrown(self, instructions: int) -> None:
+        self._launch.expect(instructions + self._launch.traced)

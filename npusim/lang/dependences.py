@@ -1,0 +1,112 @@
+"""The read-after-write, write-after-read and write-after-write dependences within one core's stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.isa.cells import Cells
+from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
+from npusim.isa.links import uses_unit_flag
+from npusim.isa.program import CoreId, Stream
+
+Needs = list[tuple[int, int]]
+"""(position, pipe) of the last instruction on each pipe that must be complete first, latest first."""
+GmNeeds = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
+
+_SCALAR, _CUBE, _FIXPIPE = (PIPES.index(pipe) for pipe in ("s", "m", "fix"))
+
+
+class _Access(NamedTuple):
+    pipe: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    handed_over: bool = False  # the unit flag orders it against the other pipe's accesses to L0C
+    atomic: bool = False
+
+
+def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]]:
+    """Each cell remembers its last write, and each pipe's last read since."""
+    written: dict[int, tuple[int, _Access]] = {}
+    read: dict[int, dict[int, tuple[int, _Access]]] = {}
+    for entry in accesses:
+        position, this = entry
+        earlier = [written[cell] for cell in this.reads if cell in written]
+        for cell in this.writes:
+            if cell in written:
+                earlier.append(written[cell])
+            if cell in read:
+                earlier += read.pop(cell).values()
+            written[cell] = entry
+        for cell in this.reads:
+            if cell in read:
+                read[cell][this.pipe] = entry
+            else:
+                read[cell] = {this.pipe: entry}
+        last: dict[int, int] = {}
+        for at, other in earlier:
+            pipe = other.pipe
+            if at > last.get(pipe, -1) and pipe != _SCALAR:
+                if pipe == this.pipe:
+                    if not (this.atomic and other.atomic):
+                        last[pipe] = at
+                elif not (this.handed_over and other.handed_over):
+                    last[pipe] = at
+        yield position, sorted(zip(last.values(), last, strict=True), reverse=True)
+
+
+class Dependences:
+    """For the streams of one launch. The Scalar unit's own work is complete before it issues more, so none needs it."""
+
+    def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
+        self._instructions = instructions
+        distinct = {id(stream.ops): stream for stream in streams.values()}.values()
+        used = [op for op in set().union(*(np.flatnonzero(np.bincount(s.ids)).tolist() for s in distinct))]
+        touched = {
+            op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in sorted(used)
+        }
+        self._touched = touched
+        self._on_chip = Cells(v for both in touched.values() for views in both for v in views if v.space != "gm")
+        self._accesses: dict[tuple[int, str], _Access] = {}
+
+        stored = {view.tensor for _, writes in touched.values() for view in writes if view.space == "gm"}
+        self._in_gm = Cells(place for s in streams.values() for place in s.places if place.tensor in stored)
+        self._gm_role = np.zeros(len(instructions), np.int8)  # 0: none, 1: an input, 2: reads, 3: writes
+        for op, (_, writes) in touched.items():
+            if (operand := instructions[op].gm) is not None:
+                self._gm_role[op] = 3 if operand in writes else 2 if operand.tensor in stored else 1
+
+    def through_gm(self, stream: Stream) -> GmNeeds:
+        """These alone depend on where the GM operands lie. Streams that agree in them are synchronised once."""
+        roles = self._gm_role[stream.ids]
+        positions = np.flatnonzero(roles)
+        accesses = []
+        for number in np.flatnonzero(roles[positions] > 1).tolist():
+            position = int(positions[number])
+            instruction, cells = self._instructions[stream.ops[position]], self._in_gm.of[stream.places[number]]
+            reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
+            atomic = bool(getattr(instruction, "atomic", None))
+            accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
+        return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
+
+    def within(self, stream: Stream, kind: str, through_gm: GmNeeds) -> list[Needs]:
+        table = {op: self._access(op, kind) for op in set(stream.ops)}
+        needs = [found for _, found in _scan(enumerate(map(table.__getitem__, stream.ops)))]
+        for position, more in through_gm:
+            last = {pipe: at for at, pipe in sorted([*needs[position], *more])}
+            needs[position] = sorted(zip(last.values(), last, strict=True), reverse=True)
+        return needs
+
+    def _access(self, op: int, kind: str) -> _Access:
+        if (op, kind) not in self._accesses:
+            instruction, own = self._instructions[op], SPACES_OF[kind][1:]
+            reads, writes = (
+                {cell for view in views if view.space in own for cell in self._on_chip.of[view]}
+                for views in self._touched[op]
+            )
+            pipe = PIPES.index(instruction.pipe)
+            handed_over = uses_unit_flag(instruction) and pipe in (_CUBE, _FIXPIPE)
+            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), handed_over)
+        return self._accesses[op, kind]

@@ -1,0 +1,138 @@
+"""When every instruction ran. Times are in cycles from the start of the first launch."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.isa.instruction import PIPES, Cost
+from npusim.isa.links import Links
+from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.sync import SetFlag, Signal
+
+TICKS = 16
+"""Times are multiples of 1/16 cycle, so that sums are exact in floating point and do not depend on their order."""
+
+
+def on_tick(cycles: float) -> float:
+    return round(cycles * TICKS) / TICKS
+
+
+class PipeTime(NamedTuple):
+    """Busy: work is in flight. Stalled: none is, and the pipe waits at a flag, a barrier or a full queue."""
+
+    busy: float
+    stalled: float
+    idle: float
+
+
+@dataclass(eq=False)
+class CoreTimes:
+    """`issued`, `start` and `end` go by position in the stream; the rest go by GM operand, like `Stream.places`.
+
+    An instruction starts when it reaches the head of its pipe. A wait ends when it is released, and a set when the
+    flag is seen.
+    """
+
+    begin: float  # when the Scalar unit starts
+    issued: np.ndarray
+    start: np.ndarray
+    end: np.ndarray
+    freed: np.ndarray  # when the transfer let the next instruction of its pipe start
+    hit_bytes: np.ndarray
+    contended: np.ndarray  # the cycles that other cores' traffic added
+
+    @property
+    def finish(self) -> float:
+        return float(self.end.max(initial=self.begin))
+
+
+@dataclass(eq=False)
+class LaunchTiming:
+    """One launch, from `begin` for a whole number of `cycles`. `hbm_bytes` is what it read and wrote there."""
+
+    launch: Launch
+    links: Links
+    begin: int
+    cycles: int
+    cores: dict[CoreId, CoreTimes]
+    hbm_bytes: tuple[int, int]
+
+
+@dataclass(eq=False)
+class Timing:
+    """A whole run. `costs` and `issue_cycles` go by instruction id."""
+
+    program: Program
+    costs: list[Cost]
+    issue_cycles: np.ndarray
+    launches: list[LaunchTiming]
+
+    @property
+    def cycles(self) -> int:
+        return sum(launch.cycles for launch in self.launches)
+
+    @cached_property
+    def _is_work(self) -> np.ndarray:
+        return np.array([not instruction.is_sync for instruction in self.program.instructions], bool)
+
+    @cached_property
+    def _holds_nothing(self) -> np.ndarray:
+        return np.array([isinstance(i, SetFlag | Signal) for i in self.program.instructions], bool)
+
+    def spent(self, launch: LaunchTiming, core: CoreId) -> tuple[np.ndarray, np.ndarray]:
+        """The busy and the stalled cycles that each instruction adds to its pipe. Overlapping time counts once.
+
+        The Scalar unit's cycles for issue, and its stalls at full queues, are not among them: see `queue_stalls`.
+        """
+        ids, times = launch.launch.streams[core].ids, launch.cores[core]
+        pipes = np.where(self._holds_nothing[ids], -1, self.program.pipe_index[ids])
+        covered = np.full(len(ids), times.begin)
+        for pipe in np.flatnonzero(np.bincount(pipes + 1)[1:]):
+            at = np.flatnonzero(pipes == pipe)
+            covered[at[1:]] = np.maximum.accumulate(times.end[at[:-1]])
+        added = np.where(pipes < 0, 0, np.maximum(0, times.end - np.maximum(times.start, covered)))
+        busy = added * self._is_work[ids]
+        stalled = added - busy
+        follows = list(launch.links.local[core].follows)
+        stalled[follows] = np.maximum(0, times.start[follows] - np.maximum(times.issued[follows], covered[follows]))
+        return busy, stalled
+
+    def queue_stalls(self, launch: LaunchTiming, core: CoreId) -> np.ndarray:
+        """The cycles for which the Scalar unit waited, before each instruction, for room in its queue."""
+        ids, times = launch.launch.streams[core].ids, launch.cores[core]
+        left = np.where(self.program.pipe_index[ids] == 0, times.end, times.issued)
+        return times.issued - self.issue_cycles[ids] - np.concatenate([[times.begin], left[:-1]])[: len(ids)]
+
+    def core_pipes(self, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[float, float]]:
+        """Busy and stalled cycles of the pipes that a core uses."""
+        ids = launch.launch.streams[core].ids
+        if not len(ids):
+            return {}
+        pipes = self.program.pipe_index[ids]
+        busy, stalled = (np.bincount(pipes, cycles, len(PIPES)) for cycles in self.spent(launch, core))
+        busy[0] += self.issue_cycles[ids].sum()
+        stalled[0] += self.queue_stalls(launch, core).sum()
+        used = np.bincount(pipes, minlength=len(PIPES))
+        return {name: (float(busy[p]), float(stalled[p])) for p, name in enumerate(PIPES) if used[p] or p == 0}
+
+    @cached_property
+    def _pipes(self) -> dict[str, PipeTime]:
+        totals: dict[tuple[str, str], dict[CoreId, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+        for launch in self.launches:
+            for core in launch.cores:
+                for pipe, cycles in self.core_pipes(launch, core).items():
+                    totals[core.kind, pipe][core] += cycles
+        means = {}
+        for kind, pipe in sorted(totals, key=lambda key: (key[0], PIPES.index(key[1]))):
+            busy, stalled = np.mean(list(totals[kind, pipe].values()), axis=0).tolist()
+            means[f"{kind}.{pipe}"] = PipeTime(busy, stalled, max(0.0, self.cycles - busy - stalled))
+        return means
+
+    def pipes(self) -> dict[str, PipeTime]:
+        """Means over the cores that use each pipe, by names like `cube.mte2`."""
+        return dict(self._pipes)

@@ -1,4 +1,4 @@
-"""Which set each wait takes. A pipe runs in order, so the n-th wait on a flag takes the n-th set whatever the timing."""
+"""Which set each wait takes. A pipe runs in order, so the n-th wait on a flag always takes the n-th set."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

@@ -64,7 +64,7 @@ class Buffer:
     def alloc(
         self, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None, addr: int | None = None
     ) -> View:
-        """A new tensor. Matrices take the buffer's own layout unless told otherwise, and rows are padded to 32 bytes."""
+        """A new tensor. Matrices take the buffer's own layout by default, and rows are padded to 32 bytes."""
         site = self._site() or user_site(walk_stack(sys._getframe()))
         return self._place(name or self._name_at(site), shape, dtype, layout, addr, site, len(self._live))
 
@@ -161,7 +161,7 @@ class Ring:
         return self._slots[slot]
 
     def next(self, *part: int | slice | View) -> View:
-        """The next slot: whole, or cut to the given extents, to the lengths of the given slices, or to a view's shape."""
+        """The next slot: whole, or cut to the given extents, the given slices' lengths, or a view's shape."""
         slot = self.slot = (self.slot + 1) % self._stages
         try:
             return self._fitted[slot][part]

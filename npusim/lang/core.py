@@ -96,7 +96,7 @@ class Core(VectorOps, CubeOps, ScalarOps, SyncOps):
             yield items[number]
 
     def my_tiles(self, shape: Any, tile: Any, *, by_group: bool = False) -> Iterator[Any]:
-        """This core's share of the tiles that cover `shape`: a slice each, or a tuple of them. The last may be short."""
+        """This core's share of the tiles that cover `shape`: each a slice or a tuple of them, short at the edge."""
         extents, steps = as_shape(shape), as_shape(tile)
         if len(extents) != len(steps) or min(steps) < 1:
             raise error("input", f"cannot cut {list(extents)} into tiles of {list(steps)}")

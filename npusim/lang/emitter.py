@@ -53,7 +53,7 @@ class Emitter:
         self._room = sys.maxsize
 
     def _emit(self, call: tuple[Any, ...], gm_offset: int = 0, depth: int = 2) -> None:
-        """`call` is a lowering and its arguments. It is lowered and checked once for each line, however often it runs."""
+        """`call` is a lowering and its arguments. It is lowered and checked once, however often its line runs."""
         frame = sys._getframe(depth)
         key = (call, self.site or (id(frame.f_code), frame.f_lasti), self._region)
         known = self._calls.get(key)

@@ -1,0 +1,120 @@
+"""A dump runs to the same cycles, and the same values, as the run that it came from."""
+
+import numpy as np
+import pytest
+
+import npusim
+from npusim.cli import main
+from npusim.cli.examples import examples
+from npusim.errors import ProgramError
+from npusim.files.documents import load_yaml, parse_value
+from npusim.hardware import load_hardware
+from npusim.hardware.changes import as_spec
+from npusim.lang.dump import flow
+from npusim.runner import load_plan
+
+SMALL = {name: path for name, path in examples().items() if not name.startswith("large/")}
+KERNEL = """
+import npusim as npu
+
+@npu.kernel
+def scaled(core, x, r0):
+    print("tracing")
+    x_copy = core.ub.alloc(64, "fp32", name="x")
+    with core.region("load: x"):
+        core.copy(x_copy, x)
+    core.mul(x_copy, x_copy, core.load(x_copy[3]) * 1e-7 + 2)
+    core.max(x_copy, x_copy, float("-inf"))
+    core.copy(r0, x_copy)
+
+@scaled.tensors
+def _():
+    return {"x": npu.Input(64, "fp32"), "r0": npu.Output(64, "fp32")}
+"""
+
+
+@pytest.fixture
+def dump(tmp_path, capsys):
+    def dump(path, *options):
+        assert main(["dump", str(path), *options]) == 0
+        (tmp_path / "elsewhere").mkdir(exist_ok=True)
+        (tmp_path / "elsewhere" / "dump.yaml").write_text(capsys.readouterr().out, encoding="utf-8")
+        return tmp_path / "elsewhere" / "dump.yaml"
+
+    return dump
+
+
+def timing(path, overrides=None):
+    result = npusim.run(path, timing_only=True, overrides=overrides)
+    return result.cycles, result.instructions, result.pipes, result.buffers
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_every_example_runs_the_same_from_its_dump(dump, name):
+    try:
+        expected = timing(SMALL[name])
+    except ProgramError as fault:
+        pytest.skip(f"this example shows a fault: {fault.diagnostics[0].kind}")
+    assert timing(dump(SMALL[name])) == expected
+
+
+def test_hardware_changes_and_a_warm_cache_are_kept(dump):
+    changes = {"hardware.memory.hbm_gbps": 300, "hardware.paths.gm_to_l0a": None, "l2": "warm", "cores": 2}
+    dumped = dump(SMALL["elementwise"], *(f"--set={key}={flow(value)}" for key, value in changes.items()))
+    assert load_plan(dumped).hardware == load_plan(SMALL["elementwise"], changes).hardware
+    assert timing(dumped) == timing(SMALL["elementwise"], changes) != timing(SMALL["elementwise"], {"cores": 2})
+
+
+def test_registers_regions_prints_clashing_names_and_input_files_survive(dump, tmp_path):
+    x = np.arange(64, dtype=np.float32)
+    np.save(tmp_path / "x 值.npy", x)
+    (tmp_path / "scaled.py").write_text(KERNEL)
+    (tmp_path / "run.yaml").write_text("kernel: scaled.py:scaled\ncores: 1\ninputs: {x: x 值.npy}\n", encoding="utf-8")
+    dumped = dump(tmp_path / "run.yaml")
+    assert load_yaml(dumped).data["streams"]["vector0"][0] == {
+        "op": "copy",
+        "dst": "x_",
+        "src": "x",
+        "region": "load: x",
+    }
+    result = npusim.run(dumped)
+    np.testing.assert_array_equal(result.tensors["r0"], x * (x[3] * np.float32(1e-7) + np.float32(2)))
+    assert (result.diagnostics, timing(dumped)) == ([], timing(tmp_path / "run.yaml"))
+
+
+def test_a_chain_dumps_as_steps_with_the_same_values(dump, tmp_path):
+    (tmp_path / "chain.yaml").write_text(
+        "seed: 3\nsteps:\n"
+        "  - {kernel: quantize, params: {shape: [17, 33]}, bind: {q: q, absmax: absmax}}\n"
+        "  - {kernel: dequantize, params: {shape: [17, 33]}, bind: {q: q, absmax: absmax, x: back}}\n"
+    )
+    original, again = npusim.run(tmp_path / "chain.yaml"), npusim.run(dump(tmp_path / "chain.yaml"))
+    assert [(step.name, step.cycles) for step in again.steps] == [(step.name, step.cycles) for step in original.steps]
+    np.testing.assert_array_equal(again.tensors["back"], original.tensors["back"])
+
+
+def test_a_chip_is_written_as_its_nearest_preset():
+    chip = load_hardware({"base": "ascend950dt", "name": "mine", "vector.banks": None})
+    assert as_spec(load_hardware("ascend910c")) == "ascend910c"
+    assert as_spec(chip) == {"base": "ascend950dt", "name": "mine", "vector.banks": None}
+
+
+def test_flow_is_read_back_exactly():
+    values = [
+        "no",
+        "null",
+        "1e3",
+        "a: b",
+        "",
+        'q"\\',
+        "\0\u2028",
+        "输入",
+        1e-7,
+        -0.0,
+        1e30,
+        float("inf"),
+        2,
+        True,
+        None,
+    ]
+    assert repr(parse_value(flow(values))) == repr(values)

@@ -1,0 +1,126 @@
+"""Flag faults that need not hang this run: a lost set, a counter that can overflow, and what outlives the kernel."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import pairwise
+
+from npusim.checks.findings import Findings, Severity
+from npusim.checks.messages import Row, Wording, line_of
+from npusim.checks.ordering import LocalOrder, Ordering
+from npusim.isa.instruction import Instruction
+from npusim.isa.links import Meeting
+from npusim.isa.program import CoreId, list_cores
+from npusim.isa.sync import CrossFlag, Flag, has_flags
+
+
+class FlagCheck:
+    """One launch."""
+
+    def __init__(self, ordering: Ordering, findings: Findings) -> None:
+        self._ordering, self._findings, self._chip = ordering, findings, ordering.program.hardware
+        self._words = Wording(ordering.program, ordering.launch)
+
+    def run(self) -> None:
+        for order in dict.fromkeys(self._ordering.local.values()):
+            self._second_sets(order)
+            self._left_at_exit(order.cores)
+        for channel in self._ordering.links.channels.values():
+            if channel[0].flag is not None:
+                self._overflow(channel)
+                self._overtaking_signals(channel)
+                self._untaken_signals(channel)
+
+    def _at(self, core: CoreId, position: int) -> Instruction:
+        return self._ordering.program.instructions[self._ordering.launch.streams[core].ops[position]]
+
+    def _label(self, core: CoreId, position: int) -> str:
+        flag = self._at(core, position)
+        assert isinstance(flag, Flag | CrossFlag)
+        return flag.label
+
+    def _report(
+        self, fault: str, title: str, rows: list[Row], advice: str, cores: list[CoreId], severity: Severity = "error"
+    ) -> None:
+        key = (fault, *((found.site, found.pipe) for found in (self._at(core, at) for core, at, _ in rows)))
+        describe = partial(self._words.text, "flag", title, rows, advice)
+        self._findings.add(key, severity, describe, cores, len(cores))
+
+    def _second_sets(self, order: LocalOrder) -> None:
+        """A flag is one bit, so each set must follow the wait that took the one before."""
+        ordering, links = self._ordering, self._ordering.links.local[order.cores[0]]
+        for flag, positions in links.sets.items():
+            sets, waits = positions.tolist(), links.waits[flag].tolist()
+            for wait, again in zip(waits, sets[1:], strict=False):
+                if not order.precedes(wait, again):
+                    cores = [core for core in order.cores if not ordering.precedes(core, wait, core, again)]
+                    if cores:
+                        self._report_second_set(cores, again, wait)
+            for first, again in pairwise(sets[len(waits) :]):
+                core = order.cores[0]
+                rows = [(core, again, "sets it again"), (core, first, "set it, and no wait has taken that")]
+                advice = "A flag is one bit, so a set is lost. Give each set a wait."
+                self._report("twice", f"{self._label(core, again)} is set twice", rows, advice, order.cores)
+
+    def _report_second_set(self, cores: list[CoreId], again: int, wait: int) -> None:
+        core = cores[0]
+        setter, waiter = self._at(core, again), self._at(core, wait)
+        source, target = setter.pipe.upper(), waiter.pipe.upper()
+        rows = [(core, again, "sets it again"), (core, wait, "may not have taken the last set")]
+        advice = "A flag is one bit, so a set can be lost and a wait hang. Use another id"
+        if wait < again and has_flags(self._chip, core.kind, waiter.pipe, setter.pipe):
+            after, before = line_of(waiter.site, setter.site), line_of(setter.site, waiter.site)
+            advice += f", or add set_flag({target}, {source}) after {after} and wait_flag before {before}"
+        self._report("again", f"{self._label(core, again)} can be set twice before a wait", rows, advice + ".", cores)
+
+    def _left_at_exit(self, cores: list[CoreId]) -> None:
+        core = cores[0]
+        links = self._ordering.links.local[core]
+        for flag, sets in links.sets.items():
+            if len(sets) > len(links.waits[flag]):
+                last = int(sets[-1])
+                rows = [(core, last, "sets it, and no wait takes it")]
+                advice = "It outlives the kernel, and can release a wait of the next too early. Add a last wait_flag."
+                self._report("left", f"{self._label(core, last)} is left set at exit", rows, advice, cores)
+        for position in links.left_full:
+            rows = [(core, position, "marks them full, and nothing empties them")]
+            advice = "The next mmad under the unit flag would hang on them. Copy them all out with unit_flag=3."
+            self._report("full", "L0C blocks are left full at exit", rows, advice, cores)
+
+    def _overflow(self, channel: list[Meeting]) -> None:
+        """The count passes the limit unless each signal follows the wait that is one limit behind it."""
+        limit = self._chip.sync.cross_core_limit
+        for behind, meeting in zip(channel, channel[limit:], strict=False):
+            if meeting.missing:
+                return
+            for receiver in meeting.receivers:
+                wait = behind.received.get(receiver)
+                if wait is None or not self._ordering.precedes_meeting(receiver, wait, meeting):
+                    sender, signal = next(iter(meeting.sent.items()))
+                    rows = [(sender, signal, f"can raise the count of {receiver} to {limit + 1}")]
+                    rows += [] if wait is None else [(receiver, wait, "may not have lowered it yet")]
+                    title = f"{self._label(sender, signal)} can count past {limit}"
+                    advice = f"Signals past the limit are lost. Wait for a signal back at least once in every {limit}."
+                    self._report("overflow", title, rows, advice, [sender])
+                    break
+
+    def _overtaking_signals(self, channel: list[Meeting]) -> None:
+        """A wait cannot tell signals apart, so those of different pipes must arrive in the order of issue."""
+        for earlier, later in pairwise(channel):
+            for core, second in later.sent.items():
+                first, pipes = earlier.sent[core], self._ordering.local[core].pipes
+                if pipes[first] != pipes[second] and not self._ordering.precedes(core, first, core, second):
+                    rows = [(core, second, "can signal first"), (core, first, "may not have signalled yet")]
+                    title = f"signals on {self._label(core, second)} can arrive out of order"
+                    advice = "The wait for the earlier one would then pass too soon. Give each pipe its own id."
+                    self._report("overtaking", title, rows, advice, [core], "warning")
+
+    def _untaken_signals(self, channel: list[Meeting]) -> None:
+        for meeting in channel:
+            if deaf := [core for core in meeting.receivers if core not in meeting.received]:
+                core, signal = next(iter(meeting.sent.items()))
+                rows = [(core, signal, f"signals, and no wait on {list_cores(deaf)} takes it")]
+                title = f"{self._label(core, signal)} is left raised at exit"
+                advice = "The count can release a wait of the next kernel too early. Add the last waits."
+                self._report("untaken", title, rows, advice, [core], "warning")
+                return

@@ -1,0 +1,119 @@
+"""The words for races and memory faults: the bytes, both lines, and the fix."""
+
+from npusim.checks.extents import bytes_of_cells, common_bytes
+from npusim.checks.findings import Text
+from npusim.checks.shadow import READ, SPOIL, WRITE, Access, StaleRead
+from npusim.errors import Kind, Site
+from npusim.isa.cells import Cells
+from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.sync import has_flags
+from npusim.isa.views import Tensor
+
+Row = tuple[CoreId, int, str]
+"""An instruction, by core and position, and what to say of it."""
+
+_DOES = {READ: "reads them", WRITE: "writes them", SPOIL: "pads them with rubbish"}
+_MAY_BE = {READ: "reading them", WRITE: "writing them", SPOIL: "padding them with rubbish"}
+
+
+def line_of(site: Site, beside: Site) -> str:
+    return f"line {site.line}" if site.line and site.file == beside.file else str(site)
+
+
+def unwritten_output(tensor: Tensor, cells: Cells, missing: list[int]) -> Text:
+    whole = len(missing) == len(cells.of[tensor.view])
+    title = f"output {tensor.name} is " + ("never written" if whole else "left partly unwritten")
+    detail = f"Nothing writes {bytes_of_cells(tensor.view, cells, missing)}, so they hold whatever was there before."
+    return Text("uninitialised", [title, detail, "Write them, or give the tensor initial values."], [tensor.site])
+
+
+class Wording:
+    """For the faults of one launch."""
+
+    def __init__(self, program: Program, launch: Launch) -> None:
+        self._program, self._launch = program, launch
+
+    def text(self, kind: Kind, title: str, rows: list[Row], advice: str) -> Text:
+        """A title, a line for each instruction with its place, pipe and iteration, and the advice."""
+        streams, several_cores = self._launch.streams, len({core for core, _, _ in rows}) > 1
+        instructions = [self._program.instructions[streams[core].ops[position]] for core, position, _ in rows]
+        site_width, op_width = max(len(str(i.site)) for i in instructions), max(len(i.op) for i in instructions)
+        cores = " and ".join(dict.fromkeys(str(core) for core, _, _ in rows))
+        step = f", in {self._launch.name}" if len(self._program.launches) > 1 else ""
+        lines = [f"{title}, {'cores' if several_cores else 'core'} {cores}{step}"]
+        for instruction, (core, position, says) in zip(instructions, rows, strict=True):
+            pipe = instruction.pipe.upper() + f" of {core}" * several_cores
+            iteration = self._program.describe_iteration(streams[core], position)
+            lines.append(f"{instruction.site!s:{site_width}}  {instruction.op:{op_width}}  {pipe} {says}{iteration}")
+        return Text(kind, [*lines, advice], [instruction.site for instruction in instructions])
+
+    def race(self, earlier: Access, later: Access) -> Text:
+        atomic = "them atomically ({})"
+        does = _DOES.get(later.touch.mode) or f"updates {atomic.format(later.touch.mode)}"
+        may_be = _MAY_BE.get(earlier.touch.mode) or f"updating {atomic.format(earlier.touch.mode)}"
+        still = "still " if earlier.core == later.core else ""
+        rows = [(*later[:2], does), (*earlier[:2], f"may {still}be {may_be}")]
+        return self.text("race", f"race on {_subject(later, earlier)}", rows, self._fix(earlier, later))
+
+    def _fix(self, earlier: Access, later: Access) -> str:
+        first, second, chip = earlier.touch.instruction, later.touch.instruction, self._program.hardware
+        source, target = first.pipe.upper(), second.pipe.upper()
+        after, before = line_of(first.site, second.site), line_of(second.site, first.site)
+        if earlier.core != later.core:
+            if earlier.core.group(chip) == later.core.group(chip):
+                mend = "Add a signal after the one that must come first and a wait before the other"
+            else:
+                mend = "Add sync_all between them, or give each core its own bytes"
+            return f"Nothing orders {earlier.core} and {later.core}. {mend}."
+        if source == target:
+            advice = f"{source} can overlap its own instructions. Add barrier({source}) before {before}"
+            return advice + (", as the vendor's compiler would." if first.pipe == "v" else ".")
+        unordered = f"Nothing orders {source} before {target}"
+        if not has_flags(chip, later.core.kind, first.pipe, second.pipe):
+            return f"{unordered}, and no flag joins them. Add barrier(ALL) before {before}."
+        return f"{unordered}. Add set_flag({source}, {target}) after {after} and wait_flag before {before}."
+
+    def never_written(self, stale: StaleRead, cells: Cells) -> Text:
+        read, view = stale.read, stale.read.touch.view
+        title = f"uninitialised read of {bytes_of_cells(view, cells, stale.cells)} (tensor {view.tensor.name})"
+        if read.touch.mode == READ:
+            says, mend = "reads them", "Write them first, or read only the part that holds values"
+        else:
+            says, mend = f"updates them atomically ({read.touch.mode})", "Give them a starting value first"
+        return self.text("uninitialised", title, [(*read[:2], says)], f"Nothing has written them. {mend}.")
+
+    def spoilt(self, read: Access, writer: Access) -> Text:
+        rows = [(*read[:2], "reads them"), (*writer[:2], "padded them with rubbish")]
+        advice = "A load fills its last 32-byte block. Give that copy a pad value, or read only what it loaded."
+        return self.text("uninitialised", f"uninitialised read of {_subject(read, writer)}", rows, advice)
+
+    def overlap(self, read: Access, writer: Access, overwritten: bool) -> Text:
+        mine, other = read.touch.view.tensor.name, writer.touch.view.tensor.name
+        rows = [(*read[:2], f"reads them as {mine}"), (*writer[:2], f"wrote them last, as {other}")]
+        if overwritten:
+            advice = (
+                f"The values of {mine} are lost. Move one of the tensors, or finish with {mine} before writing {other}."
+            )
+        else:
+            advice = f"Nothing has written them as {mine}. To see {other} in another shape or type, take a view of it."
+        title = f"tensors {mine} and {other} overlap on {common_bytes([read.touch.view, writer.touch.view])}"
+        return self.text("uninitialised", title, rows, advice)
+
+    def shared_line(self, first: Access, second: Access) -> Text:
+        size, view = self._program.hardware.scalar.cache_line, second.touch.view
+        start = view.address // size * size
+        title = (
+            f"scalar stores share the cache line at GM bytes {start}..{start + size - 1} (tensor {view.tensor.name})"
+        )
+        rows = [(*store[:2], f"writes {common_bytes([store.touch.view])}") for store in (second, first)]
+        advice = (
+            "Each core writes the whole line back, so values can be lost. "
+            f"Keep the cores' values {size} bytes apart, or copy them out of UB."
+        )
+        return self.text("race", title, rows, advice)
+
+
+def _subject(one: Access, other: Access) -> str:
+    views = [one.touch.view, other.touch.view]
+    names = list(dict.fromkeys(view.tensor.name for view in views))
+    return f"{common_bytes(views)} (tensor{'s' * (len(names) > 1)} {' and '.join(names)})"

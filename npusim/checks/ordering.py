@@ -1,0 +1,194 @@
+"""What is sure to be complete when an instruction starts, whatever the timing.
+
+Flags and barriers order whole prefixes of a pipe's work, so a vector clock with one position for each pipe says it all.
+Clocks within a core are worked out once for each distinct stream. What other cores add is kept apart, at the waits.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.isa.instruction import PIPES
+from npusim.isa.links import Links, LocalLinks, Meeting
+from npusim.isa.order import execution_order
+from npusim.isa.program import CoreId, Launch, Program, Stream
+from npusim.isa.sync import Barrier, WaitFlag, drains_core
+
+SCALAR = PIPES.index("s")
+Clock = tuple[int, ...]
+"""For each pipe, the position up to which its work is complete."""
+
+_NOTHING: Clock = (-1,) * len(PIPES)
+
+
+def _through(clock: Clock, pipe: int, position: int) -> list[int]:
+    """The clock once a pipe has reached a position, which the Scalar unit must have reached to issue it."""
+    reached = list(clock)
+    reached[pipe], reached[SCALAR] = position, max(position, clock[SCALAR])
+    return reached
+
+
+class LocalOrder:
+    """The order that a stream's own flags and barriers give. `visits` lists its positions in one possible order."""
+
+    def __init__(self, program: Program, stream: Stream, links: LocalLinks, visits: Sequence[int]) -> None:
+        self.visits, self.cores = visits, list[CoreId]()
+        ids = stream.ids
+        self.pipes: list[int] = program.pipe_index[ids].tolist()
+        self.clocks = clocks = [_NOTHING] * len(ids)
+        used = {op: program.instructions[op] for op in set(stream.ops)}
+        waits = {op for op, instruction in used.items() if isinstance(instruction, WaitFlag)}
+        barriers = {
+            op for op, instruction in used.items() if isinstance(instruction, Barrier) or drains_core(instruction)
+        }
+
+        # Each instruction inherits the clock of the last wait or barrier that held up its issue.
+        holds_issue = np.isin(ids, [op for op in waits | barriers if used[op].pipe == "s"])
+        gates = np.maximum.accumulate(np.where(holds_issue, np.arange(len(ids)), -1)).tolist()
+        ops, pipes, partner = stream.ops, self.pipes, links.partner.tolist()
+        latest, last_gate = [_NOTHING] * len(PIPES), [-1] * len(PIPES)
+        for position in visits:
+            pipe = pipes[position]
+            clock = latest[pipe]
+            if pipe != SCALAR and gates[position] != last_gate[pipe]:
+                last_gate[pipe] = gate = gates[position]
+                clock = tuple(map(max, clock, clocks[gate]))
+            if ops[position] in waits:
+                taken = partner[position]
+                clock = tuple(map(max, clock, _through(clocks[taken], pipes[taken], taken)))
+            elif ops[position] in barriers:
+                clock = (position,) * len(PIPES) if pipe == SCALAR else tuple(_through(clock, pipe, position))
+            clocks[position] = latest[pipe] = clock
+
+    def precedes(self, first: int, second: int) -> bool:
+        pipe = self.pipes[first]
+        return first <= self.clocks[second][pipe] or (pipe == SCALAR and first < second)
+
+
+class _Horizon(NamedTuple):
+    """A clock over all cores. Most flags stay within a group, so the rest of the chip is shared and seldom copied."""
+
+    near: Clock  # the pipes of one group's cores
+    far: np.ndarray  # the same for every group, as of the last meeting between groups
+
+    def join(self, other: _Horizon) -> _Horizon:
+        return _Horizon(tuple(map(max, self.near, other.near)), _later(self.far, other.far))
+
+
+def _later(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    if one is other or (one <= other).all():
+        return other
+    return one if (other <= one).all() else np.maximum(one, other)
+
+
+class Ordering:
+    """Happens-before for one launch, which must be free of deadlock."""
+
+    def __init__(self, program: Program, launch: Launch) -> None:
+        self.program, self.launch, self.links = program, launch, Links(program, launch)
+        self.runs = execution_order(program, launch, self.links)
+        self.local = dict(self._local_orders())
+        groups: dict[int, list[CoreId]] = defaultdict(list)
+        for core in launch.streams:
+            groups[core.group(program.hardware)].append(core)
+        self._seat = {c: (g, i * len(PIPES)) for g, cores in enumerate(groups.values()) for i, c in enumerate(cores)}
+        width = len(PIPES) * max(map(len, groups.values()), default=0)
+        self._start = _Horizon((-1,) * width, np.full((len(groups), width), -1, np.intc))
+        self._heard: dict[CoreId, dict[int, tuple[list[int], list[_Horizon]]]] = {core: {} for core in launch.streams}
+        self._meetings: dict[Meeting, _Horizon] = {}
+        self._follow_meetings()
+
+    def precedes(self, core: CoreId, position: int, other: CoreId, other_position: int) -> bool:
+        """Whether the first instruction is always complete before the second starts."""
+        if core == other and self.local[core].precedes(position, other_position):
+            return True
+        local = self.local[other]
+        reached = _through(local.clocks[other_position], local.pipes[other_position], other_position)
+        return any(self._covers(horizon, other, core, position) for horizon in self._heard_by(other, reached))
+
+    def precedes_meeting(self, core: CoreId, position: int, meeting: Meeting) -> bool:
+        """Whether an instruction is always complete before the last sender arrives."""
+        return self._covers(self._horizon_of(meeting), meeting.senders[0], core, position)
+
+    def hears_others(self, core: CoreId) -> bool:
+        return bool(self._heard[core])
+
+    def _local_orders(self) -> Iterator[tuple[CoreId, LocalOrder]]:
+        ranges: dict[CoreId, list[range]] = {core: [] for core in self.launch.streams}
+        for core, start, stop in self.runs:
+            mine = ranges[core]
+            mine.append(range(mine.pop().start if mine and mine[-1].stop == start else start, stop))
+        shared: dict[tuple[object, ...], LocalOrder] = {}
+        for core, stream in self.launch.streams.items():
+            key = (id(stream.ops), *ranges[core])
+            if key not in shared:
+                visits = ranges[core][0] if len(ranges[core]) == 1 else [p for part in ranges[core] for p in part]
+                shared[key] = LocalOrder(self.program, stream, self.links.local[core], visits)
+            shared[key].cores.append(core)
+            yield core, shared[key]
+
+    def _follow_meetings(self) -> None:
+        meetings = self.links.meetings
+        waits = {core: [p for p, m in met.items() if m.received.get(core) == p] for core, met in meetings.items()}
+        for core, start, stop in self.runs:
+            group, mine = self._seat[core][0], waits[core]
+            for position in mine[bisect_left(mine, start) : bisect_left(mine, stop)]:
+                meeting = meetings[core][position]
+                horizon = self._horizon_of(meeting)
+                if self._spans_groups(meeting):
+                    horizon = _Horizon(tuple(horizon.far[group].tolist()), horizon.far)
+                positions, horizons = self._heard[core].setdefault(self.local[core].pipes[position], ([], []))
+                horizons.append(horizons[-1].join(horizon) if horizons else horizon)
+                positions.append(position)
+
+    def _spans_groups(self, meeting: Meeting) -> bool:
+        senders = meeting.senders
+        return any(self._seat[core][0] != self._seat[senders[0]][0] for core in reversed(senders))
+
+    def _horizon_of(self, meeting: Meeting) -> _Horizon:
+        """All that is complete when a meeting happens. `near` is for its first sender's group."""
+        if meeting not in self._meetings:
+            arrivals = {core: self._arrival(core, at, meeting.flag is None) for core, at in meeting.sent.items()}
+            horizon, *others = arrivals.values()
+            if self._spans_groups(meeting):
+                far = np.maximum.reduce(list({id(each.far): each.far for each in arrivals.values()}.values())).copy()
+                for core, arrival in arrivals.items():
+                    row = far[self._seat[core][0]]
+                    np.maximum(row, arrival.near, out=row)
+                horizon = _Horizon(tuple(far[self._seat[meeting.senders[0]][0]].tolist()), far)
+            else:
+                for other in others:
+                    horizon = horizon.join(other)
+            self._meetings[meeting] = horizon
+        return self._meetings[meeting]
+
+    def _arrival(self, core: CoreId, position: int, drains: bool) -> _Horizon:
+        local, seat = self.local[core], self._seat[core][1]
+        own = (
+            [position - 1] * len(PIPES) if drains else _through(local.clocks[position], local.pipes[position], position)
+        )
+        near, far = self._start
+        horizon = _Horizon((*near[:seat], *own, *near[seat + len(PIPES) :]), far)
+        for heard in self._heard_by(core, own):
+            horizon = (
+                _Horizon(tuple(map(max, horizon.near, heard.near)), heard.far)
+                if horizon.far is far
+                else horizon.join(heard)
+            )
+        return horizon
+
+    def _heard_by(self, core: CoreId, reached: Sequence[int]) -> Iterator[_Horizon]:
+        """What each of a core's pipes has learnt from other cores, by the position that it is known to have reached."""
+        for pipe, (positions, horizons) in self._heard[core].items():
+            if passed := bisect_right(positions, reached[pipe]):
+                yield horizons[passed - 1]
+
+    def _covers(self, horizon: _Horizon, holder: CoreId, core: CoreId, position: int) -> bool:
+        group, seat = self._seat[core]
+        known = horizon.near if group == self._seat[holder][0] else horizon.far[group]
+        return bool(position <= known[seat + self.local[core].pipes[position]])

@@ -1,0 +1,93 @@
+"""A sweep as a picture: time against one key, with a line for each combination of the others."""
+
+from collections import defaultdict
+from itertools import pairwise
+from math import inf, nan
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+
+from npusim.explore.points import plain
+from npusim.explore.sweeping import Sweep, as_text
+
+MAX_NAMED_LINES = 10
+MAX_TICKS = 12
+MAX_LABEL = 48
+LOG_SPAN = 8
+"""Values that span this factor or more get a logarithmic axis."""
+
+
+@rc_context({"text.parse_math": False})  # a $ in a user's value stays a $
+def plot_sweep(sweep: Sweep) -> Figure:
+    """The key with the most values runs along x. A cross on that axis marks a point that failed."""
+    key = max(sweep.over, key=lambda name: len(sweep.over[name]))
+    values = sweep.over[key]
+    numeric = all(type(value) in (int, float) and abs(value) < inf for value in values)
+    places = values if numeric else list(range(len(values)))
+    lines: dict[str, list[tuple[float, float]]] = defaultdict(list)
+    for position, point in sorted(sweep.points.items()):
+        settings = sweep.grid[position]
+        label = ", ".join(f"{_short(name)} = {_label(value)}" for name, value in settings.items() if name != key)
+        lines[label].append((places[values.index(settings[key])], (point.time_us or 0) if point.ok else nan))
+
+    figure = Figure(figsize=(9, 4.8), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    fastest = sorted(lines, key=lambda label: min((y for _, y in lines[label] if y == y), default=inf))
+    named = fastest[:MAX_NAMED_LINES]
+    handles: dict[str, Any] = {}
+    for label, line in lines.items():
+        style: dict[str, Any] = {"marker": "o", "ms": 5} if label in named else {"color": "0.85", "zorder": 1}
+        (drawn,) = axes.plot(*zip(*sorted(line), strict=True), **style)
+        if label and label in named:
+            handles[label] = drawn
+        if failed := [x for x, y in line if y != y]:
+            foot = [0.03 + 0.03 * (named.index(label) if label in named else 0)] * len(failed)
+            axes.scatter(failed, foot, marker="x", color=drawn.get_color(), transform=axes.get_xaxis_transform())
+    if not all(point.ok for point in sweep.points.values()):
+        handles["failed"] = axes.scatter([], [], marker="x", color="0.3")
+    if handles:
+        title = f"the fastest {len(named)} of {len(lines)}" if len(lines) > len(named) else None
+        figure.legend(handles.values(), handles.keys(), loc="outside right upper", frameon=False, title=title)
+
+    if numeric and _is_wide(places) and not _is_even(places):
+        axes.set_xscale("log")
+    if not numeric or len(places) <= MAX_TICKS:
+        step = -(-len(places) // (2 * MAX_TICKS))
+        labels = [_label(value) for value in values[::step]]
+        slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 60 else {}
+        axes.set_xticks(places[::step], labels, **slant)
+        axes.set_xticks([], minor=True)
+    elif axes.get_xscale() == "log":
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    if _is_wide([y for line in lines.values() for _, y in line if y == y]):
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
+    axes.set(xlabel=key, ylabel="time (µs)")
+    axes.set_title(sweep.document.path.name if sweep.document.path else "", loc="left")
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)
+    return figure
+
+
+def _is_wide(values: list[float]) -> bool:
+    return bool(values) and 0 < LOG_SPAN * min(values) <= max(values)
+
+
+def _is_even(values: list[float]) -> bool:
+    return len({after - before for before, after in pairwise(sorted(values))}) == 1
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("params.").removeprefix("hardware.")
+
+
+def _label(value: Any) -> str:
+    text = as_text(plain(value)) or "default"
+    return text if len(text) <= MAX_LABEL else text[: MAX_LABEL - 1] + "…"

@@ -1,0 +1,185 @@
+import csv
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import npusim
+from npusim.cli import main
+from npusim.explore.points import Point
+from npusim.explore.sweep_plot import plot_sweep
+from npusim.explore.sweeping import Sweep
+from npusim.files.documents import Document
+from tests.support.tunable import write_run
+
+
+@pytest.fixture(autouse=True)
+def run_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_run(tmp_path, "size: 8192")
+
+
+@pytest.fixture
+def start():
+    """Starts Python processes, and ends them afterwards."""
+    started = []
+
+    def python(*words, **options):
+        started.append(subprocess.Popen([sys.executable, *words], stderr=subprocess.PIPE, text=True, **options))
+        return started[-1]
+
+    yield python
+    for process in started:
+        process.kill()
+        process.communicate()
+
+
+def sweep(*words, out="table.txt", status=0):
+    assert main(["sweep", "double.yaml", *words, "--out", out]) == status
+    return read(out) if os.path.exists(out) else None
+
+
+def read(path):
+    with open(path, encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def wait_for(find):
+    deadline = time.monotonic() + 120
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+def test_kernel_and_hardware_keys_with_a_point_that_does_not_fit(run_file, capsys):
+    rows = sweep("--over", "params.tile=1024,8192", "--over", "hardware.buffers.ub=16KB, 32KB", out="table.csv")
+    assert [(row["params.tile"], row["hardware.buffers.ub"], row["status"]) for row in rows] == [
+        ("1024", "16KB", "ok"),
+        ("1024", "32KB", "ok"),
+        ("8192", "16KB", "capacity"),
+        ("8192", "32KB", "ok"),
+    ]
+    assert (rows[3]["cycles"], rows[3]["time_us"]) == ("1056", "1.056")  # 512 in, 32 to add, 512 out
+    assert rows[0]["cycles"] == str(npusim.run(run_file, overrides={"params.tile": 1024}).cycles)
+    assert rows[2]["cycles"] == "" and "double.py:" in rows[2]["message"]
+    assert {row["params.stages"] for row in rows} == {"1"}
+    assert Path("table.png").read_bytes().startswith(b"\x89PNG") and not Path("table.csv.journal").exists()
+    assert "1,056" in capsys.readouterr().out
+
+
+def test_values_are_checked_only_when_asked():
+    over = ("--over", "params.skip=false,true")
+    assert [row["status"] for row in sweep(*over)] == ["ok", "ok"]
+    assert [row["status"] for row in sweep(*over, "--values")] == ["ok", "mismatch"]
+
+
+def test_text_stays_text_and_a_crash_is_one_row():
+    rows = sweep("--over", 'params.note="=1+1", die, "a,\\"b\\"\\n核"')
+    assert [(row["params.note"], row["status"]) for row in rows] == [
+        ("'=1+1", "ok"),
+        ("die", "crash"),
+        ('a,"b"\n核', "ok"),
+    ]
+
+
+def test_lists_as_values_and_json(capsys):
+    Path("mm.yaml").write_text("kernel: matmul\nparams: {m: 128, n: 128, k: 128}\n")
+    assert main(["sweep", "mm.yaml", "--over", "params.l1_tile=[64,64,64],[128,128,128]", "--json"]) == 0
+    rows = json.loads(capsys.readouterr().out)["rows"]
+    assert [row["params.l1_tile"] for row in rows] == [[64] * 3, [128] * 3]
+    assert all(row["status"] == "ok" and row["params.l0_tile"] for row in rows)
+
+
+def test_each_point_is_tuned_as_tune_would(capsys):
+    fixed = ("--set", "params.skip=false", "--budget", "6")
+    rows = sweep("--over", "hardware.buffers.ub=2KB,256KB", "--tune", *fixed)
+    for row in rows:
+        capsys.readouterr()
+        main(["tune", "double.yaml", "--set", f"hardware.buffers.ub={row['hardware.buffers.ub']}", *fixed, "--json"])
+        best = json.loads(capsys.readouterr().out)["best"]
+        assert (int(row["cycles"]), int(row["params.tile"])) == (best["cycles"], best["params"]["tile"])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--over", "params.tlie=1,2"], "Did you mean 'tile'?"),
+        (["--over", "hardware.clock=1,2"], "Did you mean 'clock_mhz'?"),
+        (["--over", "params.tile"], "--over takes KEY=A,B"),
+        (["--over", "params.tile=[1,2"], "--over params.tile"),
+        (["--over", "seed=1", "--over", "seed=2"], "names seed twice"),
+        (["--over", "seed=1", "--plot", "x.gif"], "--plot must end in"),
+        (["--over", "seed=1", "--budget", "3"], "add --tune"),
+    ],
+)
+def test_a_mistake_is_named_and_an_earlier_table_is_kept(words, message, capsys):
+    Path("table.txt").write_text("old\n1\n")
+    assert sweep(*words, status=2) == [{"old": "1"}]
+    assert message in capsys.readouterr().err
+
+
+def test_ctrl_c_keeps_finished_points_and_the_same_command_resumes(start, tmp_path, capsys):
+    words = ["--over", 'params.gate="",gate', "--over", "params.tile=512,1024", "--workers", "1"]
+    command = ["-m", "npusim", "sweep", "double.yaml", *words, "--out", "table.txt"]
+    process = start(*command, start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_for(lambda: list(tmp_path.glob("gate.*")))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.wait() == 130 and "Traceback" not in process.stderr.read()
+    kept = read("table.txt")
+    assert [row["status"] for row in kept] == ["ok", "ok"]
+
+    Path("gate").touch()
+    journal = Path("table.txt.journal").read_text() + '\n["cut sho'
+    Path("table.txt.journal").write_text(journal)
+    rows = sweep(*words)
+    assert rows[:2] == kept and len(rows) == 4 and "Resumed: 2 finished points" in capsys.readouterr().err
+
+    Path("table.txt.journal").write_text(journal)
+    Path("double.py").write_text(Path("double.py").read_text().replace("stages=1", "stages=2 "))
+    assert int(sweep(*words)[0]["cycles"]) < int(kept[0]["cycles"])  # an edited kernel is run again
+
+
+def test_dask_gives_the_same_table_though_a_worker_is_killed_midway(start, tmp_path):
+    pytest.importorskip("distributed", reason="this needs the cluster extra")
+    gate, elsewhere, contact = tmp_path / "gate", tmp_path / "elsewhere", tmp_path / "scheduler.json"
+    elsewhere.mkdir()
+    loopback = [
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        contact,
+    ]
+    start("-m", "distributed.cli.dask_scheduler", "--port", "0", *loopback, cwd=elsewhere)
+    alone = ["--nthreads", "1", "--no-nanny", "--local-directory", elsewhere]
+    workers = [start("-m", "distributed.cli.dask_worker", *alone, *loopback, cwd=elsewhere) for _ in range(2)]
+    address = json.loads(wait_for(lambda: contact.exists() and contact.read_text()))["address"]
+
+    words = ["--over", f'params.gate="","{gate}"', "--over", "params.tile=256,512,1024,2048,4096,8192,131072"]
+    remote = start("-m", "npusim", "sweep", "double.yaml", *words, "--scheduler", address, "--out", "dask.txt")
+    # The victim holds a point that it cannot finish, and other points are already done.
+    wait_for(lambda: list(tmp_path.glob("gate.*")) and Path("dask.txt.journal").stat().st_size)
+    next(worker for worker in workers if Path(f"{gate}.{worker.pid}").exists()).kill()
+    gate.touch()
+    assert remote.wait(timeout=120) == 0, remote.stderr.read()
+    assert [row["status"] for row in sweep(*words)] == (["ok"] * 6 + ["capacity"]) * 2
+    assert Path("dask.txt").read_bytes() == Path("table.txt").read_bytes()
+
+
+def test_the_plot_has_a_line_for_each_other_setting_and_marks_failures():
+    grid = Sweep(Document({}), {"params.note": ["$\\bad$", "b"], "params.m": [64, 16, 32]})
+    grid.points = {at: Point("ok", cycles=at + 1, time_us=at + 1.0) for at in range(5)} | {5: Point("capacity")}
+    figure = plot_sweep(grid)
+    figure.draw_without_rendering()
+    (axes,), (legend,) = figure.axes, figure.legends
+    assert axes.get_xlabel() == "params.m" and axes.lines[0].get_xydata().tolist() == [[16, 2], [32, 3], [64, 1]]
+    assert [text.get_text() for text in legend.texts] == ["note = $\\bad$", "note = b", "failed"]
+    assert axes.collections[0].get_offsets()[:, 0].tolist() == [32]

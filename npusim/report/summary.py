@@ -1,7 +1,9 @@
 """A result as text for the terminal."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
+
+from npusim.report.text import paragraphs, table
 
 if TYPE_CHECKING:
     from npusim.runner.compare import Check
@@ -14,7 +16,7 @@ _RATE_NAMES = {"cube": "Cube", "vector": "Vector", "gm": "GM"}
 
 def summarise(result: "Result") -> str:
     sections = [_title(result), _headline(result), _steps(result), _pipes(result), _usage(result), _remarks(result)]
-    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+    return paragraphs(sections)
 
 
 def _title(result: "Result") -> list[str]:
@@ -44,7 +46,7 @@ def _headline(result: "Result") -> list[str]:
         ("pipeline efficiency", f"{result.pipeline_efficiency:.1%}" + (f" ({busiest})" if busiest else "")),
         *((label, f"{value:.4g}") for label, value in result.metrics.items()),
     ]
-    return _table(rows, "<<")
+    return table(rows, "<<")
 
 
 def _steps(result: "Result") -> list[str]:
@@ -55,7 +57,7 @@ def _steps(result: "Result") -> list[str]:
         figures = "".join(f"; {label} {value:.4g}" for label, value in step.metrics.items())
         share, verdict = step.cycles / max(1, result.cycles), _verdict(step.check, result.timing_only) + figures
         rows.append((step.name, step.kernel, f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}", verdict))
-    return _table(rows, "<<>>><")
+    return table(rows, "<<>>><")
 
 
 def _pipes(result: "Result") -> list[str]:
@@ -68,7 +70,7 @@ def _pipes(result: "Result") -> list[str]:
         # Rounding the running totals keeps the three figures adding up.
         first, second = round(pipe.busy), round(pipe.busy + pipe.stalled)
         rows.append((name, f"{first:,}", f"{second - first:,}", f"{result.cycles - second:,}", bar))
-    return _table(rows, "<>>><") if result.pipes else []
+    return table(rows, "<>>><") if result.pipes else []
 
 
 def _usage(result: "Result") -> list[str]:
@@ -78,7 +80,7 @@ def _usage(result: "Result") -> list[str]:
         rows.append((_RATE_NAMES.get(name, name.upper()), _figure(rate.achieved), rate.unit, *against))
     for space, use in result.buffers.items():
         rows.append((space.upper(), f"{use.used:,}", "bytes", f"of {use.size:,}", f"{use.used / use.size:.1%}"))
-    return _table(rows, "<><<>")
+    return table(rows, "<><<>")
 
 
 def _remarks(result: "Result") -> list[str]:
@@ -110,11 +112,3 @@ def _figure(value: float) -> str:
 
 def _count(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def _table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)).rstrip()
-        for row in rows
-    ]

@@ -1,13 +1,13 @@
 """What a run found."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from math import isfinite
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from npusim.runner import usage
 from npusim.runner.compare import Check
 from npusim.runner.plan import Plan
 from npusim.timing import Timing
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 _GRAIN = 64
@@ -148,8 +151,24 @@ class Result:
     def __repr__(self) -> str:
         return f"<Result: {self.cycles:,} cycles on {self.hardware.name}{', failed' * self.failed}>"
 
+    def plot(self, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> "Figure":
+        """The timeline, for `cores` such as "cube0" (by default the group that ends last) and a `window` of cycles."""
+        from npusim.report.timeline import plot
+
+        return plot(self, cores, window)
+
+    def _repr_html_(self) -> str:
+        from npusim.report.saving import notebook_html
+
+        return notebook_html(self)
+
     def save(self, folder: str | PathLike[str]) -> None:
-        """Write `result.json`, and each tensor as `NAME.npy`. A file is replaced only by a complete one."""
+        """Write `result.json`, `timeline.png`, `trace.json`, the profiler's CSVs, and each tensor as `NAME.npy`.
+
+        A file is replaced only by a complete one.
+        """
+        from npusim.report.saving import save_reports
+
         folder = Path(folder)
         taken: set[str] = set()
         for name, values in self.tensors.items():
@@ -161,6 +180,7 @@ class Result:
                 np.save(file, values, allow_pickle=False)
         with atomic_write(folder / "result.json") as file:
             file.write(json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
+        save_reports(self, folder)
 
 
 def _to_grain(cycles: float) -> float:

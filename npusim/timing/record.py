@@ -77,11 +77,11 @@ class Timing:
         return sum(launch.cycles for launch in self.launches)
 
     @cached_property
-    def _is_work(self) -> np.ndarray:
+    def is_work(self) -> np.ndarray:
         return np.array([not instruction.is_sync for instruction in self.program.instructions], bool)
 
     @cached_property
-    def _holds_nothing(self) -> np.ndarray:
+    def holds_nothing(self) -> np.ndarray:
         return np.array([isinstance(i, SetFlag | Signal) for i in self.program.instructions], bool)
 
     def spent(self, launch: LaunchTiming, core: CoreId) -> tuple[np.ndarray, np.ndarray]:
@@ -90,13 +90,13 @@ class Timing:
         The Scalar unit's cycles for issue, and its stalls at full queues, are not among them: see `queue_stalls`.
         """
         ids, times = launch.launch.streams[core].ids, launch.cores[core]
-        pipes = np.where(self._holds_nothing[ids], -1, self.program.pipe_index[ids])
+        pipes = np.where(self.holds_nothing[ids], -1, self.program.pipe_index[ids])
         covered = np.full(len(ids), times.begin)
         for pipe in np.flatnonzero(np.bincount(pipes + 1)[1:]):
             at = np.flatnonzero(pipes == pipe)
             covered[at[1:]] = np.maximum.accumulate(times.end[at[:-1]])
         added = np.where(pipes < 0, 0, np.maximum(0, times.end - np.maximum(times.start, covered)))
-        busy = added * self._is_work[ids]
+        busy = added * self.is_work[ids]
         stalled = added - busy
         follows = list(launch.links.local[core].follows)
         stalled[follows] = np.maximum(0, times.start[follows] - np.maximum(times.issued[follows], covered[follows]))
@@ -105,8 +105,13 @@ class Timing:
     def queue_stalls(self, launch: LaunchTiming, core: CoreId) -> np.ndarray:
         """The cycles for which the Scalar unit waited, before each instruction, for room in its queue."""
         ids, times = launch.launch.streams[core].ids, launch.cores[core]
-        left = np.where(self.program.pipe_index[ids] == 0, times.end, times.issued)
-        return times.issued - self.issue_cycles[ids] - np.concatenate([[times.begin], left[:-1]])[: len(ids)]
+        ready = np.concatenate([[times.begin], self.scalar_left(launch, core)])[:-1]
+        return times.issued - self.issue_cycles[ids] - ready
+
+    def scalar_left(self, launch: LaunchTiming, core: CoreId) -> np.ndarray:
+        """When the Scalar unit was done with each instruction."""
+        ids, times = launch.launch.streams[core].ids, launch.cores[core]
+        return np.where((self.program.pipe_index[ids] == 0) & ~self.holds_nothing[ids], times.end, times.issued)
 
     def core_pipes(self, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[float, float]]:
         """Busy and stalled cycles of the pipes that a core uses."""

@@ -1,0 +1,160 @@
+"""Try changes that usually help, and rank those that do. Every gain here was simulated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from json import dumps
+from typing import Any, NamedTuple
+
+from npusim import timing
+from npusim.analysis import rewrites
+from npusim.analysis.stalls import Stall
+from npusim.checks import check
+from npusim.errors import NpusimError, Site
+from npusim.isa.program import Program
+from npusim.isa.sync import Flag
+from npusim.isa.views import Tensor
+from npusim.runner import Plan, Result
+from npusim.runner.execution import Progress
+
+SMALLEST_GAIN = 0.02
+"""Smaller gains lie within the model's error."""
+_MOST_BARRIERS = 4
+_ALIGNMENT = 512
+
+_TOPICS = {
+    "double buffering": ("stages",),
+    "tile shape": ("tile", "l1_k_b"),
+    "block order": ("swizzle", "grid", "shuffle_k"),
+    "pipelining": ("preload", "unit_flag"),
+    "idle cores": ("split_k", "stream_k"),
+    "L2 use": ("l2_bypass",),
+}
+"""The parameters of each topic, by how their names end."""
+
+
+class Advice(NamedTuple):
+    """A change, the cycles that the run took with it, and the share of the time that it saves."""
+
+    topic: str
+    change: str
+    cycles: int
+    gain: float
+
+
+Change = tuple[str, Program] | None
+Trial = tuple[str, Callable[[], Change]]
+
+
+def advise(result: Result, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
+    """The best change for each topic, the largest gain first."""
+    trials = [*_parameter_trials(result), *_program_trials(result._program, stalls)]
+    best: dict[str, Advice] = {}
+    for done, (topic, trial) in enumerate(trials):
+        if progress:
+            progress("trying changes", done, len(trials))
+        with suppress(NpusimError):  # a change that does not fit, or that hangs, is no advice
+            if change := trial():
+                cycles = timing.simulate(change[1], result._plan.file.l2 == "warm").cycles
+                if cycles < (best[topic].cycles if topic in best else result.cycles * (1 - SMALLEST_GAIN)):
+                    best[topic] = Advice(topic, change[0], cycles, 1 - cycles / result.cycles)
+    return sorted(best.values(), key=lambda advice: advice.cycles)
+
+
+def _parameter_trials(result: Result) -> Iterator[Trial]:
+    """For the step that takes longest."""
+    plan = result._plan
+    number = max(range(len(plan.steps)), key=lambda step: result.steps[step].cycles)
+    prefix = f"steps.{number}." if plan.file.steps else ""
+    keys = plan.file.steps[number] if plan.file.steps else plan.file
+    given, resolved = dict(keys.params or {}), plan.steps[number].job.params
+    for topic, endings in _TOPICS.items():
+        names = [name for name in resolved if name.endswith(endings)]
+        settings = [{name: value} for name in names for value in _alternatives(name, resolved[name])]
+        if len(single := [name for name in names if topic == "double buffering" and resolved[name] == 1]) > 1:
+            settings.append(dict.fromkeys(single, 2))
+            settings.append({name: 2 for name in single if name in given})
+        if chosen := [name for name in names if name in given]:
+            others = {name: value for name, value in given.items() if name not in chosen}
+            yield topic, partial(_with_parameters, plan, number, prefix, others, names)
+        for setting in filter(None, settings):
+            kept = {name: value for name, value in given.items() if not ("swizzle" in setting and name == "grid")}
+            yield topic, partial(_with_parameters, plan, number, prefix, kept | setting, list(setting))
+    if keys.cores is not None:
+        yield "idle cores", partial(_on_all_cores, plan, prefix, keys.cores)
+
+
+def _alternatives(name: str, value: Any) -> list[Any]:
+    if isinstance(value, bool):
+        return [not value]
+    if name == "swizzle":
+        return [order for order in ([3, 0], [3, 1], [6, 0], [6, 1]) if order != list(value or ())]
+    if name == "split_k":
+        return [factor for factor in (2, 4, 8) if factor != value]
+    if name.endswith("stages") and isinstance(value, int):
+        return [value + 1]
+    if name.endswith("tile") and isinstance(value, int):
+        return [size for size in (value // 4, value // 2, value * 2, value * 4, value * 16) if size]
+    if name == "l1_tile" and value:
+        m, n, k = value
+        return [tile for tile in ([n, m, k], [m // 2, n, k], [m, n // 2, k]) if tile != [m, n, k]]
+    return []
+
+
+def _with_parameters(plan: Plan, step: int, prefix: str, params: dict[str, Any], varied: list[str]) -> Change:
+    changed = Plan(plan.document.override(f"{prefix}params", params))
+    before, after = plan.steps[step].job.params, changed.steps[step].job.params
+    differing = [name for name in varied if after[name] != before[name]]
+    if not differing:
+        return None
+    settings = ", ".join(f"{name}={dumps(after[name], separators=(',', ':'), default=str)}" for name in differing)
+    return f"set {settings}" + (f" in step {plan.steps[step].name}" if prefix else ""), changed.trace()
+
+
+def _on_all_cores(plan: Plan, prefix: str, cores: int) -> Change:
+    return f"launch on every core, not on {cores}", Plan(plan.document.override(f"{prefix}cores", None)).trace()
+
+
+def _program_trials(program: Program, stalls: list[Stall]) -> Iterator[Trial]:
+    yield "double buffering", partial(_double_buffer, program)
+    yield "alignment", partial(_align, program)
+    placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}
+    for site in list(dict.fromkeys(stall.site for stall in stalls if stall.site in placed))[:_MOST_BARRIERS]:
+        yield "needless barrier", partial(_drop_barrier, program, site)
+    if any(isinstance(each, Flag) and not each.automatic for each in program.instructions):
+        yield "flags", lambda: ("place the flags as `sync: auto` does", rewrites.with_automatic_sync(program))
+    if any(stall.cause == "bank conflict" for stall in stalls):
+        yield "bank conflicts", partial(_without_banks, program)
+
+
+def _names(tensors: list[Tensor]) -> str:
+    return ", ".join(dict.fromkeys(f"'{t.name}'" + (f" ({t.site})" if t.site else "") for t in tensors))
+
+
+def _double_buffer(program: Program) -> Change:
+    found = rewrites.double_buffered(program)
+    return found and (f"alternate between two copies of {_names(found[1])}", found[0])
+
+
+def _align(program: Program) -> Change:
+    found = rewrites.aligned(program, _ALIGNMENT)
+    names = found and ", ".join(f"'{tensor.name}'" for tensor in found[1])
+    return found and (f"pad the rows of {names} in GM to a multiple of {_ALIGNMENT} bytes", found[0])
+
+
+def _drop_barrier(program: Program, site: Site) -> Change:
+    bare = rewrites.without_barrier(program, site)
+    if not check(bare):
+        return f"remove the barrier at {site}: nothing depends on it", bare
+    flagged = rewrites.with_automatic_sync(bare)
+    return None if check(flagged) else (f"replace the barrier at {site} with flags between single pipes", flagged)
+
+
+def _without_banks(program: Program) -> Change:
+    chip = program.hardware
+    unbanked = chip.model_copy(update={"vector": chip.vector.model_copy(update={"banks": None})})
+    worst = max(program.instructions, key=lambda each: each.cost(chip).bank_conflicts)
+    change = f"move or pad UB operands into different bank groups, first at {worst.site} (simulated with no conflicts)"
+    return change, Program(unbanked, program.tensors, program.instructions, program.launches)

@@ -1,0 +1,114 @@
+"""The data dependences of a run, and the bound that they alone set on its time.
+
+Only a value that one instruction writes and another reads counts. The bound is thus for a chip with any number of
+units and buffers, on which each instruction still takes what it takes with no other in its way.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from json import dumps
+from typing import Any, NamedTuple
+
+from npusim.isa.cells import Cells
+from npusim.isa.instruction import Instruction, Register
+from npusim.isa.order import execution_order
+from npusim.isa.program import CoreId
+from npusim.timing import LaunchTiming, Timing
+
+MOST_NODES = 2000
+"""A larger graph is merged into one node for each source line."""
+
+
+class Node(NamedTuple):
+    """One run of an instruction, which can end at `finish` at the earliest."""
+
+    finish: float
+    core: CoreId
+    position: int
+    op: int
+
+
+@dataclass
+class _Footprint:
+    """The cells on chip, as (owner, cell), and the registers, as (core, name), that an instruction reads and writes."""
+
+    reads: list[Any]
+    writes: list[Any]
+    writes_gm: bool
+
+
+def dependence_bound(timing: Timing) -> float:
+    return sum(max((node.finish for node, _ in _flow(timing, launch)), default=0) for launch in timing.launches)
+
+
+def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
+    """Each instruction with those whose results it reads."""
+    program, streams = timing.program, launch.launch.streams
+    used = [program.instructions[op] for op in program.counts(launch.launch).nonzero()[0]]
+    views = [view for each in used for view in (*each.reads, *each.writes) if view.space != "gm"]
+    stored = {view.tensor for each in used for view in each.writes if view.space == "gm"}
+    cells = Cells([*views, *(p for stream in streams.values() for p in stream.places if p.tensor in stored)])
+    places = {
+        core: dict(zip(program.gm_positions(stream).tolist(), stream.places, strict=True))
+        for core, stream in streams.items()
+    }
+    durations = [cost.hold - cost.bank_conflicts + cost.latency for cost in timing.costs]
+    footprints: dict[CoreId, dict[int, _Footprint]] = defaultdict(dict)
+    writer: dict[Any, Node] = {}
+    for core, start, stop in execution_order(program, launch.launch, launch.links):
+        ops, known, place_at = streams[core].ops, footprints[core], places[core].get
+        for position in range(start, stop):
+            op = ops[position]
+            if (instruction := program.instructions[op]).is_sync:
+                continue
+            if op not in known:
+                known[op] = _footprint(timing, instruction, core, cells)
+            reads, writes = known[op].reads, known[op].writes
+            if in_gm := cells.of.get(place_at(position)):  # type: ignore[arg-type]
+                reads, writes = (reads, [*writes, *in_gm]) if known[op].writes_gm else ([*reads, *in_gm], writes)
+            sources = {writer[cell] for cell in reads if cell in writer}
+            node = Node((max(sources)[0] if sources else 0) + durations[op], core, position, op)
+            for cell in writes:
+                writer[cell] = node
+            yield node, sources
+
+
+def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Cells) -> _Footprint:
+    peer, chip = getattr(instruction, "peer", None), timing.program.hardware
+    reads, writes = (
+        [(core.owner(view.space, peer, chip), cell) for view in views if view.space != "gm" for cell in cells.of[view]]
+        for views in (instruction.reads, instruction.writes)
+    )
+    for name, value in instruction.arguments().items():
+        if isinstance(value, Register):
+            (writes if name == "into" else reads).append((core, value))
+    return _Footprint(reads, writes, any(view.space == "gm" for view in instruction.writes))
+
+
+def dependence_graph(timing: Timing) -> str:
+    """The graph in Graphviz's DOT language."""
+    program = timing.program
+    work = sum(int(program.counts(launch.launch)[timing.is_work].sum()) for launch in timing.launches)
+    merged = work > MOST_NODES
+    nodes, edges = Counter[tuple[Any, ...]](), Counter[tuple[Any, Any]]()
+
+    def key(number: int, node: Node) -> tuple[Any, ...]:
+        instruction = program.instructions[node.op]
+        name = f"{instruction.op} on {instruction.pipe.upper()}\n{instruction.site}"
+        return (number, name) if merged else (number, f"{name}\n{node.core} #{node.position}, ends at {node.finish:g}")
+
+    for number, launch in enumerate(timing.launches):
+        for node, sources in _flow(timing, launch):
+            nodes[key(number, node)] += 1
+            edges.update((key(number, source), key(number, node)) for source in sorted(sources))
+    numbers = {node: number for number, node in enumerate(nodes)}
+    lines = ["digraph dependences {", "  node [shape=box];"]
+    for node, count in nodes.items():
+        label = f"{node[1]}\n{count:,} times" if merged else node[1]
+        lines.append(f"  n{numbers[node]} [label={dumps(label, ensure_ascii=False)}];")
+    for (source, target), count in edges.items():
+        lines.append(f"  n{numbers[source]} -> n{numbers[target]}" + (f' [label="{count:,}"];' if merged else ";"))
+    return "\n".join([*lines, "}", ""])

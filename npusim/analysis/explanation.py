@@ -1,0 +1,111 @@
+"""Everything that can be said about why a run takes its time, in one place."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+from npusim.analysis import metrics
+from npusim.analysis.advice import Advice, advise
+from npusim.analysis.critical import LAUNCH, Leg, by_pipe, critical_path
+from npusim.analysis.dataflow import dependence_bound
+from npusim.analysis.stalls import Stall, stalls
+from npusim.runner import Result
+from npusim.runner.execution import Progress
+
+UNIT_NAMES = {
+    "s": "the Scalar unit",
+    "mte1": "MTE1 (L1 to L0)",
+    "mte2": "MTE2 (loads from GM)",
+    "mte3": "MTE3 (stores to GM)",
+    "m": "the Cube",
+    "v": "the vector unit",
+    "fix": "FixPipe (results out of L0C)",
+}
+_SATURATED = 0.8
+
+
+class Explanation:
+    """Why a run takes its time. Each part is worked out when it is first asked for."""
+
+    def __init__(self, result: Result, advise: bool = True, progress: Progress | None = None) -> None:
+        self.result, self.timing, self.advises, self._progress = result, result._timing, advise, progress
+
+    @cached_property
+    def stalls(self) -> list[Stall]:
+        return stalls(self.timing)
+
+    @cached_property
+    def critical_path(self) -> list[Leg]:
+        return critical_path(self.timing)
+
+    @cached_property
+    def dependence_bound(self) -> float:
+        return dependence_bound(self.timing)
+
+    @cached_property
+    def roofline(self) -> metrics.Roofline:
+        return metrics.roofline(self.timing)
+
+    @cached_property
+    def advice(self) -> list[Advice]:
+        return advise(self.result, self.stalls, self._progress) if self.advises else []
+
+    @cached_property
+    def shares(self) -> dict[str, float | None]:
+        timing = self.timing
+        return {
+            "pipeline_efficiency": self.result.pipeline_efficiency,
+            "cube_use": metrics.cube_use(timing),
+            "vector_lane_use": metrics.lane_use(timing),
+            "l2_hit_rate": metrics.l2_hit_rate(timing),
+            "balance": metrics.balance(timing),
+        }
+
+    @cached_property
+    def bottleneck(self) -> str:
+        result, path = self.result, by_pipe(self.critical_path)
+        if not result.cycles:
+            return "The run has nothing to do."
+        pipe, cycles = next(iter(path.items()))
+        share = f"{cycles / result.cycles:.0%} of the critical path"
+        if pipe == LAUNCH:
+            return f"The launch itself is {share}: the kernel is too short to pay for it."
+        unit, site = UNIT_NAMES[pipe.partition(".")[2]], next(g.site for g in self.critical_path if g.pipe == pipe)
+        lead = f"{unit[0].upper()}{unit[1:]} is {share}, most of it at {site}"
+        roof, least = self.roofline.roof
+        if roof in ("hbm", "l2") and least >= _SATURATED * result.cycles:
+            return f"{lead}, and {roof.upper()} bandwidth is the limit: the run uses {least / result.cycles:.0%} of it."
+        if (balance := self.shares["balance"]) is not None and balance < _SATURATED:
+            return f"{lead}, and the work is uneven: the mean core works for {balance:.0%} of the longest one's time."
+        if (busy := result.pipes[pipe].busy / result.cycles) < _SATURATED:
+            return (
+                f"{lead}, yet it is busy for only {busy:.0%} of the run: the units take turns more than they overlap."
+            )
+        return f"{lead}, and it is busy for {busy:.0%} of the run, so only less work for it will help."
+
+    def stalls_by_cause(self) -> dict[str, dict[str, float]]:
+        totals: dict[str, dict[str, float]] = {pipe: defaultdict(float) for pipe in self.result.pipes}
+        for stall in self.stalls:
+            totals[stall.pipe][stall.cause] += stall.cycles
+        return {pipe: dict(causes) for pipe, causes in totals.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The run's own figures, and then the explanation's."""
+        return self.result.to_dict() | {
+            "bottleneck": self.bottleneck,
+            "advice": [advice._asdict() for advice in self.advice],
+            "critical_path": [_with_where(leg._asdict()) for leg in self.critical_path],
+            "dependence_bound": self.dependence_bound,
+            "stalls": [_with_where(stall._asdict()) for stall in self.stalls],
+            **self.shares,
+            "roofline": self.roofline._asdict(),
+            "traffic": metrics.traffic(self.timing),
+            "regions": metrics.regions(self.timing),
+        }
+
+
+def _with_where(row: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if key != "site"} | {"where": row["site"] and str(row["site"])}

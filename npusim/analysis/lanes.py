@@ -1,0 +1,96 @@
+"""A run as lanes of intervals that do not overlap, one lane for each pipe of a core. Pictures and traces draw these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.errors import error, suggest
+from npusim.isa.instruction import PIPES
+from npusim.isa.program import CoreId
+from npusim.timing import LaunchTiming, Timing
+
+FLOW_ORDER = ("s", "mte2", "mte1", "m", "fix", "v", "mte3")
+"""Pipes in the order in which data passes through them."""
+
+
+class Lane(NamedTuple):
+    """Intervals in order of time, each busy or stalled, and each with its instruction's id and position."""
+
+    core: CoreId
+    pipe: str
+    start: np.ndarray
+    end: np.ndarray
+    busy: np.ndarray
+    op: np.ndarray
+    position: np.ndarray
+
+    @property
+    def label(self) -> str:
+        return f"{self.core} {self.pipe.upper()}"
+
+
+def all_cores(timing: Timing) -> list[CoreId]:
+    return sorted({core for launch in timing.launches for core in launch.cores})
+
+
+def choose_cores(timing: Timing, names: Iterable[str] | str | None = None) -> list[CoreId]:
+    """The named cores, or else the core that ends last with the others of its group."""
+    cores, chip = all_cores(timing), timing.program.hardware
+    if names is not None:
+        known, wanted = {str(core): core for core in cores}, [names] if isinstance(names, str) else list(names)
+        for name in wanted:
+            if name.lower() not in known:
+                raise error("input", f"no core '{name}' takes part in this run. {suggest(name, known)}")
+        return [known[name.lower()] for name in wanted]
+    times = timing.launches[0].cores
+    # In a chain only the first group is sure to take part in every launch.
+    last = max(times, key=lambda core: times[core].finish) if len(timing.launches) == 1 else cores[0]
+    if all(core.kind == last.kind for core in cores):
+        return [last]
+    return [core for core in cores if core.group(chip) == last.group(chip)]
+
+
+def launch_lanes(timing: Timing, launch: LaunchTiming, core: CoreId) -> list[Lane]:
+    ids, times = launch.launch.streams[core].ids, launch.cores[core]
+    pipes, positions = timing.program.pipe_index[ids], np.arange(len(ids))
+    busy, stalled = timing.spent(launch, core)
+    issuing, scalar = times.issued - timing.issue_cycles[ids], np.zeros_like(pipes)
+    pieces = [  # (pipe, end, length, busy)
+        (scalar, issuing, timing.queue_stalls(launch, core), False),
+        (scalar, times.issued, timing.issue_cycles[ids], True),
+        (pipes, np.where(timing.is_work[ids], times.start, times.end), stalled, False),
+        (pipes, times.end, busy, True),
+    ]
+    pipe, end, length = (np.concatenate([piece[field] for piece in pieces]) for field in range(3))
+    is_busy, position = np.repeat([piece[3] for piece in pieces], len(ids)), np.tile(positions, len(pieces))
+    lanes = []
+    for name in FLOW_ORDER:
+        at = np.flatnonzero((pipe == PIPES.index(name)) & (length > 0))
+        if len(at):
+            at = at[np.argsort(end[at], kind="stable")]
+            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ids[position[at]], position[at]))
+    return lanes
+
+
+def lanes_of(timing: Timing, cores: list[CoreId]) -> list[Lane]:
+    """Over all launches."""
+    joined = []
+    for core in cores:
+        parts = [lane for each in timing.launches if core in each.cores for lane in launch_lanes(timing, each, core)]
+        for pipe in FLOW_ORDER:
+            if own := [lane[2:] for lane in parts if lane.pipe == pipe]:
+                joined.append(Lane(core, pipe, *map(np.concatenate, zip(*own, strict=True))))
+    return joined
+
+
+def occupancy(lane: Lane, edges: np.ndarray, busy: bool) -> np.ndarray:
+    """The share of each bin between `edges` that the lane spends busy, or stalled."""
+    start, end = lane.start[lane.busy == busy], lane.end[lane.busy == busy]
+    if not len(start):
+        return np.zeros(len(edges) - 1)
+    total = np.cumsum(end - start)
+    times, spent = np.column_stack([start, end]).ravel(), np.column_stack([total - (end - start), total]).ravel()
+    return np.diff(np.interp(edges, times, spent)) / np.diff(edges)

@@ -1,0 +1,156 @@
+"""Figures that describe how well a run uses the chip."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from npusim.isa.cells import Cells
+from npusim.isa.cube import Mmad
+from npusim.isa.instruction import Instruction
+from npusim.isa.layouts import FRACTAL
+from npusim.isa.program import CoreId
+from npusim.isa.transfer import Transfer
+from npusim.isa.vector import VectorInstruction
+from npusim.timing import LaunchTiming, Timing
+
+
+def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction that runs, and how often."""
+    program = timing.program
+    counts = np.sum([program.counts(launch) for launch in program.launches], axis=0).tolist()
+    return ((instruction, count) for instruction, count in zip(program.instructions, counts, strict=True) if count)
+
+
+def _share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
+
+
+def _cube_steps(timing: Timing) -> tuple[float, float]:
+    """The Cube's steps without padding, and with it."""
+    chip = timing.program.hardware
+    products = [(each, count) for each, count in executed(timing) if isinstance(each, Mmad)]
+    useful = sum(count * each.macs / (FRACTAL**2 * each.k_per_cycle(chip)) for each, count in products)
+    return useful, sum(count * each.steps(chip) for each, count in products)
+
+
+def cube_use(timing: Timing) -> float | None:
+    """The share of the Cube's multiply-adds that are not padding."""
+    return _share(*_cube_steps(timing))
+
+
+def lane_use(timing: Timing) -> float | None:
+    """The share of the vector unit's lanes, over all repeats, that hold an element."""
+    chip = timing.program.hardware
+    runs = [(n * i.repeats(chip), i.lanes_used(chip)) for i, n in executed(timing) if isinstance(i, VectorInstruction)]
+    return _share(sum(repeats * used for repeats, used in runs), sum(repeats for repeats, _ in runs))
+
+
+def traffic(timing: Timing) -> dict[str, int]:
+    """Bytes over each path, and to and from HBM."""
+    moved: dict[str, int] = defaultdict(int)
+    for instruction, count in executed(timing):
+        if isinstance(instruction, Transfer):
+            moved[instruction.path_name] += count * instruction.nbytes
+    read, written = np.sum([launch.hbm_bytes for launch in timing.launches], axis=0).tolist()
+    return {**moved, "hbm_read": int(read), "hbm_write": int(written)}
+
+
+def l2_hit_rate(timing: Timing) -> float | None:
+    """The share of the bytes read from GM that L2 held."""
+    program = timing.program
+    if not program.hardware.memory.l2_size:
+        return None
+    read = np.array([i.nbytes if isinstance(i, Transfer) and i.src.space == "gm" else 0 for i in program.instructions])
+    hit = total = 0.0
+    for launch in timing.launches:
+        for core, stream in launch.launch.streams.items():
+            sizes = read[stream.ids[program.gm_positions(stream)]]
+            hit, total = hit + launch.cores[core].hit_bytes[sizes > 0].sum(), total + sizes.sum()
+    return _share(float(hit), float(total))
+
+
+def balance(timing: Timing) -> float | None:
+    """The mean time that the launched cores work, over the longest. A core with nothing to do counts as zero."""
+    mean = longest = 0.0
+    for launch in timing.launches:
+        lead = next(iter(launch.cores)).kind
+        spans = [times.finish - times.begin for core, times in launch.cores.items() if core.kind == lead]
+        mean, longest = mean + sum(spans) / len(spans), longest + max(spans)
+    return _share(mean, longest)
+
+
+class Roofline(NamedTuple):
+    """The cycles that the whole chip needs at its peak rates for each kind of work. The largest is the roof."""
+
+    cube: float
+    vector: float
+    hbm: float
+    l2: float
+
+    @property
+    def roof(self) -> tuple[str, float]:
+        return max(self._asdict().items(), key=lambda item: item[1])
+
+
+def roofline(timing: Timing) -> Roofline:
+    chip, moved = timing.program.hardware, traffic(timing)
+    vector = 0.0
+    for instruction, count in executed(timing):
+        if isinstance(instruction, VectorInstruction):
+            cost = instruction.cost(chip)
+            vector += count * (cost.hold - cost.bank_conflicts - chip.vector.startup) * instruction.lanes_used(chip)
+    through_l2 = sum(size for path, size in moved.items() if "gm" in path.split("_to_"))
+    return Roofline(
+        _cube_steps(timing)[0] / chip.cube_cores,
+        vector / chip.vector_cores,
+        (moved["hbm_read"] + moved["hbm_write"]) / chip.bytes_per_cycle(chip.memory.hbm_gbps),
+        through_l2 / chip.bytes_per_cycle(chip.memory.l2_gbps),
+    )
+
+
+def regions(timing: Timing) -> dict[str, float]:
+    """For each named region, the cycles in which any of its work is in flight: a mean over the cores that have any."""
+    named = [None if each.is_sync else each.region for each in timing.program.instructions]
+    spans: dict[str, dict[CoreId, float]] = defaultdict(lambda: defaultdict(float))
+    for name in dict.fromkeys(filter(None, named)):
+        inside = np.array([region == name for region in named])
+        for launch in timing.launches:
+            for core, times in launch.cores.items():
+                at = np.flatnonzero(inside[launch.launch.streams[core].ids])
+                if len(at):
+                    at = at[np.argsort(times.start[at], kind="stable")]
+                    covered = np.concatenate([[0], np.maximum.accumulate(times.end[at])[:-1]])
+                    spans[name][core] += np.maximum(0, times.end[at] - np.maximum(times.start[at], covered)).sum()
+    return {name: float(np.mean(list(cores.values()))) for name, cores in spans.items()}
+
+
+def buffer_pressure(timing: Timing, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """For each buffer, times and the live bytes from then on: from the start of a write to the end of its last read."""
+    instructions, stream, times = timing.program.instructions, launch.launch.streams[core], launch.cores[core]
+    used = {op: instructions[op] for op in set(stream.ops)}
+    cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
+    space_of = {cell: view.space for view, some in cells.of.items() for cell in some}
+    footprints = {
+        op: [{cell for view in views for cell in cells.of.get(view, ())} for views in (each.reads, each.writes)]
+        for op, each in used.items()
+    }
+    alive: dict[int, list[float]] = {}
+    lives: dict[str, list[tuple[list[float], int]]] = defaultdict(list)
+    for op, start, end in zip(stream.ops, times.start.tolist(), times.end.tolist(), strict=True):
+        reads, writes = footprints[op]
+        for cell in reads & alive.keys():
+            alive[cell][1] = max(alive[cell][1], end)
+        for cell in writes - reads:
+            if cell in alive:  # under the unit flag, or in a race, the old value lives on into the write
+                alive[cell][1] = min(alive[cell][1], start)
+            alive[cell] = [start, end]
+            lives[space_of[cell]].append((alive[cell], cells.sizes[cell]))
+    pressure = {}
+    for space, found in lives.items():
+        edges, inverse = np.unique([edge for life, _ in found for edge in (life[0], max(life))], return_inverse=True)
+        pressure[space] = edges, np.cumsum(np.bincount(inverse, [s * size for _, size in found for s in (1, -1)]))
+    return pressure

@@ -1,0 +1,192 @@
+"""Changes to a Program that its author could make, so that their gain can be simulated whatever its front end.
+
+Each returns a new Program that is fit for timing, or None if it does not apply.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from copy import copy
+from dataclasses import fields, replace
+from typing import Any
+
+import numpy as np
+
+from npusim.errors import Site
+from npusim.isa.cells import Cells
+from npusim.isa.dtypes import BLOCK
+from npusim.isa.instruction import Instruction
+from npusim.isa.layouts import round_up
+from npusim.isa.program import Launch, Program, Stream
+from npusim.isa.sync import Flag
+from npusim.isa.views import Tensor, View
+from npusim.lang.autosync import synchronise
+
+_TWIN_ALIGNMENT = 1024
+
+
+def _each_stream(launch: Launch, change: Callable[[Stream], np.ndarray | list[int]]) -> Launch:
+    distinct = {id(stream.ops): stream for stream in launch.streams.values()}
+    changed = {key: array("i", np.asarray(change(stream), np.intc).tobytes()) for key, stream in distinct.items()}
+    streams = {core: Stream(changed[id(stream.ops)], stream.places) for core, stream in launch.streams.items()}
+    return replace(launch, streams=streams)
+
+
+def without(program: Program, dropped: Callable[[Instruction], bool]) -> Program:
+    """Less some flags or barriers."""
+    kept = np.array([not (each.is_sync and dropped(each)) for each in program.instructions], bool)
+    launches = [_each_stream(launch, lambda stream: stream.ids[kept[stream.ids]]) for launch in program.launches]
+    return replace(program, launches=launches)
+
+
+def with_automatic_sync(program: Program) -> Program:
+    bare = without(program, lambda each: isinstance(each, Flag) or each.automatic)
+    table = list(bare.instructions)
+    launches = [replace(each, streams=synchronise(bare.hardware, table, each.streams)) for each in bare.launches]
+    return replace(bare, instructions=table, launches=launches)
+
+
+def without_barrier(program: Program, site: Site) -> Program:
+    return without(
+        program, lambda each: each.op in ("barrier", "sync_all") and each.site == site and not each.automatic
+    )
+
+
+def _remapped(instruction: Instruction, move: Callable[[View], View]) -> Instruction:
+    def moved(value: Any) -> Any:
+        if isinstance(value, View):
+            return move(value)
+        return tuple(map(moved, value)) if type(value) is tuple else value
+
+    new = replace(instruction, **{field.name: moved(getattr(instruction, field.name)) for field in fields(instruction)})
+    for name in ("pipe", "site", "region", "part", "automatic"):
+        setattr(new, name, getattr(instruction, name))
+    return new
+
+
+def _twin(tensor: Tensor, addr: int) -> Tensor:
+    return Tensor(tensor.name, tensor.space, tensor.shape, tensor.dtype, tensor.layout, addr, site=tensor.site)
+
+
+def _refills(program: Program, stream: Stream) -> dict[Tensor, list[int]]:
+    """The positions at which each on-chip tensor starts to be filled anew, for those whose old contents are then dead."""
+    used = {op: program.instructions[op] for op in set(stream.ops)}
+    cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
+    refills: dict[Tensor, list[int]] = defaultdict(list)
+    fresh: dict[Tensor, set[int]] = defaultdict(set)  # the cells written since the last refill
+    filler: dict[Tensor, str] = {}
+    drained: set[Tensor] = set()
+    stale: set[Tensor] = set()
+    for position, op in enumerate(stream.ops):
+        each = used[op]
+        sources = [view for view in each.reads if view.space != "gm"]
+        for view in sources:
+            if not fresh[view.tensor].issuperset(cells.of[view]):
+                stale.add(view.tensor)
+            if filler.get(view.tensor) != each.pipe:
+                drained.add(view.tensor)
+        for view in each.writes:
+            if view.space == "gm":
+                continue
+            tensor = view.tensor
+            overwrites = all(source.tensor is not tensor for source in sources)
+            if filler.setdefault(tensor, each.pipe) == each.pipe and overwrites and tensor in drained:
+                refills[tensor].append(position)
+                drained.remove(tensor)
+                fresh[tensor].clear()
+            fresh[tensor].update(cells.of[view])
+    return {tensor: positions for tensor, positions in refills.items() if tensor not in stale}
+
+
+def double_buffered(program: Program) -> tuple[Program, list[Tensor]] | None:
+    """Each tensor that one pipe refills while another may still be using it gets a second copy, where there is room."""
+    table, doubled, launches = list(program.instructions), list[Tensor](), []
+    for launch in program.launches:
+        refills = {id(s.ops): _refills(program, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
+        tops, twins = launch.buffer_peaks(), {}
+        for tensor in dict.fromkeys(tensor for found in refills.values() for tensor in found):
+            size = program.hardware.buffers[tensor.space]  # type: ignore[index]
+            # The same offset within a period of the banks keeps its conflicts as they are.
+            addr = tops[tensor.space] + (tensor.addr - tops[tensor.space]) % _TWIN_ALIGNMENT
+            addr = addr if addr + tensor.nbytes <= size else round_up(tops[tensor.space], BLOCK)
+            if addr + tensor.nbytes <= size:
+                twins[tensor], tops[tensor.space] = _twin(tensor, addr), addr + tensor.nbytes
+        doubled += twins
+        launches.append(_alternating(table, launch, refills, twins))
+    return (with_automatic_sync(replace(program, instructions=table, launches=launches)), doubled) if doubled else None
+
+
+def _alternating(
+    table: list[Instruction], launch: Launch, refills: dict[int, dict[Tensor, list[int]]], twins: dict[Tensor, Tensor]
+) -> Launch:
+    variants: dict[tuple[int, frozenset[Tensor]], int] = {}
+
+    def variant(op: int, swapped: frozenset[Tensor]) -> int:
+        def move(view: View) -> View:
+            home = twins[view.tensor] if view.tensor in swapped else view.tensor
+            return home.window(view.offset, view.shape, view.strides, view.dtype, view.layout)
+
+        if (op, swapped) not in variants:
+            variants[op, swapped] = len(table)
+            table.append(_remapped(table[op], move))
+        return variants[op, swapped]
+
+    def alternate(stream: Stream) -> list[int]:
+        turns: dict[int, set[Tensor]] = defaultdict(set)
+        for tensor in refills[id(stream.ops)].keys() & twins.keys():
+            for position in refills[id(stream.ops)][tensor]:
+                turns[position].add(tensor)
+        touched = {op: {view.tensor for view in (*table[op].reads, *table[op].writes)} for op in set(stream.ops)}
+        swapped, ops = frozenset[Tensor](), []
+        for position, op in enumerate(stream.ops):
+            if position in turns:
+                swapped ^= turns[position]
+            ops.append(variant(op, own) if (own := swapped & touched[op]) else op)
+        return ops
+
+    return _each_stream(launch, alternate)
+
+
+def aligned(program: Program, alignment: int) -> tuple[Program, list[Tensor]] | None:
+    """GM matrices whose rows are padded to a multiple of `alignment` bytes."""
+    places: dict[Tensor, set[View]] = defaultdict(set)
+    for launch in program.launches:
+        for stream in launch.streams.values():
+            for place in stream.places:
+                places[place.tensor].add(place)
+    moves: dict[View, View] = {}
+    padded = []
+    for tensor, views in places.items():
+        pitch = max(tensor.view.strides[-2:]) if tensor.layout in ("row", "col") else 1
+        old = tensor.dtype.nbytes(pitch)
+        by_rows = all(_lies_in_rows(view, old) for view in views)
+        if pitch > 1 and old % alignment and by_rows and any(view.pattern.steps for view in views):
+            padded.append(tensor)
+            moves |= _with_pitch(tensor, views | {view.form for view in views}, old, round_up(old, alignment))
+    if not padded:
+        return None
+    table = [_remapped(i, lambda v: moves.get(v, v)) if i.gm in moves else i for i in program.instructions]
+    launches = [copy(launch) for launch in program.launches]
+    for launch in launches:
+        launch.streams = {c: Stream(s.ops, [moves.get(p, p) for p in s.places]) for c, s in launch.streams.items()}
+    return replace(program, instructions=table, launches=launches), padded
+
+
+def _lies_in_rows(view: View, pitch: int) -> bool:
+    width, steps = view.pattern
+    return view.offset % pitch + width <= pitch and all(stride % pitch == 0 for _, stride in steps)
+
+
+def _with_pitch(tensor: Tensor, views: set[View], old: int, new: int) -> dict[View, View]:
+    wider = Tensor(tensor.name, "gm", (tensor.nbytes // old * new * 8 // tensor.dtype.bits,), tensor.dtype)
+    return {
+        view: wider.window(
+            view.offset // old * new + view.offset % old,
+            view.shape,
+            tuple(s * new // old if view.dtype.nbytes(s) % old == 0 else s for s in view.strides),
+            view.dtype,
+        )
+        for view in views
+    }

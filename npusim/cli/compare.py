@@ -1,0 +1,31 @@
+"""`npusim compare`."""
+
+import argparse
+
+from npusim import runner
+from npusim.analysis.comparison import Comparison
+from npusim.cli import options
+from npusim.cli.output import progress_bar
+from npusim.report.explanation import comparison_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("a", metavar="A", help="a run file")
+    parser.add_argument("b", metavar="B", nargs="?", help="another; by default the same, for use with --set-b")
+    options.add_set(parser)
+    parser.add_argument("--set-b", action="append", default=[], metavar="KEY=VALUE", help="as --set, but for B alone")
+    options.add_json(parser)
+    options.add_limits(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    both = options.overrides(args) | options.limits(args)
+    only_b = options.overrides(argparse.Namespace(set=args.set_b))
+    with progress_bar() as progress:
+        a = runner.run(args.a, timing_only=True, overrides=both, progress=progress)
+        b = runner.run(args.b or args.a, timing_only=True, overrides=both | only_b, progress=progress)
+    if args.json:
+        args.reply(Comparison(a, b).to_dict())
+    else:
+        print(comparison_text(Comparison(a, b), (args.a, args.b or args.a)))
+    return 0

@@ -1,0 +1,43 @@
+"""`npusim explain`."""
+
+import argparse
+
+from npusim import runner
+from npusim.analysis.dataflow import dependence_graph
+from npusim.analysis.explanation import Explanation
+from npusim.checks import check
+from npusim.cli import options
+from npusim.cli.output import progress_bar
+from npusim.files.safe import atomic_write
+from npusim.report.explanation import explanation_text
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_run_file(parser)
+    options.add_json(parser)
+    parser.add_argument("--no-advice", action="store_true", help="try no changes; each costs one more simulation")
+    parser.add_argument("--html", metavar="FILE", help="also write a report with a timeline that zooms")
+    parser.add_argument("--graph", metavar="FILE", help="also write the data dependences, in Graphviz's DOT language")
+    options.add_limits(parser)
+
+
+def execute(args: argparse.Namespace) -> int:
+    overrides = options.overrides(args) | options.limits(args)
+    with progress_bar() as progress:
+        result = runner.run(args.file, timing_only=True, overrides=overrides, progress=progress)
+        result.diagnostics += check(result._program)
+        why = Explanation(result, advise=not args.no_advice, progress=progress)
+        answer = why.to_dict() if args.json else explanation_text(why)
+    if isinstance(answer, str):
+        print(answer)
+    else:
+        args.reply(answer)
+    if args.graph:
+        with atomic_write(args.graph) as file:
+            file.write(dependence_graph(why.timing))
+    if args.html:
+        from npusim.report.page import page
+
+        with atomic_write(args.html) as file:
+            file.write(page(why))
+    return int(result.failed)

@@ -1,0 +1,103 @@
+"""The timeline picture: one lane for each pipe."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from npusim.analysis.lanes import Lane, choose_cores, lanes_of, occupancy
+from npusim.errors import error
+from npusim.report.palette import PIPE_COLOURS, STALLED
+
+if TYPE_CHECKING:
+    from npusim.runner import Result
+
+_MOST_BARS = 250
+"""With more instructions than this in a lane, it shows the share of time that is busy instead."""
+_BINS = 300
+_DETAIL_BARS = 60
+_HEIGHT = 0.76
+
+
+def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
+    timing = result._timing
+    lanes = lanes_of(timing, choose_cores(timing, cores))
+    if window is not None and not window[0] < window[1]:
+        raise error("input", f"a window runs from one cycle to a later one, unlike {window}")
+    whole = window or (0, max(1, result.cycles))
+    detail = None if window else _detail(lanes)
+    panels, lane_inches = 1 + bool(detail), 0.34 * max(2, len(lanes))
+    figure = Figure(figsize=(11, 1.1 + panels * (lane_inches + 0.65)), layout="constrained")
+    axes = figure.subplots(panels, squeeze=False)[:, 0]
+    _draw(axes[0], lanes, *whole)
+    if detail:
+        axes[0].axvspan(*detail, facecolor="none", edgecolor="black", linewidth=1, zorder=5)
+        axes[0].set_title(
+            "The whole run: a lane's height is the share of time. The box is enlarged below.", size=9, loc="left"
+        )
+        _draw(axes[1], lanes, *detail)
+    if len(timing.launches) > 1:
+        _mark_launches(axes[0], result, whole)
+    axes[-1].set_xlabel("cycles")
+    name = result.steps[0].name if len(result.steps) == 1 else f"{len(result.steps)} steps"
+    figures = (
+        f"{result.cycles:,} cycles, {result.time_us:,.2f} µs, pipeline efficiency {result.pipeline_efficiency:.0%}"
+    )
+    figure.suptitle(f"{name} on {result.hardware.name}: {figures}", x=0.01, ha="left", size=12, parse_math=False)
+    keys = {"busy (a colour for each pipe)": PIPE_COLOURS["m"], "stalled": STALLED, "idle": "white"}
+    handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=label) for label, colour in keys.items()]
+    figure.legend(handles=handles, loc="outside lower right", ncols=3, frameon=False, fontsize=9)
+    return figure
+
+
+def _bars_within(lane: Lane, first: float, last: float) -> np.ndarray:
+    return np.flatnonzero((lane.end > first) & (lane.start < last))
+
+
+def _detail(lanes: list[Lane]) -> tuple[float, float] | None:
+    """A stretch in the middle of the most crowded lane, if that is too crowded to show its instructions."""
+    crowded = max((lane for lane in lanes if lane.pipe != "s"), key=lambda lane: lane.busy.sum(), default=None)
+    if crowded is None or crowded.busy.sum() <= _MOST_BARS:
+        return None
+    starts = crowded.start[crowded.busy]
+    return starts[len(starts) // 2], starts[len(starts) // 2 + _DETAIL_BARS]
+
+
+def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
+    edges = np.linspace(first, last, _BINS + 1)
+    for row, lane in enumerate(lanes):
+        at, colour, floor = _bars_within(lane, first, last), PIPE_COLOURS[lane.pipe], row + _HEIGHT / 2
+        if lane.busy[at].sum() > _MOST_BARS:
+            busy, stalled = (_HEIGHT * occupancy(lane, edges, state) for state in (True, False))
+            axes.stairs(floor - busy - stalled, edges, baseline=floor, fill=True, color=STALLED, linewidth=0)
+            axes.stairs(floor - busy, edges, baseline=floor, fill=True, color=colour, linewidth=0)
+            continue
+        for state, face in ((False, STALLED), (True, colour)):
+            some = at[lane.busy[at] == state]
+            widths = lane.end[some] - lane.start[some]
+            # A white edge tells neighbours apart, but would hide a thin bar.
+            outline = np.where(widths > (last - first) / _BINS, 0.5, 0) if state else 0
+            bars = list(zip(lane.start[some], widths, strict=True))
+            axes.broken_barh(bars, (floor - _HEIGHT, _HEIGHT), facecolor=face, edgecolor="white", linewidth=outline)
+        if row and lanes[row - 1].core != lane.core:
+            axes.axhline(row - 0.5, color="0.7", linewidth=0.6)
+    axes.set_yticks(range(len(lanes)), [lane.label for lane in lanes], size=9)
+    axes.set(xlim=(first, last), ylim=(max(1, len(lanes)) - 0.5, -0.5))
+    axes.xaxis.set_major_formatter("{x:,.0f}")
+    axes.tick_params(axis="y", length=0)
+    axes.spines[["top", "right", "left"]].set_visible(False)
+
+
+def _mark_launches(axes: Axes, result: Result, window: tuple[float, float]) -> None:
+    middles, names = [], []
+    for step, launch in zip(result.steps, result._timing.launches, strict=True):
+        axes.axvline(launch.begin, color="0.3", linewidth=0.6, linestyle=":")
+        if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
+            middles.append(middle)
+            names.append(step.name)
+    axes.secondary_xaxis("top").set_xticks(middles, names, size=8, rotation=30, ha="left", parse_math=False)

@@ -18,6 +18,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--save", metavar="DIR", help="write result.json, timeline.png, trace.json and each GM tensor as NAME.npy"
     )
+    parser.add_argument(
+        "--redundant-sync", action="store_true", help="also list the hand-placed flags and barriers that can go"
+    )
     options.add_limits(parser)
 
 
@@ -25,6 +28,8 @@ def execute(args: argparse.Namespace) -> int:
     overrides = options.overrides(args) | options.limits(args)
     with progress_bar() as progress:
         result = runner.run(args.file, timing_only=args.timing_only, overrides=overrides, progress=progress)
+    if args.redundant_sync:
+        result.diagnostics += result.redundant_sync()
     if args.json:
         args.reply(result.to_dict())
     else:

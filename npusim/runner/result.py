@@ -117,6 +117,12 @@ class Result:
         """Whether any diagnostic is an error."""
         return any(diagnostic.severity == "error" for diagnostic in self.diagnostics)
 
+    def redundant_sync(self) -> list[Diagnostic]:
+        """A warning for each hand-placed flag or barrier that the program can do without. All can go together."""
+        from npusim.checks import redundant_sync
+
+        return redundant_sync(self._program)
+
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. It is strict JSON: a number that is not finite becomes None."""
         return _plain(

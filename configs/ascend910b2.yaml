@@ -2,6 +2,7 @@
 # Each figure names its origin:
 #   documented    Huawei's manuals, chip description files (hicann/runtime, platform_config) or published timings
 #   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
+#   fitted        to published timings, by `npusim calibrate`. See docs/accuracy.md
 #   assumed       not published; the comment gives the reasoning
 # Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
 format_version: 1
@@ -16,35 +17,60 @@ vector_cores_per_cube: 2  # documented: architecture 2201
 buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 128KB, ub: 192KB, bt: 1KB, fb: 2KB}  # documented: chip file
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
-paths:  # start-ups and latencies are vendor model: mskpp's small transfers
-  gm_to_l1: {pipe: mte2, bytes_per_cycle: 163, startup: 20, latency: 160}   # vendor model: mskpp, one core's peak
-  gm_to_l0a: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 160}  # vendor model: mskpp, 91 to 133
-  gm_to_l0b: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 160}  # vendor model: mskpp, 91 to 133
-  gm_to_ub: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 195}   # vendor model: mskpp, 910B3
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}    # documented: cube performance table
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 20}    # documented: cube performance table
-  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}      # documented: cube performance table
-  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}      # documented: cube performance table
-  l1_to_gm: {pipe: mte3, bytes_per_cycle: 64, startup: 20, latency: 120}    # assumed: as from UB
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 123, startup: 10, latency: 70}    # vendor model: mskpp, one core's peak
-  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}    # documented: cube performance table
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 64, startup: 20, latency: 120}    # vendor model: mskpp, one core's peak
-  ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}        # documented: vector performance table
+paths:
+  gm_to_l1: &cube_load  # fitted, but for the start-up, which is assumed
+    pipe: mte2
+    bytes_per_cycle: 163
+    startup: 20
+    latency: 180
+    burst_cycles: 1
+    outstanding: 75
+    same_address: 0.55
+    nd_to_nz: {row_cycles: 2, outstanding: 42, unaligned_bytes_per_cycle: 16}
+  gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
+  gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}
+  gm_to_ub:  # fitted
+    pipe: mte2
+    bytes_per_cycle: 110
+    startup: 15
+    latency: 150
+    burst_cycles: 1
+    outstanding: 75
+    same_address: 0.55
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; the rest fitted
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 60}  # documented rate; the rest as into L0A
+  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
+  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
+  l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: as from UB
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 90, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
+  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # fitted
+  ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
 
 memory:
-  l2_size: 192MB    # documented: chip file
-  l2_gbps: 5200     # documented: data copy sample, nominal
-  hbm_gbps: 1490    # documented: data copy sample, achieved
-  hbm_latency: 150  # vendor model: PyPTO's cache
+  l2_size: 192MB  # documented: chip file
+  line: 512  # vendor model: PyPTO's cache
+  load_window: 8192  # assumed: a few large transfers
+  channel_span: 32KB  # assumed: the largest pitch that was measured
+  l2_gbps: 6000  # fitted, like all below
+  hbm_gbps: 1500
+  hbm_latency: 270
+  l2_queueing: 50
+  hbm_queueing: 200
+  straddle_cost: 1
+  hbm_min_access: 196
+  hbm_write_cost: 1.6
+  l2_conflict: 1
+  hbm_conflict: 0.5
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
-  startup: 9         # documented: matmul sample, the excess for each instruction of a long run
-  latency: 23        # vendor model: mskpp, 910B3
+  startup: 2         # vendor model: mskpp, 910B1
+  latency: 60        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -61,17 +87,17 @@ vector:
   bytes_per_repeat: 256  # documented: SIMD model
   max_repeats: 255       # documented: SIMD model
   startup: 2             # vendor model: mskpp, 3 cycles for one repeat in a stream
-  latency: 20            # documented: bank conflict sample, 22 cycles beyond the repeats
-  ops:  # cycles a repeat. documented: vector performance table; latencies are vendor model: pto-isa
-    add: &basic {cycles: {fp16: 1, fp32: 1, int16: 1, int32: 1}}
+  latency: 18            # fitted
+  ops:  # cycles a repeat. documented: vector performance table; latencies are from timings of single instructions
+    add: &basic {cycles: &number {fp16: 1, fp32: 1, int16: 1, int32: 1}, latency: 2}
     sub: *basic
-    mul: *basic
-    max: *basic
-    min: *basic
+    mul: {cycles: *number, latency: 3}
+    max: {cycles: *number}
+    min: {cycles: *number}
     div: {cycles: &slow {fp16: 4, fp32: 2}, latency: 8}
-    exp: {cycles: *slow, latency: 9}
-    ln: {cycles: *slow, latency: 9}
-    sqrt: {cycles: *slow, latency: 12}
+    exp: {cycles: *slow, latency: 6}
+    ln: {cycles: *slow, latency: 8}
+    sqrt: {cycles: *slow, latency: 7}
     rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
     reciprocal: *float
     abs: *float
@@ -113,8 +139,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 1    # assumed
-  ub_access_cycles: 10    # assumed: about a vector load's latency
+  arithmetic_cycles: 3    # fitted
+  ub_access_cycles: 7.3   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -123,7 +149,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 1        # vendor model: pto-isa
+  barrier_cycles: 4        # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -134,6 +160,8 @@ sync:
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
 
-launch:
-  cycles: 3000         # documented: execution sample, 1.7 microseconds in all
-  cycles_per_core: 16  # vendor model: Graph Engine's tiling model, the first load
+launch:  # fitted
+  cycles: 1750
+  cycles_per_core: 55
+  cold_cycles: 2000
+  cold_cycles_per_core: 100

@@ -2,6 +2,7 @@
 # Each figure names its origin:
 #   documented    Huawei's manuals, chip description files (hicann/runtime, platform_config) or published timings
 #   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
+#   fitted        to published timings, by `npusim calibrate`. See docs/accuracy.md
 #   assumed       not published; the comment gives the reasoning
 # Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
 format_version: 1
@@ -17,28 +18,50 @@ vector_cores_per_cube: 2  # documented: architecture 3510
 buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 248KB, bt: 4KB, fb: 4KB}
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
-paths:  # start-ups and latencies are vendor model: mskpp's small transfers
-  gm_to_l1: {pipe: mte2, bytes_per_cycle: 121, startup: 20, latency: 110}  # vendor model: mskpp, one core's peak
-  gm_to_ub: {pipe: mte2, bytes_per_cycle: 61, startup: 37, latency: 165}   # vendor model: mskpp, one core's peak
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}   # documented: cube performance table
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 2, latency: 20}   # documented: cube performance table
-  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented: cube performance table
-  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented: cube performance table
-  l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented: architecture 3510
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 94, startup: 10, latency: 70}    # vendor model: mskpp, one core's peak
-  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented: cube performance table
-  l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented: cube performance table
+paths:
+  gm_to_l1:  # fitted, but for the start-up and the bursts, which are assumed
+    pipe: mte2
+    bytes_per_cycle: 121
+    startup: 20
+    latency: 350
+    burst_cycles: 0.3
+    outstanding: 256
+    same_address: 1
+    nd_to_nz: {row_cycles: 0.3, outstanding: 128, unaligned_bytes_per_cycle: 32}
+  gm_to_ub:  # fitted
+    pipe: mte2
+    bytes_per_cycle: 61
+    startup: 34
+    latency: 200
+    burst_cycles: 0.3
+    outstanding: 256
+    same_address: 0.02
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; the rest as into L0A
+  l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
+  l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
+  l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 80, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
+  l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
-  ub_to_l1: {pipe: mte3, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented: architecture 3510
+  ub_to_l1: {pipe: mte3, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}       # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
 
 memory:
-  l2_size: 128MB    # documented: chip file
-  l2_gbps: 5200     # documented: data copy sample, nominal
-  hbm_gbps: 1600    # documented: data copy sample, nominal
-  hbm_latency: 150  # vendor model: PyPTO's cache
+  l2_size: 128MB  # documented: chip file
+  line: 128  # documented: the sector
+  load_window: 8192  # assumed: as on A2
+  hbm_write_cost: 1.3  # assumed
+  l2_gbps: 5200  # fitted, like all below
+  hbm_gbps: 1630
+  hbm_latency: 300
+  l2_queueing: 50
+  hbm_queueing: 200
+  straddle_cost: 0.32
+  hbm_min_access: 128
 
 cube:
   k_per_cycle:  # documented: cube performance table
@@ -47,7 +70,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 23        # assumed: as on A2
+  latency: 90        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -119,8 +142,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 1    # assumed
-  ub_access_cycles: 10    # assumed: about a vector load's latency
+  arithmetic_cycles: 3    # assumed: as on A2
+  ub_access_cycles: 7.3   # assumed: as on A2
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -140,5 +163,6 @@ sync:
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
 
-launch:
-  cycles: 1300  # documented: copy and add samples, under a microsecond
+launch:  # fitted
+  cycles: 1300
+  cold_cycles: 2000

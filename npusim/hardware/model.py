@@ -11,6 +11,14 @@ Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
 Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
 
 
+class NdToNz(Model):
+    """A load that turns plain rows into fractals."""
+
+    row_cycles: NonNegativeFloat = Field(0, description="In place of the path's burst_cycles")
+    outstanding: PositiveFloat | None = Field(None, description="In place of the path's own")
+    unaligned_bytes_per_cycle: PositiveFloat | None = Field(None, description="If the pitch is no multiple of 32 bytes")
+
+
 class Path(Model):
     """A route for copies, named like `gm_to_l1`."""
 
@@ -20,6 +28,12 @@ class Path(Model):
         0, description="Cycles for which each instruction holds the pipe besides its data"
     )
     latency: NonNegativeFloat = Field(0, description="Cycles until the data lands, which later instructions overlap")
+    burst_cycles: NonNegativeFloat = Field(0, description="For each run of consecutive bytes in GM")
+    outstanding: PositiveFloat | None = Field(None, description="Requests to GM in flight; null hides all latency")
+    same_address: NonNegativeFloat = Field(
+        0, description="Extra HBM time, as a share, when a transfer past L2 meets another to the same bytes"
+    )
+    nd_to_nz: NdToNz | None = None
 
 
 class Memory(Model):
@@ -29,6 +43,16 @@ class Memory(Model):
     l2_gbps: PositiveFloat | None = None
     hbm_gbps: PositiveFloat | None = None
     hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
+    line: PositiveInt = Field(1, description="The bytes that a miss fetches, and the most that one request moves")
+    straddle_cost: NonNegativeFloat = Field(0, description="In requests, for a burst that touches one line too many")
+    hbm_min_access: NonNegativeFloat = Field(0, description="A request past L2 costs at least these bytes")
+    hbm_write_cost: PositiveFloat = Field(1, description="HBM's time for a written byte, over that for a read one")
+    l2_queueing: NonNegativeFloat = Field(0, description="What full load adds to latency; it grows as load squared")
+    hbm_queueing: NonNegativeFloat = Field(0, description="The same for a miss")
+    load_window: PositiveFloat = Field(8192, description="The cycles over which load is averaged")
+    channel_span: Size = Field(0, description="Bursts this far apart crowd into the same channels; 0 for never")
+    l2_conflict: NonNegativeFloat = Field(0, description="Extra L2 time, as a share, for bursts that crowd so")
+    hbm_conflict: NonNegativeFloat = Field(0, description="The same for HBM")
 
 
 class Cube(Model):
@@ -126,6 +150,8 @@ class Launch(Model):
 
     cycles: NonNegativeFloat = 0
     cycles_per_core: NonNegativeFloat = 0
+    cold_cycles: NonNegativeFloat = Field(0, description="Unless l2 is warm: code and page tables are fetched")
+    cold_cycles_per_core: NonNegativeFloat = 0
 
 
 class Hardware(Model):

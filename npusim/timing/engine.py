@@ -37,8 +37,11 @@ def simulate(program: Program, warm: bool = False, progress: Callable[[int], Non
     return timing
 
 
-def launch_cycles(chip: Hardware, launch: Launch) -> float:
-    return on_tick(chip.launch.cycles + chip.launch.cycles_per_core * len(launch.streams))
+def launch_cycles(chip: Hardware, launch: Launch, warm: bool = True) -> float:
+    """A cold launch must also fetch its code and its page tables."""
+    costs, cores = chip.launch, len(launch.streams)
+    cold = 0 if warm else costs.cold_cycles + costs.cold_cycles_per_core * cores
+    return on_tick(costs.cycles + costs.cycles_per_core * cores + cold)
 
 
 def meeting_cycles(chip: Hardware, meeting: Meeting) -> float:
@@ -56,7 +59,7 @@ def _time_launch(
         for channel in links.channels.values()
         for meeting in channel
     }
-    started = begin + launch_cycles(chip, launch)
+    started = begin + launch_cycles(chip, launch, memory.warm)
     steps: dict[int, Steps] = {}
     cores = []
     for number, (core, stream) in enumerate(launch.streams.items()):

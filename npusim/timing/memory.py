@@ -1,26 +1,25 @@
-"""What the cores share: L2 and HBM, each with a bandwidth that serves transfers in the order of their arrival."""
+"""What the cores share: L2 and HBM.
+
+Each serves transfers in the order of their arrival, at its bandwidth. Short of that limit, a request's latency grows
+with the recent load, and a core can keep only so many requests in flight.
+"""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from itertools import compress
+from math import exp
 
 import numpy as np
 
 from npusim.isa.program import CoreId, Program
 from npusim.isa.transfer import Transfer
 from npusim.isa.views import View
-from npusim.timing.cache import Cache
+from npusim.timing.cache import Cache, lines_of
 from npusim.timing.record import TICKS, on_tick
+from npusim.timing.requests import Route, route, straddling
 
-
-class Route(NamedTuple):
-    """What is the same each time that an instruction runs."""
-
-    nbytes: int
-    hold: float
-    latency: float
-    write: bool
-    cached: bool
+Footprint = tuple[tuple[int, ...], int, float]
+"""A place's cells in L2, their bytes, and its requests for each one that aligned bursts would need."""
 
 
 class SharedMemory:
@@ -28,12 +27,18 @@ class SharedMemory:
 
     def __init__(self, program: Program, warm: bool) -> None:
         self._chip = chip = program.hardware
-        self._l2_rate, self._hbm_rate = map(chip.bytes_per_cycle, (chip.memory.l2_gbps, chip.memory.hbm_gbps))
-        self._l2_free = self._hbm_free = 0.0
+        memory, self.warm = chip.memory, warm
+        self._window, self._line, self._hbm_latency = memory.load_window, memory.line, memory.hbm_latency
+        self._l2_queueing, self._hbm_queueing = memory.l2_queueing, memory.hbm_queueing
+        self._smallest, self._write_cost = memory.hbm_min_access, memory.hbm_write_cost
+        self._write_back = memory.hbm_write_cost / chip.bytes_per_cycle(memory.hbm_gbps)
+        self._l2_free = self._hbm_free = self._l2_load = self._hbm_load = self._time = 0.0
         self._hbm_read = self._hbm_written = 0
-        streams = [stream for launch in program.launches for stream in launch.streams.values()]
-        self._cache = Cache(chip.memory.l2_size, (place for stream in streams for place in stream.places))
-        if warm:
+        self._uncached_until: dict[View, float] = {}
+        self._reads: dict[View, Footprint] = {}
+        self._writes: dict[View, Footprint] = {}
+        self._cache = self._survey(program)
+        if warm and memory.l2_size:
             self._warm_up(program)
 
     @property
@@ -42,32 +47,92 @@ class SharedMemory:
         return self._hbm_read, self._hbm_written
 
     def route(self, instruction: Transfer) -> Route:
-        cost = instruction.cost(self._chip)
-        cached = self._chip.memory.l2_size > 0 and not instruction.bypass
-        return Route(
-            instruction.nbytes, on_tick(cost.hold), on_tick(cost.latency), instruction.dst.space == "gm", cached
-        )
+        found = route(instruction, self._chip)
+        return found._replace(hold=on_tick(found.hold))
 
     def transfer(self, route: Route, place: View, now: float, core: CoreId) -> tuple[float, float, int, float]:
         """When the pipe is free, when the data has landed, the bytes that hit L2, and the cycles lost to sharing."""
-        nbytes, hold, latency, write, cached = route
-        hit, ready = self._cache.look_up(place) if cached else (0, 0.0)
-        from_hbm = 0 if write and cached else nbytes - hit
-        alone = now + hold
-        self._l2_free = free = max(self._l2_free, now) + nbytes / self._l2_rate
-        if from_hbm:
-            self._hbm_free = max(self._hbm_free, now) + from_hbm / self._hbm_rate
-            free = max(free, self._hbm_free)
-            latency += on_tick(self._chip.memory.hbm_latency)
-        free = round(max(free, alone, ready) * TICKS) / TICKS
-        if cached and (evicted := self._cache.touch(place, free, write)):
-            self._hbm_free = max(self._hbm_free, now) + evicted / self._hbm_rate
-            self._hbm_written += evicted
-        if write:
-            self._hbm_written += from_hbm
+        nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, per_byte, same_address = route
+        cells, size, split = (self._writes if write else self._reads)[place]
+        cache, missing, ready = self._cache, 0, 0.0
+        if cached:
+            arrival = cache.arrival
+            for cell in cells:
+                time = arrival[cell]
+                if time < 0:
+                    missing += cache.sizes[cell]
+                elif time > ready:
+                    ready = time
+            hit = nbytes - nbytes * missing // size if missing else nbytes
+            fetched = 0 if write else missing
+            demand = fetched * split
+            hbm_cycles = demand * per_byte
         else:
-            self._hbm_read += from_hbm
-        return free, free + latency, hit, free - alone
+            hit, fetched = 0, nbytes
+            demand = max(nbytes, requests * self._smallest) * split
+            hbm_cycles = demand * per_byte * (self._write_cost if write else 1)
+            if self._uncached_until.get(place, 0.0) > now:
+                hbm_cycles *= 1 + same_address
+
+        window = self._window
+        fading = exp((self._time - now) / window)
+        l2_load, hbm_load = self._l2_load * fading, self._hbm_load * fading
+        queued = self._l2_queueing * (l2_load * l2_load if l2_load < 1 else 1)
+        lost = requests * exposed * queued
+        latency += queued
+        if fetched:
+            misses = demand / self._line * exposed
+            queued = self._hbm_queueing * (hbm_load * hbm_load if hbm_load < 1 else 1)
+            hold += misses * self._hbm_latency
+            lost += misses * queued
+            latency += self._hbm_latency + queued
+        free = now + hold + lost
+        if ready > free:
+            free = ready
+
+        l2_cycles *= split
+        self._l2_free = served = (self._l2_free if self._l2_free > now else now) + l2_cycles
+        if served > free:
+            free = served
+        if hbm_cycles:
+            self._hbm_free = served = (self._hbm_free if self._hbm_free > now else now) + hbm_cycles
+            if served > free:
+                free = served
+        if not cached:
+            self._uncached_until[place] = free
+        elif (missing or cache.overflows) and (evicted := cache.touch(cells, free, write)):
+            # A line is free for new data only when its old data has gone to HBM.
+            self._hbm_free = served = max(self._hbm_free, now) + evicted * self._write_back
+            hbm_cycles += evicted * self._write_back
+            self._hbm_written += evicted
+            free = max(free, served)
+        self._time, self._l2_load, self._hbm_load = now, l2_load + l2_cycles / window, hbm_load + hbm_cycles / window
+        if write:
+            self._hbm_written += fetched
+        else:
+            self._hbm_read += fetched
+        free = round(free * TICKS) / TICKS
+        return free, free + round(latency * TICKS) / TICKS, hit, free - now - round(hold * TICKS) / TICKS
+
+    def _survey(self, program: Program) -> Cache:
+        """Find the footprint of each place. A read fetches whole lines, and a write fetches nothing."""
+        stores = np.array([bool(i.writes) and i.writes[0].space == "gm" for i in program.instructions], bool)
+        read: dict[View, None] = {}
+        written: dict[View, None] = {}
+        for launch in program.launches:
+            for stream in launch.streams.values():
+                is_store = stores[stream.ids[program.gm_positions(stream)]]
+                read.update(dict.fromkeys(compress(stream.places, (~is_store).tolist())))
+                written.update(dict.fromkeys(compress(stream.places, is_store.tolist())))
+        capacity, line = self._chip.memory.l2_size, self._line
+        read_lines = [lines_of(place, line) for place in read]
+        written_bytes = [lines_of(place, 1) for place in written]
+        cache = Cache(capacity, read_lines + written_bytes if capacity else [])
+        for footprints, places, touched in ((self._reads, read, read_lines), (self._writes, written, written_bytes)):
+            for place, lines in zip(places, touched, strict=True):
+                split = 1 + self._chip.memory.straddle_cost * straddling(place, line)
+                footprints[place] = cache.cells.get(lines, ()), lines.pattern.nbytes, split
+        return cache
 
     def _warm_up(self, program: Program) -> None:
         """Replay the accesses with the cores in step."""
@@ -80,4 +145,5 @@ class SharedMemory:
             for number in np.argsort(progress, kind="stable").tolist():
                 op, place = accesses[number]
                 if isinstance(instruction := program.instructions[op], Transfer) and not instruction.bypass:
-                    self._cache.touch(place, 0.0, instruction.dst.space == "gm")
+                    write = instruction.dst.space == "gm"
+                    self._cache.touch((self._writes if write else self._reads)[place][0], 0.0, write)

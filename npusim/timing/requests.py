@@ -1,0 +1,77 @@
+"""How a transfer is cut into requests, and what they cost whatever L2 holds and whatever other cores do."""
+
+from __future__ import annotations
+
+from math import gcd
+from typing import NamedTuple
+
+from npusim.hardware.model import Hardware
+from npusim.isa.dtypes import BLOCK
+from npusim.isa.layouts import Pattern, ceil_div
+from npusim.isa.transfer import Transfer
+from npusim.isa.views import View
+
+
+class Route(NamedTuple):
+    """What is the same each time that an instruction runs."""
+
+    nbytes: int
+    hold: float  # if every request hits, in a quiet chip
+    latency: float
+    write: bool
+    cached: bool
+    requests: int
+    exposed: float  # the part of a request's delay that holds the pipe: 1 / the requests in flight
+    l2_cycles: float  # for which it occupies L2
+    hbm_cycles_per_byte: float
+    same_address: float
+
+
+def route(instruction: Transfer, chip: Hardware) -> Route:
+    cost, path, memory, form = instruction.cost(chip), instruction.path(chip), chip.memory, instruction.gm
+    assert form is not None
+    write = instruction.dst.space == "gm"
+    width, bursts = form.pattern.width, form.pattern.runs
+    burst_cycles, outstanding, hold = path.burst_cycles, path.outstanding, cost.hold
+    if path.nd_to_nz and not write and form.layout == "nd" and instruction.dst.layout != "nd":
+        # The conversion takes a row at a time, even of a matrix whose rows join up.
+        along = form.shape[-1 if instruction.dst.layout in ("nz", "zz") else -2]
+        width, bursts = form.dtype.nbytes(along), form.size // max(1, along)
+        burst_cycles, outstanding = path.nd_to_nz.row_cycles, path.nd_to_nz.outstanding
+        if (rate := path.nd_to_nz.unaligned_bytes_per_cycle) and any(s % BLOCK for _, s in form.pattern.steps):
+            hold, burst_cycles = max(hold + bursts * burst_cycles, path.startup + instruction.nbytes / rate), 0
+    crowding = _crowding(form.pattern, memory.line, memory.channel_span)
+    return Route(
+        nbytes=instruction.nbytes,
+        hold=hold + bursts * burst_cycles,
+        latency=cost.latency,
+        write=write,
+        cached=memory.l2_size > 0 and not instruction.bypass,
+        requests=bursts * ceil_div(width, memory.line),
+        exposed=1 / outstanding if outstanding else 0.0,
+        l2_cycles=instruction.nbytes * (1 + memory.l2_conflict * crowding) / chip.bytes_per_cycle(memory.l2_gbps),
+        hbm_cycles_per_byte=(1 + memory.hbm_conflict * crowding) / chip.bytes_per_cycle(memory.hbm_gbps),
+        same_address=path.same_address,
+    )
+
+
+def _crowding(pattern: Pattern, line: int, span: int) -> float:
+    """Near 0 if the bursts spread over all channels, and 1 if they all fall on one line of the interleave."""
+    if not pattern.steps or not span:
+        return 0.0
+    count, pitch = pattern.steps[0]
+    period = gcd(pitch, span)
+    return max(0.0, period / max(pattern.width, line) * line / span - 1 / count)
+
+
+def straddling(place: View, line: int) -> float:
+    """The requests that bursts need because they start within a line, for each one that they need anyway."""
+    width, steps = place.pattern
+    if not width:
+        return 0.0
+    # Over many bursts, the starts take every value that the pitches allow.
+    grain = gcd(line, *(stride for _, stride in steps))
+    needed = ceil_div(width, line)
+    slack, first = needed * line - width, place.offset % grain
+    fitting = (slack - first) // grain + 1 if slack >= first else 0
+    return (1 - fitting * grain / line) / needed

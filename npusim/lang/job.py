@@ -28,6 +28,8 @@ class Job:
     params: dict[str, Any] = field(default_factory=dict)
     fixed: frozenset[str] = frozenset()
     """The parameters that the run file set, or that follow from its inputs."""
+    notes: list[str] = field(default_factory=list)
+    """What the front end decided on the user's behalf."""
     prepare: Hook | None = None
     reference: Hook | None = None
     metrics: Hook | None = None

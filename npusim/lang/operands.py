@@ -149,15 +149,6 @@ class TensorEntry(Model):
         return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None)
 
 
-class Argument(NamedTuple):
-    """A tensor argument of a `.pto` entry function. `given` says that the run file has values for it."""
-
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-    given: bool
-
-
 class Outline(NamedTuple):
     """The shape and type of values that already exist, as the `infer` hook sees them."""
 

@@ -11,17 +11,13 @@ from npusim.hardware import Hardware
 from npusim.kernels import builtin
 from npusim.lang.job import Job
 from npusim.lang.kernel import Kernel
-from npusim.lang.operands import Argument, Outline, TensorEntry
+from npusim.lang.operands import Outline, TensorEntry
 from npusim.runner.inputs import Given, read_values
 from npusim.runner.kernel_job import kernel_job
-from npusim.runner.runfile import LaunchKeys, TensorArgument
+from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
 from npusim.runner.user_code import load_kernel
 
 Locate = Callable[..., Site]
-
-
-def is_pto(keys: LaunchKeys) -> bool:
-    return isinstance(keys.kernel, str | PathLike) and fspath(keys.kernel).strip().lower().endswith(".pto")
 
 
 def argument_files(keys: LaunchKeys, folder: Path, where: Locate) -> dict[str, Given]:
@@ -47,9 +43,11 @@ def load_job(
         return _stream_job(keys, hardware, known, outer, where)
     if keys.kernel is None:
         raise error("input", "there is nothing to run. Give 'kernel', 'streams' or 'steps'", where())
-    if is_pto(keys):
+    if split_pto(keys.kernel):
+        from npusim.runner.pto_job import pto_job
+
         _refuse(keys, ("params", "tensors"), "a .pto kernel, which takes 'args'", where)
-        return _pto_job(keys, hardware, folder, known, where)
+        return pto_job(keys, _tensor_arguments(keys, where), hardware, folder, known, where)
     _refuse(keys, ("args",), "a Python kernel, which takes 'params'", where)
     declared = {}
     for name, entry in (keys.tensors or {}).items():
@@ -89,20 +87,6 @@ def _stream_job(
     job = stream_job(entries, keys.streams or {}, hardware, where)
     tensors = {name: entry.operand(name in known) for name, entry in entries.items() if entry.space == "gm"}
     return replace(job, tensors=tensors, sync=keys.sync or "auto")
-
-
-def _pto_job(keys: LaunchKeys, hardware: Hardware, folder: Path, known: Mapping[str, Outline], where: Locate) -> Job:
-    from npusim.lang.pto import pto_job
-
-    args = list(keys.args or [])
-    for position, argument in _tensor_arguments(keys, where).items():
-        outline = known.get(argument.name)
-        shape, dtype = argument.shape or (outline and outline.shape), argument.dtype or (outline and outline.dtype)
-        if not shape or not dtype:
-            raise error("input", f"'{argument.name}' needs a file, or a shape and a dtype", where("args", position))
-        args[position] = Argument(argument.name, shape, dtype, outline is not None)
-    job = pto_job(folder / fspath(keys.kernel).strip(), args, hardware, keys.cores, where)
-    return replace(job, sync=keys.sync or job.sync)
 
 
 def _tensor_arguments(keys: LaunchKeys, where: Locate) -> dict[int, TensorArgument]:

@@ -20,7 +20,7 @@ from npusim.lang.trace import Tracer
 from npusim.runner.front_ends import argument_files, load_job
 from npusim.runner.host import Host
 from npusim.runner.inputs import Given, convert, read_values, shaped
-from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys
+from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
 from npusim.runner.sharing import Binding, Shared, outline_through, share
 from npusim.runner.user_code import guarded
 
@@ -42,6 +42,8 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Pl
     """Read a run file, or a dict with the same keys. `overrides` maps dotted keys to new values."""
     if isinstance(source, Mapping):
         source = Document.from_dict(source)
+    elif split_pto(source):
+        source = Document({"kernel": str(source)}, lines=Site(str(source), 0))
     elif isinstance(source, str | PathLike):
         source = load_yaml(source)
     elif not isinstance(source, Document):
@@ -130,6 +132,7 @@ class Plan:
             raise error(
                 "input", f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}", where("bind", local)
             )
+        self.notes += job.notes
         if keys.sync == "manual" and job.sync == "auto":
             self.notes.append(f"{job.name} chooses automatic sync for itself, so 'sync: manual' has no effect")
 

@@ -1,5 +1,7 @@
 """The keys of a run file."""
 
+import re
+from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, WithJsonSchema
@@ -11,6 +13,13 @@ from npusim.lang.trace import MAX_INSTRUCTIONS
 
 Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
 """The path of a `.npy` file, or the values themselves."""
+
+
+def split_pto(kernel: object) -> tuple[str, str | None] | None:
+    """The path and the function of `file.pto` or `file.pto:function`, or None for anything else."""
+    text = fspath(kernel).strip() if isinstance(kernel, str | PathLike) else ""
+    match = re.fullmatch(r"(.*\.pto)(?:\s*:\s*@?([\w.$]+))?", text, re.IGNORECASE)
+    return (match[1], match[2]) if match else None
 
 
 def _short_form(key: str, schema: Any) -> BeforeValidator:
@@ -42,12 +51,13 @@ class Bind(Model):
 
 
 class TensorArgument(Model):
-    """A tensor argument of a `.pto` function: a file, or a shape and a type."""
+    """A tensor argument of a `.pto` function. What is left out follows from its file, or from the kernel."""
 
     name: str
     file: Values = None
     shape: Shape | None = None
     dtype: TypeName | None = None
+    init: Literal["random", "zeros", "none"] | None = Field(default=None, description="What it holds without a file")
 
 
 class LaunchKeys(Model):

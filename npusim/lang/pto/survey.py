@@ -58,6 +58,8 @@ class Lifetime:
 
     op: Op
     declared: int
+    addr: Number | None
+    """Where the file puts it, if that is static."""
     first: int | None = None
     last: int = 0
 
@@ -84,7 +86,8 @@ class Survey:
         self.module = module
         self.buffers: dict[int, Buffer] = {}
         self.lifetimes: dict[Op, Lifetime] = {}
-        self.reservations: dict[Op, Function] = {}
+        self.reservations: list[Op] = []
+        self.pipes: list[Op] = []
         self.sides: set[Side] = set()
         self.unassigned: set[Side] = set()
         """The kinds of core needed by code that is outside any section or function of one kind."""
@@ -165,11 +168,12 @@ class Survey:
             with suppress(NpusimError):  # an operand is unknown, or the fault may lie in a branch that never runs
                 return [_Fact(arithmetic.evaluate(op, [fact.value for fact in operands]))]
         elif op.name in _ALLOCATIONS:
-            return [_Fact(None, frozenset([self.lifetimes.setdefault(op, Lifetime(op, self._position))]))]
+            (addr,) = self._facts(op, op.clauses.get("addr", []), scope)[:1] or [_Fact()]
+            return [_Fact(None, frozenset([self.lifetimes.setdefault(op, Lifetime(op, self._position, addr.value))]))]
         elif op.name in ("pto.addptr", "pto.make_tensor_view"):
             return [self._pointer(op, operands, scope)]
         elif op.name == "pto.reserve_buffer":
-            self.reservations[op] = self._calls[-1]
+            self.reservations.append(op)
         elif op.name.startswith(("pto.get_block_", "pto.get_subblock_")):
             self.queries.add(op.name.removeprefix("pto.get_"))
         elif op.name not in _DESCRIPTORS:
@@ -210,6 +214,8 @@ class Survey:
 
     def _use(self, op: Op, roots: frozenset[Buffer | Lifetime], scope: ChainMap[str, _Fact], side: Side | None) -> None:
         written = _roots(self._facts(op, op.clauses.get("outs", []), scope))
+        if op.name.endswith("_initialize_pipe"):
+            self.pipes.append(op)
         for root in roots:
             if isinstance(root, Lifetime):
                 root.cover(self._position, self._position)
@@ -224,7 +230,7 @@ class Survey:
             elif root in written or op.name == "pto.store_scalar":
                 root.written = True
                 root.accumulated |= op.attributes.get("atomicType", "atomic_none") != "atomic_none"
-            else:
+            elif not op.name.startswith(("pto.tpush", "pto.tfree")):
                 root.read = True
                 root.indexes |= op.name == "pto.load_scalar"
             if isinstance(root, Buffer) and op.name.endswith("_scalar"):

@@ -55,7 +55,7 @@ def parse(text: str, file: str) -> list[Op]:
     statements = _parse_tree(text, file).children
     for alias in statements:
         if alias.data == "alias" and len(alias.children) == 2 and isinstance(alias.children[1], Token):
-            reader.aliases[alias.children[0].rstrip("=").strip()] = str(alias.children[1])
+            reader.aliases[str(alias.children[0]).rstrip("=").strip()] = str(alias.children[1])
     return [reader.statement(tree) for tree in statements if tree.data == "statement"]
 
 

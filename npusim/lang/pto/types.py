@@ -63,8 +63,6 @@ class TileType:
     valid: tuple[int | None, int | None]
     layout: str
     pad: str | None
-    spare_pitch: bool
-    """Whether each row is followed by an unused element, to stagger the banks."""
     count: int
     """How many such tiles lie side by side, in a multi-buffer."""
 
@@ -137,6 +135,8 @@ def _tile_type(fields: list[str]) -> TileType:
     space = choose(SPACES, keys["loc"], "tile location")
     inner_layouts = choose(_LAYOUTS, keys.get("blayout", "row_major"), "blayout")
     choose(dict.fromkeys(("512", "1024")), keys.get("fractal", "512"), "fractal size")
+    if keys.get("compact", "0") not in ("0", "1"):
+        raise error("input", f"compact={keys['compact']} is not supported: only 0 and 1 keep rows on 32-byte blocks")
     return TileType(
         space,
         element_type(keys["dtype"]),
@@ -144,6 +144,5 @@ def _tile_type(fields: list[str]) -> TileType:
         (_extent(keys.get("v_row", keys["rows"])), _extent(keys.get("v_col", keys["cols"]))),
         choose(inner_layouts, keys.get("slayout", "none_box"), "slayout"),
         choose(_PADS, keys.get("pad", "0"), "pad"),
-        choose({"0": False, "1": False, "2": True}, keys.get("compact", "0"), "compact mode"),
         count,
     )

@@ -1,0 +1,159 @@
+"""Run a folder of `.pto` files, and report how many parse, run and come out clean, and why the rest do not.
+
+    python benchmarks/pto_corpus.py FOLDER [--all] [--timing-only] [--verbose]
+
+It takes the A2/A3 kernels that both load and store: files with `pto.tload` and `pto.tstore`, and with no "a5" in
+their path below FOLDER or in their text. A file runs if each of its kernels finishes on one block, and is clean if
+none has an error, such as a race or a read of unwritten bytes.
+
+The files carry no inputs. Tensors are random, in the sizes that the kernel's views give. Integer scalars, and integer
+tensors that the Scalar unit reads, all take one value: each of FILLS in turn, until the kernel finishes having stored
+something. Float scalars are 1.
+"""
+
+import argparse
+import re
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import npusim
+from npusim.errors import NpusimError
+from npusim.files.reading import read_text
+from npusim.lang.pto.kernel import load_module
+from npusim.lang.pto.module import IDENTITY, Entry, Module
+from npusim.lang.pto.survey import Survey
+from npusim.lang.pto.syntax import parse
+from npusim.lang.pto.types import ScalarType, WindowType
+
+FILLS = (1, 0, 16, 32, 128)
+UNKNOWN_SIZE = 1 << 16
+"""Elements for a pointer whose extent the kernel does not give."""
+STAGES = ("unparsed", "refused", "idle", "faulty", "clean")
+
+
+class Outcome(NamedTuple):
+    stage: str
+    reason: str = ""
+
+
+def selected(folder: Path, everything: bool) -> list[Path]:
+    def wanted(path: Path) -> bool:
+        text = path.read_bytes().lower()
+        for_a5 = b"a5" in text or "a5" in str(path.relative_to(folder)).lower()
+        return b"pto.tload" in text and b"pto.tstore" in text and not for_a5
+
+    return [path for path in sorted(folder.rglob("*.pto")) if everything or wanted(path)]
+
+
+def arguments(module: Module, entry: Entry, fill: int) -> list[Any]:
+    scalars = [
+        None if name.startswith(IDENTITY) or not isinstance(kind, ScalarType) else _scalar(kind.name, fill)
+        for name, kind in entry.parameters
+    ]
+    found: list[Any] = list(scalars)
+    for at, use in Survey(module, entry, scalars).buffers.items():
+        kind = entry.parameters[at].type
+        shape = use.shape() or ((256,) * len(kind.shape) if isinstance(kind, WindowType) else (UNKNOWN_SIZE,))
+        found[at] = {"name": f"arg{at}"}
+        if use.indexes and not kind.dtype.is_float:
+            found[at]["file"] = np.full(shape, fill, kind.dtype.codes)
+        elif not use.shape() and not use.pipe:
+            found[at] |= {"shape": shape, "init": "random"}
+    return found
+
+
+def _scalar(kind: str, fill: int) -> int:
+    return 1 if "f" in kind else min(fill, 1) if kind == "i1" else fill
+
+
+def attempt(path: Path, module: Module, entry: Entry, fill: int, timing_only: bool) -> Outcome:
+    try:
+        run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, fill)}
+        result = npusim.run(run_file, timing_only=timing_only)
+    except NpusimError as refusal:
+        return Outcome("refused", _reason(refusal.diagnostics))
+    stores = (view.space == "gm" for instruction in result._program.instructions for view in instruction.writes)
+    if not any(stores):
+        return Outcome("idle", "finishes without storing anything")
+    errors = [diagnostic for diagnostic in result.diagnostics if diagnostic.severity == "error"]
+    return Outcome("faulty", _reason(errors)) if errors else Outcome("clean")
+
+
+def _reason(diagnostics: Any) -> str:
+    first = diagnostics[0]
+    return f"{first.kind}: {first.message.splitlines()[0]} [{', '.join(first.where[:1])}]"
+
+
+def judge(path: Path, timing_only: bool) -> Outcome:
+    try:
+        parse(read_text(path), str(path))
+    except NpusimError as refusal:
+        return Outcome("unparsed", _reason(refusal.diagnostics))
+    try:
+        module = load_module(path)
+        entries = module.entries() or [module.entry(None)]
+    except NpusimError as refusal:
+        return Outcome("refused", _reason(refusal.diagnostics))
+    outcomes = []
+    for entry in entries:
+        tried = []
+        for fill in FILLS:
+            tried.append(attempt(path, module, entry, fill, timing_only))
+            if tried[-1].stage in ("faulty", "clean"):
+                break
+        outcomes.append(max(tried, key=lambda outcome: STAGES.index(outcome.stage)))
+    # A file with several kernels has done some work if any one of them has.
+    working = [outcome for outcome in outcomes if outcome.stage != "idle"] or outcomes
+    return min(working, key=lambda outcome: STAGES.index(outcome.stage))
+
+
+def report(outcomes: dict[Path, Outcome], timing_only: bool) -> str:
+    counts = Counter(outcome.stage for outcome in outcomes.values())
+    total = len(outcomes)
+    figures = {"parse": total - counts["unparsed"], "run": counts["faulty"] + counts["clean"]}
+    if not timing_only:
+        figures["clean"] = counts["clean"]
+    lines = [f"files  {total:4}", *(f"{name:6} {n:4}  {n / max(1, total):.1%}" for name, n in figures.items())]
+    titles = ("Do not parse", "Do not run", "Do no work, and are not counted as running", "Run, with errors")
+    for stage, title in zip(STAGES, titles, strict=False):
+        groups: dict[str, list[str]] = defaultdict(list)
+        for path, outcome in outcomes.items():
+            if outcome.stage == stage:
+                groups[_without_particulars(outcome.reason)].append(path.name)
+        lines += ["", f"{title}:"] * bool(groups)
+        for reason, names in sorted(groups.items(), key=lambda group: -len(group[1])):
+            lines.append(f"{len(names):4}  {reason}\n      {', '.join(names[:3])}{', ...' * (len(names) > 3)}")
+    return "\n".join(lines)
+
+
+def _without_particulars(reason: str) -> str:
+    reason = re.sub(r" \[[^\[]*\]$| \(also on .*|\. (Did you mean|Choose from).*", "", reason)
+    if "unknown" in reason:
+        return reason
+    return re.sub(
+        r"(?<![A-Za-z\d])\d[\d,]*", "N", re.sub(r"'[^']*'( \([^)]*\))?|%[\w.]+|\(tensors? [^)]*\)", "_", reason)
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--all", action="store_true", help="take every .pto file")
+    parser.add_argument("--timing-only", action="store_true", help="skip values and hazard analysis")
+    parser.add_argument("--verbose", action="store_true", help="print each file's outcome as it is known")
+    args = parser.parse_args()
+    if not args.folder.is_dir():
+        parser.error(f"'{args.folder}' is not a folder")
+    outcomes = {}
+    for path in selected(args.folder, args.all):
+        outcomes[path] = judge(path, args.timing_only)
+        if args.verbose:
+            print(f"{path.relative_to(args.folder)}: {' '.join(outcomes[path])}", flush=True)
+    print(report(outcomes, args.timing_only))
+
+
+if __name__ == "__main__":
+    main()

@@ -55,13 +55,13 @@ class _Resolver:
             tensors,
             self.cores,
             self.body,
-            self.option("sync", SYNC_MODES),
-            self.parameters(tensors, written),
-            frozenset(fixed),
-            self.hook("prepare"),
-            self.hook("reference"),
-            self.hook("metrics"),
-            self.candidates,
+            sync=self.option("sync", SYNC_MODES),
+            params=self.parameters(tensors, written),
+            fixed=frozenset(fixed),
+            prepare=self.hook("prepare"),
+            reference=self.hook("reference"),
+            metrics=self.hook("metrics"),
+            candidates=self.candidates,
         )
 
     def infer(self, written: Mapping[str, Any], known: Mapping[str, Outline]) -> dict[str, Any]:
@@ -86,7 +86,8 @@ class _Resolver:
 
     def settle(self, values: Mapping[str, Any]) -> None:
         """Validate the parameters, and choose the cores that they call for."""
-        model = validate(self.kernel.model, values, self.where, ("params",))
+        with guarded(self.where("params")):
+            model = validate(self.kernel.model, values, self.where, ("params",))
         self.scope.update(model, params=model)
         units = self.option("units", UNITS)
         with guarded(self.where("cores")):

@@ -82,7 +82,9 @@ def _time_launch(
 def _run_with_progress(env: Environment, cores: list[CoreUnits], progress: Callable[[int], None]) -> None:
     reported = 0
     while env.peek() < float("inf"):
-        env.run(until=env.peek() + _PROGRESS_CYCLES)
+        horizon = env.peek() + _PROGRESS_CYCLES
+        while env.peek() < horizon:  # run(until) would leave an event of its own in the queue
+            env.step()
         issued = sum(bisect_left(units.issued, True, key=lambda time: time < 0) for units in cores)
         progress(issued - reported)
         reported = issued

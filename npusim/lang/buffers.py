@@ -19,6 +19,7 @@ from npusim.isa.layouts import Shape, round_up
 from npusim.isa.views import Tensor, View, as_shape, show_shape
 from npusim.lang.emitter import user_site
 
+MAX_STAGES = 256
 _ASSIGNMENT = re.compile(r"\s*([\w., ]+?)\s*(?::[^=]+)?=[^=]")
 
 
@@ -72,8 +73,8 @@ class Buffer:
         self, stages: int, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None
     ) -> Ring:
         """`stages` tensors to use in turn: 2 is double buffering."""
-        if stages < 1:
-            raise error("input", f"a ring needs at least one stage, not {stages}")
+        if not 1 <= stages <= MAX_STAGES:
+            raise error("input", f"a ring has from 1 to {MAX_STAGES} stages, not {stages}")
         site = self._site() or user_site(walk_stack(sys._getframe()))
         name, turn = name or self._name_at(site), self._calls["rings"]  # type: ignore[index]
         self._calls["rings"] += 1  # type: ignore[index]

@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 import npusim as npu
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType, as_dtype
+from npusim.isa.dtypes import BLOCK_SCALED, DType, as_dtype
 from npusim.isa.formats import epsilon, round_to, smallest
 from npusim.kernels.activations import ACTIVATIONS
 from npusim.kernels.transpose import TiledParams, default_tile, tile_choices
@@ -77,6 +77,8 @@ class ElementwiseParams(TiledParams):
             raise ValueError("'size' is missing")
         if self.size and self.shape and self.size != prod(self.shape):
             raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
+        if self.dtype in BLOCK_SCALED:
+            raise ValueError(f"elementwise takes plain types, not {self.dtype}")
         if not as_dtype(self.dtype).is_float and (self.op == "div" or not OPERATIONS[self.op].exact):
             raise ValueError(f"{self.op} needs a float type, not {self.dtype}")
         return self

@@ -1,6 +1,7 @@
 """Global quantization: one pass finds max|x| across the cores, and a second turns x into codes."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import inf, prod
 from typing import Annotated, Any
 
@@ -68,8 +69,9 @@ def wide_tile(shape: tuple[int, ...], elements: int, unit: int) -> tuple[int, in
     return min(shape[0], max(1, elements // width)), width
 
 
+@lru_cache(64)
 def _part(buffer: npu.View, dtype: object, rows: int, pitch: int) -> npu.View:
-    """The start of a flat buffer, as a matrix of any type."""
+    """The start of a flat buffer, as a matrix of any type. Every tile asks for the same few."""
     return buffer.reinterpret(dtype)[: rows * pitch].reshape(rows, pitch)
 
 
@@ -209,8 +211,8 @@ def _add_hooks(kernel: npu.Kernel, turn: bool) -> None:
     @kernel.defaults
     def _defaults(params: QuantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
         slot = max(as_dtype(params.dtype).nbytes(1), 2 * PITCH_OVERHEAD)
-        # The last quarter of a byte leaves room for the partial maxima.
-        return {"tile": default_tile(prod(params.shape), params.stages * (slot + 1) + 4.25, chip, cores)}
+        for_maxima = (cores + 3) * BLOCK
+        return {"tile": default_tile(prod(params.shape), params.stages * (slot + 1) + 4, chip, cores, for_maxima)}
 
     @kernel.tensors
     def _tensors(shape: tuple[int, ...], dtype: str, bits: int, cores: int) -> dict[str, Any]:

@@ -45,9 +45,9 @@ class TransposeParams(TiledParams):
         return name
 
 
-def default_tile(size: int, bytes_per_element: float, chip: Hardware, cores: int) -> int:
+def default_tile(size: int, bytes_per_element: float, chip: Hardware, cores: int, reserved: int = 0) -> int:
     """The largest power of two that fits UB, or a smaller one that leaves each core a few tiles to overlap."""
-    fits = chip.buffers["ub"] / bytes_per_element
+    fits = (chip.buffers["ub"] - reserved) / bytes_per_element
     return 1 << int(max(1, min(fits, max(_SMALLEST_TILE, size / cores / 4)))).bit_length() - 1
 
 

@@ -1,6 +1,7 @@
 """How a Python kernel is declared: its body, its parameters, and hooks for what happens on the host."""
 
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, TypeVar, overload
@@ -96,7 +97,8 @@ class Kernel:
                         default = argument.default
                     fields[argument.name] = (_type_of(argument) if kind is Any else kind, default)
         optional = {name: (kind if kind is Any else kind | None, default) for name, (kind, default) in fields.items()}
-        return create_model(self.name, __base__=Params, **optional)  # type: ignore[call-overload]
+        with warnings.catch_warnings(action="ignore"):  # of names, such as `copy`, that pydantic also uses
+            return create_model(self.name, __base__=Params, **optional)  # type: ignore[call-overload]
 
     def _functions(self) -> Iterator[Callable[..., Any]]:
         yield self.body

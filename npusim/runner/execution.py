@@ -23,7 +23,7 @@ def run(
     """Simulate a run file, or a dict with the same keys, in which inputs may be arrays and the kernel an object.
 
     `timing_only` skips values and hazard analysis; the cycles are the same. `overrides` replaces keys, as in
-    `{"params.m": 512}`. `progress(stage, done, total)` is called now and then with counts of instructions.
+    `{"params.m": 512}`. `progress(stage, done, total)` is called now and then.
 
     Raises InputError if the input cannot be understood, and ProgramError if the program cannot run to its end.
     Races and wrong values are in the result's `diagnostics`.
@@ -34,7 +34,7 @@ def run(
 def execute(plan: Plan, *, timing_only: bool = False, progress: Progress | None = None) -> Result:
     """Trace and simulate a plan."""
     check_memory(plan, 0, timing_only)
-    program = plan.trace()
+    program = plan.trace(_counter(progress, "tracing", sum(len(step.job.cores) for step in plan.steps)))
     counts = [launch.instruction_count for launch in program.launches]
     check_memory(plan, sum(counts), timing_only)
     times = timing.simulate(program, plan.file.l2 == "warm", _counter(progress, "timing", sum(counts)))

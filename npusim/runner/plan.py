@@ -1,6 +1,6 @@
 """A run file, read and resolved: the chip, the launches and their tensors. Nothing is traced until it is asked for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from os import PathLike
@@ -12,8 +12,9 @@ from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe, validate
 from npusim.hardware import load_hardware
 from npusim.isa.program import Program
-from npusim.isa.views import Tensor
+from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
+from npusim.lang.core import Core
 from npusim.lang.job import Job
 from npusim.lang.operands import Input
 from npusim.lang.trace import Tracer
@@ -78,8 +79,14 @@ class Plan:
         """The tensors in GM."""
         return {name: shared.tensor() for name, shared in self.shared.items() if shared.on_chip}
 
-    def trace(self) -> Program:
-        """Run every kernel's Python, to build the Program."""
+    def trace(self, progress: Callable[[int], None] | None = None) -> Program:
+        """Run every kernel's Python, to build the Program. `progress` is called with 1 after each core."""
+
+        def trace_core(job: Job, views: dict[str, View], core: Core) -> None:
+            job.body(core, views)
+            if progress:
+                progress(1)
+
         limit = self.file.limits.instructions
         tracer = Tracer(self.hardware, peek=lambda tensor: self.host.peek(tensor.name), max_instructions=limit)
         for step in self.steps:
@@ -89,8 +96,7 @@ class Plan:
                     for local, binding in step.bindings.items()
                     if binding.name in self.tensors
                 }
-                body = step.job.body
-                tracer.launch(step.name, lambda core, b=body, v=views: b(core, v), step.job.cores, step.job.sync)
+                tracer.launch(step.name, partial(trace_core, step.job, views), step.job.cores, step.job.sync)
         return tracer.finish(list(self.tensors.values()))
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, Given]:

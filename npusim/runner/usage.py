@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from npusim.isa.cube import Mmad
 from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import Program
@@ -30,10 +32,10 @@ def rates(program: Program, timing: Timing) -> dict[str, Rate]:
     chip, cycles = program.hardware, timing.cycles
     if not cycles:
         return {}
-    counts = sum(program.counts(launch) for launch in program.launches)
+    counts = np.sum([program.counts(launch) for launch in program.launches], axis=0)
     macs = cube_cycles = elements = vector_cycles = gm_bytes = 0.0
     cube_unit = "TOPS"
-    for instruction, count in zip(program.instructions, counts.tolist(), strict=True):  # type: ignore[attr-defined]
+    for instruction, count in zip(program.instructions, counts.tolist(), strict=True):
         if not count:
             continue
         if isinstance(instruction, Mmad):

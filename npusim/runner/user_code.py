@@ -65,13 +65,12 @@ def guarded(where: Site, lead: bool = False) -> Iterator[None]:
     except (Exception, SystemExit) as failure:
         frames = _authors_frames(failure)[-_MAX_FRAMES:]
         lines = [f"{type(failure).__name__}: {failure}", *(f"  {site}  {text}" for site, text in frames)]
-        places = [where] if lead or not frames else [frames[-1][0]]
-        raise error("input", "\n".join(lines), *places) from None
+        raise error("input", "\n".join(lines), where if lead or not frames else frames[-1][0]) from None
 
 
 def _authors_frames(failure: BaseException) -> list[tuple[Site, str]]:
     """The frames that are in neither the simulator nor an installed library, outermost first."""
-    libraries = [_PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))]
+    libraries = [_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
     examples = [_PACKAGE / "kernels", _PACKAGE / "programs"]
     return [
         (Site(frame.filename, frame.lineno or 0), f"in {frame.name}: {frame.line or ''}".rstrip(": "))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import npusim as npu
+from npusim.runner import load_plan
+from npusim.values import Machine
 
 CHIPS = ["ascend910b2", "ascend950pr", "ascend910", "textbook"]
 SHAPES = [(1, 1), (17, 33), (1000, 777)]
@@ -71,6 +73,29 @@ def test_the_ends_of_the_normal_range_still_quantize(largest):
 
 def test_fp16_subnormals_are_normal_in_fp32():
     check_both(np.array([[3, -1, 2]], np.int16).clip(0).view(np.float16))
+
+
+@pytest.mark.parametrize("kernel", ["quantize", "quantize_transpose"])
+def test_4_bit_codes_are_packed_low_nibble_first_and_padded_with_zero(kernel):
+    # Many tiles on one core, so that the last ones find other values in their buffers.
+    x = np.tile(np.float16([[1, -2, 7], [3, 4, -7], [5, 6, -1]]), (43, 43))
+    plan = load_plan({"kernel": kernel, "params": {"bits": 4, "tile": 4096}, "inputs": {"x": x}, "cores": 1})
+    program = plan.trace()
+    machine = Machine(program)
+    machine.store(plan.tensors["x"], x)
+    machine.run(program.launches[0])
+    stored = machine.load(plan.tensors["q"].view.restrided((129, 130), (130, 1)).reinterpret("uint8"))
+    nibbles = np.pad(x.T if "transpose" in kernel else x, ((0, 0), (0, 1))).astype(int) % 16
+    np.testing.assert_array_equal(stored, nibbles[:, ::2] + 16 * nibbles[:, 1::2])
+
+
+@pytest.mark.parametrize("ub", ["16KB", "64KB", "100KB", "1MB"])
+def test_default_tiles_fit_any_buffer(ub):
+    for kernel in ("quantize", "quantize_transpose", "dequantize", "transpose", "elementwise"):
+        for dtype in ("fp16", "fp32"):
+            keys = {"kernel": kernel, "params": {"shape": [500, 600], "dtype": dtype}, "cores": 2}
+            use = npu.run({**keys, "hardware": {"buffers.ub": ub}}, timing_only=True).buffers["ub"]
+            assert use.size / 4 < use.used <= use.size
 
 
 def test_bf16():

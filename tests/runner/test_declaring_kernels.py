@@ -211,7 +211,7 @@ def test_defaults_and_candidates_leave_what_the_file_set():
         depth: int = 1
 
     kernel = npu.kernel(params=Sizes)(lambda core: None)
-    kernel.tensors(lambda: {})
+    kernel.tensors(lambda: {"y": None})
     kernel.defaults(lambda chip, cores: {"tile": chip.buffers["ub"] // cores, "stages": 2})
     kernel.tunable(lambda tile: {"tile": [tile, 64], "stages": [2, 1], "depth": [1, 2]})
     job = load_plan({"hardware": "textbook", "kernel": kernel, "cores": 4, "params": {"stages": 3}}).steps[0].job
@@ -227,4 +227,6 @@ def test_sync_auto_in_the_run_file_mends_a_manual_kernel(run_file):
 
 
 def test_touching_the_cube_says_what_to_write(run_file):
-    assert 'units="cube"' in refusal(run_file(DOUBLE.replace("core.ub", "core.l1")), npu.NpusimError)
+    assert 'units="vector", "cube" or "mixed"' in refusal(
+        run_file(DOUBLE.replace("core.ub", "core.l1")), npu.NpusimError
+    )

@@ -160,8 +160,8 @@ def test_the_summary_of_a_run_worked_by_hand():
 def test_progress_counts_up_to_the_total():
     calls = []
     result = npu.run(relu(params={"size": 10**5, "tile": 64}), progress=lambda *call: calls.append(call))
-    assert {stage for stage, _, _ in calls} >= {"timing", "values"}
-    assert all(0 <= done <= total == result.instructions for _, done, total in calls)
+    last = {stage: (done, total) for stage, done, total in calls}
+    assert last == {"tracing": (1, 1), **dict.fromkeys(["timing", "values"], (result.instructions,) * 2)}
 
 
 def test_saved_names_stay_in_the_folder(tmp_path):

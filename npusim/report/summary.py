@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from npusim.hardware import load_hardware, preset_names
 from npusim.report.text import paragraphs, table
 
 if TYPE_CHECKING:
@@ -86,7 +87,10 @@ def _usage(result: "Result") -> list[str]:
 def _remarks(result: "Result") -> list[str]:
     notes = list(result.notes)
     if not result.hardware.measured:
-        notes.append(f"{result.hardware.name} has not been compared with measurements of a real chip")
+        name = result.hardware.name
+        if name in preset_names() and load_hardware(name).measured:
+            name = f"this variant of {name}"
+        notes.append(f"{name} has not been compared with measurements of a real chip")
     return [*(f"note: {note}" for note in notes), *map(str, result.diagnostics)]
 
 

@@ -16,7 +16,7 @@ Needs = list[tuple[int, int]]
 """(position, pipe) of the last instruction on each pipe that must be complete first, latest first."""
 GmNeeds = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
 
-_SCALAR, _CUBE, _FIXPIPE = (PIPES.index(pipe) for pipe in ("s", "m", "fix"))
+_SCALAR = PIPES.index("s")
 
 
 class _Access(NamedTuple):
@@ -24,11 +24,11 @@ class _Access(NamedTuple):
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     handed_over: bool = False  # the unit flag orders it against the other pipe's accesses to L0C
-    atomic: bool = False
+    atomic: object = None  # atomics of one operation and type may run in any order
 
 
 def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]]:
-    """Each cell remembers its last write, and each pipe's last read since."""
+    """Each cell remembers its last write, and each pipe's last read since, with the unit flag and without."""
     written: dict[int, tuple[int, _Access]] = {}
     read: dict[int, dict[int, tuple[int, _Access]]] = {}
     for entry in accesses:
@@ -40,17 +40,18 @@ def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]
             if cell in read:
                 earlier += read.pop(cell).values()
             written[cell] = entry
+        reader = 2 * this.pipe + this.handed_over
         for cell in this.reads:
             if cell in read:
-                read[cell][this.pipe] = entry
+                read[cell][reader] = entry
             else:
-                read[cell] = {this.pipe: entry}
+                read[cell] = {reader: entry}
         last: dict[int, int] = {}
         for at, other in earlier:
             pipe = other.pipe
             if at > last.get(pipe, -1) and pipe != _SCALAR:
                 if pipe == this.pipe:
-                    if not (this.atomic and other.atomic):
+                    if not this.atomic or this.atomic != other.atomic:
                         last[pipe] = at
                 elif not (this.handed_over and other.handed_over):
                     last[pipe] = at
@@ -63,10 +64,8 @@ class Dependences:
     def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
         self._instructions = instructions
         distinct = {id(stream.ops): stream for stream in streams.values()}.values()
-        used = [op for op in set().union(*(np.flatnonzero(np.bincount(s.ids)).tolist() for s in distinct))]
-        touched = {
-            op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in sorted(used)
-        }
+        used = sorted({op for stream in distinct for op in np.flatnonzero(np.bincount(stream.ids)).tolist()})
+        touched = {op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in used}
         self._touched = touched
         self._on_chip = Cells(v for both in touched.values() for views in both for v in views if v.space != "gm")
         self._accesses: dict[tuple[int, str], _Access] = {}
@@ -85,9 +84,10 @@ class Dependences:
         accesses = []
         for number in np.flatnonzero(roles[positions] > 1).tolist():
             position = int(positions[number])
-            instruction, cells = self._instructions[stream.ops[position]], self._in_gm.of[stream.places[number]]
+            instruction, place = self._instructions[stream.ops[position]], stream.places[number]
+            cells = self._in_gm.of[place]
             reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
-            atomic = bool(getattr(instruction, "atomic", None))
+            atomic = (operation := getattr(instruction, "atomic", None)) and (operation, place.dtype)
             accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
         return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
 
@@ -101,12 +101,18 @@ class Dependences:
 
     def _access(self, op: int, kind: str) -> _Access:
         if (op, kind) not in self._accesses:
-            instruction, own = self._instructions[op], SPACES_OF[kind][1:]
+            instruction, cells = self._instructions[op], self._on_chip
+            # A buffer of another core is another memory, whose cells are numbered after this core's own.
+            theirs = len(cells.sizes) * (1 + (getattr(instruction, "peer", None) or 0))
             reads, writes = (
-                {cell for view in views if view.space in own for cell in self._on_chip.of[view]}
+                {
+                    cell if view.space in SPACES_OF[kind] else cell + theirs
+                    for view in views
+                    if view.space != "gm"
+                    for cell in cells.of[view]
+                }
                 for views in self._touched[op]
             )
             pipe = PIPES.index(instruction.pipe)
-            handed_over = uses_unit_flag(instruction) and pipe in (_CUBE, _FIXPIPE)
-            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), handed_over)
+            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), uses_unit_flag(instruction))
         return self._accesses[op, kind]

@@ -28,7 +28,7 @@ class FlagCheck:
         for channel in self._ordering.links.channels.values():
             if channel[0].flag is not None:
                 self._overflow(channel)
-                self._overtaking_signals(channel)
+                self._overtaking(channel)
                 self._untaken_signals(channel)
 
     def _at(self, core: CoreId, position: int) -> Instruction:
@@ -104,16 +104,20 @@ class FlagCheck:
                     self._report("overflow", title, rows, advice, [sender])
                     break
 
-    def _overtaking_signals(self, channel: list[Meeting]) -> None:
-        """A wait cannot tell signals apart, so those of different pipes must arrive in the order of issue."""
+    def _overtaking(self, channel: list[Meeting]) -> None:
+        """A count does not say which signal raised it, so different pipes must use it in the order of issue."""
         for earlier, later in pairwise(channel):
-            for core, second in later.sent.items():
-                first, pipes = earlier.sent[core], self._ordering.local[core].pipes
-                if pipes[first] != pipes[second] and not self._ordering.precedes(core, first, core, second):
-                    rows = [(core, second, "can signal first"), (core, first, "may not have signalled yet")]
-                    title = f"signals on {self._label(core, second)} can arrive out of order"
-                    advice = "The wait for the earlier one would then pass too soon. Give each pipe its own id."
-                    self._report("overtaking", title, rows, advice, [core], "warning")
+            for does, firsts, seconds in (
+                ("signal", earlier.sent, later.sent),
+                ("wait", earlier.received, later.received),
+            ):
+                for core, second in seconds.items():
+                    first, pipes = firsts[core], self._ordering.local[core].pipes
+                    if pipes[first] != pipes[second] and not self._ordering.precedes(core, first, core, second):
+                        rows = [(core, second, "can come first"), (core, first, "may not have run yet")]
+                        title = f"{does}s on {self._label(core, second)} can run out of order"
+                        advice = "A wait could then pass on the wrong signal. Give each pipe its own id."
+                        self._report("overtaking", title, rows, advice, [core], "warning")
 
     def _untaken_signals(self, channel: list[Meeting]) -> None:
         for meeting in channel:

@@ -108,7 +108,7 @@ class Ordering:
         if core == other and self.local[core].precedes(position, other_position):
             return True
         local = self.local[other]
-        reached = _through(local.clocks[other_position], local.pipes[other_position], other_position)
+        reached = _through(local.clocks[other_position], local.pipes[other_position], other_position - 1)
         return any(self._covers(horizon, other, core, position) for horizon in self._heard_by(other, reached))
 
     def precedes_meeting(self, core: CoreId, position: int, meeting: Meeting) -> bool:

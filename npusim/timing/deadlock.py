@@ -1,103 +1,133 @@
-"""Say which pipes hang, and what each waits for."""
+"""Say which pipes hang, what each waits for, and what would release it."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from npusim.errors import Diagnostic, ProgramError, Site
+from npusim.isa.instruction import Instruction
 from npusim.isa.links import NEVER, Links, Meeting
 from npusim.isa.program import CoreId, Launch, Program, list_cores
-from npusim.isa.sync import CrossFlag, Flag, SyncAll, WaitFlag
+from npusim.isa.sync import CrossFlag, SyncAll, WaitFlag
 from npusim.timing.record import CoreTimes
 
 _MOST_LINES = 16
+_CIRCLE = "These wait for each other in a circle. Move one of the sets or signals ahead of the wait that holds it up."
+
+
+class _Stop(NamedTuple):
+    """Why a pipe has stopped. `fix` is given where the fault lies here, and not in another pipe."""
+
+    pipe: str
+    reason: str
+    fix: str = ""
 
 
 def deadlock(program: Program, launch: Launch, links: Links, times: dict[CoreId, CoreTimes]) -> ProgramError:
-    """Waits that nothing will ever answer come first: the others only wait for those."""
-    hang = _Hang(program, launch, links, times)
-    blocked: dict[tuple[bool, Site, str], tuple[str, list[CoreId]]] = {}
-    left_set: dict[tuple[Site, str], list[CoreId]] = {}
-    for core in launch.streams:
-        for position in hang.heads(core):
-            instruction = program.instructions[launch.streams[core].ops[position]]
-            is_cause, reason = hang.reason(core, position)
-            key = (not is_cause, instruction.site, instruction.pipe)
+    """The waits that are at fault come first: the others only wait for those."""
+    blocked: dict[tuple[bool, Site, str], tuple[str, str, list[CoreId]]] = {}
+    surplus: dict[tuple[Site, str], list[CoreId]] = {}
+    for core, stream in launch.streams.items():
+        stuck = _StuckCore(program, launch, links, times, core)
+        for position, stop in stuck.stops():
+            instruction = stuck.at(position)
+            key = (not stop.fix, instruction.site, stop.pipe)
             if key not in blocked:
-                iteration = program.describe_iteration(launch.streams[core], position)
-                blocked[key] = (
-                    f"  {instruction.site}  {instruction.op}  {instruction.pipe.upper()} {reason}{iteration}",
-                    [],
-                )
-            blocked[key][1].append(core)
-        for flag in hang.flags_left_set(core):
-            left_set.setdefault((flag.site, flag.label), []).append(core)
+                iteration = program.describe_iteration(stream, position)
+                line = f"{instruction.site}  {instruction.op}  {stop.pipe.upper()} {stop.reason}{iteration}"
+                blocked[key] = line, stop.fix, []
+            blocked[key][2].append(core)
+        for found in stuck.surplus_sets():
+            surplus.setdefault(found, []).append(core)
     order = sorted(blocked, key=lambda key: key[0])
-    lines = [f"{blocked[key][0]}, on {list_cores(blocked[key][1])}" for key in order[:_MOST_LINES]]
-    if len(order) > _MOST_LINES:
-        lines.append(f"  and {len(order) - _MOST_LINES} more")
-    lines += [
-        f"  {site}  set_flag  {label} is still set, with no wait to take it, on {list_cores(cores)}"
-        for (site, label), cores in left_set.items()
-    ]
-    count = sum(len(cores) for _, cores in blocked.values())
+    lines = [f"{line}, on {list_cores(cores)}" for line, _, cores in map(blocked.__getitem__, order)]
+    left = [f"{site}  set_flag  {text}, on {list_cores(cores)}" for (site, text), cores in surplus.items()]
+    count = sum(len(cores) for _, _, cores in blocked.values())
     title = f"deadlock in {launch.name}: {count} {'pipe waits' if count == 1 else 'pipes wait'} for ever"
+    message = "\n  ".join([title, *_first_of(lines), *_first_of(left), blocked[order[0]][1] or _CIRCLE])
     where = tuple(dict.fromkeys(str(site) for _, site, _ in order[:_MOST_LINES]))
-    return ProgramError(Diagnostic("deadlock", "\n".join([title, *lines]), where))
+    return ProgramError(Diagnostic("deadlock", message, where))
 
 
-class _Hang:
-    def __init__(self, program: Program, launch: Launch, links: Links, times: dict[CoreId, CoreTimes]) -> None:
-        self.program, self.launch, self.links, self.times = program, launch, links, times
+class _StuckCore:
+    def __init__(
+        self, program: Program, launch: Launch, links: Links, times: dict[CoreId, CoreTimes], core: CoreId
+    ) -> None:
+        self._program, self._stream, self._all_times = program, launch.streams[core], times
+        self._times, self._local, self._meetings = times[core], links.local[core], links.meetings[core]
 
-    def heads(self, core: CoreId) -> list[int]:
-        """The instruction at which each pipe has stopped. For the Scalar unit it may be one that it cannot issue."""
-        times, pipes = self.times[core], self.program.pipe_index[self.launch.streams[core].ids]
-        stuck = np.flatnonzero((times.issued >= 0) & (times.end < 0))
-        return sorted(stuck[np.unique(pipes[stuck], return_index=True)[1]].tolist())
+    def at(self, position: int) -> Instruction:
+        return self._program.instructions[self._stream.ops[position]]
 
-    def reason(self, core: CoreId, position: int) -> tuple[bool, str]:
-        """Whether nothing in the program could ever release it, and what it waits for."""
-        stream, local, times = self.launch.streams[core], self.links.local[core], self.times[core]
-        instruction = self.program.instructions[stream.ops[position]]
+    def stops(self) -> Iterator[tuple[int, _Stop]]:
+        """The instruction at which each pipe has stopped."""
+        issued, pipes = self._times.issued >= 0, self._program.pipe_index[self._stream.ids]
+        unfinished = np.flatnonzero(issued & (self._times.end < 0))
+        heads = sorted(unfinished[np.unique(pipes[unfinished], return_index=True)[1]].tolist())
+        yield from ((position, self._stop(position)) for position in heads)
+        if not issued.all() and all(self.at(position).pipe != "s" for position in heads):
+            position = int(issued.argmin())
+            yield position, _Stop("s", f"cannot issue it, since the queue of {self.at(position).pipe.upper()} is full")
+
+    def _stop(self, position: int) -> _Stop:
+        instruction = self.at(position)
         if isinstance(instruction, WaitFlag):
-            sets, waits = local.sets[instruction.flag], local.waits[instruction.flag]
-            text = (
-                f"waits for {instruction.label}, which has {_count(len(sets), 'set')} for {_count(len(waits), 'wait')}"
-            )
-            if (partner := local.partner[position]) == NEVER:
-                return True, text
-            why = "is stuck too" if times.issued[partner] >= 0 else "cannot be issued"
-            return False, f"{text}; the set at {self.program.instructions[stream.ops[partner]].site} {why}"
+            return self._at_flag(instruction, int(self._local.partner[position]), position)
         if isinstance(instruction, CrossFlag | SyncAll):
-            return self._meeting_reason(instruction.label, self.links.meetings[core][position])
-        if position in local.follows:
-            state = "empty its L0C blocks" if instruction.pipe == "m" else "fill its L0C blocks"
-            return local.follows[position] == NEVER, f"waits under the unit flag for the other pipe to {state}"
-        return False, "waits for every pipe to drain"
+            return self._at_meeting(instruction, self._meetings[position])
+        if position in self._local.follows:
+            other, does = ("FIX", "empty") if instruction.pipe == "m" else ("M", "fill")
+            fix = "Give unit_flag=3 to a tile's last mmad and to its copy out, and 2 to the mmads before."
+            reason = f"waits under the unit flag for {other} to {does} its L0C blocks"
+            return _Stop(instruction.pipe, reason, fix if self._local.follows[position] == NEVER else "")
+        return _Stop(instruction.pipe, "waits for every pipe to drain")
 
-    def _meeting_reason(self, label: str, meeting: Meeting) -> tuple[bool, str]:
-        verb = "reach" if meeting.flag is None else "signal"
+    def _at_flag(self, wait: WaitFlag, partner: int, position: int) -> _Stop:
+        reason = f"waits for {wait.label} ({self._balance(wait.flag)})"
+        missing = f"set_flag({wait.source.upper()}, {wait.target.upper()}, {wait.id})"
+        if partner == NEVER:
+            return _Stop(wait.pipe, reason, f"Each wait needs a set of its own. Add {missing}, or drop the wait.")
+        why = "is stuck too" if self._times.issued[partner] >= 0 else "is never issued"
+        reason += f", whose set at {self.at(partner).site} {why}"
+        if partner > position and len(self._local.sets[wait.flag]) < len(self._local.waits[wait.flag]):
+            return _Stop(wait.pipe, reason, f"This wait comes before its set. Prime the flag with {missing} before it.")
+        return _Stop(wait.pipe, reason)
+
+    def _at_meeting(self, wait: CrossFlag | SyncAll, meeting: Meeting) -> _Stop:
+        if isinstance(wait, SyncAll):
+            verb, fix = "reach", "Every core that takes part must reach the barrier, and equally often."
+            late = [core for core, at in meeting.sent.items() if not self._has_drained(core, at)]
+        else:
+            verb, fix = "signal", "Each wait needs a signal of its own from every sender, with the same id and scope."
+            late = [core for core, at in meeting.sent.items() if self._all_times[core].end[at] < 0]
+        subject = f"the {wait.label}" if isinstance(wait, SyncAll) else wait.label
         if meeting.missing:
-            return True, f"waits for {label}, which {list_cores(meeting.missing)} will never {verb} for this wait"
-        times = self.times
-        late = [
-            c
-            for c, at in meeting.sent.items()
-            if (times[c].end if meeting.flag is not None else times[c].start)[at] < 0
-        ]
-        return False, f"waits for {label}, which {list_cores(late or list(meeting.senders))} cannot {verb} yet"
+            times = {0: f"will never {verb}", 1: f"will {verb} only once"}
+            often = times.get(meeting.number, f"will {verb} only {meeting.number:,} times")
+            return _Stop(wait.pipe, f"waits for {subject}, which {list_cores(meeting.missing)} {often}", fix)
+        return _Stop(wait.pipe, f"waits for {subject}, which {list_cores(late)} cannot {verb} yet")
 
-    def flags_left_set(self, core: CoreId) -> Iterator[Flag]:
-        local, ops = self.links.local[core], self.launch.streams[core].ops
-        for flag, sets in local.sets.items():
-            for position in sets[len(local.waits[flag]) :][:1].tolist():
-                instruction = self.program.instructions[ops[position]]
-                if self.times[core].end[position] >= 0 and isinstance(instruction, Flag):
-                    yield instruction
+    def _has_drained(self, core: CoreId, position: int) -> bool:
+        times = self._all_times[core]
+        return bool(times.start[position] >= 0 and (times.end[:position] >= 0).all())
+
+    def surplus_sets(self) -> Iterator[tuple[Site, str]]:
+        """Flags with more sets than waits. One of them is often what a wait was meant to name."""
+        for flag, sets in self._local.sets.items():
+            if len(sets) > len(self._local.waits[flag]):
+                last = self.at(int(sets[-1]))
+                yield last.site, f"{WaitFlag(*flag).label} is left set ({self._balance(flag)})"
+
+    def _balance(self, flag: tuple[str, str, int]) -> str:
+        return f"{_count(len(self._local.sets[flag]), 'set')}, {_count(len(self._local.waits[flag]), 'wait')}"
+
+
+def _first_of(lines: list[str]) -> list[str]:
+    return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
 
 
 def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,47 @@
+"""Random programs under automatic sync are clean, and compute what running them one call after another does."""
+
+import random
+
+import numpy as np
+import pytest
+
+from npusim import timing
+from npusim.checks import check
+from npusim.hardware import load_hardware
+from npusim.values import Machine
+from tests.support.oracle import Graph, Oracle
+from tests.support.random_programs import random_program
+
+FEW_IDS = {"sync": {"flag_ids": 2, "reserved_flag_ids": 0}}
+CHIPS = [
+    ("ascend910b2", "vector"),
+    ("ascend910b2", "cube"),
+    ("ascend950pr", "vector"),
+    ("ascend950pr", "cube"),
+    ("ascend910", "cube"),
+    ("textbook", "cube"),
+]
+
+
+def assert_sound(chip, units, seed):
+    program, first, last = random_program(chip, units, seed)
+    (launch,) = program.launches
+    assert check(program) == [], seed
+    assert Oracle(program).judge(program) == (None, False), seed
+    timing.simulate(program)
+    for order in (None, Graph(program, launch).random_schedule(random.Random(seed))):
+        machine = Machine(program)
+        for tensor in program.tensors:
+            machine.store(tensor, first[tensor.name])
+        machine.run(launch, order=order)
+        for tensor in program.tensors:
+            np.testing.assert_array_equal(machine.load(tensor), last[tensor.name], f"seed {seed}")
+    return program
+
+
+@pytest.mark.parametrize("ids", [{}, FEW_IDS], ids=["all ids", "two ids"])
+@pytest.mark.parametrize(("preset", "units"), CHIPS)
+def test_random_programs_are_clean_and_right(preset, units, ids):
+    chip = load_hardware({"base": preset, **ids})
+    flags = [i for seed in range(12) for i in assert_sound(chip, units, seed).instructions if i.op == "set_flag"]
+    assert max(flag.id for flag in flags) == chip.sync.flag_ids - chip.sync.reserved_flag_ids - 1

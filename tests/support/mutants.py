@@ -1,0 +1,84 @@
+"""Small runs of every library kernel, and their mutants: the same program less one flag pair or barrier."""
+
+from array import array
+from dataclasses import replace
+
+import numpy as np
+
+from npusim.isa.links import NEVER, Links
+from npusim.isa.program import Stream
+from npusim.kernels import builtin
+from npusim.runner import load_plan
+
+SIZES = {
+    "shape": [70, 200],
+    "size": 5000,
+    "m": 80,
+    "n": 96,
+    "k": 256,
+    "batch": 2,
+    "group_sizes": [40, 0, 17],
+    "heads": 2,
+    "seq": 160,
+    "dim": 64,
+}
+"""By parameter name, for whichever kernel has it."""
+
+SMALL_TILES = {"l1_tile": [32, 64, 128], "l0_tile": [32, 64, 64]}
+VARIANTS = {
+    "elementwise": [{"tile": 512}, {"op": "gelu", "tile": 1024}],
+    "quantize": [{"tile": 2048}],
+    "dequantize": [{"tile": 2048}],
+    "quantize_transpose": [{"tile": 2048}],
+    "transpose": [{"tile": 2048}],
+    "matmul": [
+        SMALL_TILES,
+        SMALL_TILES | {"unit_flag": False, "bias": True},
+        SMALL_TILES | {"split_k": 2},
+        SMALL_TILES | {"stream_k": True, "n": 64},
+        SMALL_TILES | {"epilogue": "add"},
+    ],
+}
+"""Settings that make a kernel go round its rings, or take another path. Other kernels run with their defaults."""
+
+
+def small_runs(name, preset):
+    """Run files for a kernel on two cores."""
+    known = builtin(name).parameters()
+    sizes = {key: value for key, value in SIZES.items() if key in known}
+    for wider, narrower in (("size", "shape"), ("group_sizes", "m")):
+        if wider in sizes:
+            sizes.pop(narrower, None)
+    return [
+        {"hardware": preset, "kernel": name, "cores": 2, "params": sizes | variant}
+        for variant in VARIANTS.get(name, [{}])
+    ]
+
+
+def trace(source):
+    return load_plan(source).trace()
+
+
+def deletions(program):
+    """Each flag pair and barrier as it runs, on the first core of each kind, as (launch number, {core: positions})."""
+    for number, launch in enumerate(program.launches):
+        links = Links(program, launch)
+        for core in {core.kind: core for core in reversed(launch.streams)}.values():
+            partners = links.local[core].partner
+            for position, (instruction, _) in enumerate(program.walk(launch.streams[core])):
+                if instruction.op == "barrier":
+                    yield number, {core: [position]}
+                elif instruction.op == "set_flag" and partners[position] != NEVER:
+                    yield number, {core: [position, int(partners[position])]}
+        for meeting in (meeting for channel in links.channels.values() for meeting in channel):
+            sides = (meeting.sent, meeting.received)
+            yield number, {core: [side[core] for side in sides if core in side] for core in sides[0] | sides[1]}
+
+
+def mutant(program, number, positions):
+    launches = list(program.launches)
+    streams = dict(launches[number].streams)
+    for core, gone in positions.items():
+        streams[core] = Stream(array("i", np.delete(streams[core].ids, gone).tobytes()), streams[core].places)
+    launches[number] = replace(launches[number], streams=streams)
+    return replace(program, launches=launches)

@@ -92,11 +92,13 @@ class Conflicts:
         return self._precedes(core, position, other, other_position)
 
     def _handed_over(self, earlier: Access, turn: _Turn, later: Access) -> bool:
-        """Whether a copy out that waited for these L0C blocks under the unit flag is already complete."""
-        return earlier.touch.unit_flag and any(
-            read.touch.unit_flag and self._precedes(read.core, read.position, later.core, later.position)
-            for read in turn.members.values()
-            if read.touch.mode == READ and later.touch.mode == READ
+        """Whether a copy out under the unit flag lies between them. Clocks do not hold the order that it adds."""
+        return any(
+            self._precedes(*earlier[:2], *copy[:2]) and self._follows(copy, later)
+            if earlier.touch.mode == READ
+            else self._follows(earlier, copy) and self._precedes(*copy[:2], *later[:2])
+            for copy in turn.members.values()
+            if copy.touch.unit_flag and copy.touch.mode == READ
         )
 
 

@@ -9,7 +9,8 @@ from npusim import timing
 from npusim.checks import check
 from npusim.hardware import load_hardware
 from npusim.values import Machine
-from tests.support.oracle import Graph, Oracle
+from tests.support.mutants import deletions, mutant
+from tests.support.oracle import Graph, Oracle, verdict_of
 from tests.support.random_programs import random_program
 
 FEW_IDS = {"sync": {"flag_ids": 2, "reserved_flag_ids": 0}}
@@ -45,3 +46,16 @@ def test_random_programs_are_clean_and_right(preset, units, ids):
     chip = load_hardware({"base": preset, **ids})
     flags = [i for seed in range(12) for i in assert_sound(chip, units, seed).instructions if i.op == "set_flag"]
     assert max(flag.id for flag in flags) == chip.sync.flag_ids - chip.sync.reserved_flag_ids - 1
+
+
+@pytest.mark.parametrize(("preset", "units"), CHIPS)
+def test_the_oracle_agrees_on_their_mutants(preset, units):
+    chip, verdicts = load_hardware({"base": preset, **FEW_IDS}), []
+    for seed in range(5):
+        program, _, _ = random_program(chip, units, seed)
+        oracle, possible = Oracle(program), list(deletions(program))
+        for deletion in random.Random(seed).sample(possible, min(6, len(possible))):
+            changed = mutant(program, *deletion)
+            verdicts.append(oracle.judge(changed))
+            assert verdict_of(check(changed)) == verdicts[-1], (seed, deletion)
+    assert any(verdict.race for verdict in verdicts)

@@ -201,6 +201,26 @@ def test_the_unit_flag_orders_only_l0c_and_only_its_users(ending, expected):
     assert titles(run(body, TILES, "cube")) == expected
 
 
+@pytest.mark.parametrize("barrier", [True, False])
+@pytest.mark.parametrize("plain_copy", ["before", "after"])
+def test_a_plain_copy_out_can_lean_on_one_under_the_unit_flag(plain_copy, barrier):
+    def body(core, x, y):
+        _, a, b, c = operands_in_l0(core, x)
+        core.mmad(c, a, b, unit_flag=3)
+        if plain_copy == "before":
+            flag(core, "m", "fix")
+        core.copy(y[0], c, unit_flag=0 if plain_copy == "before" else 3)
+        if barrier:
+            core.barrier("fix")
+        core.copy(y[1], c, unit_flag=3 if plain_copy == "before" else 0)
+        if plain_copy == "before":
+            core.mmad(c, a, b, unit_flag=2)
+
+    assert titles(run(body, TILES, "cube")) == ["error: race on L0C bytes 0..1023 (tensor c), core cube0"] * (
+        not barrier
+    )
+
+
 @pytest.mark.parametrize(("signals", "races"), [(True, 0), (False, 1)])
 def test_a_cube_core_races_with_the_vector_core_whose_ub_it_writes(signals, races):
     def body(core, x, y):

@@ -211,16 +211,14 @@ def _races(graph, ended, history):
         for number in reversed(range(len(follows))):
             j, other_how, other_unit_flag = history[number]
             other_core, _, other, _ = graph.items[j]
-            ordered = i == j or ended[4 * i + START] >> j & 1
+            one_pipe = other_core == core and other.pipe == this.pipe
+            ordered = i == j or ended[4 * i + START] >> j & 1 or (unit_flag and other_unit_flag and not one_pipe)
             if not ordered and (how is None or how != other_how):
-                one_pipe = other_core == core and other.pipe == this.pipe
                 if one_pipe and this.pipe == "v" and overtakes:
                     yield "warning"
                     ordered = True
                 elif one_pipe:
                     ordered = not overtakes
-                else:
-                    ordered = other_core == core and unit_flag and other_unit_flag
                 if not ordered and not known >> number & 1:
                     yield "error"
                     return

@@ -184,10 +184,13 @@ class MemoryCheck:
                 describe = partial(self._words.spoilt, read, writer)
             elif writer.core != read.core and writer.touch.view.tensor.addr == tensor.addr:
                 continue  # each kind of core has its own name for the tensor that they share
+            elif tensor.may_alias and not stale.overwritten:
+                continue  # a second name for another tensor's bytes
             else:
                 describe = partial(self._words.overlap, read, writer, stale.overwritten)
                 is_error = stale.overwritten and not tensor.may_alias
-            key = ("stale", read.touch.instruction.site, writer and writer.touch.instruction.site, is_error)
+            lines = (read.touch.instruction.site, writer and writer.touch.instruction.site)
+            key = ("stale", tensor if tensor.may_alias and not is_error else lines, is_error)
             on = cores or [read.core]
             self._findings.add(key, "error" if is_error else "warning", describe, on, len(on))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from math import prod
@@ -16,6 +17,7 @@ from npusim.isa.program import CoreId
 from npusim.isa.views import View, as_shape
 from npusim.lang.buffers import Buffer
 from npusim.lang.cube_ops import CubeOps
+from npusim.lang.image_ops import ImageOps
 from npusim.lang.lower_copy import lower_copy
 from npusim.lang.scalar_ops import Number, ScalarOps, operand
 from npusim.lang.sync_ops import SyncOps
@@ -27,7 +29,7 @@ if TYPE_CHECKING:
 _SAMPLED_TASKS = (2, 64, 4096)
 
 
-class Core(VectorOps, CubeOps, ScalarOps, SyncOps):
+class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
     """One core of a launch. A kernel's Python runs once for each, and every call here adds to that core's stream.
 
     `index` and `count` number the launched cores of this one's kind. A cube core works with `lanes` vector cores:
@@ -114,6 +116,20 @@ class Core(VectorOps, CubeOps, ScalarOps, SyncOps):
         if not isinstance(shape, tuple | list):
             return spans(shape, tile)
         return list(product(*map(spans, shape, tile)))
+
+    @staticmethod
+    def prefetch(items: Iterable[Any], load: Callable[[Any], Any], ahead: int = 1) -> Iterator[tuple[Any, Any]]:
+        """Each item with what `load(item)` returned, which is called `ahead` items early.
+
+        Issue is in order, so a load that follows a long run of other instructions waits for room in their queue.
+        The ring that `load` fills needs more than `ahead` stages.
+        """
+        loaded: deque[tuple[Any, Any]] = deque()
+        for item in items:
+            loaded.append((item, load(item)))
+            if len(loaded) > ahead:
+                yield loaded.popleft()
+        yield from loaded
 
     def peek(self, src: View) -> np.ndarray:
         """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""

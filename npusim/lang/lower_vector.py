@@ -10,8 +10,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import Instruction, Operand, Register, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
-from npusim.isa.shuffle import Broadcast, Gather, Iota, Reduce, Transpose, rows_are_blocks, transpose_block
-from npusim.isa.sync import Barrier
+from npusim.isa.shuffle import Broadcast, Gather, Iota, Transpose, transpose_block
 from npusim.isa.vector import Elementwise, lanes
 from npusim.isa.views import View, show_shape
 
@@ -24,7 +23,7 @@ def lower_elementwise(
     for source in sources:
         if not isinstance(source, View | Register | Real):
             raise error("input", f"an operand of {function} must be a tensor or a number, not {source!r}")
-    views = _plain(function, dst, *(source for source in sources if isinstance(source, View)))
+    views = plain_rows(function, dst, *(source for source in sources if isinstance(source, View)))
     if not dst.size:
         return
     for target, *pieces in _machine_forms(chip, function, views):
@@ -32,7 +31,7 @@ def lower_elementwise(
         yield Elementwise(function, target, operands, *options)
 
 
-def _plain(what: str, *views: View) -> list[View]:
+def plain_rows(what: str, *views: View) -> list[View]:
     for view in views:
         require_space(view, ("ub",), f"an operand of {what}")
         if view.layout != "nd":
@@ -85,48 +84,8 @@ def _machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator
             yield from (cut(index, columns) for columns in along_rows)
 
 
-def lower_reduce(chip: Hardware, function: str, dst: View, src: View, scratch: View | None) -> Iterator[Instruction]:
-    """Fold each row in half until it fits a repeat, since a reduction is several times slower than an addition."""
-    what = f"reduce_{function}"
-    dst, src = _plain(what, dst, src)
-    src = src.reshape(-1, src.shape[-1])
-    if dst.size != len(src):
-        raise error("input", f"{what} gives one value for each row of {src}, which does not fit {dst}")
-    if not src.size:
-        return
-    dst, per_repeat = dst.reshape(-1), lanes(chip, src)
-    combine = "add" if function == "sum" else function
-    while (width := src.shape[1]) > per_repeat:
-        half = round_up(ceil_div(width, 2), per_repeat)
-        folded = _scratch_rows(what, scratch, len(src), half)
-        yield from lower_elementwise(chip, combine, folded[:, : width - half], (src[:, : width - half], src[:, half:]))
-        if folded.address != src.address:
-            yield from lower_elementwise(chip, "copy", folded[:, width - half :], (src[:, width - half : half],))
-        if "v" in chip.sync.unordered_pipes:
-            yield Barrier("v")
-        src = scratch = folded
-    most = chip.vector.max_repeats * (chip.vector.bytes_per_repeat // BLOCK if rows_are_blocks(src) else 1)
-    for rows in spans(len(src), most if src.dtype.nbytes(src.strides[0]) <= 65535 * BLOCK else 1):
-        yield Reduce(dst[rows], src[rows], function)
-
-
-def _scratch_rows(what: str, scratch: View | None, rows: int, width: int) -> View:
-    if scratch is not None:
-        (scratch,) = _plain(what, scratch)
-        if scratch.ndim == 1 and scratch.size >= rows * width:
-            return scratch[: rows * width].reshape(rows, width)
-        scratch = scratch.reshape(-1, scratch.shape[-1])
-        if len(scratch) >= rows and scratch.shape[1] >= width:
-            return scratch[:rows, :width]
-    raise error(
-        "input",
-        f"rows longer than one repeat need scratch space: give {what} a `scratch` of at least {rows}×{width}, "
-        "or the source itself if it may be overwritten",
-    )
-
-
 def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = _plain("broadcast", dst, src)
+    dst, src = plain_rows("broadcast", dst, src)
     block = dst.dtype.per_block
     if dst.size != src.size * block:
         raise error("input", f"broadcast fills a block from each value, so {src} needs {src.size}×{block}, not {dst}")
@@ -136,7 +95,7 @@ def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
 
 
 def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = _plain("transpose", dst, src)
+    dst, src = plain_rows("transpose", dst, src)
     if src.ndim != 2 or dst.shape != src.shape[::-1]:
         raise error("input", f"the transpose of {src} does not fit {dst}")
     height, width = block = transpose_block(src.dtype)
@@ -155,7 +114,7 @@ def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
 
 
 def lower_gather(chip: Hardware, dst: View, src: View, indices: View) -> Iterator[Instruction]:
-    dst, src, indices = _plain("gather", dst, src, indices)
+    dst, src, indices = plain_rows("gather", dst, src, indices)
     if indices.shape != dst.shape or indices.dtype.is_float:
         raise error("input", f"gather needs one integer index for each element of {dst}, not {indices}")
     if dst.size:
@@ -163,7 +122,7 @@ def lower_gather(chip: Hardware, dst: View, src: View, indices: View) -> Iterato
 
 
 def lower_iota(chip: Hardware, dst: View, start: Register | float, step: float) -> Iterator[Instruction]:
-    dst = _plain("iota", dst)[0].reshape(-1)
+    dst = plain_rows("iota", dst)[0].reshape(-1)
     parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
     if isinstance(start, Register) and len(parts) > 1:
         raise error("unsupported", f"an iota that starts from a register fills at most {parts[0].stop} elements")

@@ -32,6 +32,13 @@ class SyncOps(Emitter):
         """Let a pipe, or all of this core's, complete its earlier work before it starts any later."""
         self._emit((single, Barrier, _name(pipe)))
 
+    def fence(self) -> None:
+        """The memory barrier: this core's earlier GM accesses complete before its later ones, and its later signals.
+
+        Several pipes reach GM, and only the barrier for all pipes orders them on every core, so that is what it emits.
+        """
+        self._emit((single, Barrier, "all"))
+
     def signal(self, id: int, pipe: str = "s", scope: str = "group", peer: int | None = None) -> None:
         """Raise other cores' counter `id` once the work issued so far to `pipe` is complete.
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from npusim.isa.views import View
 from npusim.lang.emitter import Emitter
+from npusim.lang.lower_reduce import lower_reduce
 from npusim.lang.lower_vector import (
     lower_broadcast,
     lower_elementwise,
     lower_gather,
     lower_iota,
-    lower_reduce,
     lower_transpose,
 )
 from npusim.lang.scalar_ops import Number, operand
@@ -118,17 +118,21 @@ class VectorOps(Emitter):
         """dst = a where the mask is set, and b elsewhere."""
         self._apply("select", dst, mask, a, b)
 
-    def reduce_sum(self, dst: View, src: View, scratch: View | None = None) -> None:
-        """The sum of each row. Rows longer than a repeat need `scratch` for half of src; src itself will do."""
-        self._emit((lower_reduce, "sum", dst, src, scratch))
+    def reduce_sum(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The sum of each row, or with `axis=0` of each column.
 
-    def reduce_max(self, dst: View, src: View, scratch: View | None = None) -> None:
-        """The largest of each row, with `scratch` as for `reduce_sum`."""
-        self._emit((lower_reduce, "max", dst, src, scratch))
+        Rows longer than a repeat, and columns longer than two, need `scratch` for half of src; src itself will do.
+        A separate, flat scratch also allows the quicker block reductions.
+        """
+        self._emit((lower_reduce, "sum", dst, src, scratch, axis))
 
-    def reduce_min(self, dst: View, src: View, scratch: View | None = None) -> None:
-        """The smallest of each row, with `scratch` as for `reduce_sum`."""
-        self._emit((lower_reduce, "min", dst, src, scratch))
+    def reduce_max(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The largest of each row, with `scratch` and `axis` as for `reduce_sum`."""
+        self._emit((lower_reduce, "max", dst, src, scratch, axis))
+
+    def reduce_min(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The smallest of each row, with `scratch` and `axis` as for `reduce_sum`."""
+        self._emit((lower_reduce, "min", dst, src, scratch, axis))
 
     def broadcast(self, dst: View, src: View) -> None:
         """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""

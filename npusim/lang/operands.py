@@ -132,6 +132,7 @@ class TensorEntry(Model):
     init: Literal["random", "zeros", "none"] | None = Field(
         None, description="What a GM tensor holds at launch. With none, the default, it is an output"
     )
+    may_alias: bool = Field(False, description="Whether it lies over other on-chip tensors on purpose")
 
     @model_validator(mode="after")
     def _keys_suit_the_space(self) -> "TensorEntry":

@@ -84,10 +84,6 @@ def stream_job(
             "input", f"'streams' names no core. Give the instructions of one, such as {example}", where("streams")
         )
     on_chip = {name: entry for name, entry in tensors.items() if entry.space != "gm"}
-    for name, entry in on_chip.items():
-        if entry.init not in (None, "none"):
-            message = f"only GM holds values at launch. Write '{name}' with a copy or a fill, in place of 'init'"
-            raise error("input", message, where("tensors", name, "init"))
 
     def body(core: Core, in_gm: Mapping[str, View]) -> None:
         views = dict(in_gm)
@@ -96,6 +92,7 @@ def stream_job(
             core.site = where("tensors", name)
             buffer = getattr(core, entry.space)
             views[name] = buffer.alloc(entry.shape, entry.dtype, layout=entry.layout, name=name, addr=entry.addr)
+            views[name].tensor.may_alias = entry.may_alias
         reader, stream = _Reader(core, views), names[core._id]
         for position, line in enumerate(streams[stream] or ()):
             site = where("streams", stream, position)

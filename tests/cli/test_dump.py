@@ -13,7 +13,7 @@ from npusim.hardware.changes import as_spec
 from npusim.lang.dump import flow
 from npusim.runner import load_plan
 
-SMALL = {name: path for name, path in examples().items() if not name.startswith("large/")}
+SMALL = {name: path for name, path in examples().items() if not name.startswith(("large/", "faults/"))}
 KERNEL = """
 import npusim as npu
 
@@ -51,11 +51,21 @@ def timing(path, overrides=None):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_every_example_runs_the_same_from_its_dump(dump, name):
+    assert timing(dump(SMALL[name])) == timing(SMALL[name])
+
+
+def findings(path):
     try:
-        expected = timing(SMALL[name])
+        diagnostics = npusim.run(path).diagnostics
     except ProgramError as fault:
-        pytest.skip(f"this example shows a fault: {fault.diagnostics[0].kind}")
-    assert timing(dump(SMALL[name])) == expected
+        diagnostics = fault.diagnostics
+    return {(found.kind, found.severity) for found in diagnostics if found.kind != "mismatch"}
+
+
+@pytest.mark.parametrize("name", ["race", "race_between_cores", "deadlock", "left_set", "overlap", "uninitialised"])
+def test_a_fault_is_still_there_in_the_dump(dump, name):
+    path = examples()[f"faults/{name}"]
+    assert findings(dump(path)) == findings(path) != set()
 
 
 def test_hardware_changes_and_a_warm_cache_are_kept(dump):

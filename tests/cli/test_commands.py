@@ -1,0 +1,190 @@
+"""The command line, as a user meets it."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import jsonschema
+import pytest
+
+import npusim
+from npusim.cli import main
+from npusim.cli.examples import examples, headline
+from npusim.cli.frame import COMMANDS
+from npusim.files.bundled import CONFIGS
+from npusim.files.documents import load_yaml
+from npusim.hardware import load_hardware, preset_names
+from npusim.kernels import KERNELS
+from npusim.runner import load_plan
+
+NPUSIM = [sys.executable, "-m", "npusim"]
+RUN = "hardware: textbook\nkernel: elementwise\nparams: {op: add, size: 1000}\n"
+KERNEL = """import os, sys, time
+import npusim as npu
+
+@npu.kernel
+def mine(core):
+    {}
+
+@mine.tensors
+def _():
+    return dict(x=npu.Input(1, "fp32"))
+"""
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("NPUSIM_DEBUG", raising=False)
+    (tmp_path / "run.yaml").write_text(RUN)
+    return tmp_path
+
+
+@pytest.fixture
+def cli(capfd):
+    return lambda *words: (main(words), *capfd.readouterr())
+
+
+@pytest.fixture
+def kernel(folder):
+    def write(body):
+        (folder / "mine.py").write_text(KERNEL.format(body))
+        (folder / "mine.yaml").write_text("kernel: mine.py:mine\ncores: 1\n")
+        return "mine.yaml"
+
+    return write
+
+
+def test_run_prints_the_summary_or_the_same_result_as_json(cli):
+    result = npusim.run("run.yaml")
+    assert cli("run", "run.yaml") == (0, f"{result}\n", "")
+    status, out, _ = cli("run", "run.yaml", "--json")
+    assert (status, json.loads(out)) == (0, result.to_dict())
+
+
+def test_set_reaches_parameters_and_hardware_and_the_last_wins(cli):
+    sets = ["--set", "params.size=5", "--set", "params.size=2e3", "--set=hardware.clock_mhz=500"]
+    answer = json.loads(cli("run", "run.yaml", "--json", "--timing-only", *sets)[1])
+    assert (answer["params"]["size"], answer["time_us"], answer["check"]) == (2000, answer["cycles"] / 500, None)
+
+
+def test_more_cores_than_tiles_leaves_the_spare_ones_idle(cli):
+    one, many = (
+        json.loads(cli("run", "run.yaml", "--json", "--set=params.size=8", f"--set=cores={n}")[1]) for n in (1, 32)
+    )
+    assert (many["cycles"], many["check"]["passed"]) == (one["cycles"], True)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "message"),
+    [
+        (["rum", "run.yaml"], 2, "unknown command 'rum'. Did you mean 'run'?"),
+        (["run.yaml"], 2, "npusim run run.yaml"),
+        (["run"], 2, "required: FILE"),
+        (["run", "run.yaml", "--timing"], 2, "Did you mean '--timing-only'?"),
+        (["run", "runs.yaml"], 2, "Did you mean 'run.yaml'?"),
+        (["run", "."], 2, "cannot read '.'"),
+        (["run", "run.yaml", "--set", "params.size"], 2, "--set takes KEY=VALUE"),
+        (["run", "run.yaml", "--set", "params.sise=4"], 2, "Did you mean 'size'?"),
+        (["run", "run.yaml", "--set", "hardware.memory.hbm_gbps=0"], 2, "must be more than 0"),
+        (["run", "run.yaml", "--max-instructions", "2"], 2, "the limit is 2"),
+        (["run", "run.yaml", "--max-memory", "1MB"], 2, "the limit is 1 MB"),
+        (["run", "run.yaml", "--max-memory", "much"], 2, "not a size"),
+        (["run", "run.yaml", "--save", "run.yaml"], 2, "cannot write"),
+        (["run", "run.yaml", "--set", "params.size=1e7", "--set", "params.tile=1e6"], 1, "UB overflows"),
+        (["list", "kernel"], 2, "Did you mean 'kernels'?"),
+    ],
+)
+def test_a_failure_is_a_message_or_one_json_object(cli, words, status, message):
+    plain_status, _, err = cli(*words)
+    json_status, out, _ = cli(*words, "--json")
+    assert (plain_status, json_status) == (status, status)
+    assert message in err and "Traceback" not in err
+    assert message in json.loads(out)["diagnostics"][0]["message"]
+
+
+def test_whatever_a_kernel_prints_stays_out_of_the_json(kernel):
+    file = kernel("print('a'); os.write(1, b'b\\n'); sys.__stdout__.write('c\\n'); core.barrier()")
+    done = subprocess.run([*NPUSIM, "run", file, "--json"], capture_output=True, text=True)
+    assert (done.returncode, json.loads(done.stdout)["instructions"]) == (0, 1)
+    assert sorted(done.stderr.split()) == ["a", "b", "c"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+def test_ctrl_c_ends_quietly(kernel):
+    file = kernel("print('started', flush=True); time.sleep(30)")
+    with subprocess.Popen(
+        [*NPUSIM, "run", file, "--json"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
+    ) as process:
+        process.stderr.readline()
+        process.send_signal(signal.SIGINT)
+        out, err = process.communicate()
+    assert (process.returncode, err, json.loads(out)["cycles"]) == (130, b"", None)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
+def test_a_reader_that_goes_away_ends_it_quietly():
+    with subprocess.Popen([*NPUSIM, "dump", "run.yaml"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(cli, command):
+    status, out, _ = cli(command, "--help")
+    assert (status, out.split()[:3]) == (0, ["usage:", "npusim", command])
+
+
+def test_version_and_overview(cli):
+    assert cli("--version") == (0, f"npusim {npusim.__version__}\n", "")
+    assert all(f"\n  {command} " in cli()[1] for command in COMMANDS)
+
+
+def test_list_shows_every_preset_kernel_and_example(cli):
+    text, answer = cli("list")[1], json.loads(cli("list", "--json")[1])
+    assert {key: list(names) for key, names in answer.items()} == {
+        "presets": preset_names(),
+        "kernels": list(KERNELS),
+        "examples": list(examples()),
+    }
+    assert all(f"\n  {name} " in text for names in answer.values() for name in names)
+    assert "l2_bypass" in cli("list", "Elementwise")[1]
+    assert [name for name, path in examples().items() if not headline(path)] == []
+
+
+@pytest.mark.parametrize("name", examples())
+def test_a_copied_example_has_all_that_it_needs(cli, name):
+    status, out, _ = cli("copy", name, "我的 copy")
+    copied = out.splitlines()[0].removeprefix("wrote ")
+    assert (status, load_plan(copied).file) == (0, load_plan(examples()[name]).file)
+
+
+def test_a_copied_preset_is_the_same_chip_under_its_own_name(cli):
+    assert cli("copy", "Ascend910B2", "mine.yaml")[0] == 0
+    assert load_hardware("mine.yaml") == load_hardware().model_copy(update={"name": "mine", "measured": False})
+
+
+def test_copy_never_overwrites(cli, folder):
+    assert cli("copy", "quantize")[0] == cli("copy", "quantize")[0] == 0
+    (folder / "quantize.yaml").write_text("my edits")
+    assert cli("copy", "quantize")[0] == 2
+    assert (folder / "quantize.yaml").read_text() == "my edits"
+
+
+@pytest.mark.parametrize(
+    ("kind", "files", "wrong"),
+    [
+        ("hardware", CONFIGS.glob("*.yaml"), [{"buffers": {"l3": 1}}, {"clock": 1}]),
+        ("run", examples().values(), [{"hardware": {"clock": 1}}, {"kernel": "transpose", "params": {"shap": [1]}}]),
+    ],
+)
+def test_schemas_accept_the_bundled_files_and_refuse_misspellings(cli, kind, files, wrong):
+    schema = json.loads(cli("schema", kind)[1])
+    jsonschema.Draft202012Validator.check_schema(schema)
+    validator = jsonschema.Draft202012Validator(schema)
+    assert [(path.name, fault.message) for path in files for fault in validator.iter_errors(load_yaml(path).data)] == []
+    assert not any(map(validator.is_valid, wrong))

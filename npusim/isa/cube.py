@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from npusim.errors import error
-from npusim.isa import formats
+from npusim.isa import formats, mx
 from npusim.isa.instruction import Cost, Instruction, Memory, lacking, require_alignment, require_space
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
+from npusim.isa.operand_loads import dense_values, require_sparse, scaled_values
 from npusim.isa.transfer import require_unit_flag
 from npusim.isa.views import View
 
@@ -22,7 +23,10 @@ _EXACT_IN_FP32 = 2**24
 
 @dataclass(eq=False)
 class Mmad(Instruction):
-    """dst = a @ b, added to what dst holds if `accumulate`, or else to a row of `bias`."""
+    """dst = a @ b, added to what dst holds if `accumulate`, or else to a row of `bias`.
+
+    With `scaled` both operands have MX scales beside them. With `sparse`, b is the kept half of 2-in-4 weights.
+    """
 
     op: ClassVar[str] = "mmad"
     dst: View
@@ -31,6 +35,8 @@ class Mmad(Instruction):
     accumulate: bool = False
     bias: View | None = None
     unit_flag: int = 0
+    scaled: bool = False
+    sparse: bool = False
 
     @property
     def reads(self) -> tuple[View, ...]:
@@ -47,27 +53,43 @@ class Mmad(Instruction):
 
     @property
     def macs(self) -> int:
-        """Multiply-adds that count towards the result, padding aside."""
-        return self.dst.size * self.a.shape[1]
+        """Multiply-adds that count towards the result, padding and skipped zeros aside."""
+        return self.dst.size * self.b.shape[0]
+
+    @property
+    def _type_names(self) -> list[str]:
+        return ["mx" * self.scaled + view.dtype.name for view in (self.a, self.b)]
 
     def k_per_cycle(self, chip: Hardware) -> int:
-        return min(chip.cube.k_per_cycle[view.dtype.name] for view in (self.a, self.b))
+        return min(chip.cube.k_per_cycle[name] for name in self._type_names)
 
     def steps(self, chip: Hardware) -> int:
-        return self.fractals * ceil_div(round_up(self.a.shape[1], self.a.fractal[1]), self.k_per_cycle(chip))
+        depth = round_up(self.b.shape[0], self.b.fractal[0])
+        return self.fractals * ceil_div(depth, self.k_per_cycle(chip))
 
     def bind(self, chip: Hardware, kind: str) -> None:
         self.pipe = "m"
         dst, a, b = self.dst, self.a, self.b
-        for view, space, layout in ((a, "l0a", chip.cube.a_layout), (b, "l0b", "zn"), (dst, "l0c", "nz")):
+        one_row = a.layout == "nd" and a.shape[:1] == (1,) and not self.scaled
+        if one_row and not chip.cube.vector_mode:
+            raise lacking(chip, "matrix-vector mode", lambda other: other.cube.vector_mode)
+        for view, space, layout in (
+            (a, "l0a", "nd" if one_row else chip.cube.a_layout),
+            (b, "l0b", "zn"),
+            (dst, "l0c", "nz"),
+        ):
             require_space(view, (space,), "this operand of mmad")
             if view.layout != layout or view.ndim != 2:
                 raise error("unsupported", f"the Cube needs {view} as a matrix in {layout.upper()} layout")
             require_alignment(view, view.dtype.nbytes(view.fractal[0] * view.fractal[1]), "mmad")
-        if a.shape[1] != b.shape[0] or dst.shape != (a.shape[0], b.shape[1]):
+        if a.shape[1] != b.shape[0] * (1 + self.sparse) or dst.shape != (a.shape[0], b.shape[1]):
             raise error("input", f"{a} times {b} does not give {dst}")
         if max(*a.shape, *b.shape) > chip.cube.max_extent:
             raise error("unsupported", f"one mmad takes m, n and k up to {chip.cube.max_extent}")
+        multiple = 2 * mx.GROUP if self.scaled else 4 if self.sparse else 1
+        if a.shape[1] % multiple:
+            what = "MX scales need" if self.scaled else "2-in-4 weights need"
+            raise error("alignment", f"k is {a.shape[1]}, but {what} a multiple of {multiple}")
         if self.bias:
             require_space(self.bias, ("bt",), "the bias")
             if self.accumulate or self.bias.size != dst.shape[1] or self.bias.dtype is not dst.dtype:
@@ -77,7 +99,9 @@ class Mmad(Instruction):
 
     def _check_types(self, chip: Hardware) -> None:
         a, b = self.a.dtype, self.b.dtype
-        for name in (a.name, b.name):
+        if self.sparse:
+            require_sparse(chip, self._type_names[1])
+        for name in self._type_names:
             if name not in chip.cube.k_per_cycle:
                 raise lacking(chip, f"{name} matmul", lambda other, name=name: name in other.cube.k_per_cycle)  # type: ignore[misc]
         if a.name != b.name and not all(dtype.is_float and dtype.bits <= 8 for dtype in (a, b)):
@@ -101,11 +125,13 @@ class Mmad(Instruction):
         memory.write(self.dst, total)
 
     def _product(self, memory: Memory) -> np.ndarray:
-        a, b = memory.read(self.a), memory.read(self.b)
+        if self.scaled:
+            return (scaled_values(memory, self.a) @ scaled_values(memory, self.b)).astype(np.float32)
+        a, b = memory.read(self.a), dense_values(memory, self.b) if self.sparse else memory.read(self.b)
         if self.a.dtype.is_float:
             a, b = a.astype(np.float32, copy=False), b.astype(np.float32, copy=False)
             if self.a.dtype.name == "hf32":
-                a, b = formats.round_hf32(a, 10), formats.round_hf32(b, 10)
+                a, b = (formats.round_hf32(each, memory.chip.cube.hf32_fraction_bits) for each in (a, b))
             return a @ b
         # BLAS is far quicker than NumPy's integer product, and exact while the sums fit the significand.
         exact = np.float32 if a.shape[1] * 4**self.a.dtype.bits <= 4 * _EXACT_IN_FP32 else np.float64

@@ -59,6 +59,11 @@ class Memory(Protocol):
 
     def write_codes(self, view: View, codes: Any) -> None: ...
 
+    def read_side(self, view: View) -> np.ndarray:
+        """What the side buffer of L0A or L0B holds for each element: its MX scale's code, or its sparse index."""
+
+    def write_side(self, view: View, codes: np.ndarray) -> None: ...
+
     def scalar(self, operand: Register | float) -> Any: ...
 
     def set_register(self, register: Register, value: Any) -> None: ...
@@ -101,6 +106,9 @@ class Instruction:
 
     def bind(self, chip: Hardware, kind: str) -> None:
         """Choose the pipe, and refuse what this chip or this kind of core cannot do."""
+
+    def check_place(self, chip: Hardware, place: View) -> None:
+        """Refuse a GM operand for where it lies, which `bind` does not see."""
 
     def cost(self, chip: Hardware) -> Cost:
         """The time taken with no other core in the way."""

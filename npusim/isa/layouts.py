@@ -31,6 +31,8 @@ def spans(extent: int, step: int) -> list[slice]:
 
 
 def fractal_width(space: str, dtype: DType) -> int:
+    if dtype.name == "e8m0":  # MX scales lie in fractals of 16 × 2
+        return 2
     return FRACTAL if space == "l0c" else BLOCK if dtype.bits == 6 else dtype.per_block
 
 

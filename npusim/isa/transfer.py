@@ -155,6 +155,19 @@ class Copy(Transfer):
                     "row-major data goes to NZ, and column-major data to ZN",
                 )
 
+    def check_place(self, chip: Hardware, place: View) -> None:
+        if self.dst.dtype.bits == place.dtype.bits or place.dtype.name != self.dst.dtype.name:
+            return
+        alignment, multiple, pitch = chip.cube.unpack_alignment, chip.cube.unpack_row_multiple, max(place.strides)
+        what = f"a load that unpacks {place.dtype}"
+        if place.offset % alignment:
+            raise error(
+                "alignment", f"{place} starts at byte {place.offset}, but {what} needs a multiple of {alignment}"
+            )
+        if place.layout == "nd" and pitch % multiple:
+            message = f"the leading dimension of {place} is {pitch} elements, but {what} needs a multiple of {multiple}"
+            raise error("alignment", message)
+
     def execute(self, memory: Memory) -> None:
         if self.atomic or self.src.dtype.name != self.dst.dtype.name:
             self._deliver(memory, memory.read(self.src))

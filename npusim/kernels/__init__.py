@@ -14,6 +14,10 @@ KERNELS = {
     "dequantize": "dequantize:dequantize",
     "transpose": "transpose:transpose",
     "elementwise": "elementwise:elementwise",
+    "matmul": "matmul.family:matmul",
+    "batched_matmul": "matmul.family:batched_matmul",
+    "grouped_matmul": "matmul.family:grouped_matmul",
+    "quant_matmul": "matmul.family:quant_matmul",
 }
 """Each kernel's `module:function` within this package."""
 

@@ -66,6 +66,7 @@ class Emitter:
                 place = moves.get(gm_offset)
                 if place is None:
                     place = moves[gm_offset] = operand.at(operand.offset + gm_offset)
+                    self._instructions[ops[0]].check_place(self.chip, place)
                 self._places.append(place)
         if len(self._ops) > self._room:
             self._outgrown(len(self._ops))

@@ -19,7 +19,7 @@ Sync = Literal["auto", "manual"] | Callable[..., str]
 
 UNITS = ("vector", "cube", "mixed")
 SYNC_MODES = ("auto", "manual")
-CONTEXT = ("params", "chip", "cores", "fixed")
+CONTEXT = ("params", "chip", "cores", "fixed", "tensors")
 """What any hook may ask for besides parameters and tensors."""
 
 _USUAL_TYPES: dict[str, Any] = {"shape": Shape, "size": Count, "dtype": TypeName}
@@ -33,8 +33,9 @@ class Kernel:
     """A kernel, as `@npu.kernel` makes it. Its methods are decorators that add hooks.
 
     The body takes the core first. After that, it and every hook take by name whatever they want of the parameters,
-    the tensors, `params` (all parameters as one object), `chip`, `cores` (how many are launched) and `fixed` (the
-    names of the parameters that the run file set). Where a tensor and a parameter share a name, the tensor is meant.
+    the tensors, `params` (all parameters as one object), `tensors` (all tensors as one mapping), `chip`, `cores` (how
+    many are launched) and `fixed` (the names of the parameters that the run file set). Where a tensor and a parameter
+    share a name, the tensor is meant.
     """
 
     def __init__(self, body: Callable[..., None], units: Units, sync: Sync, params: type[Params] | None) -> None:

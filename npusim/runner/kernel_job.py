@@ -74,7 +74,7 @@ class _Resolver:
             first = next((known[name] for name in names if name in known), next(iter(known.values())))
             found = {"shape": first.shape, "size": first.size, "dtype": first.dtype}
             return {name: value for name, value in found.items() if name in self.kernel.parameters()}
-        scope = {**self.scope, **written, **known}
+        scope = {**self.scope, **written, "tensors": known, **known}
         with self.guard():
             try:
                 return _set_only(hook(**{each.name: scope.get(each.name) for each in _arguments_of(hook)}) or {})
@@ -174,7 +174,7 @@ class _Resolver:
     def call(self, function: Callable[..., Any], tensors: Mapping[str, Any] | None = None, *first: object) -> Any:
         scope: Mapping[str, Any] = self.scope
         if tensors is not None:
-            scope = ChainMap(tensors, self.absent, self.scope)  # type: ignore[arg-type]
+            scope = ChainMap(tensors, self.absent, self.scope, {"tensors": tensors})  # type: ignore[arg-type]
         chosen = {}
         for argument in _arguments_of(function, bool(first)):
             name, required = argument.name, argument.default is argument.empty

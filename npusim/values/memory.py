@@ -10,6 +10,7 @@ import numpy as np
 
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
+from npusim.isa.dtypes import TYPES, DType
 from npusim.isa.instruction import Register
 from npusim.isa.views import View
 
@@ -20,8 +21,8 @@ UNWRITTEN = 0xFF
 class Window:
     """How a form of view maps to an array over a buffer's bytes."""
 
-    def __init__(self, view: View) -> None:
-        dtype, axes = view.dtype, view.axes or ((1, 1),)
+    def __init__(self, view: View, dtype: DType | None = None) -> None:
+        dtype, axes = dtype or view.dtype, view.axes or ((1, 1),)
         self.flipped = view.layout in ("zn", "nn")
         self.shape = (*view.shape[:-2], *view.shape[:-3:-1]) if self.flipped else view.shape
         self.stored = tuple(extent for extent, _ in axes)
@@ -83,6 +84,7 @@ class CoreMemory:
     def __init__(self, chip: Hardware, windows: Windows, buffer: Callable[[View, int | None], np.ndarray]) -> None:
         self.chip, self._windows, self._buffer = chip, windows, buffer
         self._arrays: dict[tuple[View, int | None], tuple[Window, np.ndarray]] = {}
+        self._sides: dict[str, np.ndarray] = {}
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
@@ -112,6 +114,21 @@ class CoreMemory:
     def write(self, view: View, values: Any, mode: str = "rint", saturate: bool | None = None) -> None:
         values = values if np.ndim(values) else np.array([values])
         self.write_codes(view, formats.encode(values, view.dtype, mode, saturate))
+
+    def _locate_side(self, view: View) -> tuple[Window, np.ndarray]:
+        """A side buffer is kept as a byte for each element, in the operand's layout, so any slice finds its own."""
+        if view.space not in self._sides:
+            self._sides[view.space] = np.full(2 * self.chip.buffers[view.space], UNWRITTEN, np.uint8)  # type: ignore[index]
+        window = Window(view, TYPES["uint8"])
+        return window, window.over(self._sides[view.space], view.address * 8 // min(8, view.dtype.bits))
+
+    def read_side(self, view: View) -> np.ndarray:
+        window, array = self._locate_side(view)
+        return window.read(array)
+
+    def write_side(self, view: View, codes: np.ndarray) -> None:
+        window, array = self._locate_side(view)
+        window.write(array, codes)
 
     def scalar(self, operand: Register | float) -> Any:
         if not isinstance(operand, Register):

@@ -1,0 +1,124 @@
+"""The parameters of the matmul kernels. None stands for a default that depends on the shape, type and chip."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+
+from npusim.files.schema import Count, Model
+from npusim.lang.kernel import Params
+from npusim.lang.operands import TypeName
+
+Layout = Literal["row", "col", "nz"]
+Stages = Annotated[Count, Field(le=64)]
+
+
+class GridParams(Model):
+    cores: tuple[Count, Count] = Field(description="Rows and columns of cores")
+    block: tuple[Count, Count] = Field(description="The rows and columns of C that a core owns")
+    outer: Literal["m", "n"] = Field("m", description="The outer loop within a block")
+
+
+class CommonParams(Params):
+    """What every kernel of the family takes."""
+
+    m: Count | None = Field(None, description="Rows of A and C")
+    n: Count = Field(description="Columns of B and C")
+    k: Count = Field(description="Columns of A and rows of B")
+    dtype: TypeName = Field("fp16", description="The type of A")
+    dtype_b: TypeName | None = Field(None, description="The type of B; by default A's")
+    out_dtype: TypeName | None = Field(None, description="The type of C")
+    layout_a: Layout = Field("row", description="How GM stores A")
+    layout_b: Layout = Field("row", description="How GM stores B")
+    bias: bool = Field(False, description="Adds the tensor bias [n] to every row")
+    relu: bool = Field(False, description="Turns negative results into zero")
+    epilogue: Literal["none", "add", "gelu", "silu"] = Field("none", description="On the vector unit; add takes addend")
+    out_scale: PositiveFloat | Literal["per_column"] | None = Field(
+        None, description="Multiplies the result before it is rounded; per_column takes the tensor scale_c [n]"
+    )
+    sparse: bool = Field(False, description="B has at most two non-zeros in every four along K")
+    prequantized: Literal["none", "a", "b", "both"] = Field(
+        "none", description="MX operands that are given as NAME_elements and NAME_scales, not as plain values"
+    )
+    scale_rule: Literal["floor", "round_up"] = Field("floor", description="How an MX block's scale is chosen")
+
+    l1_tile: tuple[Count, Count, Count] | None = Field(None, description="[m, n, k] that one load brings into L1")
+    l0_tile: tuple[Count, Count, Count] | None = Field(None, description="[m, n, k] of one MMAD")
+    l1_k_b: Count | None = Field(None, description="B's own depth in L1")
+    l1_k_scale: Count | None = Field(None, description="The depth for which MX scales are fetched at once")
+    l1_stages: Stages | None = Field(None, description="Buffers in L1, for A and for B")
+    l0_stages: Stages | None = Field(None, description="Buffers in L0A and in L0B")
+    l0b_stages: Stages | None = Field(None, description="L0B's own count")
+    l0c_stages: Stages | None = Field(None, description="Accumulators in L0C")
+    unit_flag: bool | None = Field(None, description="FixPipe drains a tile while the Cube still writes it")
+    preload: bool | None = Field(None, description="Loads run ahead across tiles of C")
+    preload_steps: NonNegativeInt | None = Field(None, description="How far loads run ahead; by default l1_stages - 1")
+    shuffle_k: bool | None = Field(None, description="Each core starts K at a different step")
+    full_load: Literal["none", "a", "b"] = Field("none", description="The operand whose whole K stays in L1")
+    vector_mode: bool | None = Field(None, description="With m = 1, A stays a plain row instead of being padded")
+    split_k: Count = Field(1, description="Cuts the K of every tile into this many tasks")
+    stream_k: bool = Field(False, description="Deals the K steps of the last, partial round to all cores")
+    swizzle: tuple[Count, Annotated[int, Field(ge=0, le=1)]] | None = Field(None, description="[offset, direction]")
+    grid: GridParams | None = Field(None, description="One contiguous block of C for each core")
+    handover: Literal["gm", "ub"] = Field("gm", description="Where a cube core leaves a tile for its vector cores")
+    handover_stages: Annotated[Count, Field(le=15)] | None = Field(None, description="Tiles that may wait there")
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        """The m of each problem."""
+        raise NotImplementedError
+
+    @model_validator(mode="after")
+    def _choices_agree(self) -> Self:
+        if self.swizzle and self.grid:
+            raise ValueError("swizzle and grid are both block orders; give one")
+        if self.stream_k and self.split_k > 1:
+            raise ValueError("split_k and stream_k both cut K; give one")
+        if self.stream_k and (self.grid or self.full_load != "none"):
+            other = "grid" if self.grid else "full_load"
+            raise ValueError(f"stream_k cuts the last round of single tiles, and {other} has no such rounds")
+        return self
+
+
+class MatmulParams(CommonParams):
+    """The parameters of `matmul`."""
+
+    m: Count = Field(description="Rows of A and C")
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return (self.m,)
+
+
+class BatchedParams(MatmulParams):
+    batch: Annotated[Count, Field(le=2**20)] = Field(description="The number of products")
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return (self.m,) * self.batch
+
+
+class GroupedParams(CommonParams):
+    group_sizes: tuple[NonNegativeInt, ...] = Field(min_length=1, description="Rows of A in each group; zero allowed")
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.group_sizes
+
+    @model_validator(mode="after")
+    def _groups_cover_a(self) -> Self:
+        total = sum(self.group_sizes)
+        if total == 0:
+            raise ValueError("every group in group_sizes is empty, so there is nothing to multiply")
+        if self.m not in (None, total):
+            raise ValueError(f"group_sizes add up to {total} rows, but m is {self.m}")
+        return self
+
+
+class QuantParams(MatmulParams):
+    dtype: TypeName = Field("int8", description="The type of A")
+    scaling: Literal["per_tensor", "per_token", "per_group", "per_block"] = Field(
+        "per_token", description="Which elements share a scale"
+    )
+    group_size: Count = Field(128, description="Elements along K that share a scale, per group and per block")
+    block_size: tuple[Count, Count] = Field((128, 128), description="Rows of A and columns of B in a block")
+    zero_points: Literal["none", "a", "b", "both"] = Field("none", description="Which of zero_a and zero_b exist")

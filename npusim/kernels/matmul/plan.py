@@ -1,0 +1,74 @@
+"""A matmul with every choice made: its tiles, and each core's list of work."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from npusim.errors import error
+from npusim.isa.layouts import spans
+from npusim.kernels.matmul import work
+from npusim.kernels.matmul.defaults import choose, tile_count
+from npusim.kernels.matmul.order import Grid, Order, Swizzle
+from npusim.kernels.matmul.params import MatmulParams
+from npusim.kernels.matmul.spec import Spec
+from npusim.kernels.matmul.tiling import Tiling
+
+MAX_TASKS = 2**21
+"""More would need more memory to list than any run that can finish."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`spec` has its defaults chosen. `order`, if given, takes the place of the one that the parameters name."""
+
+    spec: Spec
+    order: Order | None = None
+
+    @cached_property
+    def tiling(self) -> Tiling:
+        return Tiling.of(self.spec)
+
+    @cached_property
+    def work(self) -> work.Work:
+        spec, tiling, params = self.spec, self.tiling, self.spec.params
+        step = tiling.step(spec)
+        pieces = min(params.split_k, -(-spec.k // step)) * -(-spec.k // spec.group)
+        if (count := tile_count(spec, tiling.m, tiling.n) * pieces) > MAX_TASKS:
+            raise error("input", f"these sizes make {count:,} tasks, and the limit is {MAX_TASKS:,}; use larger tiles")
+        shares = work.shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
+        if params.full_load != "none" and not params.grid:
+            shares = work.in_runs(shares, max(1, spec.cores // params.split_k))
+        if params.stream_k:
+            return work.stream_k(shares, spec.k, step, spec.cores)
+        dealt = work.split_k(shares, spec.k, step, params.split_k, spec.cores)
+        if spec.group < spec.k:
+            groups = spans(spec.k, spec.group)
+            return work.Work([[work.Task(task.tile, k) for task in tasks for k in groups] for tasks in dealt.tasks], [])
+        return dealt
+
+    @cached_property
+    def operand_sums(self) -> dict[str, "Plan"]:
+        """For zero points: the matmuls that sum the rows of A and the columns of B over each group of K."""
+        spec, params = self.spec, self.spec.params
+        zeros = spec.quant.zero_points if spec.quant else "none"
+        sides = {
+            "a": (params.rows[0], "row" if params.layout_a == "col" else "col", "b"),
+            "b": (params.n, params.layout_b, "a"),
+        }
+        common = {"m": -(-spec.k // spec.group), "k": spec.k, "dtype": spec.a.name, "out_dtype": spec.accumulator.name}
+        plans = {}
+        for name, (extent, layout, other) in sides.items():
+            if zeros in (other, "both"):
+                given = {**common, "n": extent, "layout_b": layout}
+                chosen = choose(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores))
+                plans[name] = Plan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
+        return plans
+
+    def _order(self) -> Order:
+        params = self.spec.params
+        if self.order:
+            return self.order
+        return (
+            Grid(params.grid.cores, params.grid.block, params.grid.outer)
+            if params.grid
+            else Swizzle(*params.swizzle or ())
+        )

@@ -1,0 +1,202 @@
+"""What is to be multiplied, on which chip: everything that holds whatever the tiles are."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from npusim.errors import error
+from npusim.hardware.model import Hardware
+from npusim.isa.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
+from npusim.isa.instruction import lacking
+from npusim.isa.layouts import FRACTAL, fractal_width, round_up
+from npusim.isa.operand_loads import require_sparse
+from npusim.kernels.activations import ACTIVATIONS, Activation
+from npusim.kernels.matmul.params import CommonParams, QuantParams
+
+PAIRED_DEPTH = 64
+"""The K that a pair of MX scales covers, and that a fractal of sparse weights does."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    """A kernel's parameters on a chip. Tiles and policies in `params` may still be unset."""
+
+    params: CommonParams
+    chip: Hardware
+    cores: int = 1
+    own_epilogue: Activation | None = None
+
+    @cached_property
+    def activation(self) -> Activation | None:
+        return self.own_epilogue or ACTIVATIONS.get(self.params.epilogue)
+
+    @cached_property
+    def name_b(self) -> str:
+        return self.params.dtype_b or self.params.dtype
+
+    @cached_property
+    def a(self) -> DType:
+        return BLOCK_SCALED.get(self.params.dtype) or as_dtype(self.params.dtype)
+
+    @cached_property
+    def stored_b(self) -> DType:
+        return BLOCK_SCALED.get(self.name_b) or as_dtype(self.name_b)
+
+    @cached_property
+    def widens_b(self) -> bool:
+        """Whether the vector cores first turn integer weights into A's type, as the Cube cannot mix the two."""
+        return self.a.name in ("fp16", "bf16") and self.stored_b.name in ("int8", "uint8", "int4")
+
+    @cached_property
+    def b(self) -> DType:
+        """The type in which B reaches the Cube."""
+        return self.a if self.widens_b else self.stored_b
+
+    @cached_property
+    def block_scaled(self) -> bool:
+        return self.params.dtype in BLOCK_SCALED
+
+    @cached_property
+    def accumulator(self) -> DType:
+        return as_dtype("fp32" if self.a.is_float else "int32")
+
+    @cached_property
+    def quant(self) -> QuantParams | None:
+        return self.params if isinstance(self.params, QuantParams) else None
+
+    @cached_property
+    def out(self) -> DType:
+        if self.params.out_dtype:
+            return as_dtype(self.params.out_dtype)
+        if self.a.bits == 16:
+            return self.a
+        if self.quant or (self.params.out_scale and not self.a.is_float):
+            return as_dtype("fp16")
+        return as_dtype("fp32") if self.activation else self.accumulator
+
+    @cached_property
+    def k(self) -> int:
+        """The K that the Cube sees. What the host prepares, it pads with zeros."""
+        return round_up(self.params.k, PAIRED_DEPTH if self.block_scaled or self.params.sparse else 1)
+
+    @cached_property
+    def group(self) -> int:
+        """The K that one accumulation covers: all of it, unless scales change along K."""
+        by_groups = self.quant and self.quant.scaling in ("per_group", "per_block")
+        return min(self.quant.group_size, self.k) if self.quant and by_groups else self.k
+
+    @cached_property
+    def k_multiple(self) -> int:
+        """What every depth of a tile is a multiple of."""
+        paired = PAIRED_DEPTH if self.block_scaled or self.params.sparse else FRACTAL
+        return max(paired, self.fractal_width(self.a), self.fractal_width(self.b))
+
+    @cached_property
+    def multiples(self) -> tuple[int, int]:
+        """The rows of A and the columns of B in a fractal of L1."""
+        least = BLOCK if self.params.sparse else FRACTAL  # a sparse index has a byte for each column
+        return (
+            max(FRACTAL, self.fractal_width(self.a)) if self.params.layout_a == "col" else FRACTAL,
+            max(least, self.fractal_width(self.b)) if self.params.layout_b != "col" else least,
+        )
+
+    @cached_property
+    def k_per_cycle(self) -> int:
+        rates = self.chip.cube.k_per_cycle
+        return min(rates[self.params.dtype], rates[self.params.dtype if self.widens_b else self.name_b])
+
+    @cached_property
+    def bias_in_cube(self) -> bool:
+        return self.params.bias and not self.quant and self.chip.path("l1", "bt") is not None
+
+    @cached_property
+    def addend(self) -> DType:
+        """The type of what the add epilogue adds."""
+        return self.out if self.out.name in ("fp16", "bf16", "fp32") else as_dtype("int32" if self.is_exact else "fp32")
+
+    @cached_property
+    def drain_finishes(self) -> bool:
+        """Whether the copy out of L0C can do all that is left after the product."""
+        params, chip = self.params, self.chip
+        casts = chip.fixpipe.scaled_casts if params.out_scale else chip.fixpipe.casts
+        return (
+            not (self.quant or self.activation or params.epilogue == "add")
+            and params.bias == self.bias_in_cube
+            and (params.out_scale != "per_column" or chip.path("l1", "fb") is not None)
+            and self.out.name in casts.get(self.accumulator.name, ())
+        )
+
+    @cached_property
+    def ends_in_fixpipe(self) -> bool:
+        """Whether FixPipe writes C itself."""
+        return self.drain_finishes and self.chip.path("l0c", "gm") is not None
+
+    @cached_property
+    def scales_in_fixpipe(self) -> bool:
+        return self.drain_finishes and self.params.out_scale == "per_column"
+
+    @cached_property
+    def hands_over(self) -> bool:
+        """Whether a cube core passes its tiles to other cores."""
+        return not self.ends_in_fixpipe and not self.chip.coupled
+
+    @cached_property
+    def is_exact(self) -> bool:
+        """Whether every step up to the output is integer arithmetic."""
+        return not (self.a.is_float or self.quant or self.params.out_scale or self.activation)
+
+    @cached_property
+    def cuts_k(self) -> bool:
+        return self.params.split_k > 1 or self.params.stream_k
+
+    @cached_property
+    def uses_vector(self) -> bool:
+        return not self.ends_in_fixpipe or self.cuts_k or self.widens_b
+
+    def scale_span(self, operand: str) -> tuple[int, int]:
+        """The rows and columns of a quantized operand, "a" or "b", that share a scale and a zero point."""
+        quant = self.quant
+        assert quant
+        sides = {"per_tensor": (quant.m, quant.n), "per_block": quant.block_size}.get(quant.scaling, (1, 1))
+        return (sides[0], self.group) if operand == "a" else (self.group, sides[1])
+
+    def on_chip(self, dtype: DType) -> DType:
+        return unpacked(dtype) if dtype.name in self.chip.cube.unpacked_types else dtype
+
+    def fractal_width(self, dtype: DType) -> int:
+        return fractal_width("l1", self.on_chip(dtype))
+
+    def check(self) -> None:
+        """Refuse what no choice of tiles can mend."""
+        params = self.params
+        self._check_supported(params.dtype)
+        if not self.widens_b:
+            self._check_supported(self.name_b)
+            narrow_floats = all(each.is_float and each.bits <= 8 for each in (self.a, self.b))
+            if (self.a is not self.b and not narrow_floats) or self.block_scaled != (self.name_b in BLOCK_SCALED):
+                pairs = "one type, two of fp8, fp6 and fp4, two MX types, or fp16 or bf16 with integer weights"
+                raise error(
+                    "unsupported", f"the Cube cannot multiply {params.dtype} by {self.name_b}. It takes {pairs}"
+                )
+        if self.quant and self.block_scaled:
+            raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
+        if params.sparse:
+            require_sparse(self.chip, self.name_b)
+        if params.sparse and (self.quant or self.block_scaled or self.widens_b):
+            raise error("input", "sparse weights go with plain operands of one type, without scales")
+        if params.vector_mode and (max(params.rows) > 1 or params.layout_a != "row" or self.block_scaled):
+            raise error("input", "vector_mode needs m = 1, layout_a: row and a type without MX scales")
+        zeros = self.quant.zero_points if self.quant else "none"
+        for name, dtype in (("a", self.a), ("b", self.stored_b)):
+            if zeros in (name, "both") and dtype.is_float:
+                raise error("input", f"zero_{name} goes with integers, but {name} is {dtype}")
+        if self.hands_over and params.handover == "ub" and not self.chip.path("l0c", "ub"):
+            raise lacking(self.chip, "path from L0C to UB", lambda other: other.path("l0c", "ub"))
+        if self.group < self.k:
+            if self.group % self.k_multiple:
+                raise error("input", f"group_size must be a multiple of {self.k_multiple} for {self.a}")
+            if self.cuts_k or params.full_load != "none":
+                raise error("input", "groups already cut K, so split_k, stream_k and full_load do not go with them")
+
+    def _check_supported(self, name: str) -> None:
+        if name not in self.chip.cube.k_per_cycle:
+            raise lacking(self.chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)

@@ -65,14 +65,14 @@ class Dequantizer:
         zero_a, sum_a = (blocks.reinterpret(values.dtype) for blocks in self._blocks)
         if "zero_a" in tables:
             zero_a = tables["zero_a"].down_column(group, strip.rows, zero_a)
-            core.mul(scratch, tables["sum_b"].along_row(group, strip.columns), zero_a[:, : values.shape[1]])
+            core.mul(scratch, tables["sum_b"].along_row(group, strip.columns), zero_a)
             core.sub(values, values, scratch)
         if "zero_b" in tables:
             sum_a = tables["sum_a"].down_column(group, strip.rows, sum_a)
             if "zero_a" in tables:
                 core.mul(zero_a, zero_a, length(depth))
                 core.sub(sum_a, sum_a, zero_a)
-            core.mul(scratch, tables["zero_b"].along_row(group, strip.columns), sum_a[:, : values.shape[1]])
+            core.mul(scratch, tables["zero_b"].along_row(group, strip.columns), sum_a)
             core.sub(values, values, scratch)
 
     def scale(self, values: npu.View, strip: Tile, depth: slice) -> None:
@@ -80,4 +80,4 @@ class Dequantizer:
         core.mul(values, values, tables["scale_b"].along_row(group, strip.columns))
         if "scale_a" in tables:
             blocks = tables["scale_a"].down_column(group, strip.rows, self._blocks[0])
-            core.mul(values, values, blocks[:, : values.shape[1]])
+            core.mul(values, values, blocks)

@@ -95,7 +95,7 @@ class Store:
             core.copy(dst, src, relu=relu, scale=scale, unit_flag=self._unit_flag)
             return
         ring = finisher.outgoing if dst.dtype is self._spec.out else finisher.incoming
-        for rows, columns in finisher.strips(*(slice(0, extent) for extent in src.shape)):
+        for rows, columns in finisher.strips(slice(0, src.shape[0]), slice(0, src.shape[1])):
             strip, scales = ring.next(rows, columns), scale[columns] if isinstance(scale, npu.View) else scale
             core.copy(strip, src[rows, columns], relu=relu, scale=scales, unit_flag=self._unit_flag)
             core.copy(dst[rows, columns], strip)
@@ -120,7 +120,7 @@ def _add_parts(core: "npu.Core", plan: Plan, partial: npu.View, finisher: Finish
     strips = [
         (tile, slots, *strip)
         for tile, slots in sums
-        for strip in finisher.strips(*(slice(0, extent) for extent in tile.shape), height)
+        for strip in finisher.strips(slice(0, tile.shape[0]), slice(0, tile.shape[1]), height)
     ]
     for tile, (first, *others), rows, columns in core.my_tasks(strips):
         total = finisher.total.next(rows, columns)

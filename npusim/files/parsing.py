@@ -181,7 +181,9 @@ class _Builder:
         rows = self.text.split("\n")
         marks = [mark for mark in (failure.problem_mark, failure.context_mark) if mark]
         lines = [min(mark.line, len(rows) - 1) + 1 for mark in marks] or [1]
-        for line in lines:
+        if rows[lines[0] - 1].startswith("```"):
+            return self.refuse(lines[0], "this line is a Markdown fence, not YAML. Delete it")
+        for line in (*lines, max(1, lines[0] - 1)):  # a key with no real colon shows only on the next line
             if odd := _lookalike(rows[line - 1].partition("#")[0]):
                 return self.refuse(line, f"this line holds {odd}")
         message = f"this is not valid YAML: {failure.problem}"

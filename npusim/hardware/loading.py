@@ -33,14 +33,14 @@ def presets() -> dict[str, Hardware]:
     return {name: _preset(name) for name in preset_names()}
 
 
-def load_hardware(spec: Spec = None, document: Document | None = None, key_path: KeyPath = ()) -> Hardware:
+def load_hardware(spec: Spec = DEFAULT_PRESET, document: Document | None = None, key_path: KeyPath = ()) -> Hardware:
     """The chip that a preset's name, a file's path or `{base: ..., key: value}` describes.
 
     `document` and `key_path` say where `spec` was written, for errors and for relative paths.
     """
     if isinstance(spec, Hardware):
         return spec
-    if name := _preset_name(DEFAULT_PRESET if spec is None else spec):
+    if name := _preset_name(DEFAULT_PRESET if spec is None and document is None else spec):
         return _preset(name)
     return _resolve(spec, _Origin(document or Document({}), key_path), ()).chip
 
@@ -89,8 +89,7 @@ def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolv
     if isinstance(spec, Hardware):
         return _Resolved(spec, {})
     if isinstance(spec, Mapping):
-        complete = all(key in spec for key, field in Hardware.model_fields.items() if field.is_required())
-        return _apply(spec if complete else {"base": DEFAULT_PRESET, **spec}, origin, parents)
+        return _apply({"base": DEFAULT_PRESET, **spec} if _missing(spec) else spec, origin, parents)
     if not isinstance(spec, str | PathLike):
         raise origin.error(f"hardware must be a preset, a file or a mapping with 'base', but is {describe(spec)}")
     path = origin.document.folder / spec
@@ -107,7 +106,17 @@ def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolv
 
 def _resolve_file(document: Document, parents: tuple[str, ...]) -> _Resolved:
     assert document.path
-    return _apply({"name": document.path.stem, **document.data}, _Origin(document, ()), parents)
+    changes = {"name": document.path.stem, **document.data}
+    if "base" not in changes and len(missing := _missing(changes)) > 1:  # a single one may be a misspelling
+        advice = f"To change a preset, add a line such as 'base: {DEFAULT_PRESET}'"
+        raise document.error(f"a file without 'base' describes a whole chip, but lacks {', '.join(missing)}. {advice}")
+    return _apply(changes, _Origin(document, ()), parents)
+
+
+def _missing(keys: Mapping[str, Any]) -> list[str]:
+    """The keys that a whole chip would need besides these."""
+    given = {str(key).lower().partition(".")[0] for key in keys}
+    return [key for key, field in Hardware.model_fields.items() if field.is_required() and key not in given]
 
 
 def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]) -> _Resolved:
@@ -115,8 +124,8 @@ def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]
     changes = dict(changes)
     base = None
     if "base" in changes:
-        if isinstance(changes["base"], Mapping):
-            raise origin.at("base").error("base must be a preset or a file, but is a mapping")
+        if not isinstance(changes["base"], str | PathLike | Hardware):
+            raise origin.at("base").error(f"base must be a preset or a file, but is {describe(changes['base'])}")
         base = _resolve(changes.pop("base"), origin.at("base"), parents)
     data = base.chip.model_dump() if base else {}
     origins = {**(base.origins if base else {}), (): origin}

@@ -85,6 +85,8 @@ def test_anchors_and_merge_keys_work(load):
         ("a:\n\tb: 2\n", 2, "a tab"),
         ("a: 1\nb：2\nc: 3\n", 2, "full-width colon"),
         ("a:\n\u00a0\u00a0b: 2\n", 2, "no-break space"),
+        ("a:\u00a01\nb: 2\n", 1, "no-break space"),
+        ("```yaml\na: 1\n```\n", 1, "Markdown fence"),
         ("a: {m:512}\n", 1, "space after the colon"),
         ("a:\n  - {op: copy, src: x[0]}\n", 2, "needs quotes"),
         ("a: [1, 2\nb: 3\nc: 4\n", 1, "not valid YAML"),

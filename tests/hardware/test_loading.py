@@ -127,6 +127,13 @@ def test_a_misspelt_preset_gets_the_nearest(load):
         load("seed: 0\nhardware: acsend950pr")
 
 
+def test_a_forgotten_base_or_an_empty_value_is_named(load):
+    with pytest.raises(InputError, match=r"chip.yaml:1: a file without 'base'.* 'base: ascend910b2'"):
+        load("hardware: chip.yaml", chip="clock_mhz: 5")
+    with pytest.raises(InputError, match=r"run.yaml:1: hardware must be .* but is empty"):
+        load("hardware:")
+
+
 def test_a_circle_of_bases_is_refused(load):
     with pytest.raises(InputError, match=r"b.yaml:1: .* a.yaml -> b.yaml -> a.yaml"):
         load("hardware: a.yaml", a="base: b.yaml", b="base: a.yaml")

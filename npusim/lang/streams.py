@@ -1,13 +1,13 @@
 """Hand-written instruction streams: each line of YAML is one call of the kernel language."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from inspect import getmembers, isfunction, signature
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, NamedTuple, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from npusim.errors import Site, error, suggest
 from npusim.files.parsing import scalar
@@ -36,6 +36,7 @@ _KINDS = {
     str: "a name",
     Iterable: "a list of whole numbers",
 }
+_GENERICS: dict[Any, Any] = {Iterable: Iterable, Sequence: Iterable, list: Iterable, tuple: Iterable, Literal: str}
 
 
 class Parameter(NamedTuple):
@@ -63,7 +64,7 @@ def operations() -> dict[str, dict[str, Parameter]]:
 
 def _kinds(hint: Any) -> frozenset[Any]:
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    return frozenset(get_origin(option) or option for option in options)
+    return frozenset(_GENERICS.get(get_origin(option), option) for option in options)
 
 
 def stream_job(

@@ -6,7 +6,7 @@ import pytest
 import npusim
 from npusim.errors import NpusimError
 from npusim.files.bundled import PROGRAMS
-from npusim.lang.streams import operations
+from npusim.lang.streams import _KINDS, operations
 
 HEAD = """hardware: ascend910b2
 tensors:
@@ -118,6 +118,11 @@ def test_a_bad_core_or_tensor_gets_its_line(run, old, new, message):
 def test_a_stream_in_a_dict_is_numbered_by_instruction():
     with pytest.raises(NpusimError, match="vector0:2: unknown op"):
         npusim.run({"streams": {"vector0": [{"op": "barrier"}, {"op": "nop"}]}})
+
+
+def test_every_key_of_every_op_can_be_written():
+    keys = {(op, key): parameter for op, parameters in operations().items() for key, parameter in parameters.items()}
+    assert [name for name, parameter in keys.items() if not parameter.kinds & _KINDS.keys()] == []
 
 
 def test_every_op_is_in_the_manual():

@@ -18,6 +18,8 @@ KERNELS = {
     "batched_matmul": "matmul.family:batched_matmul",
     "grouped_matmul": "matmul.family:grouped_matmul",
     "quant_matmul": "matmul.family:quant_matmul",
+    "quantize_per_token": "matmul.quantizers:quantize_per_token",
+    "quantize_mx": "matmul.quantizers:quantize_mx",
 }
 """Each kernel's `module:function` within this package."""
 

@@ -27,6 +27,7 @@ class Finisher:
         self._type = spec.accumulator if spec.is_exact else as_dtype("fp32")
         band = tiling.rows_per_vector_core(spec)
         self._groups = ub.alloc((band, tiling.n), "fp32", name="groups") if spec.group < spec.k else None
+        self.last_reader = "v" if self._groups else "mte3"  # the pipe that is last to use a strip's values
         self.shape = shape = self._strip_shape(plan, band)
         self.incoming = ub.ring(2, shape, spec.accumulator, name="incoming")
         self.scratch = ub.ring(1, shape, self._type, name="scratch")
@@ -56,10 +57,6 @@ class Finisher:
         down = cut(rows.start, rows.stop, min(height or self.shape[0], self.shape[0]))
         return [(r, c) for c, r in product(cut(columns.start, columns.stop, self.shape[1]), down)]
 
-    def stores(self, task: Task) -> bool:
-        """Whether a task completes its tile, which with scales for groups of K only the last does."""
-        return task.depth.stop == self._spec.k
-
     def finish(self, values: npu.View, task: Task, rows: slice, columns: slice, own_rows: slice) -> None:
         """`rows` and `columns` place the strip in its tile, and `own_rows` in the band that this core takes."""
         core, strip = self._core, task.tile.part(rows, columns)
@@ -74,10 +71,11 @@ class Finisher:
         if self._groups:
             total = self._groups[own_rows, columns]
             if task.depth.start:
-                core.add(values if self.stores(task) else total, total, values)
+                core.add(total, total, values)
             else:
                 core.add(total, values, 0.0)
-        if self.stores(task):
+            values = total
+        if task.depth.stop == self._spec.k:
             if self._bias:
                 core.add(values, values, self._bias.along_row(0, strip.columns))
             self._activate(values, scratch, strip)

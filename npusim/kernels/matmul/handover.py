@@ -62,4 +62,4 @@ class Handover:
             finisher.finish(values, task, rows, columns, own_rows)
         self._count += 1
         if self._count + self._stages <= self._total:
-            core.signal(FREE, "mte2" if self._in_gm else "mte3" if finisher.stores(task) else "v")
+            core.signal(FREE, "mte2" if self._in_gm else finisher.last_reader)

@@ -90,7 +90,9 @@ def _quantization(plan: Plan) -> Tensors:
         if quant.scaling in ("per_group", "per_block"):  # GM keeps each group's entries together
             shape, layout = ((entries, groups), "col") if name == "a" else ((groups, entries), "row")
         typical = 1 if dtype.is_float else 1 / formats.largest(dtype)
-        tensors[f"scale_{name}"] = npu.Input(shape, "fp32", layout, random=_around(typical), optional=dtype.bits > 8)
+        tensors[f"scale_{name}"] = npu.Input(
+            shape, "fp32", layout, random=_around(typical), optional=name == "a" and dtype.bits > 8
+        )
         if quant.zero_points in (name, "both"):
             tensors[f"zero_{name}"] = npu.Input(
                 shape, "int32", layout, random=lambda rng, size: rng.integers(-4, 5, size)
@@ -132,11 +134,12 @@ def infer(given: Mapping[str, Outline], dtype: object, fields: Mapping[str, obje
     """The parameters that follow from the inputs that a run file gives."""
     found: dict[str, Any] = {}
     a, b = (given.get(name) or given.get(f"{name}_elements") for name in "ab")
-    if b:
-        found["k"], found["n"] = b.shape[-2:]
     if a:
         found["m"], found["k"] = a.shape[-2:]
-    if a and b and a.shape[-1] != b.shape[-2]:
+    if b:
+        depth, found["n"] = b.shape[-2:]
+        found["k"] = min(depth, found.get("k", depth))  # MX elements are padded along K
+    if a and b and a.shape[-1] != b.shape[-2] and "a" in given and "b" in given:
         raise error("input", f"a has {a.shape[-1]} columns and b has {b.shape[-2]} rows, but both are k")
     first = a or b
     if first and "batch" in fields:

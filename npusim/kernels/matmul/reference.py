@@ -57,7 +57,8 @@ def _operand(spec: Spec, arrays: Arrays, name: str) -> np.ndarray:
         parts = mx.quantize(arrays[name].swapaxes(k_axis, -1), dtype, spec.params.scale_rule)
     else:
         parts = arrays[f"{name}_elements"].swapaxes(k_axis, -1), arrays[f"{name}_scales"].swapaxes(k_axis, -1)
-    return mx.dequantize(*parts).swapaxes(k_axis, -1)
+    values = mx.dequantize(*parts)
+    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spec.k - values.shape[-1])]).swapaxes(k_axis, -1)
 
 
 def _problems(spec: Spec, a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

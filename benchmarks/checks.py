@@ -17,7 +17,7 @@ from npusim.files.bundled import PROGRAMS
 from npusim.hardware import preset_names
 from npusim.kernels import KERNELS
 from npusim.runner import load_plan
-from tests.support.mutants import deletions, mutant, small_runs, trace
+from tests.support.mutants import deletions, mutant, small_programs, small_runs, trace
 from tests.support.oracle import Oracle, verdict_of
 
 SIDES = (2048, 2560, 3072, 3584, 4096)
@@ -30,7 +30,7 @@ def scaling() -> bool:
     print(f"{'matmul':>8} {'instructions':>13} {'CPU s':>7} {'µs each':>8}")
     rates = []
     for side in SIDES:
-        program = trace({"kernel": "matmul", "params": dict.fromkeys("mnk", side)})
+        program = load_plan({"kernel": "matmul", "params": dict.fromkeys("mnk", side)}).trace()
         times = []
         for _ in range(5):
             started = time.process_time()
@@ -43,14 +43,18 @@ def scaling() -> bool:
 
 def clean() -> bool:
     """The small runs of every kernel, and every example of a built-in kernel, on every preset that takes them."""
-    sources = [source for name in KERNELS for source in small_runs(name, "")]
+    sources = [source for name in KERNELS for source in small_runs(name)]
     sources += [path for path in sorted(PROGRAMS.glob("*.yaml")) if load_plan(path).file.kernel in KERNELS]
     outcomes = Counter[str]()
     for source in sources:
         for preset in preset_names():
             try:
-                program = load_plan(source, {"hardware": preset}).trace()
-            except NpusimError:
+                program = trace(source, preset)
+            except NpusimError as refusal:
+                if refusal.diagnostics[0].kind not in ("capacity", "input"):  # an example's tiles or cores may not fit
+                    raise
+                program = None
+            if program is None:
                 outcomes["refused by the chip"] += 1
                 continue
             found = check(program)
@@ -67,8 +71,7 @@ def mutants() -> bool:
     total = Counter[str]()
     for name in KERNELS:
         counts = Counter[str]()
-        for source in (source for preset in MUTATED_PRESETS for source in small_runs(name, preset)):
-            program = trace(source)
+        for _, program in (run for preset in MUTATED_PRESETS for run in small_programs(name, preset)):
             oracle = Oracle(program)
             for deletion in deletions(program):
                 changed = mutant(program, *deletion)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from npusim import NpusimError
 from npusim.isa.links import NEVER, Links
 from npusim.isa.program import Stream
 from npusim.kernels import builtin
@@ -37,26 +38,39 @@ VARIANTS = {
         SMALL_TILES | {"split_k": 2},
         SMALL_TILES | {"stream_k": True, "n": 64},
         SMALL_TILES | {"epilogue": "add"},
+        SMALL_TILES | {"epilogue": "add", "handover": "ub"},
+        SMALL_TILES | {"dtype": "mxfp8_e4m3"},
+        SMALL_TILES | {"dtype_b": "int8"},
     ],
+    "batched_matmul": [SMALL_TILES],
+    "grouped_matmul": [SMALL_TILES],
+    "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}],
 }
 """Settings that make a kernel go round its rings, or take another path. Other kernels run with their defaults."""
 
 
-def small_runs(name, preset):
+def small_runs(name):
     """Run files for a kernel on two cores."""
     known = builtin(name).parameters()
     sizes = {key: value for key, value in SIZES.items() if key in known}
     for wider, narrower in (("size", "shape"), ("group_sizes", "m")):
         if wider in sizes:
             sizes.pop(narrower, None)
-    return [
-        {"hardware": preset, "kernel": name, "cores": 2, "params": sizes | variant}
-        for variant in VARIANTS.get(name, [{}])
-    ]
+    return [{"kernel": name, "cores": 2, "params": sizes | variant} for variant in VARIANTS.get(name, [{}])]
 
 
-def trace(source):
-    return load_plan(source).trace()
+def trace(source, preset):
+    """The program, or None if the chip lacks what it needs."""
+    try:
+        return load_plan(source, {"hardware": preset}).trace()
+    except NpusimError as refusal:
+        if refusal.diagnostics[0].kind != "unsupported":
+            raise
+        return None
+
+
+def small_programs(name, preset):
+    return [(source, program) for source in small_runs(name) if (program := trace(source, preset))]
 
 
 def deletions(program):

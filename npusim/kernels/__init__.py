@@ -20,6 +20,12 @@ KERNELS = {
     "quant_matmul": "matmul.family:quant_matmul",
     "quantize_per_token": "matmul.quantizers:quantize_per_token",
     "quantize_mx": "matmul.quantizers:quantize_mx",
+    "softmax": "normalise.kernels:softmax",
+    "layernorm": "normalise.kernels:layernorm",
+    "rmsnorm": "normalise.kernels:rmsnorm",
+    "batchnorm": "normalise.kernels:batchnorm",
+    "reduce": "reduce:reduce",
+    "conv2d": "conv2d:conv2d",
 }
 """Each kernel's `module:function` within this package."""
 

@@ -90,13 +90,14 @@ def _compacting(
 ) -> Iterator[Instruction]:
     """Keep the rows packed, which block reductions need, for as long as the scratch lasts.
 
-    With `eager`, blocks are reduced as soon as they can be, and otherwise only once a row fits a repeat.
+    With `eager`, blocks are reduced as soon as they can be, and otherwise only where a fold will not do.
     """
     block, fallback = src.dtype.per_block, scratch
     while True:
         rows, width = src.shape
         long, packed = width > lanes(chip, src), rows == 1 or src.strides[0] == width
-        by_block = packed and width % block**2 == 0 and (eager or not long)
+        folds = long and not eager and rows * _half(chip, src) <= scratch.size
+        by_block = packed and width % block**2 == 0 and not folds
         size = rows * (width // block if by_block else _half(chip, src))
         if not (by_block or long) or size > scratch.size:
             break

@@ -1,0 +1,110 @@
+"""How a normalisation is cut into tiles, and shared among the cores."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from npusim.hardware import Hardware
+from npusim.isa.dtypes import DType
+from npusim.isa.layouts import ceil_div, round_up, spans
+from npusim.kernels.floats import BLOCK_LANES, FP32, largest_fitting, reduction_room
+
+STATISTICS = 6
+"""The most that a method keeps for each line."""
+
+_TILE_OVERHEAD = 3000
+"""A tile's fixed costs, as the elements that take as long. The planner only ranks its choices with it."""
+_SPARE_BYTES = 1024
+Tile = tuple[int, int]
+"""Lines, and elements of each."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`lines` are normalised, each of `segments` runs of `length`. With `by_column`, a line runs down a matrix.
+
+    `column_weights` counts the vectors that have a value for each place in a line, and `line_weights` those that have
+    one for each line.
+    """
+
+    segments: int
+    lines: int
+    length: int
+    dtype: DType
+    by_column: bool = False
+    column_weights: int = 0
+    line_weights: int = 0
+
+    def chunks(self, tile: Tile) -> list[tuple[int, slice]]:
+        """The pieces of a line: a segment, and a part of it."""
+        return [(segment, part) for segment in range(self.segments) for part in spans(self.length, tile[1])]
+
+    def chunk_count(self, tile: Tile) -> int:
+        return self.segments * ceil_div(self.length, tile[1])
+
+    def shape(self, tile: Tile) -> Tile:
+        """A tile's rows and columns."""
+        return (tile[1], tile[0]) if self.by_column else tile
+
+    def statistic_size(self, lines: int) -> int:
+        return round_up(lines, BLOCK_LANES) if self.by_column else lines * BLOCK_LANES
+
+    def scratch_size(self, chip: Hardware, tile: Tile) -> int:
+        rows, columns = self.shape(tile)
+        return rows * (round_up(columns, BLOCK_LANES) if self.by_column else reduction_room(chip, columns))
+
+    def fits(self, chip: Hardware, tile: Tile, stages: int, team: int = 1) -> bool:
+        rows, columns = self.shape(tile)
+        pitch, whole = round_up(columns, self.dtype.per_block), self.chunk_count(tile) == 1
+        weights = self.column_weights * tile[1] + self.line_weights * tile[0]
+        narrow = stages * rows * pitch + 2 * weights * (self.line_weights > 0 or not whole)
+        wide = rows * pitch * (self.dtype is not FP32) + self.scratch_size(chip, tile) + weights + tile[0]
+        wide += self.statistic_size(tile[0]) * ((3 if whole else STATISTICS) + 3 * team * (team > 1))
+        return self.dtype.nbytes(narrow) + FP32.nbytes(wide) + _SPARE_BYTES <= chip.buffers["ub"]
+
+
+def choose(problem: Problem, chip: Hardware, cores: int, stages: int, tile: Any, team: int | None) -> dict[str, Any]:
+    """The tile, and the number of cores that share a line, with the least estimated time."""
+    options = [
+        (each, members)
+        for members in ([team] if team else sorted({cores // teams for teams in range(1, cores + 1)}))
+        for each in ([tile] if tile else _tiles(problem, chip, cores, stages, members))
+        if members == (team or 1)
+        or (members <= problem.chunk_count(each) and problem.fits(chip, each, stages, members))
+    ]
+    best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=((1, 1), team or 1))
+    return {"tile": best[0], "team": best[1]}
+
+
+def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:
+    """Bands of lines that come out even among the teams, each with the longest chunk that fits."""
+    share = ceil_div(problem.lines, max(1, cores // team))
+    whole = largest_fitting(share, lambda lines: problem.fits(chip, (lines, problem.length), stages, team))
+    heights = {ceil_div(share, rounds) for rounds in (1, 2, 3, 4, 6, 8, 16)} | {1, 2, 4, 8}
+    if whole:
+        heights.add(ceil_div(share, ceil_div(share, whole)))
+    if problem.by_column:
+        heights = {min(problem.lines, round_up(lines, 128)) for lines in heights}
+    for lines in sorted(heights, reverse=True):
+        if lines > problem.lines:
+            continue
+        if lines <= whole:
+            yield lines, problem.length
+        unit = 1 if problem.by_column else 512
+        most = ceil_div(problem.length * problem.segments, team * unit)
+        steps = largest_fitting(most, lambda n, lines=lines: problem.fits(chip, (lines, n * unit), stages, team))  # type: ignore[misc]
+        if steps:
+            even = ceil_div(problem.length, ceil_div(problem.length, steps * unit))
+            yield lines, min(problem.length, round_up(even, unit))
+
+
+def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, team: int) -> float:
+    """In elements. The last term is the first load and the last store, which nothing overlaps."""
+    rounds = ceil_div(ceil_div(problem.lines, tile[0]), max(1, cores // team))
+    chunks, size = problem.chunk_count(tile), tile[0] * tile[1]
+    if chunks == 1:
+        return rounds * (size + _TILE_OVERHEAD) + size
+    in_flight = problem.dtype.nbytes(2 * size * chunks * (cores // team))
+    passes = 2 if in_flight > chip.memory.l2_size else 1.5  # the second pass is cheaper from L2
+    each = passes * (size + problem.column_weights * tile[1] / 4 + _TILE_OVERHEAD)
+    return rounds * (ceil_div(chunks, team) * each + (team > 1) * (size + 2 * _TILE_OVERHEAD)) + size

@@ -1,0 +1,129 @@
+"""The sum or the maximum of a whole tensor, with three ways for the cores to combine their partial results."""
+
+from math import inf, prod
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, model_validator
+
+import npusim as npu
+from npusim.files.schema import Count
+from npusim.hardware import Hardware
+from npusim.isa.dtypes import as_dtype
+from npusim.isa.formats import epsilon
+from npusim.isa.layouts import ceil_div
+from npusim.kernels.floats import FP32, FloatType, reduction_room
+from npusim.kernels.transpose import TiledParams, default_tile, tile_choices
+
+_COMBINE = {"sum": "add", "max": "max"}
+_IDENTITY = {"sum": 0.0, "max": -inf}
+
+
+class ReduceParams(TiledParams):
+    op: Literal["sum", "max"] = "sum"
+    method: Literal["gather", "tree", "atomic"] = Field("gather", description="How the cores combine their results")
+    size: Count | None = Field(None, description="Elements in x")
+    shape: npu.Shape | None = Field(None, description="In place of size")
+    dtype: FloatType = "fp16"
+
+    @model_validator(mode="after")
+    def _has_one_size(self) -> "ReduceParams":
+        if not self.size and not self.shape:
+            raise ValueError("'size' is missing")
+        if self.size and self.shape and self.size != prod(self.shape):
+            raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
+        return self
+
+
+def _own_share(core: npu.Core, x: npu.View, params: Any) -> npu.View:
+    """This core's tiles, as one fp32."""
+    slots = core.ub.ring(params.stages, params.tile, x.dtype, name="tile")
+    wide = None if x.dtype is FP32 else core.ub.alloc(params.tile, FP32, name="wide")
+    scratch = core.ub.alloc(reduction_room(core.chip, params.tile), FP32)
+    total, part = core.ub.alloc(1, FP32), core.ub.alloc(1, FP32)
+    core.fill(total, _IDENTITY[params.op])
+    for tile in core.my_tiles(x.size, params.tile):
+        values = slots.next(tile)
+        core.copy(values, x[tile])
+        if wide:
+            core.cast(wide[: values.size], values)
+            values = wide[: values.size]
+        getattr(core, f"reduce_{params.op}")(part, values, scratch)
+        getattr(core, _COMBINE[params.op])(total, total, part)
+    return total
+
+
+def _gather(core: npu.Core, op: str, total: npu.View, partials: npu.View, y: npu.View) -> None:
+    """One barrier for all, after which core 0 reads every result."""
+    core.copy(partials[core.index : core.index + 1], total)
+    core.sync_all()
+    if core.index == 0:
+        gathered = core.ub.alloc(core.count, FP32)
+        core.copy(gathered, partials)
+        getattr(core, f"reduce_{op}")(total, gathered, gathered)
+        core.copy(y, total)
+
+
+def _tree(core: npu.Core, op: str, total: npu.View, partials: npu.View, y: npu.View) -> None:
+    """At each level, half of the cores that are left hand their result to a neighbour, at a barrier for the two."""
+    other = core.ub.alloc(1, FP32)
+    for level in range((core.count - 1).bit_length()):
+        partner = core.index ^ (1 << level)
+        if partner < core.index:
+            core.copy(partials[core.index : core.index + 1], total)
+            core.sync_all(cores=(partner, core.index))
+            return
+        if partner < core.count:
+            core.sync_all(cores=(core.index, partner))
+            core.copy(other, partials[partner : partner + 1])
+            getattr(core, _COMBINE[op])(total, total, other)
+    core.copy(y, total)
+
+
+@npu.kernel(params=ReduceParams)
+def reduce(core: npu.Core, x: npu.View, y: npu.View, partials: npu.View | None, params: Any) -> None:
+    """y = the sum or the maximum of all of x, as fp32."""
+    with core.region("own share"):
+        total = _own_share(core, x.reshape(-1), params)
+    with core.region("across cores"):
+        if partials is None:
+            core.copy(y, total, atomic=_COMBINE[params.op])
+        else:
+            (_gather if params.method == "gather" else _tree)(core, params.op, total, partials, y)
+
+
+@reduce.infer
+def _infer(x: Any, size: Any) -> dict[str, Any]:
+    return {"dtype": x.dtype, "shape": x.shape if size in (None, x.size) else None} if x else {}
+
+
+@reduce.defaults
+def _defaults(params: ReduceParams, chip: Hardware, cores: int) -> dict[str, int]:
+    size, dtype = params.size or prod(params.shape or ()), as_dtype(params.dtype)
+    each = params.stages * dtype.nbytes(1) + FP32.nbytes(1) * (dtype is not FP32) + 2.5  # the last is scratch
+    return {"size": size, "tile": default_tile(size, each, chip, cores)}
+
+
+@reduce.tensors
+def _tensors(params: Any, cores: int) -> dict[str, Any]:
+    atomic = params.method == "atomic"
+    return {
+        "x": npu.Input(params.shape or params.size, params.dtype),
+        "y": npu.Output(1, FP32, initial=_IDENTITY[params.op] if atomic else None),
+        "partials": None if atomic else npu.Workspace(cores, FP32),
+    }
+
+
+@reduce.reference
+def _reference(x: np.ndarray, op: str, tile: int, cores: int) -> dict[str, npu.Expect]:
+    if op == "max":
+        return {"y": npu.Expect(np.float32([x.max()]))}
+    # Each addition rounds by half an ulp of at most sum|x|. Those along the longest chain add up like a random walk.
+    chain = tile.bit_length() + ceil_div(x.size, tile * cores) + cores
+    atol = epsilon(FP32) * chain**0.5 * np.nan_to_num(np.abs(x).sum(dtype=np.float64))
+    return {"y": npu.Expect([x.sum(dtype=np.float64)], atol)}
+
+
+@reduce.tunable
+def _choices(tile: int) -> dict[str, Any]:
+    return {**tile_choices(tile), "method": ["gather", "atomic", "tree"]}

@@ -42,6 +42,8 @@ def dump(plan: Plan) -> Iterator[str]:
                 lost += [tensor.name] * (source is None)
             else:
                 inputs[tensor.name] = source
+        elif tensor.role == "workspace":
+            inits[tensor.name] = "workspace"
     head = [f"# {program.instruction_count:,} instructions, written by npusim dump."]
     if lost:
         head.append(f"# Random values stand in for those of {', '.join(map(flow, lost))}. The cycles are the same.")

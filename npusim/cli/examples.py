@@ -22,7 +22,7 @@ def headline(path: Path) -> str:
     """The first sentence of the comment that opens a file."""
     comment = re.match(r"(#.*\n)*", read_text(path))
     text = " ".join(line.lstrip("# ") for line in comment[0].splitlines()) if comment else ""
-    return re.split(r"(?<=\.) (?=[A-Z`])", text)[0].removesuffix(".")
+    return re.split(r"(?<=\.) (?=[A-Z0-9`])", text)[0].removesuffix(".")
 
 
 def files_of(example: Path) -> list[Path]:

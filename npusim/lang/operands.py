@@ -129,8 +129,8 @@ class TensorEntry(Model):
         None, description="By default, the one that is usual in its space"
     )
     addr: Size | None = Field(None, description="In bytes, on chip; by default, the next free address")
-    init: Literal["random", "zeros", "none"] | None = Field(
-        None, description="What a GM tensor holds at launch. With none, the default, it is an output"
+    init: Literal["random", "zeros", "none", "workspace"] | None = Field(
+        None, description="What a GM tensor starts with. With none it is an output, and a workspace is scratch space"
     )
     may_alias: bool = Field(False, description="Whether it lies over other on-chip tensors on purpose")
 
@@ -147,6 +147,8 @@ class TensorEntry(Model):
         layout = self.layout or "row"
         if given or self.init == "random":
             return Input(self.shape, self.dtype, layout)
+        if self.init == "workspace":
+            return Workspace(self.shape, self.dtype, layout)
         return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None)
 
 

@@ -92,6 +92,16 @@ def test_registers_regions_prints_clashing_names_and_input_files_survive(dump, t
     assert (result.diagnostics, timing(dumped)) == ([], timing(tmp_path / "run.yaml"))
 
 
+@pytest.mark.parametrize("chip", ["ascend910b2", "ascend950pr", "ascend910"])
+def test_a_kernel_with_a_workspace_gives_the_same_values_and_no_new_findings(dump, tmp_path, chip):
+    (tmp_path / "run.yaml").write_text(
+        f"hardware: {chip}\nkernel: matmul\nparams: {{m: 70, n: 50, k: 200, split_k: 2}}"
+    )
+    original, again = npusim.run(tmp_path / "run.yaml"), npusim.run(dump(tmp_path / "run.yaml"))
+    assert (again.cycles, again.failed) == (original.cycles, False)
+    np.testing.assert_array_equal(again.tensors["c"], original.tensors["c"])
+
+
 def test_a_chain_dumps_as_steps_with_the_same_values(dump, tmp_path):
     (tmp_path / "chain.yaml").write_text(
         "seed: 3\nsteps:\n"

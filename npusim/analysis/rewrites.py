@@ -71,7 +71,7 @@ def _twin(tensor: Tensor, addr: int) -> Tensor:
 
 
 def _refills(program: Program, stream: Stream) -> dict[Tensor, list[int]]:
-    """The positions at which each on-chip tensor starts to be filled anew, for those whose old contents are then dead."""
+    """The positions at which each on-chip tensor is filled anew, for those whose old contents are then dead."""
     used = {op: program.instructions[op] for op in set(stream.ops)}
     cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
     refills: dict[Tensor, list[int]] = defaultdict(list)
@@ -114,7 +114,9 @@ def double_buffered(program: Program) -> tuple[Program, list[Tensor]] | None:
             if addr + tensor.nbytes <= size:
                 twins[tensor], tops[tensor.space] = _twin(tensor, addr), addr + tensor.nbytes
         doubled += twins
-        launches.append(_alternating(table, launch, refills, twins))
+        launches.append(
+            replace(_alternating(table, launch, refills, twins), tensors=[*launch.tensors, *twins.values()])
+        )
     return (with_automatic_sync(replace(program, instructions=table, launches=launches)), doubled) if doubled else None
 
 

@@ -21,6 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--redundant-sync", action="store_true", help="also list the hand-placed flags and barriers that can go"
     )
+    parser.add_argument(
+        "--lowering", action="store_true", help="also show the machine instructions that each .pto op became"
+    )
     options.add_limits(parser)
 
 
@@ -30,10 +33,16 @@ def execute(args: argparse.Namespace) -> int:
         result = runner.run(args.file, timing_only=args.timing_only, overrides=overrides, progress=progress)
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
+    figures, tables = {}, []
+    if args.lowering:
+        from npusim.report.lowering import lowering, show_lowering
+
+        lines = lowering(result)
+        figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]
     if args.json:
-        args.reply(result.to_dict())
+        args.reply(result.to_dict() | figures)
     else:
-        print(result.summary())
+        print(result.summary(), *tables, sep="\n\n")
     if args.save:
         try:
             result.save(args.save)

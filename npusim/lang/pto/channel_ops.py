@@ -30,6 +30,7 @@ class Channel:
     """Where the consumer keeps the tiles that it has popped."""
     landing_slots: int
     entry: Window | None
+    declared_by: Op
     taken: int = 0
     produces: bool = False
 
@@ -99,12 +100,14 @@ def initialise(run: Interpreter, op: Op) -> None:
         landing = run.clause(op, keyword, 1)[0] if keyword in op.clauses else None
         room = op.attributes.get("local_slot_num") or run.reserved.get(landing or 0, slots * size) // size
         start = ring._replace(offset=offset + number * slots * size)
-        run.channels[key] = Channel(start, slots, size, 2 * declared.index(key), landing, max(1, room), entry)
+        run.channels[key] = Channel(start, slots, size, 2 * declared.index(key), landing, max(1, room), entry, op)
 
 
 def close_channels(run: Interpreter) -> None:
     """A producer waits for its last slots to be freed, so that no flag outlives the block."""
     for channel in run.channels.values():
+        run.core.site = channel.declared_by.site
+        run.executed[channel.declared_by] += channel.produces
         for _ in range(min(channel.taken, channel.slots) * channel.produces):
             run.core.wait(channel.free)
     run.channels.clear()

@@ -7,7 +7,7 @@ from npusim.isa.views import View
 from npusim.lang.pto import arithmetic
 from npusim.lang.pto.interpreter import Interpreter
 from npusim.lang.pto.module import Side
-from npusim.lang.pto.syntax import Op
+from npusim.lang.pto.syntax import Op, walk
 from npusim.lang.pto.table import lowers
 from npusim.lang.pto.values import Number, Pointer, Tile
 from npusim.lang.scalar_ops import Scalar
@@ -66,7 +66,14 @@ def open_loop(run: Interpreter, op: Op) -> list[Any]:
         passed = run.region(test)[1:]
         if not run.integers(test[-1], test[-1].operands[:1], 1, "condition")[0]:
             return passed
-        carried = run.region(body, passed)
+        before, carried = carried, run.region(body, passed)
+        if _state(carried) == _state(before) and not any(each.name == "pto.set_validshape" for each in walk([op])):
+            raise error("deadlock", "this loop never ends: nothing that its condition depends on changes", op.site)
+
+
+def _state(values: list[Any]) -> list[Any]:
+    """What control flow can see of some values."""
+    return [(v.rows, v.columns) if isinstance(v, Tile) else None if isinstance(v, Scalar) else v for v in values]
 
 
 @lowers("scf.if", keywords=("else",))

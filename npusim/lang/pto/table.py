@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from inspect import Parameter, signature
 from typing import Any, TypeVar
 
@@ -85,8 +86,9 @@ def _faults(op: Op) -> Iterator[str]:
     if name.startswith("^"):
         return
     if name not in RULES and name not in _CONTAINERS:
-        hint = suggest(name, RULES)
-        yield f"unknown or unsupported op '{name}'" + (f". {hint}" if hint.endswith("?") else "")
+        # Many real ops have similar names, so only a very close one is likely to be what was meant.
+        close = get_close_matches(name, RULES, n=1, cutoff=0.92)
+        yield f"unknown or unsupported op '{name}'" + (f". Did you mean '{close[0]}'?" if close else "")
         return
     attributes, keywords = _CONTAINERS.get(name) or (RULES[name].attributes, RULES[name].keywords)
     for key, value in op.attributes.items():

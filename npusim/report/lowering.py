@@ -1,0 +1,55 @@
+"""How many machine instructions each op of a `.pto` file became."""
+
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING, NamedTuple
+
+from npusim.errors import Site, error
+from npusim.lang.pto.kernel import PtoJob
+from npusim.report.text import table
+
+if TYPE_CHECKING:
+    from npusim.runner.result import Result
+
+
+class Lowered(NamedTuple):
+    """One line of the file, summed over all cores. `automatic` counts the flags and barriers placed for it."""
+
+    where: str
+    op: str
+    runs: int
+    instructions: dict[str, int]
+    automatic: int
+
+
+def lowering(result: "Result") -> list[Lowered]:
+    program, runs = result._program, Counter[Site]()
+    names: dict[Site, dict[str, None]] = defaultdict(dict)
+    became: dict[Site, Counter[str | None]] = defaultdict(Counter)
+    for step, launch in zip(result._plan.steps, program.launches, strict=True):
+        if isinstance(step.job, PtoJob):
+            for executed in step.job.executed.values():
+                for op, count in executed.items():
+                    runs[op.site] += count
+                    names[op.site][op.name] = None
+            for instruction, count in zip(program.instructions, program.counts(launch).tolist(), strict=True):
+                if count:
+                    became[instruction.site][None if instruction.automatic else instruction.op] += count
+    if not any(isinstance(step.job, PtoJob) for step in result._plan.steps):
+        raise error("input", "only a .pto kernel has a lowering to show. `npusim dump` lists any run's instructions")
+    return [
+        Lowered(str(site), ", ".join(names[site]), runs[site], {op: n for op, n in counts.items() if op}, counts[None])
+        for site, counts in sorted(became.items())
+    ]
+
+
+def show_lowering(lines: list[Lowered]) -> str:
+    rows = [("line", "op", "runs", "instructions", "each", "auto sync", "made of")]
+    for line in lines:
+        total = sum(line.instructions.values())
+        parts = ", ".join(f"{count:,} {op}" for op, count in line.instructions.items())
+        each = f"{total / line.runs:,.1f}".removesuffix(".0") if line.runs else ""
+        rows.append((line.where, line.op, f"{line.runs:,}", f"{total:,}", each, f"{line.automatic:,}", parts))
+    runs, automatic = sum(line.runs for line in lines), sum(line.automatic for line in lines)
+    total = sum(sum(line.instructions.values()) for line in lines)
+    rows.append(("total", "", f"{runs:,}", f"{total:,}", f"{total / max(1, runs):,.1f}", f"{automatic:,}", ""))
+    return "\n".join(table(rows, "<<>>>><"))

@@ -78,6 +78,8 @@ def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node
 
 def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Cells) -> _Footprint:
     peer, chip = getattr(instruction, "peer", None), timing.program.hardware
+    reads: list[Any]
+    writes: list[Any]
     reads, writes = (
         [(core.owner(view.space, peer, chip), cell) for view in views if view.space != "gm" for cell in cells.of[view]]
         for views in (instruction.reads, instruction.writes)
@@ -106,9 +108,9 @@ def dependence_graph(timing: Timing) -> str:
             edges.update((key(number, source), key(number, node)) for source in sorted(sources))
     numbers = {node: number for number, node in enumerate(nodes)}
     lines = ["digraph dependences {", "  node [shape=box];"]
-    for node, count in nodes.items():
-        label = f"{node[1]}\n{count:,} times" if merged else node[1]
-        lines.append(f"  n{numbers[node]} [label={dumps(label, ensure_ascii=False)}];")
+    for name, count in nodes.items():
+        label = f"{name[1]}\n{count:,} times" if merged else name[1]
+        lines.append(f"  n{numbers[name]} [label={dumps(label, ensure_ascii=False)}];")
     for (source, target), count in edges.items():
         lines.append(f"  n{numbers[source]} -> n{numbers[target]}" + (f' [label="{count:,}"];' if merged else ";"))
     return "\n".join([*lines, "}", ""])

@@ -45,7 +45,7 @@ def _path(why: Explanation) -> list[str]:
     rows = [("critical path", "", "cycles", "share")]
     for pipe, cycles in by_pipe(why.critical_path).items():
         rows.append((f"  {pipe}", "", f"{cycles:,.0f}", f"{cycles / total:.1%}"))
-        legs = [leg for leg in why.critical_path[:_ROWS] if leg.pipe == pipe and leg.site]
+        legs = [leg for leg in why.critical_path[:_ROWS] if leg.pipe == pipe and leg.site and leg.cycles > total / 200]
         rows += [(f"    {leg.site}", leg.op, f"{leg.cycles:,.0f}", "") for leg in legs]
     roof, least = why.roofline.roof
     bounds = {"data dependences alone": why.dependence_bound, f"roofline, set by {_ROOFS[roof]}": least}

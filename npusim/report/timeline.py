@@ -22,6 +22,7 @@ _MOST_BARS = 250
 _BINS = 300
 _DETAIL_BARS = 60
 _HEIGHT = 0.76
+_LAUNCH_HATCH = "///"
 
 
 def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
@@ -41,6 +42,9 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
             "The whole run: a lane's height is the share of time. The box is enlarged below.", size=9, loc="left"
         )
         _draw(axes[1], lanes, *detail)
+    for launch in timing.launches:
+        started = next(iter(launch.cores.values())).begin
+        axes[0].axvspan(launch.begin, started, facecolor="none", edgecolor="0.8", hatch=_LAUNCH_HATCH, linewidth=0)
     if len(timing.launches) > 1:
         _mark_launches(axes[0], result, whole)
     axes[-1].set_xlabel("cycles")
@@ -51,7 +55,8 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     figure.suptitle(f"{name} on {result.hardware.name}: {figures}", x=0.01, ha="left", size=12, parse_math=False)
     keys = {"busy (a colour for each pipe)": PIPE_COLOURS["m"], "stalled": STALLED, "idle": "white"}
     handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=label) for label, colour in keys.items()]
-    figure.legend(handles=handles, loc="outside lower right", ncols=3, frameon=False, fontsize=9)
+    handles.append(Patch(facecolor="white", edgecolor="0.6", linewidth=0.5, hatch=_LAUNCH_HATCH, label="launch"))
+    figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False, fontsize=9)
     return figure
 
 

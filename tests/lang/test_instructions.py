@@ -94,7 +94,7 @@ def test_round_modes(mode, expected):
 
 
 def test_a_cast_that_the_chip_lacks_is_refused_by_name():
-    with pytest.raises(npu.ProgramError, match="test_instructions.py.*ascend910b2 has no cast from fp32 to int8"):
+    with pytest.raises(npu.ProgramError, match=r"test_instructions\.py.*ascend910b2 has no cast from fp32 to int8"):
         in_ub(lambda core, y, a: core.cast(y, a), (8, "int8"), a=normal(8))
 
 

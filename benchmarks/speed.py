@@ -1,0 +1,112 @@
+"""Whole-process time and peak memory against their targets, and how each stage grows with the instructions.
+
+python benchmarks/speed.py [--repeats N]
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+MIB = 2**20
+
+
+def matmul(m, n, k):
+    return {"hardware": "ascend910b2", "kernel": "matmul", "params": {"m": m, "n": n, "k": k, "dtype": "fp16"}}
+
+
+QUANTIZE = {"kernel": "quantize_transpose", "params": {"shape": [8192, 8192], "dtype": "fp16"}}
+TIMING = ["--timing-only"]
+ROWS = [  # label, run, options, time in T0, memory in MiB
+    ("128³, everything on", matmul(128, 128, 128), [], 0.7, None),
+    ("4096³, `--timing-only`", matmul(4096, 4096, 4096), TIMING, 1.2, 200),
+    ("6144³, `--timing-only`", matmul(6144, 6144, 6144), TIMING, 3.5, 400),
+    ("16384×16384×4096, `--timing-only`", matmul(16384, 16384, 4096), TIMING, 16, 1024),
+    ("4096³ with values, checks and the NumPy reference", matmul(4096, 4096, 4096), [], 12, 1536),
+    ("`quantize_transpose` of 8192×8192 fp16, everything on", QUANTIZE, [], 6, 1536),
+]
+
+
+def whole_process(command):
+    """Seconds and peak MiB."""
+    start = time.perf_counter()
+    child = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"failed: {' '.join(command)}")
+    return time.perf_counter() - start, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / MIB
+
+
+def measure_t0():
+    # In a process of its own, since a child's peak memory starts at its parent's.
+    printed = subprocess.check_output([sys.executable, Path(__file__).with_name("baseline.py")], text=True)
+    return float(printed.split()[2])
+
+
+def print_targets(repeats):
+    unit = measure_t0()
+    print(f"T0 = {unit:.2f} s; medians of {repeats}\n")
+    print("| Run | Seconds | T0 | Target | MiB | Target | Met |\n|---|--:|--:|--:|--:|--:|---|")
+    met = True
+    with tempfile.TemporaryDirectory() as folder:
+        for label, run, options, most_time, most_memory in ROWS:
+            file = Path(folder, "run.yaml")
+            file.write_text(json.dumps(run))
+            runs = [whole_process([sys.executable, "-m", "npusim", "run", str(file), *options]) for _ in range(repeats)]
+            seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
+            good = seconds <= most_time * unit and memory <= (most_memory or memory)
+            met &= good
+            figures = f"{seconds:.2f} | {seconds / unit:.2f} | {most_time} | {memory:.0f} | {most_memory or ''}"
+            print(f"| {label} | {figures} | {'yes' if good else 'NO'} |", flush=True)
+    return met
+
+
+def stage_seconds(run, folder):
+    from npusim import checks, runner, timing
+    from npusim.analysis.explanation import Explanation
+    from npusim.analysis.rewrites import with_automatic_sync
+    from npusim.runner.evaluation import evaluate
+
+    seconds = {}
+
+    def stage(name, work):
+        start = time.process_time()
+        outcome = work()
+        seconds[name] = time.process_time() - start
+        return outcome
+
+    plan = runner.load_plan(run)
+    program = stage("tracing, with sync", plan.trace)
+    stage("automatic sync", lambda: with_automatic_sync(program))
+    stage("timing", lambda: timing.simulate(program))
+    stage("checks", lambda: checks.check(program))
+    stage("values and reference", lambda: evaluate(plan, program, None))
+    result = runner.execute(plan, timing_only=True)
+    stage("summary and explanation", lambda: (result.summary(), Explanation(result, advise=False).to_dict()))
+    stage("saved reports", lambda: result.save(folder))
+    return program.instruction_count, seconds
+
+
+def print_growth(repeats):
+    with tempfile.TemporaryDirectory() as folder:
+        sizes = [[stage_seconds(matmul(m, 3072, 2048), folder) for _ in range(repeats)] for m in (1024, 10240)]
+    counts = [runs[0][0] for runs in sizes]
+    print(f"\n| CPU seconds | {counts[0]:,} instructions | {counts[1]:,} | Growth (target: 12) |\n|---|--:|--:|--:|")
+    met = True
+    for stage in sizes[0][0][1]:
+        small, large = (min(seconds[stage] for _, seconds in runs) for runs in sizes)
+        met &= large / small <= 1.2 * counts[1] / counts[0]
+        print(f"| {stage} | {small:.3f} | {large:.3f} | {large / small:.1f} |")
+    return met
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=5)
+    repeats = parser.parse_args().repeats
+    sys.exit(not (print_targets(repeats) & print_growth(min(repeats, 3))))

@@ -1,0 +1,126 @@
+import csv
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import npusim as npu
+from npusim.analysis.lanes import all_cores, lanes_of, occupancy
+from npusim.cli import main
+from npusim.report import trace
+from tests.support.examples import PROGRAMS, timed
+
+HOSTILE = "</script><img src=x onerror=window.hacked=1>=cmd$^$"
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    folder, result = tmp_path_factory.mktemp("saved"), timed("matmul.yaml")
+    result.save(folder)
+    return folder, result
+
+
+def rows_of(path):
+    with open(path, newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_lanes_hold_exactly_the_busy_and_stalled_cycles():
+    timing = timed("quantize_transpose.yaml")._timing
+    core, edges = all_cores(timing)[0], np.linspace(0, timing.cycles, 8)
+    for lane in lanes_of(timing, [core]):
+        assert (lane.start[1:] >= lane.end[:-1]).all()
+        drawn = [occupancy(lane, edges, busy).mean() * timing.cycles for busy in (True, False)]
+        assert drawn == pytest.approx(timing.core_pipes(timing.launches[0], core)[lane.pipe])
+
+
+def test_the_picture_has_a_lane_for_each_pipe(saved):
+    folder, result = saved
+    axes = result.plot("cube3", window=(20000, 30000)).axes[0]
+    assert [label.get_text() for label in axes.get_yticklabels()] == [
+        f"cube3 {pipe}" for pipe in ("S", "MTE2", "MTE1", "M", "FIX")
+    ]
+    assert axes.get_xlim() == (20000, 30000)
+    assert (folder / "timeline.png").read_bytes().startswith(b"\x89PNG")
+    assert "data:image/png" in result._repr_html_()
+    with pytest.raises(npu.InputError, match="Did you mean 'cube"):
+        result.plot("cub3")
+
+
+def test_the_trace_has_every_instruction_and_an_arrow_from_each_set_to_its_wait(saved):
+    folder, result = saved
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    slices = [event for event in events if event["ph"] == "X"]
+    assert len(slices) == result.instructions
+    assert max(event["ts"] + event["dur"] for event in slices) == pytest.approx(result.time_us, abs=1e-3)
+    starts, ends = ({event["id"]: event for event in events if event["ph"] == phase} for phase in "sf")
+    assert len(starts) == sum(event["name"] == "set_flag" for event in slices)
+    assert all(starts[flow]["ts"] <= ends[flow]["ts"] and starts[flow]["tid"] != ends[flow]["tid"] for flow in starts)
+
+
+def test_a_long_trace_says_what_it_leaves_out(saved, monkeypatch):
+    monkeypatch.setattr(trace, "MOST_INSTRUCTIONS", 100)
+    found = trace.trace_events(saved[1]._timing)
+    assert sum(event["ph"] == "X" for event in found["traceEvents"]) == 100
+    assert found["otherData"]["instructions_left_out"] == saved[1].instructions - 100
+
+
+def test_the_profilers_files_agree_with_the_result(saved):
+    folder, result = saved
+    (basic,) = rows_of(folder / "profile" / "OpBasicInfo.csv")
+    assert (basic["Op Name"], basic["Block Dim"], basic["Pid"]) == ("matmul", "24", "NA")
+    assert float(basic["Task Duration(us)"]) == pytest.approx(result.time_us)
+    pipes = rows_of(folder / "profile" / "PipeUtilization.csv")
+    cube_us = np.mean([float(row["aic_cube_time(us)"]) for row in pipes])
+    assert cube_us * result.hardware.clock_mhz == pytest.approx(result.pipes["cube.m"].busy, rel=1e-5)
+    assert {row["aiv_time(us)"] for row in pipes} == {row["aic_icache_miss_rate"] for row in pipes} == {"NA"}
+    flops = sum(int(row["aic_cube_fops"]) for row in rows_of(folder / "profile" / "ArithmeticUtilization.csv"))
+    assert flops == 2 * result.params["m"] * result.params["n"] * result.params["k"]
+
+
+def test_explain_and_compare_answer_in_json(capsys, tmp_path):
+    file = str(PROGRAMS / "elementwise.yaml")
+    assert main(["explain", file, "--json", "--no-advice", "--graph", str(tmp_path / "g.dot")]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert sum(leg["cycles"] for leg in answer["critical_path"]) == answer["cycles"]
+    assert (tmp_path / "g.dot").read_text().startswith("digraph")
+    assert main(["compare", file, "--set-b", "l2=warm", "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    assert sum(row["change"] for row in answer["critical_path"]) == answer["b"]["cycles"] - answer["a"]["cycles"] < 0
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_report_in_a_browser(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    tensors = {"x": {"space": "gm", "shape": [4096], "dtype": "fp32", "init": "random"}}
+    tensors["t"] = {"space": "ub", "shape": [4096], "dtype": "fp32"}
+    load = json.dumps({"op": "copy", "dst": "t", "src": "x", "region": HOSTILE})
+    steps = f"steps:\n- name: '{HOSTILE}'\n  streams:\n    core0:\n    - {load}\n    - {{op: exp, dst: t, src: t}}\n"
+    (tmp_path / "run.yaml").write_text(f"hardware: textbook\ntensors: {json.dumps(tensors)}\n{steps}")
+    assert main(["explain", str(tmp_path / "run.yaml"), "--html", str(tmp_path / "report.html")]) == 0
+    assert main(["run", str(tmp_path / "run.yaml"), "--save", str(tmp_path / "out")]) == 0
+
+    with sync_playwright() as playwright:
+        flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
+        faults, requests = [], []
+        page.on("pageerror", lambda fault: faults.append(fault))
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        area = page.wait_for_selector("#timeline .nsewdrag").bounding_box()
+        middle, first_lane = area["x"] + area["width"] / 2, area["y"] + area["height"] / 4
+        page.mouse.move(middle, first_lane)
+        label = page.wait_for_selector("#timeline .hovertext").text_content()
+        assert "run.yaml:7" in label and HOSTILE in label
+        page.mouse.down()
+        page.mouse.move(middle + area["width"] / 4, first_lane, steps=4)
+        page.mouse.up()
+        page.wait_for_function("document.getElementById('timeline').layout.xaxis.range[0] > 0")
+        assert page.evaluate("document.getElementById('timeline').layout.xaxis.range") == pytest.approx(
+            [136, 204], abs=3
+        )
+        assert page.inner_text("h1") == f"{HOSTILE} on textbook"
+        assert page.evaluate("window.hacked") is None
+        assert faults == [] and all(url.startswith("file:") for url in requests)

@@ -163,5 +163,6 @@ sync:
 launch:  # fitted
   cycles: 1750
   cycles_per_core: 55
+  mixed_cycles: 1500
   cold_cycles: 2000
   cold_cycles_per_core: 100

@@ -150,6 +150,7 @@ class Launch(Model):
 
     cycles: NonNegativeFloat = 0
     cycles_per_core: NonNegativeFloat = 0
+    mixed_cycles: NonNegativeFloat = Field(0, description="If both cube and vector cores are launched")
     cold_cycles: NonNegativeFloat = Field(0, description="Unless l2 is warm: code and page tables are fetched")
     cold_cycles_per_core: NonNegativeFloat = 0
 

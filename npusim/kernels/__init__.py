@@ -26,6 +26,7 @@ KERNELS = {
     "batchnorm": "normalise.kernels:batchnorm",
     "reduce": "reduce:reduce",
     "conv2d": "conv2d:conv2d",
+    "flash_attention": "attention.kernel:flash_attention",
 }
 """Each kernel's `module:function` within this package."""
 

@@ -64,9 +64,12 @@ def _fold(chip: Hardware, function: str, folded: View, src: View) -> Iterator[In
     """Combine what lies past `folded`'s width with the start of each row."""
     half = folded.shape[1]
     rest = src.shape[1] - half
-    yield from lower_elementwise(chip, _COMBINE[function], folded[:, :rest], (src[:, :rest], src[:, half:]))
     if folded.address != src.address:
-        yield from lower_elementwise(chip, "copy", folded[:, rest:], (src[:, rest:half],))
+        start = rest - rest % src.dtype.per_block  # a copy starts on a block, so it may overlap what is combined
+        yield from lower_elementwise(chip, "copy", folded[:, start:], (src[:, start:half],))
+        if start < rest:
+            yield from _barrier(chip)
+    yield from lower_elementwise(chip, _COMBINE[function], folded[:, :rest], (src[:, :rest], src[:, half:]))
     yield from _barrier(chip)
 
 

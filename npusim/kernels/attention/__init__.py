@@ -1,0 +1,1 @@
+"""Flash attention: the Cube makes scores and weighted values, and the vector cores the softmax between them."""

@@ -1,0 +1,176 @@
+"""Attention's parameters, and how its work is cut into tasks and dealt to the cores."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from heapq import heapreplace
+from itertools import product
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, model_validator
+
+import npusim as npu
+from npusim.files.schema import Count
+from npusim.isa.layouts import ceil_div, round_up, spans
+from npusim.kernels.floats import BLOCK_LANES, FloatType
+
+
+class AttentionParams(npu.Params):
+    batch: Count = 1
+    heads: Count = 1
+    kv_heads: Count | None = Field(None, description="Heads of k and v; by default as many as q has")
+    seq: Count = Field(description="Queries")
+    seq_kv: Count | None = Field(None, description="Keys; by default as many as queries")
+    dim: Count
+    causal: bool = Field(False, description="A query sees no later key. The last query lines up with the last key")
+    dtype: FloatType = "fp16"
+    scale: float | None = Field(None, gt=0, allow_inf_nan=False, description="Of the scores; by default 1 / sqrt(dim)")
+    block_q: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Queries in a task")
+    block_kv: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Keys in a step")
+    kv_splits: Count | None = Field(None, description="Tasks that share the keys of one block of queries")
+    lag: Annotated[Count, Field(le=14)] | None = Field(None, description="Steps by which the scores run ahead")
+    handover: Literal["gm", "ub"] | None = Field(None, description="Through a workspace, or the direct paths")
+
+    @model_validator(mode="after")
+    def _heads_form_groups(self) -> "AttentionParams":
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        return self
+
+
+class Queries(NamedTuple):
+    """The rows of a tile: for each position in turn, the heads, which share their keys."""
+
+    batch: int
+    kv_head: int
+    heads: range
+    positions: range
+
+    @property
+    def rows(self) -> int:
+        return len(self.heads) * len(self.positions)
+
+    def runs(self, tensor: npu.View, rows: slice) -> Iterator[tuple[slice, npu.View]]:
+        """Where some of the tile's rows lie in q or o: each run as rows counted from the first, and its matrix."""
+        width, head, position = len(self.heads), self.heads.start, self.positions.start
+        if width == 1:
+            yield (
+                slice(0, rows.stop - rows.start),
+                tensor[self.batch, head, position + rows.start : position + rows.stop],
+            )
+            return
+        for number in range(rows.start // width, ceil_div(rows.stop, width)):
+            first, end = max(rows.start, number * width), min(rows.stop, (number + 1) * width)
+            heads = slice(head + first - number * width, head + end - number * width)
+            yield slice(first - rows.start, end - rows.start), tensor[self.batch, heads, position + number]
+
+
+class Task(NamedTuple):
+    """Some queries against a range of keys. `number` is that of the queries, and `split` that of the range."""
+
+    queries: Queries
+    keys: range
+    number: int
+    split: int
+    splits: int
+
+
+class Step(NamedTuple):
+    """One block of a task's keys. `number` counts the steps of its core."""
+
+    task: Task
+    keys: slice
+    number: int
+
+    @property
+    def width(self) -> int:
+        return self.keys.stop - self.keys.start
+
+    @property
+    def first(self) -> bool:
+        return self.keys.start == self.task.keys.start
+
+    @property
+    def last(self) -> bool:
+        return self.keys.stop == self.task.keys.stop
+
+
+class Work(NamedTuple):
+    """The parameters that say what the tasks are."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    seq: int
+    seq_kv: int
+    causal: bool
+    block_q: int
+    block_kv: int
+    kv_splits: int
+
+    @classmethod
+    def of(cls, params: Any) -> "Work":
+        return cls(*(getattr(params, name) for name in cls._fields))
+
+    @property
+    def packed_heads(self) -> int:
+        """Where queries are few, as in decoding, the heads of a group fill a tile together and read the cache once."""
+        return min(self.heads // self.kv_heads, self.block_q) if self.seq < self.block_q else 1
+
+    @property
+    def tile_count(self) -> int:
+        groups = self.batch * self.kv_heads * ceil_div(self.heads // self.kv_heads, self.packed_heads)
+        return groups * ceil_div(self.seq, self.block_q // self.packed_heads)
+
+    def tiles(self) -> Iterator[Queries]:
+        group, positions = self.heads // self.kv_heads, spans(self.seq, self.block_q // self.packed_heads)[::-1]
+        for batch, kv_head, heads in product(range(self.batch), range(self.kv_heads), spans(group, self.packed_heads)):
+            mine = range(kv_head * group + heads.start, kv_head * group + heads.stop)
+            yield from (Queries(batch, kv_head, mine, range(part.start, part.stop)) for part in positions)
+
+    def tasks(self) -> Iterator[Task]:
+        """Under a causal mask, keys that no query of the tile sees are left out."""
+        for number, queries in enumerate(self.tiles()):
+            seen = max(1, queries.positions.stop + self.seq_kv - self.seq) if self.causal else self.seq_kv
+            parts = spans(seen, round_up(ceil_div(seen, self.kv_splits), self.block_kv))
+            for split, part in enumerate(parts):
+                yield Task(queries, range(part.start, part.stop), number, split, len(parts))
+
+    def cost(self, task: Task) -> int:
+        """In keys. Starting and finishing a task takes about as long as a tile of them."""
+        return len(task.keys) + self.block_q * (1 if task.splits == 1 else 4)
+
+
+@lru_cache(8)
+def deal(work: Work, groups: int) -> list[list[Task]]:
+    """Each task goes to the least loaded group of cores.
+
+    The heads go in order, so that the cores share their keys in L2. Only the last few rounds are sorted by length.
+    """
+    tasks = list(work.tasks())
+    tasks[-8 * groups :] = sorted(tasks[-8 * groups :], key=work.cost, reverse=True)
+    hands: list[list[Task]] = [[] for _ in range(groups)]
+    loads = [(0, group) for group in range(groups)]
+    for task in tasks:
+        load, group = loads[0]
+        hands[group].append(task)
+        heapreplace(loads, (load + work.cost(task), group))
+    return hands
+
+
+def steps_of(work: Work, tasks: list[Task]) -> list[Step]:
+    blocks = (
+        (task, slice(start, min(start + work.block_kv, task.keys.stop)))
+        for task in tasks
+        for start in task.keys[:: work.block_kv]
+    )
+    return [Step(task, keys, number) for number, (task, keys) in enumerate(blocks)]
+
+
+def lane_share(rows: int, lanes: int) -> int:
+    """The most rows of a tile that one vector core takes. Its statistics start on a block."""
+    return min(rows, round_up(ceil_div(rows, lanes), BLOCK_LANES))
+
+
+def lane_rows(rows: int, lanes: int, lane: int) -> slice:
+    share = lane_share(rows, lanes)
+    return slice(min(rows, lane * share), min(rows, (lane + 1) * share))

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
+from npusim.files.bundled import PROGRAMS
 
 
 def step(op, bind, **params):
@@ -69,6 +70,22 @@ def test_a_fault_shows_in_its_own_step_alone():
     result = npu.run({"steps": steps})
     assert [each.check.passed for each in result.steps] == [False, True]
     assert not result.check.passed
+
+
+def test_declared_tensors_give_sizes_and_the_spread_of_random_values():
+    tensors = {"w": {"shape": [50, 80], "dtype": "fp32", "init": "random", "scale": 0.02}}
+    result = npu.run({"tensors": tensors, "steps": [{"kernel": "transpose", "bind": {"x": "w", "y": "turned"}}]})
+    assert result.tensors["turned"].shape == (80, 50)
+    assert result.tensors["turned"].std() == pytest.approx(0.02, rel=0.05)
+
+
+def test_the_quantized_linear_layer_is_close_to_the_float_one():
+    result = npu.run(PROGRAMS / "quantized_linear.yaml")
+    x, w, y = (result.tensors[name].astype(float) for name in "xwy")
+    # Each operand is off by a step / sqrt(12), in each of the 768 terms of a sum.
+    steps = np.abs(x).max() / 127, np.abs(w).max() / 127
+    assert (y - x @ w.T).std() == pytest.approx(np.hypot(*steps) * (768 / 12) ** 0.5, rel=0.05)
+    assert result.diagnostics == []
 
 
 def test_a_step_may_overwrite_its_input():

@@ -19,13 +19,14 @@ SIZES = {
     "k": 256,
     "batch": 2,
     "group_sizes": [40, 0, 17],
-    "heads": 2,
     "seq": 160,
     "dim": 64,
 }
 """By parameter name, for whichever kernel has it."""
 
 SMALL_TILES = {"l1_tile": [32, 64, 128], "l0_tile": [32, 64, 64]}
+LINES = [{"tile": [8, 256]}, {"shape": [1, 2000], "tile": [1, 256], "team": 2}]
+BLOCKS = {"block_q": 64, "block_kv": 64}
 VARIANTS = {
     "elementwise": [{"tile": 512}, {"op": "gelu", "tile": 1024}],
     "quantize": [{"tile": 2048}],
@@ -42,6 +43,13 @@ VARIANTS = {
         SMALL_TILES | {"dtype": "mxfp8_e4m3"},
         SMALL_TILES | {"dtype_b": "int8"},
     ],
+    "softmax": LINES,
+    "layernorm": LINES,
+    "rmsnorm": LINES[:1],
+    "batchnorm": [{"shape": [4, 6, 100]}],
+    "reduce": [{"tile": 512}, {"tile": 512, "method": "atomic"}],
+    "conv2d": [{"shape": [2, 32, 10, 10], "filter_shape": [16, 32, 3, 3], "padding": 1, "channels_per_load": 16}],
+    "flash_attention": [BLOCKS, BLOCKS | {"causal": True, "handover": "gm"}],
     "batched_matmul": [SMALL_TILES],
     "grouped_matmul": [SMALL_TILES],
     "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}],

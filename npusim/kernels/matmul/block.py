@@ -101,11 +101,11 @@ class Block:
         load_a, load_b, mmad, next_a, next_b = self._load_a, self._load_b, self._mmad, self._l0a.next, self._l0b.next
         pieces, goes_on = self._pieces, not step.first
         keep, final = (KEEP, HAND_OVER if step.last else KEEP) if self.params.unit_flag else (0, 0)
-        for a_source, b_source, part, columns, first, last in self._cuts_of(step):
+        for a_source, b_source, (m, k), (k_b, n), part, columns, first, last in self._cuts_of(step):
             if a_source:
-                a = next_a(a_source[0])
+                a = next_a(m, k)
                 load_a(a, *a_source)
-            b = next_b(b_source[0])
+            b = next_b(k_b, n)
             load_b(b, *b_source)
             start = bias[columns] if first and bias else None
             mmad(pieces[part].values, a, b, goes_on or not first, bias=start, unit_flag=final if last else keep)

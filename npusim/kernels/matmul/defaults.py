@@ -6,6 +6,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
+from npusim.hardware.model import Hardware
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling, notches
@@ -15,6 +16,9 @@ WIDE_ROW = 512
 
 LONGEST_SIDE = 512
 """The largest m or n that is considered for a tile."""
+
+_SUSTAINED = 0.75
+"""The share of L2's bandwidth that is counted on."""
 
 
 def choose(spec: Spec) -> dict[str, Any]:
@@ -102,9 +106,9 @@ def estimate(spec: Spec, m: int, n: int, split_k: int | None = None, stream_k: b
     size_a, size_b, k = spec.a.bits / 8, spec.b.bits / 8, spec.k / split_k
     row_a = m * size_a if params.layout_a == "col" else WIDE_ROW
     row_b = n * size_b if params.layout_b == "row" else WIDE_ROW
-    fetched = m * size_a * _narrow_row_cost(row_a) * (params.full_load != "a" or 1 / rounds)
-    fetched += n * size_b * _narrow_row_cost(row_b) * (params.full_load != "b" or 1 / rounds)
-    gm_rate = min(rate("gm", "l1"), chip.bytes_per_cycle(chip.memory.l2_gbps) / active)
+    fetched = m * size_a * _row_cost(chip, row_a) * (params.full_load != "a" or 1 / rounds)
+    fetched += n * size_b * _row_cost(chip, row_b) * (params.full_load != "b" or 1 / rounds)
+    gm_rate = min(rate("gm", "l1"), _SUSTAINED * chip.bytes_per_cycle(chip.memory.l2_gbps) / active)
     pipes = (
         m * n / FRACTAL**2 / spec.k_per_cycle,
         m * size_a / rate("l1", "l0a") + n * size_b / rate("l1", "l0b"),
@@ -116,8 +120,12 @@ def estimate(spec: Spec, m: int, n: int, split_k: int | None = None, stream_k: b
     return rounds * (k * (max(pipes) + sum(pipes) / 16) + store + WIDE_ROW) + first_step + summing
 
 
-def _narrow_row_cost(row_bytes: float) -> float:
-    return 1 + max(0, WIDE_ROW / row_bytes - 1) / 8
+def _row_cost(chip: Hardware, row_bytes: float) -> float:
+    """Against wide, aligned rows. A load pays about equally for its bytes and for the lines that they touch."""
+    if chip.memory.l2_gbps is None:
+        return 1
+    touched = row_bytes + WIDE_ROW - gcd(int(row_bytes), WIDE_ROW)
+    return (1 + touched / row_bytes) / 2
 
 
 def _extents(spec: Spec) -> tuple[int, int]:
@@ -145,11 +153,20 @@ def _depths(spec: Spec) -> list[int]:
     """Depths in L1, deepest first. Rows are twice the full-speed width only where K still has many steps."""
     params = spec.params
     unit = params.l0_tile[2] if params.l0_tile else spec.k_multiple
-    wide = WIDE_ROW * 8 // max(spec.on_chip(spec.a).bits, spec.on_chip(spec.b).bits)
-    deepest = max(unit, 2 * wide if spec.group // params.split_k >= 16 * wide else wide)
+    wide = _wide_depth(spec)
+    deepest = max(unit, 2 * wide if _is_long(spec, wide) else wide)
     depths = [unit << shift for shift in range((deepest // unit).bit_length())]
     whole = round_up(ceil_div(spec.group, params.split_k), unit)
     return sorted({min(depth, whole) for depth in depths}, reverse=True)
+
+
+def _wide_depth(spec: Spec) -> int:
+    return WIDE_ROW * 8 // max(spec.on_chip(spec.a).bits, spec.on_chip(spec.b).bits)
+
+
+def _is_long(spec: Spec, depth: int) -> bool:
+    """Whether K has so many steps that deeper ones cost little in filling the pipeline."""
+    return spec.group // spec.params.split_k >= 16 * depth
 
 
 def _l0_tile(spec: Spec, m: int, n: int, k: int, stages_a: int, stages_b: int) -> tuple[int, int, int]:
@@ -165,13 +182,14 @@ def _l0_tile(spec: Spec, m: int, n: int, k: int, stages_a: int, stages_b: int) -
 
 
 def _even_part(extent: int, limit: int, multiple: int) -> int:
-    """The size that cuts an extent into the fewest parts within `limit`, as evenly as `multiple` allows."""
-    parts = ceil_div(extent, max(multiple, limit // multiple * multiple))
+    """The size that cuts an extent into few parts within `limit`, and equal ones if `multiple` allows."""
+    fewest = ceil_div(extent, max(multiple, limit // multiple * multiple))
+    parts = next((count for count in range(fewest, 2 * fewest) if extent % (count * multiple) == 0), fewest)
     return round_up(ceil_div(extent, parts), multiple)
 
 
 def _with_spare_room(spec: Spec, tiling: Tiling) -> Tiling:
-    """Spends what is left on a second accumulator, and on fetching MX scales less often."""
+    """Spends what is left on a second accumulator, and on fetching MX scales and then A less often."""
     params = spec.params
     tasks = tile_count(spec, tiling.m, tiling.n) * params.split_k * ceil_div(spec.k, spec.group)
     wishes: list[dict[str, int]] = []
@@ -179,6 +197,8 @@ def _with_spare_room(spec: Spec, tiling: Tiling) -> Tiling:
         wishes.append({"l0c_stages": 2})
     if spec.block_scaled and not params.l1_k_scale:
         wishes += [{"k_scale": tiling.k * factor} for factor in (2, 4) if tiling.k * factor // 2 < spec.k]
+    if not (params.l1_tile or params.l1_k_b) and params.full_load == "none" and _is_long(spec, tiling.k):
+        wishes.append({"k": 2 * tiling.k} if tiling.k <= _wide_depth(spec) else {})
     for wish in wishes:
         if tiling._replace(**wish).fits(spec):
             tiling = tiling._replace(**wish)

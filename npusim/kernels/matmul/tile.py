@@ -78,6 +78,8 @@ class Cut(NamedTuple):
 
     a: tuple[npu.View, ...]  # empty where the last MMAD's A serves again
     b: tuple[npu.View, ...]
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
     part: int
     columns: slice
     first: bool
@@ -106,7 +108,8 @@ def l0_cuts(plan: Plan, feeds: dict[str, Feed], shape: tuple[int, int], depth: s
         for part, (rows, columns) in enumerate(l0_parts(plan, shape)):
             new_a = tuple(view[rows] for view in a) if columns.start == 0 else ()
             new_b = tuple(view[:, columns] for view in b)
-            yield Cut(new_a, new_b, part, columns, k.start == depth.start, k.stop == depth.stop)
+            shapes = (length(rows), length(k)), new_b[0].shape
+            yield Cut(new_a, new_b, *shapes, part, columns, k.start == depth.start, k.stop == depth.stop)
 
 
 def _per(size: int, k: slice) -> slice:

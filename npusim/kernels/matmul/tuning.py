@@ -11,7 +11,7 @@ from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
 
 _SHAPES = 24
-"""How many of the best tile shapes are tried."""
+"""How many of the best tile shapes, with their ways of cutting K, are tried."""
 
 _DEPTH_FACTORS = ((1, 1), (0.5, 0.5), (2, 2), (2, 1), (1, 2), (0.25, 0.25))
 """For A's and B's depth in L1."""
@@ -27,7 +27,7 @@ def candidates(spec: Spec, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
     shapes = [given[:2]] if given else tile_shapes(spec)
     splits = [(shape, split) for shape in shapes for split in _splits(spec, fixed, *shape)]
     times = [estimate(spec, *shape, split.get("split_k"), split.get("stream_k")) for shape, split in splits]
-    best = sorted(zip(times, splits, strict=True), key=lambda pair: pair[0])[: 2 * _SHAPES]
+    best = sorted(zip(times, splits, strict=True), key=lambda pair: pair[0])[:_SHAPES]
     for time, (shape, split) in best:
         policies = list(_policies(spec, fixed, tile_count(spec, *shape) * split.get("split_k", 1)))
         for factor, tiling in _tilings(spec, fixed, complete(spec, *shape)):

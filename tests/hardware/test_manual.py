@@ -1,0 +1,23 @@
+"""The manual's page on hardware matches the model and the presets."""
+
+import re
+
+from npusim.files.bundled import CONFIGS
+from npusim.hardware import Hardware, presets
+
+PAGE = (CONFIGS.parent / "docs" / "hardware.md").read_text(encoding="utf-8")
+
+
+def test_every_key_is_described():
+    schema = Hardware.model_json_schema()
+    keys = {key for model in (schema, *schema["$defs"].values()) for key in model["properties"]}
+    assert sorted(key for key in keys if not re.search(rf"[`.]{key}`", PAGE)) == []
+
+
+def test_the_table_of_presets_is_true():
+    for name, chip in presets().items():
+        cores = f"{chip.cube_cores} coupled" if chip.coupled else f"{chip.cube_cores} / {chip.vector_cores}"
+        buffers = " / ".join(str(chip.buffers[space] >> 10) for space in ("l1", "l0c", "ub"))
+        assert (
+            f"| `{name}` | {cores} | {chip.clock_mhz:g} | {buffers} | {chip.memory.l2_size >> 20 or 'none'} |" in PAGE
+        )

@@ -6,9 +6,8 @@ It takes the A2/A3 kernels that both load and store: files with `pto.tload` and 
 their path below FOLDER or in their text. A file runs if each of its kernels finishes on one block, and is clean if
 none has an error, such as a race or a read of unwritten bytes.
 
-The files carry no inputs. Tensors are random, in the sizes that the kernel's views give. Integer scalars, and integer
-tensors that the Scalar unit reads, all take one value: each of FILLS in turn, until the kernel finishes having stored
-something. Float scalars are 1.
+The files carry no inputs, so each of GUESSES is tried in turn, until the kernel finishes having stored something.
+Tensors are random, in the sizes that the kernel's views give, and float scalars are 1.
 """
 
 import argparse
@@ -28,7 +27,20 @@ from npusim.lang.pto.survey import Survey
 from npusim.lang.pto.syntax import parse
 from npusim.lang.pto.types import ScalarType, WindowType
 
-FILLS = (1, 0, 16, 32, 128)
+
+class Guess(NamedTuple):
+    """Values for a kernel's integers."""
+
+    extents: int  # scalars that give the size of a view
+    first: int  # the first of the other scalars
+    rest: int  # the remaining scalars
+    tables: int  # tensors that the Scalar unit reads; above 1, every int32 or int64 input, since they may be indices
+
+
+GUESSES = [
+    *(Guess(value, value, value, value) for value in (1, 0, 16, 128)),
+    *(Guess(extents, 16, 0, tables) for extents, tables in ((128, 3), (128, 127), (16384, 0))),
+]
 UNKNOWN_SIZE = 1 << 16
 """Elements for a pointer whose extent the kernel does not give."""
 STAGES = ("unparsed", "refused", "idle", "faulty", "clean")
@@ -48,30 +60,36 @@ def selected(folder: Path, everything: bool) -> list[Path]:
     return [path for path in sorted(folder.rglob("*.pto")) if everything or wanted(path)]
 
 
-def arguments(module: Module, entry: Entry, fill: int) -> list[Any]:
-    scalars = [
-        None if name.startswith(IDENTITY) or not isinstance(kind, ScalarType) else _scalar(kind.name, fill)
-        for name, kind in entry.parameters
-    ]
+def arguments(module: Module, entry: Entry, guess: Guess) -> list[Any]:
+    scalars: list[Any] = [None] * len(entry.parameters)
+    integers = []
+    for at, (name, kind) in enumerate(entry.parameters):
+        if isinstance(kind, ScalarType) and not name.startswith(IDENTITY):
+            scalars[at] = min(guess.rest, 1) if kind.name == "i1" else 1
+            integers += [at] * (kind.name != "i1" and "f" not in kind.name)
+
+    def unsized(values: list[Any]) -> int:
+        return sum(use.shape() is None for use in Survey(module, entry, values).buffers.values())
+
+    extents = [at for at in integers if unsized([*scalars[:at], None, *scalars[at + 1 :]]) > unsized(scalars)]
+    others = [at for at in integers if at not in extents]
+    for at in integers:
+        scalars[at] = guess.extents if at in extents else guess.first if at == others[0] else guess.rest
     found: list[Any] = list(scalars)
     for at, use in Survey(module, entry, scalars).buffers.items():
         kind = entry.parameters[at].type
         shape = use.shape() or ((256,) * len(kind.shape) if isinstance(kind, WindowType) else (UNKNOWN_SIZE,))
         found[at] = {"name": f"arg{at}"}
-        if use.indexes and not kind.dtype.is_float:
-            found[at]["file"] = np.full(shape, fill, kind.dtype.codes)
+        if not kind.dtype.is_float and (use.indexes or (use.read and guess.tables > 1 and kind.dtype.bits >= 32)):
+            found[at]["file"] = np.full(shape, min(guess.tables, np.iinfo(kind.dtype.codes).max), kind.dtype.codes)
         elif not use.shape() and not use.pipe:
             found[at] |= {"shape": shape, "init": "random"}
     return found
 
 
-def _scalar(kind: str, fill: int) -> int:
-    return 1 if "f" in kind else min(fill, 1) if kind == "i1" else fill
-
-
-def attempt(path: Path, module: Module, entry: Entry, fill: int, timing_only: bool) -> Outcome:
+def attempt(path: Path, module: Module, entry: Entry, guess: Guess, timing_only: bool) -> Outcome:
     try:
-        run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, fill)}
+        run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, guess)}
         result = npusim.run(run_file, timing_only=timing_only)
     except NpusimError as refusal:
         return Outcome("refused", _reason(refusal.diagnostics))
@@ -100,8 +118,8 @@ def judge(path: Path, timing_only: bool) -> Outcome:
     outcomes = []
     for entry in entries:
         tried = []
-        for fill in FILLS:
-            tried.append(attempt(path, module, entry, fill, timing_only))
+        for guess in GUESSES:
+            tried.append(attempt(path, module, entry, guess, timing_only))
             if tried[-1].stage in ("faulty", "clean"):
                 break
         outcomes.append(max(tried, key=lambda outcome: STAGES.index(outcome.stage)))

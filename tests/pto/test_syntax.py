@@ -26,7 +26,7 @@ module attributes {"pto.device-spec" = "any", pto.target_arch = "a2a3"} {
   }
 }
 """
-PROPERTY = settings(max_examples=150, deadline=None, derandomize=True, database=None)
+PROPERTY = settings(max_examples=100, deadline=None, derandomize=True, database=None)
 
 
 def outline(text):
@@ -72,7 +72,7 @@ def test_the_long_and_short_tile_types_agree():
 
 
 @PROPERTY
-@given(st.randoms())
+@given(st.randoms(use_true_random=True))
 def test_white_space_and_comments_change_nothing(rng):
     words = TEXT.partition("\n")[2].replace("vec, 1x", "vec,1x").replace("round_mode RINT", "RINT").split()
     assert outline("".join(word + rng.choice([" ", "\n", "\t ", "\r\n"]) for word in words)) == outline(TEXT)

@@ -9,14 +9,17 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache, partial
 from json import dumps
 from typing import Any, NamedTuple
 
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import Instruction, Register
+from npusim.isa.links import uses_unit_flag
 from npusim.isa.order import execution_order
 from npusim.isa.program import CoreId
 from npusim.timing import LaunchTiming, Timing
+from npusim.timing.steps import unit_flag_lead
 
 MOST_NODES = 2000
 """A larger graph is merged into one node for each source line."""
@@ -58,6 +61,7 @@ def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node
     durations = [cost.hold - cost.bank_conflicts + cost.latency for cost in timing.costs]
     footprints: dict[CoreId, dict[int, _Footprint]] = defaultdict(dict)
     writer: dict[Any, Node] = {}
+    overlap = cache(partial(_overlap, timing))
     for core, start, stop in execution_order(program, launch.launch, launch.links):
         ops, known, place_at = streams[core].ops, footprints[core], places[core].get
         for position in range(start, stop):
@@ -70,10 +74,21 @@ def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node
             if in_gm := cells.of.get(place_at(position)):  # type: ignore[arg-type]
                 reads, writes = (reads, [*writes, *in_gm]) if known[op].writes_gm else ([*reads, *in_gm], writes)
             sources = {writer[cell] for cell in reads if cell in writer}
-            node = Node((max(sources)[0] if sources else 0) + durations[op], core, position, op)
+            ready = max((source.finish - overlap(source.op, op) for source in sources), default=0)
+            node = Node(ready + durations[op], core, position, op)
             for cell in writes:
                 writer[cell] = node
             yield node, sources
+
+
+def _overlap(timing: Timing, producer: int, consumer: int) -> float:
+    """How long before a producer's end its consumer may start: within a pipelined unit, or under the unit flag."""
+    first, second = (timing.program.instructions[op] for op in (producer, consumer))
+    if first.pipe == second.pipe:
+        return 0 if second.needs_barrier(timing.program.hardware) else timing.costs[producer].latency
+    if uses_unit_flag(first) and uses_unit_flag(second):
+        return unit_flag_lead(second, timing.costs[consumer], timing.costs[producer])
+    return 0
 
 
 def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Cells) -> _Footprint:

@@ -1,6 +1,8 @@
 """Chooses the subcommand, and turns whatever happens in it into a message and an exit status."""
 
 import argparse
+import atexit
+import gc
 import io
 import os
 import sys
@@ -38,6 +40,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        # A run makes many objects and frees few, so frequent collections would cost a tenth of its time.
+        gc.set_threshold(200_000, 20, 20)
+        atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:

@@ -25,6 +25,7 @@ def test_causes_add_up_to_the_stalls_and_the_critical_path_to_the_total(name):
     starts = sum(next(iter(launch.cores.values())).begin - launch.begin for launch in result._timing.launches)
     assert 0 <= sum(leg.cycles for leg in why.critical_path if leg.pipe == "launch") - starts < len(result.steps)
     assert why.roofline.roof[1] <= result.cycles
+    assert why.dependence_bound <= result.cycles
 
 
 def textbook(body, **tensors):

@@ -68,8 +68,9 @@ class VectorSide:
             core.reduce_max(peak[mine], scores, self.scratch)
             core.max(peak[mine], peak[mine], LOWEST if step.first else old_peak[mine])
             self._exp_from(scores, scores, self._spread(peak[mine]))
-            link.put_probabilities(step, in_tile(mine), self._narrowed(scores))
             core.reduce_sum(sums[mine], scores, self.scratch)
+            # Last, because the signal that follows this store also tells the Cube that the scores have been read.
+            link.put_probabilities(step, in_tile(mine), self._narrowed(scores))
         link.signal(PROBABILITIES, "mte3")
         if not step.first:
             self._exp_from(self.decays[slot][:count], old_peak[:count], peak[:count])

@@ -131,6 +131,11 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
                 yield loaded.popleft()
         yield from loaded
 
+    def expect(self, instructions: int) -> int:
+        """Refuse now a launch that is known to need at least so many instructions. Returns how many it may have."""
+        self._launch.expect(instructions)
+        return self._launch.room + self._launch.traced
+
     def peek(self, src: View) -> np.ndarray:
         """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""
         return self._launch.peek(src)

@@ -51,7 +51,11 @@ def timing(path, overrides=None):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_every_example_runs_the_same_from_its_dump(dump, name):
-    assert timing(dump(SMALL[name])) == timing(SMALL[name])
+    # Fewer tiles of C keep a matmul's dump short, and leave its K loop as it is.
+    params = load_yaml(SMALL[name]).data.get("params", {})
+    smaller = {f"params.{key}": 300 for key in "mn" if params.get(key, 0) > 300}
+    dumped = dump(SMALL[name], *(f"--set={key}={value}" for key, value in smaller.items()))
+    assert timing(dumped) == timing(SMALL[name], smaller)
 
 
 def findings(path):

@@ -7,6 +7,8 @@ from gfloat import formats as oracle
 
 from npusim.errors import InputError
 from npusim.isa import formats, mx
+from npusim.isa.dtypes import as_dtype
+from npusim.isa.views import Tensor
 
 pytestmark = pytest.mark.filterwarnings("error:::npusim")
 
@@ -183,3 +185,11 @@ def test_scenario_17_an_mx_block_of_zeros_has_a_finite_scale():
     elements, scales = mx.quantize(np.float32([0] * 32 + [3] * 5), "fp4_e2m1")
     assert scales.tolist() == [2.0**-127, 0.5]
     assert elements.tolist() == [0] * 32 + [6] * 5
+
+
+def test_mx_scales_lie_in_fractals_of_16_by_2():
+    for shape, layout in (((32, 4), "zz"), ((4, 32), "nn")):
+        scales = Tensor("scales", "l1", shape, as_dtype("e8m0"), layout).view
+        scales = scales if layout == "zz" else scales.T
+        assert (scales.tensor.nbytes, scales[16:, 2:].offset) == (128, 16 * 4 + 32)
+        assert scales.axes[1] == (16, 2)

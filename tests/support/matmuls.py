@@ -64,6 +64,8 @@ def random_case(seed):
         "handover_stages": [1, 2],
     }
     params |= {name: pick(*values) for name, values in options.items() if rng.random() < 0.3}
+    if params.get("l1_stages") == 1:
+        params.pop("preload_steps", None)
     if rng.random() < 0.7:
         side = (64, 128) if packed else (32, 64, 96)
         m, n, k = params["l1_tile"] = [pick(*side), pick(*side[:2]), pick(64, 128)]

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import npusim as npu
+from npusim.errors import error
 from npusim.isa.layouts import ceil_div
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.problem import Problems
@@ -84,9 +85,14 @@ class Block:
 
     def load(self, load: Load) -> None:
         """Copy one of a step's `loads` into the next buffer of its operand."""
-        tile = load.feed.ring.next(*load.source.shape)
+        feed = load.feed
+        if len(feed.loaded) == len(feed.ring):
+            raise error(
+                "capacity", f"all {len(feed.ring)} buffers for {load.source} hold steps that are yet to be computed"
+            )
+        tile = feed.ring.next(*load.source.shape)
         self.core.copy(tile, load.source)
-        load.feed.loaded.append((tile, load.k))
+        feed.loaded.append((tile, load.k))
 
     def rewind(self) -> None:
         """Make the next loads take the buffers that were used last, so that they wait until those have been read."""

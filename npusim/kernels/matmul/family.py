@@ -51,8 +51,9 @@ def assemble(
     def body(core: "npu.Core", params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
         multiply(core, plan_of(params, core.chip, cores), tensors, policy)
 
-    def units(params: CommonParams, chip: Hardware) -> str:
-        return "mixed" if Spec(params, chip, own_epilogue=epilogue).uses_vector else "cube"
+    def units(params: CommonParams, chip: Hardware, cores: int | None = None) -> str:
+        """`cores` is known only once the defaults have been chosen."""
+        return "mixed" if cores and plan_of(params, chip, cores).uses_vector else "cube"
 
     body.__name__, body.__doc__ = base, summary
     kernel = npu.kernel(units=units, params=model)(body)

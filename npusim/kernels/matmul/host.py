@@ -33,8 +33,8 @@ def declare(plan: Plan) -> Tensors:
         typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else formats.largest(spec.a) ** 2 / 3)
         tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical))
     tensors["c"] = npu.Output((*rows, params.n), spec.out)
-    if plan.work.sums:
-        tensors["partial"] = npu.Workspace((plan.work.slots, tiling.m, tiling.n), spec.accumulator)
+    if plan.slots:
+        tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)
     if spec.hands_over and params.handover == "gm":
         slots = spec.cores, params.handover_stages or 1
         tensors["handover"] = npu.Workspace((*slots, tiling.m, tiling.n), spec.accumulator)

@@ -16,11 +16,12 @@ from npusim.kernels.matmul.work import Task
 
 def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
     spec = plan.spec
+    core.expect(plan.least_instructions)
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
     handover = Handover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)
     problems, tasks = Problems(spec, tensors), plan.work.tasks[core.group]
-    finisher = Finisher(core, plan, problems, tensors) if core.has_vector and spec.uses_vector else None
+    finisher = Finisher(core, plan, problems, tensors) if core.has_vector and plan.uses_vector else None
     if core.has_cube and tasks:
         store = Store(core, plan, problems, tensors.get("partial"), handover, finisher)
         (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store), tasks)

@@ -51,7 +51,9 @@ class CommonParams(Params):
     l0c_stages: Stages | None = Field(None, description="Accumulators in L0C")
     unit_flag: bool | None = Field(None, description="FixPipe drains a tile while the Cube still writes it")
     preload: bool | None = Field(None, description="Loads run ahead across tiles of C")
-    preload_steps: NonNegativeInt | None = Field(None, description="How far loads run ahead; by default l1_stages - 1")
+    preload_steps: Annotated[NonNegativeInt, Field(lt=64)] | None = Field(
+        None, description="How far loads run ahead; by default l1_stages - 1"
+    )
     shuffle_k: bool | None = Field(None, description="Each core starts K at a different step")
     full_load: Literal["none", "a", "b"] = Field("none", description="The operand whose whole K stays in L1")
     vector_mode: bool | None = Field(None, description="With m = 1, A stays a plain row instead of being padded")
@@ -71,6 +73,10 @@ class CommonParams(Params):
     def _choices_agree(self) -> Self:
         if self.swizzle and self.grid:
             raise ValueError("swizzle and grid are both block orders; give one")
+        if self.l1_stages and (self.preload_steps or 0) >= self.l1_stages:
+            raise ValueError(f"preload_steps must be fewer than l1_stages, which is {self.l1_stages}")
+        if self.prequantized != "none" and not self.dtype.startswith("mx"):
+            raise ValueError(f"prequantized goes with an MX type, not with {self.dtype}")
         if self.stream_k and self.split_k > 1:
             raise ValueError("split_k and stream_k both cut K; give one")
         if self.stream_k and (self.grid or self.full_load != "none"):

@@ -33,7 +33,8 @@ class Plan:
         step = tiling.step(spec)
         pieces = min(params.split_k, -(-spec.k // step)) * -(-spec.k // spec.group)
         if (count := tile_count(spec, tiling.m, tiling.n) * pieces) > MAX_TASKS:
-            raise error("input", f"these sizes make {count:,} tasks, and the limit is {MAX_TASKS:,}; use larger tiles")
+            needs = f"this run needs an estimated {self.least_instructions:,} instructions or more"
+            raise error("input", f"{needs}, in {count:,} tasks; the limit is {MAX_TASKS:,} tasks")
         shares = work.shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
         if params.full_load != "none" and not params.grid:
             shares = work.in_runs(shares, max(1, spec.cores // params.split_k))
@@ -44,6 +45,21 @@ class Plan:
             groups = spans(spec.k, spec.group)
             return work.Work([[work.Task(task.tile, k) for task in tasks for k in groups] for tasks in dealt.tasks], [])
         return dealt
+
+    @cached_property
+    def slots(self) -> int:
+        """How many partial tiles the workspace holds."""
+        return self.work.slots if self.spec.cuts_k else 0
+
+    @cached_property
+    def uses_vector(self) -> bool:
+        return not self.spec.ends_in_fixpipe or self.spec.widens_b or self.slots > 0
+
+    @cached_property
+    def least_instructions(self) -> int:
+        """Two loads and an MMAD for each L0 step."""
+        tiling = self.tiling
+        return 3 * tile_count(self.spec, tiling.m0, tiling.n0) * -(-self.spec.k // tiling.k0)
 
     @cached_property
     def operand_sums(self) -> dict[str, "Plan"]:

@@ -148,10 +148,6 @@ class Spec:
     def cuts_k(self) -> bool:
         return self.params.split_k > 1 or self.params.stream_k
 
-    @cached_property
-    def uses_vector(self) -> bool:
-        return not self.ends_in_fixpipe or self.cuts_k or self.widens_b
-
     def scale_span(self, operand: str) -> tuple[int, int]:
         """The rows and columns of a quantized operand, "a" or "b", that share a scale and a zero point."""
         quant = self.quant

@@ -12,9 +12,10 @@ from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
-from npusim.runner.limits import check_memory
+from npusim.runner.limits import trace_within_limits
 from npusim.timing.engine import launch_cycles
 from npusim.timing.record import on_tick
+from npusim.timing.requests import route
 
 
 @dataclass(frozen=True)
@@ -59,19 +60,21 @@ def measure(trial: Trial) -> Point:
         return _faulty(refusal.diagnostics[0], params)
 
 
-def lower_bound(program: Program) -> float:
+def lower_bound(program: Program, warm: bool) -> float:
     """No launch ends before its busiest pipe has done its work, nor before its bytes have passed through L2."""
-    chip, instructions = program.hardware, program.instructions
-    holds = np.array([0 if each.is_sync else on_tick(each.cost(chip).hold) for each in instructions])
-    gm_bytes = np.array(
-        [each.nbytes if isinstance(each, Transfer) and each.gm is not None else 0 for each in instructions]
-    )
+    chip = program.hardware
+    holds, in_l2 = np.zeros((2, len(program.instructions)))
+    for op, instruction in enumerate(program.instructions):
+        if isinstance(instruction, Transfer) and instruction.gm is not None:
+            undisturbed = route(instruction, chip)
+            holds[op], in_l2[op] = on_tick(undisturbed.hold), undisturbed.l2_cycles
+        elif not instruction.is_sync:
+            holds[op] = on_tick(instruction.cost(chip).hold)
     total = 0.0
     for launch in program.launches:
         distinct = {id(stream.ops): stream.ids for stream in launch.streams.values()}.values()
         busiest = (np.bincount(program.pipe_index[ids], holds[ids], len(PIPES)).max() for ids in distinct)
-        traffic = int(program.counts(launch) @ gm_bytes / chip.bytes_per_cycle(chip.memory.l2_gbps))
-        total += launch_cycles(chip, launch) + float(max([traffic, *busiest]))
+        total += launch_cycles(chip, launch, warm) + float(max([int(program.counts(launch) @ in_l2), *busiest]))
     return total
 
 
@@ -87,13 +90,12 @@ def plain(value: Any) -> Any:
 
 
 def _timed(plan: Plan, params: list[dict[str, Any]], cutoff: int | None) -> Point:
-    check_memory(plan, 0, timing_only=True)
-    program = plan.trace()
-    check_memory(plan, program.instruction_count, timing_only=True)
-    bound = lower_bound(program)
+    program = trace_within_limits(plan, timing_only=True)
+    warm = plan.file.l2 == "warm"
+    bound = lower_bound(program, warm)
     if cutoff is not None and bound > cutoff:
         return Point("pruned", params, bound=bound)
-    cycles = timing.simulate(program, plan.file.l2 == "warm").cycles
+    cycles = timing.simulate(program, warm).cycles
     return Point("ok", params, cycles, cycles / plan.hardware.clock_mhz, bound)
 
 

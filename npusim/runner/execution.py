@@ -6,7 +6,7 @@ from typing import Any
 from npusim import timing
 from npusim.errors import Diagnostic
 from npusim.runner.compare import Check
-from npusim.runner.limits import check_memory
+from npusim.runner.limits import trace_within_limits
 from npusim.runner.plan import Plan, Source, load_plan
 from npusim.runner.result import Result, StepResult
 
@@ -33,10 +33,9 @@ def run(
 
 def execute(plan: Plan, *, timing_only: bool = False, progress: Progress | None = None) -> Result:
     """Trace and simulate a plan."""
-    check_memory(plan, 0, timing_only)
-    program = plan.trace(_counter(progress, "tracing", sum(len(step.job.cores) for step in plan.steps)))
+    cores = sum(len(step.job.cores) for step in plan.steps)
+    program = trace_within_limits(plan, timing_only, _counter(progress, "tracing", cores))
     counts = [launch.instruction_count for launch in program.launches]
-    check_memory(plan, sum(counts), timing_only)
     times = timing.simulate(program, plan.file.l2 == "warm", _counter(progress, "timing", sum(counts)))
     diagnostics: list[Diagnostic] = []
     checks: list[Check | None] = [None] * len(plan.steps)

@@ -11,7 +11,7 @@ from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe, validate
 from npusim.hardware import load_hardware
-from npusim.isa.program import Program
+from npusim.isa.program import Program, Stream
 from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
 from npusim.lang.core import Core
@@ -79,13 +79,16 @@ class Plan:
         """The tensors in GM."""
         return {name: shared.tensor() for name, shared in self.shared.items() if shared.on_chip}
 
-    def trace(self, progress: Callable[[int], None] | None = None) -> Program:
-        """Run every kernel's Python, to build the Program. `progress` is called with 1 after each core."""
+    def trace(self, traced: Callable[[Stream, int], None] | None = None) -> Program:
+        """Run every kernel's Python, to build the Program.
+
+        `traced` is called after each core with its stream, before automatic sync, and the number of cores of its kind.
+        """
 
         def trace_core(job: Job, views: dict[str, View], core: Core) -> None:
             job.body(core, views)
-            if progress:
-                progress(1)
+            if traced:
+                traced(Stream(core._ops, core._places), core.count)
 
         limit = self.file.limits.instructions
         tracer = Tracer(self.hardware, peek=lambda tensor: self.host.peek(tensor.name), max_instructions=limit)

@@ -88,6 +88,31 @@ def test_the_quantized_linear_layer_is_close_to_the_float_one():
     assert result.diagnostics == []
 
 
+def test_the_transformer_block_computes_a_transformer_block(tmp_path):
+    text = (PROGRAMS / "large" / "transformer_block.yaml").read_text()
+    for real, small in (("1024", "48"), ("3072", "256"), ("768", "128"), (" 12,", " 2,")):
+        text = text.replace(real, small)
+    (tmp_path / "block.yaml").write_text(text)
+    result = npu.run(tmp_path / "block.yaml")
+    t = {name: values.astype(float) for name, values in result.tensors.items() if values.ndim < 3}
+
+    def norm(x, name):
+        x = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5)
+        return x * t[f"{name}.gamma"] + t[f"{name}.beta"]
+
+    def linear(x, name):
+        return x @ t[f"w_{name}"] + t[f"{name}.bias"]
+
+    q, k, v = (linear(norm(t["x"], "norm_1"), name).reshape(48, 2, 64) for name in ("query", "key", "value"))
+    weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) / 8))
+    attended = np.einsum("hij,jhd->ihd", weights / weights.sum(2, keepdims=True), v).reshape(48, 128)
+    residual = t["x"] + linear(attended, "out")
+    up = linear(norm(residual, "norm_2"), "up")
+    hidden = up / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (up + 0.044715 * up**3)))
+    np.testing.assert_allclose(t["y"], residual + linear(hidden, "down"), atol=0.01)
+    assert result.diagnostics == []
+
+
 def test_a_step_may_overwrite_its_input():
     steps = [step("add", {"x": "x", "y": "x", "z": "x"})] * 2
     result = npu.run({"steps": steps, "inputs": {"x": np.float32([1, 2])}, "expect": {"x": [4, 8]}})

@@ -112,6 +112,14 @@ def test_too_much_memory_is_refused_with_the_estimate():
     assert "the limit is 1 MB" in refusal(relu(limits={"memory": "1MB"}))
 
 
+def test_a_program_too_large_for_memory_is_refused_after_its_first_core():
+    keys = {"kernel": "elementwise", "params": {"size": 2**24, "tile": 256}, "limits": {"memory": "128MB"}}
+    stages = []
+    with pytest.raises(npu.InputError, match="needs about"):
+        npu.run(keys, timing_only=True, progress=lambda *call: stages.append(call))
+    assert stages == [("tracing", 0, 48)]
+
+
 def test_too_many_instructions_are_refused():
     keys = relu(params={"op": "relu", "size": 10**6, "tile": 16}, limits={"instructions": 1000})
     assert "limits.instructions" in refusal(keys)

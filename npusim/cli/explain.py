@@ -28,10 +28,17 @@ def execute(args: argparse.Namespace) -> int:
         result.diagnostics += check(result._program)
         why = Explanation(result, advise=not args.no_advice, progress=progress)
         answer = why.to_dict() if args.json else explanation_text(why)
-    if isinstance(answer, str):
-        print(answer)
-    else:
-        args.reply(answer)
+    try:  # files first, since a reader such as `head` may stop the printing
+        _write_files(why, args)
+    finally:
+        if isinstance(answer, str):
+            print(answer)
+        else:
+            args.reply(answer)
+    return int(result.failed)
+
+
+def _write_files(why: Explanation, args: argparse.Namespace) -> None:
     if args.graph:
         with atomic_write(args.graph) as file:
             file.write(dependence_graph(why.timing))
@@ -40,4 +47,3 @@ def execute(args: argparse.Namespace) -> int:
 
         with atomic_write(args.html) as file:
             file.write(page(why))
-    return int(result.failed)

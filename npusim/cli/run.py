@@ -1,7 +1,6 @@
 """`npusim run`."""
 
 import argparse
-from dataclasses import asdict
 
 from npusim import runner
 from npusim.cli import options
@@ -39,18 +38,16 @@ def execute(args: argparse.Namespace) -> int:
 
         lines = lowering(result)
         figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]
+    # Files come first, since a reader such as `head` may stop the printing. If they fail, the figures still come.
+    status = int(result.failed)
+    try:
+        if args.save:
+            result.save(args.save)
+    except NpusimError as failure:
+        result.diagnostics += failure.diagnostics
+        status = failure.exit_status
     if args.json:
         args.reply(result.to_dict() | figures)
     else:
         print(result.summary(), *tables, sep="\n\n")
-    if args.save:
-        try:
-            result.save(args.save)
-        except NpusimError as failure:
-            if not args.json:
-                raise
-            # The run may have been long, so its figures are kept beside the reason why they were not saved.
-            found = [asdict(each) for each in (*result.diagnostics, *failure.diagnostics)]
-            args.reply(result.to_dict() | {"diagnostics": found})
-            return failure.exit_status
-    return int(result.failed)
+    return status

@@ -82,8 +82,7 @@ def _timeline(result: Result, lanes: list[Lane], until: float) -> go.Figure:
             x = np.column_stack([start, (start + end) / 2, end - (end - start) / 50, np.full(len(start), np.nan)])
             figure.add_scatter(
                 x=x.ravel(),
-                y0=row,
-                dy=0,
+                y=np.full(x.size, row, np.int8),
                 mode="lines",
                 line={"width": 22, "color": PIPE_COLOURS[lane.pipe] if busy else STALLED, "simplify": False},
                 hovertext=text,
@@ -108,7 +107,11 @@ def _pressure(result: Result) -> go.Figure:
         firsts = np.arange(0, len(times), ceil(len(times) / _PRESSURE_POINTS))
         share = np.maximum.reduceat(live, firsts) / result.hardware.buffers[space]  # type: ignore[index]
         figure.add_scatter(
-            x=times[firsts], y=share, name=f"{core_name} {space.upper()}", line={"shape": "hv", "width": 1.2}
+            x=times[firsts],
+            y=share,
+            name=f"{core_name} {space.upper()}",
+            mode="lines",
+            line={"shape": "hv", "width": 1.2},
         )
     figure.update_xaxes(title="cycles", range=[0, max(1, result.cycles)], tickformat=",.0f")
     return figure.update_yaxes(tickformat=".0%", range=[0, 1.03]).update_layout(height=280, showlegend=True)

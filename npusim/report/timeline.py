@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _MOST_BARS = 250
 """With more instructions than this in a lane, it shows the share of time that is busy instead."""
 _BINS = 300
-_DETAIL_BARS = 60
+_DETAIL_BARS = 100
 _HEIGHT = 0.76
 _LAUNCH_HATCH = "///"
 

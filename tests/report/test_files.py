@@ -114,6 +114,9 @@ def test_the_report_in_a_browser(tmp_path):
         page.mouse.move(middle, first_lane)
         label = page.wait_for_selector("#timeline .hovertext").text_content()
         assert "run.yaml:7" in label and HOSTILE in label
+        page.mouse.move(area["x"] + area["width"] * 0.97, area["y"] + area["height"] * 3 / 4)
+        page.wait_for_selector("#timeline .hovertext:has-text('run.yaml:8')")
+        page.mouse.move(middle, first_lane)
         page.mouse.down()
         page.mouse.move(middle + area["width"] / 4, first_lane, steps=4)
         page.mouse.up()

@@ -18,11 +18,9 @@ from npusim.lang.operands import Input, Operand, Outline, Output, Workspace
 from npusim.lang.pto.arithmetic import convert, is_float
 from npusim.lang.pto.channel_ops import ring_bytes
 from npusim.lang.pto.kernel import Argument, PtoJob, PtoKernel, load_module
-from npusim.lang.pto.module import IDENTITY, Parameter
+from npusim.lang.pto.module import IDENTITIES, Parameter
 from npusim.lang.pto.types import PointerType, ScalarType, TileType, WindowType
 from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
-
-_IDENTITIES = [IDENTITY + name for name in ("block_idx", "block_num", "subblock_idx")]
 
 
 def pto_job(
@@ -38,7 +36,7 @@ def pto_job(
     module = load_module(folder / file, where("kernel"))
     entry = module.entry(function)
     parameters, args = entry.parameters, keys.args or []
-    needed = max((at + 1 for at, parameter in enumerate(parameters) if parameter.name not in _IDENTITIES), default=0)
+    needed = max((at + 1 for at, parameter in enumerate(parameters) if parameter.name not in IDENTITIES), default=0)
     for parameter in parameters:
         if isinstance(parameter.type, TileType):
             message = f"{entry.name} cannot be launched: its argument {parameter.name} is a tile"
@@ -87,7 +85,7 @@ def _scalar(parameter: Parameter, value: Any, site: Site) -> int | float | None:
             example = f"{{name: {_name(parameter)}, file: {_name(parameter)}.npy}}"
             raise error("input", f"{parameter.name} is a tensor, such as {example}, not {describe(value)}", site)
         return None
-    if value is None and parameter.name in _IDENTITIES:
+    if value is None and parameter.name in IDENTITIES:
         return None
     kind = parameter.type.name
     try:
@@ -141,7 +139,7 @@ def _run_file(kernel: PtoKernel, keys: LaunchKeys, needed: int) -> str:
     lines.append("args:" if needed else "args: []")
     for at, parameter in enumerate(kernel.entry.parameters[:needed]):
         if isinstance(parameter.type, ScalarType):
-            value = "null" if parameter.name in _IDENTITIES else "VALUE"
+            value = "null" if parameter.name in IDENTITIES else "VALUE"
             lines.append(f"  - {value}  # {_name(parameter)}: {parameter.type.name}")
             continue
         use, shape = kernel.survey.buffers[at], _static_shape(kernel, at)

@@ -227,6 +227,7 @@ def test_pypto_arguments_tell_each_core_who_it_is(tmp_path):
     text = function(f"%y: !pto.ptr<i32>, {IDENTITIES}", body)
     assert run_text(tmp_path, text, args=args, cores=3).tensors["y"][:, 0].tolist() == [3] * 6
     assert run_text(tmp_path, text, args=[*args, 1, 9], cores=1).tensors["y"][:, 0].tolist() == [0, 0, 9, 9, 0, 0]
+    assert run_text(tmp_path, text, args=[*args, 0, 3, 0]).tensors["y"][:, 0].tolist() == [3] * 6
 
 
 SQUARE = np.arange(256, dtype=np.float32).reshape(16, 16) % 7

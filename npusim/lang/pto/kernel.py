@@ -24,7 +24,7 @@ from npusim.lang.pto import (  # noqa: F401  (importing them fills the table)
     view_ops,
 )
 from npusim.lang.pto.interpreter import Interpreter, Setup
-from npusim.lang.pto.module import IDENTITY, Entry, Module
+from npusim.lang.pto.module import IDENTITIES, IDENTITY, Entry, Module
 from npusim.lang.pto.placement import place
 from npusim.lang.pto.survey import Survey
 from npusim.lang.pto.syntax import Op, parse
@@ -67,14 +67,25 @@ class PtoKernel:
     ) -> None:
         self.entry, self.chip = entry, chip
         self.site = entry.functions[0].site
+        names = [parameter.name for parameter in entry.parameters]
+        self._stated = {
+            name.removeprefix(IDENTITY): int(value or 0)
+            for name, value in zip(names, scalars, strict=True)
+            if name in IDENTITIES
+        }
+        constants = [None if name in IDENTITIES else value for name, value in zip(names, scalars, strict=True)]
         with _located(self.site):
-            self.survey = survey = Survey(module, entry, scalars)
+            self.survey = survey = Survey(module, entry, constants)
             addresses, scratch = place(survey, chip)
         uses_subblocks = len(survey.sides) == 2 or not survey.queries.isdisjoint(("subblock_idx", "subblock_num"))
         paired = uses_subblocks and survey.sides != {"cube"} and not chip.coupled
         subblocks = chip.vector_cores_per_cube if paired else 1
         self._at_once = chip.cube_cores if "cube" in survey.sides or paired else chip.vector_cores
         self.notes: list[str] = []
+        if blocks is None and self._stated.get("block_num"):
+            blocks = max(1, self._stated["block_num"] - self._stated.get("block_idx", 0))
+        if self._stated.get("subblock_idx"):
+            self.notes.append("both sub-blocks of a block always run, so the value given for their index is not used")
         if blocks is None:
             # A kernel that never asks how many blocks there are cannot adapt to all the cores.
             blocks = self._at_once if "block_num" in survey.queries else 1
@@ -127,8 +138,10 @@ class PtoKernel:
 
     def _value(self, run: Interpreter, index: int, argument: Argument, views: Mapping[str, View]) -> object:
         name, kind = self.entry.parameters[index]
-        if argument is None:
-            return control_ops.identity_value(run, name.removeprefix(IDENTITY))
+        if name in IDENTITIES:  # a stated index is that of the first block to run
+            what, first = name.removeprefix(IDENTITY), self._stated.get("block_idx", 0)
+            value = control_ops.identity_value(run, what) + first * (what != "subblock_idx")
+            return max(value, self._stated[what]) if what == "block_num" else value
         if not isinstance(argument, str):
             return argument
         view = views[argument]

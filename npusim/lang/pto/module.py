@@ -11,6 +11,7 @@ Side = Literal["cube", "vector"]
 
 IDENTITY = "%__pypto_spmd_"
 """How the arguments begin through which PyPTO tells a kernel its block and sub-block."""
+IDENTITIES = tuple(IDENTITY + name for name in ("block_idx", "block_num", "subblock_idx"))
 
 CALLS = ("func.call", "call")
 _ENTRY_MARKS = ("pto.entry", "pto.kernel", "pto.aicore")

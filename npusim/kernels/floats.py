@@ -28,14 +28,19 @@ FloatType = Annotated[npu.TypeName, AfterValidator(_float_type), Field(descripti
 
 
 @lru_cache(4096)
-def matrix(buffer: npu.View, rows: int, columns: int) -> npu.View:
-    """The start of a flat buffer as a matrix, whose rows are as close together as they may be."""
-    pitch = round_up(columns, buffer.dtype.per_block)
+def matrix(buffer: npu.View, rows: int, columns: int, pitch: int = 0) -> npu.View:
+    """The start of a flat buffer as a matrix. By default its rows are as close together as they may be."""
+    pitch = pitch or round_up(columns, buffer.dtype.per_block)
     return buffer[: rows * pitch].reshape(rows, pitch)[:, :columns]
 
 
 def repeat_lanes(chip: Hardware) -> int:
     return chip.vector.bytes_per_repeat // FP32.nbytes(1)
+
+
+def bank_period(chip: Hardware) -> int:
+    """The fp32 elements after which addresses return to the same bank group."""
+    return BLOCK_LANES * (chip.vector.banks.groups if chip.vector.banks else 1)
 
 
 def folded_width(chip: Hardware, columns: int) -> int:

@@ -10,6 +10,9 @@ from npusim.kernels.attention.handover import PROBABILITIES, SCORES, WEIGHTED, D
 from npusim.kernels.attention.work import Queries, Step, Task, lane_rows
 from npusim.kernels.floats import BLOCK_LANES, FP32, LOWEST, matrix, reduction_room
 
+_MASK_GRAIN = 128
+"""A mask covers whole runs of this many keys, so that few distinct instructions serve every strip."""
+
 
 class VectorSide:
     """A vector core takes its share of each tile's rows.
@@ -83,8 +86,8 @@ class VectorSide:
         start = max(0, diagonal + first_row // heads + 1)
         if start >= width:
             return
-        start -= start % BLOCK_LANES
-        stop = min(width, round_up(max(0, diagonal + (first_row + count - 1) // heads + 1), BLOCK_LANES))
+        start -= start % _MASK_GRAIN
+        stop = min(width, round_up(max(0, diagonal + (first_row + count - 1) // heads + 1), _MASK_GRAIN))
         if stop > start:
             band, mask, first_rows = scores[:, start:stop], self.mask[:count, : stop - start], self.first_rows
             core.iota(first_rows[: stop - start], (start - diagonal) * heads - first_row, heads)

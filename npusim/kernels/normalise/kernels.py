@@ -27,7 +27,7 @@ class SoftmaxParams(npu.Params):
     shape: npu.Shape
     dtype: FloatType = "fp16"
     tile: tuple[Count, Count] | None = Field(None, description="[lines, elements of each] in a tile")
-    stages: Count = Field(3, description="Tiles in flight: one loading, one in work and one being stored")
+    stages: Count | None = Field(None, description="Tiles in flight; with 3, a load, the work and a store overlap")
     team: Count | None = Field(None, description="Cores that share a line which is longer than a tile")
 
 
@@ -101,7 +101,7 @@ def _declare(kernel: npu.Kernel, describe: Callable[[Any], Problem], *weights: s
 
     @kernel.defaults
     def _defaults(params: SoftmaxParams, chip: Hardware, cores: int) -> dict[str, Any]:
-        return choose(describe(params), chip, cores, params.stages, params.tile, params.team)
+        return choose(describe(params), chip, cores, params)
 
     @kernel.tensors
     def _tensors(params: Any, cores: int) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 
 import npusim as npu
 from npusim.kernels.floats import FP32, LOWEST
-from npusim.kernels.normalise.staging import Staging
+from npusim.kernels.normalise.staging import Formula, Staging
 
 
 class Method(ABC):
@@ -38,97 +38,95 @@ class Method(ABC):
     def apply(self, values: npu.View) -> None: ...
 
 
+_INVERSE: Formula = (("div", 1.0, ...),)
+
+
 class Softmax(Method):
     """Online: when the running maximum rises, the running sum is scaled down to match."""
 
     running = ("peak", "total")
 
     def whole(self, values: npu.View) -> None:
-        self._exp_from(values, self.staging.reduce("max", "peak", values))
-        self.staging.reduce("sum", "total", values)
-        self.finish()
-        self.core.mul(values, values, self.statistic("total"))
+        core, staging = self.core, self.staging
+        staging.apply_packed(core.sub, values, staging.reduce("max", values))
+        core.exp(values, values)
+        staging.apply_packed(core.mul, values, staging.reduce("sum", values), _INVERSE)
 
     def start(self, first: npu.View) -> None:
         self.core.fill(self.statistic("peak"), LOWEST)
         self.core.fill(self.statistic("total"), 0)
 
     def gather(self, values: npu.View) -> None:
-        core, peak, total = self.core, self.statistic("peak"), self.statistic("total")
-        new_peak = self.staging.reduce("max", "new_peak", values)
+        core, staging, peak, total = self.core, self.staging, self.statistic("peak"), self.statistic("total")
+        new_peak = staging.spread("new_peak", staging.reduce("max", values))
         core.max(new_peak, new_peak, peak)
-        self._exp_from(values, new_peak)
-        self._exp_from(peak, new_peak)
+        # The small steps go beside the large ones, and so share their barriers.
+        staging.apply(core.sub, values, new_peak)
+        core.sub(peak, peak, new_peak)
+        core.exp(values, values)
+        core.exp(peak, peak)
         core.mul(total, total, peak)
-        core.add(total, total, self.staging.reduce("sum", "part", values))
+        core.add(total, total, staging.spread("part", staging.reduce("sum", values)))
         core.copy(peak, new_peak)
 
     def merge(self, results: list[npu.View], parts: list[npu.View], spare: npu.View) -> None:
-        (peak, total), (peaks, totals) = results, parts
-        self.core.reduce_max(peak, peaks, spare, axis=0)
-        self._exp_from(peaks, peak)
-        self.core.mul(totals, totals, peaks)
-        self.core.reduce_sum(total, totals, spare, axis=0)
+        core, (peak, total), (peaks, totals) = self.core, results, parts
+        core.reduce_max(peak, peaks, spare, axis=0)
+        core.sub(peaks, peaks, peak)
+        core.exp(peaks, peaks)
+        core.mul(totals, totals, peaks)
+        core.reduce_sum(total, totals, spare, axis=0)
 
     def finish(self) -> None:
-        self.core.div(self.statistic("total"), 1.0, self.statistic("total"))
+        self.staging.evaluate(_INVERSE, self.statistic("total"))
 
     def apply(self, values: npu.View) -> None:
-        self._exp_from(values, self.statistic("peak"))
-        self.core.mul(values, values, self.statistic("total"))
-
-    def _exp_from(self, values: npu.View, peak: npu.View) -> None:
-        self.core.sub(values, values, peak)
+        self.staging.apply(self.core.sub, values, self.statistic("peak"))
         self.core.exp(values, values)
+        self.staging.apply(self.core.mul, values, self.statistic("total"))
 
 
 class RootMeanSquare(Method):
-    """Divides by sqrt(mean(x²) + eps)."""
+    """Divides by sqrt(mean(x²) + eps). It does without rsqrt, which real chips only approximate."""
 
     running: tuple[str, ...] = ("squares",)
 
     def __init__(self, staging: Staging, eps: float) -> None:
         super().__init__(staging)
-        self.eps, self.count = eps, staging.problem.segments * staging.problem.length
+        self.mean: Formula = [("div", ..., float(staging.problem.segments * staging.problem.length))]
+        self.inverse_root: Formula = [("add", ..., float(eps)), ("sqrt", ...), *_INVERSE]
 
     def whole(self, values: npu.View) -> None:
-        squares = self.staging.sum_of_squares("squares", values)
-        self.core.div(squares, squares, self.count)
-        self._invert_root(squares)
-        self.core.mul(values, values, squares)
+        squares = self.staging.sum_of_squares(values)
+        self.staging.apply_packed(self.core.mul, values, squares, [*self.mean, *self.inverse_root])
 
     def start(self, first: npu.View) -> None:
         for name in self.running:
             self.core.fill(self.statistic(name), 0)
 
     def gather(self, values: npu.View) -> None:
-        squares = self.statistic("squares")
-        self.core.add(squares, squares, self.staging.sum_of_squares("part", values))
+        self._add_to("squares", self.staging.sum_of_squares(values))
 
     def merge(self, results: list[npu.View], parts: list[npu.View], spare: npu.View) -> None:
         for result, rows in zip(results, parts, strict=True):
             self.core.reduce_sum(result, rows, spare, axis=0)
 
     def finish(self) -> None:
-        squares = self.statistic("squares")
-        self.core.div(squares, squares, self.count)
-        self._invert_root(squares)
+        self.staging.evaluate([*self.mean, *self.inverse_root], self.statistic("squares"))
 
     def apply(self, values: npu.View) -> None:
-        self.core.mul(values, values, self.statistic("squares"))
+        self.staging.apply(self.core.mul, values, self.statistic("squares"))
 
-    def _invert_root(self, variance: npu.View) -> None:
-        """Not with rsqrt, which real chips only approximate."""
-        self.core.add(variance, variance, self.eps)
-        self.core.sqrt(variance, variance)
-        self.core.div(variance, 1.0, variance)
+    def _add_to(self, name: str, packed: npu.View) -> None:
+        more = packed if self.staging.problem.by_column else self.staging.spread("part", packed)
+        self.core.add(self.statistic(name), self.statistic(name), more)
 
 
 class Standardise(RootMeanSquare):
     """Subtracts the mean first. Only differences are squared, so a large mean does not swamp a small variance.
 
     A long line is summed as differences from a pivot, the mean of its first tile. Its mean is then the pivot plus a
-    small `drift`. For fp32 data the two are never added, since one fp32 cannot hold their sum closely enough.
+    small `drift`. One fp32 cannot hold the mean of fp32 data closely enough, so there it is subtracted in two parts.
     """
 
     running = ("squares", "drift")
@@ -140,36 +138,29 @@ class Standardise(RootMeanSquare):
 
     def whole(self, values: npu.View) -> None:
         for _ in range(2 if self._fine else 1):
-            self.core.sub(values, values, self._mean(values))
+            self.staging.apply_packed(self.core.sub, values, self.staging.reduce("sum", values), self.mean)
         super().whole(values)
 
     def start(self, first: npu.View) -> None:
         super().start(first)
-        self._mean(first)
+        pivot = self.staging.spread("pivot", self.staging.reduce("sum", first))
+        self.core.div(pivot, pivot, first.size // self.staging.lines)
 
     def gather(self, values: npu.View) -> None:
-        drift = self.statistic("drift")
-        self.core.sub(values, values, self.statistic("pivot"))
-        self.core.add(drift, drift, self.staging.reduce("sum", "part", values))
+        self.staging.apply(self.core.sub, values, self.statistic("pivot"))
+        self._add_to("drift", self.staging.reduce("sum", values))
         super().gather(values)
 
     def finish(self) -> None:
         core, (squares, drift, pivot, part) = self.core, map(self.statistic, ("squares", "drift", "pivot", "part"))
-        core.div(squares, squares, self.count)
-        core.div(drift, drift, self.count)
+        self.staging.evaluate(self.mean, squares)
+        self.staging.evaluate(self.mean, drift)
         core.mul(part, drift, drift)
-        core.sub(squares, squares, part)
-        core.max(squares, squares, 0.0)
-        self._invert_root(squares)
+        self.staging.evaluate([("sub", ..., part), ("max", ..., 0.0), *self.inverse_root], squares)
         if not self._fine:
             core.add(pivot, pivot, drift)
 
     def apply(self, values: npu.View) -> None:
         for name in ("pivot", "drift") if self._fine else ("pivot",):
-            self.core.sub(values, values, self.statistic(name))
+            self.staging.apply(self.core.sub, values, self.statistic(name))
         super().apply(values)
-
-    def _mean(self, values: npu.View) -> npu.View:
-        mean = self.staging.reduce("sum", "pivot", values)
-        self.core.div(mean, mean, values.size // self.staging.lines)
-        return mean

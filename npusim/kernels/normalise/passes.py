@@ -65,8 +65,10 @@ class Passes:
                 method.finish()
             if step.stores:
                 for combine, each, part in zip((core.mul, core.add), weights, loaded, strict=False):
-                    vector = each.values(part)
-                    combine(values, values, staging.spread("weight", vector) if per_line else vector)
+                    if per_line:
+                        staging.apply_packed(combine, values, each.values(part))
+                    else:
+                        combine(values, values, each.values(part))
                 staging.store(self._cut(y, step), slot, values)
 
     def _cut(self, tensor: npu.View, step: Step) -> npu.View:

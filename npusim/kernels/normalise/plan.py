@@ -2,19 +2,22 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import DType
 from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.floats import BLOCK_LANES, FP32, largest_fitting, reduction_room
+from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, largest_fitting, reduction_room, repeat_lanes
 
-STATISTICS = 6
+STATISTICS = 4
 """The most that a method keeps for each line."""
 
 _TILE_OVERHEAD = 3000
 """A tile's fixed costs, as the elements that take as long. The planner only ranks its choices with it."""
-_SPARE_BYTES = 1024
+_SPARE_BYTES = 3072
+_LONG_ROW = 8
+"""In repeats: from here on, an instruction for each row costs less than a block's bank conflicts."""
 Tile = tuple[int, int]
 """Lines, and elements of each."""
 
@@ -46,6 +49,17 @@ class Problem:
         """A tile's rows and columns."""
         return (tile[1], tile[0]) if self.by_column else tile
 
+    def by_register(self, chip: Hardware, columns: int) -> bool:
+        """Whether a row's statistic reaches the vector unit in a register, and not as a block."""
+        return not self.by_column and columns >= _LONG_ROW * repeat_lanes(chip)
+
+    def pitch(self, chip: Hardware, columns: int) -> int:
+        """Of the rows in fp32. Long ones all start in one bank group, which gamma and beta can then avoid."""
+        return round_up(columns, bank_period(chip) if self.by_register(chip, columns) else BLOCK_LANES)
+
+    def slot_pitch(self, chip: Hardware, columns: int) -> int:
+        return self.pitch(chip, columns) if self.dtype is FP32 else round_up(columns, self.dtype.per_block)
+
     def statistic_size(self, lines: int) -> int:
         return round_up(lines, BLOCK_LANES) if self.by_column else lines * BLOCK_LANES
 
@@ -55,25 +69,28 @@ class Problem:
 
     def fits(self, chip: Hardware, tile: Tile, stages: int, team: int = 1) -> bool:
         rows, columns = self.shape(tile)
-        pitch, whole = round_up(columns, self.dtype.per_block), self.chunk_count(tile) == 1
+        pitch, whole = self.slot_pitch(chip, columns), self.chunk_count(tile) == 1
         weights = self.column_weights * tile[1] + self.line_weights * tile[0]
         narrow = stages * rows * pitch + 2 * weights * (self.line_weights > 0 or not whole)
-        wide = rows * pitch * (self.dtype is not FP32) + self.scratch_size(chip, tile) + weights + tile[0]
-        wide += self.statistic_size(tile[0]) * ((3 if whole else STATISTICS) + 3 * team * (team > 1))
+        wide = rows * self.pitch(chip, columns) * (self.dtype is not FP32) + self.scratch_size(chip, tile)
+        wide += weights + tile[0]
+        wide += self.statistic_size(tile[0]) * ((1 if whole else STATISTICS) + 3 * team * (team > 1))
         return self.dtype.nbytes(narrow) + FP32.nbytes(wide) + _SPARE_BYTES <= chip.buffers["ub"]
 
 
-def choose(problem: Problem, chip: Hardware, cores: int, stages: int, tile: Any, team: int | None) -> dict[str, Any]:
-    """The tile, and the number of cores that share a line, with the least estimated time."""
+def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str, Any]:
+    """The tile, stages and team with the least estimated time, as far as the parameters `given` leave them open."""
+    teams = [given.team] if given.team else sorted({cores // teams for teams in range(1, cores + 1)})
     options = [
-        (each, members)
-        for members in ([team] if team else sorted({cores // teams for teams in range(1, cores + 1)}))
-        for each in ([tile] if tile else _tiles(problem, chip, cores, stages, members))
-        if members == (team or 1)
-        or (members <= problem.chunk_count(each) and problem.fits(chip, each, stages, members))
+        (tile, stages, team)
+        for stages, team in product([given.stages] if given.stages else (3, 2), teams)
+        for tile in ([given.tile] if given.tile else _tiles(problem, chip, cores, stages, team))
+        if team <= problem.chunk_count(tile) and problem.fits(chip, tile, stages, team)
     ]
-    best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=((1, 1), team or 1))
-    return {"tile": best[0], "team": best[1]}
+    # If nothing fits, the allocation says by how much.
+    least = given.tile or (1, 1), given.stages or 2, given.team or 1
+    best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=least)
+    return dict(zip(("tile", "stages", "team"), best, strict=True))
 
 
 def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:
@@ -98,13 +115,16 @@ def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int)
             yield lines, min(problem.length, round_up(even, unit))
 
 
-def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, team: int) -> float:
+def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, stages: int, team: int) -> float:
     """In elements. The last term is the first load and the last store, which nothing overlaps."""
     rounds = ceil_div(ceil_div(problem.lines, tile[0]), max(1, cores // team))
     chunks, size = problem.chunk_count(tile), tile[0] * tile[1]
+    if stages < 3:  # a load then waits for a store
+        size += size // 20
     if chunks == 1:
         return rounds * (size + _TILE_OVERHEAD) + size
     in_flight = problem.dtype.nbytes(2 * size * chunks * (cores // team))
     passes = 2 if in_flight > chip.memory.l2_size else 1.5  # the second pass is cheaper from L2
-    each = passes * (size + problem.column_weights * tile[1] / 4 + _TILE_OVERHEAD)
+    conflicts = 1 if problem.by_register(chip, tile[1]) else 1.15
+    each = passes * (conflicts * size + problem.column_weights * tile[1] / 4 + _TILE_OVERHEAD)
     return rounds * (ceil_div(chunks, team) * each + (team > 1) * (size + 2 * _TILE_OVERHEAD)) + size

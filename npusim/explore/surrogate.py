@@ -4,12 +4,14 @@ It is a Gaussian process over the logarithm of cycles. It knows nothing of any k
 values, and their position in the list, which is the kernel author's own guess.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from math import asinh, isfinite
 from typing import Any
 
 import numpy as np
+
+from npusim.explore.points import plain
 
 OPTIMISM = 1.5
 """A candidate is judged by its predicted mean less this many standard deviations."""
@@ -24,7 +26,8 @@ SHORTLIST = 3000
 
 class Surrogate:
     def __init__(self, candidates: list[dict[str, Any]]) -> None:
-        self.features = _features(candidates)
+        self.names = list(dict.fromkeys(chain.from_iterable(candidates)))
+        self.features = _features(candidates, self.names)
 
     def propose(self, known: Mapping[int, float | None], count: int) -> list[int]:
         """Up to `count` untried candidates. `known` gives the cycles of tried ones, or None for those that failed."""
@@ -72,16 +75,18 @@ class Surrogate:
         return untried[picks].tolist()
 
 
-def _features(candidates: list[dict[str, Any]]) -> np.ndarray:
+def _features(candidates: list[dict[str, Any]], names: list[str]) -> np.ndarray:
     """One row for each candidate. Each column runs from 0 to 1."""
-    columns: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(len(candidates)))
-    columns["position"] = np.log(np.arange(len(candidates)) + POSITION_OFFSET)
-    for row, candidate in enumerate(candidates):
-        for name, number in _numbers("", candidate):
-            columns[name][row] = number
-    varying = [
-        (column - column.min()) / np.ptp(column) for column in columns.values() if column.size and np.ptp(column)
-    ]
+    columns = [np.log(np.arange(len(candidates)) + POSITION_OFFSET)]
+    for name in names:
+        values = [candidate.get(name) for candidate in candidates]
+        # Candidates mostly share their value objects, so each object is read once.
+        _, firsts, which = np.unique(np.fromiter(map(id, values), np.uint64), return_index=True, return_inverse=True)
+        distinct = [dict(_numbers(name, plain(values[first]))) for first in firsts]
+        columns += [
+            np.array([each.get(key, 0.0) for each in distinct])[which] for key in sorted(set().union(*distinct))
+        ]
+    varying = [(column - column.min()) / np.ptp(column) for column in columns if column.size and np.ptp(column)]
     return np.array(varying).T.reshape(len(candidates), len(varying))
 
 

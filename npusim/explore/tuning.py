@@ -95,7 +95,7 @@ def _search(document: Document, budget: int, verify: bool) -> Search:
         return tuning
     try:
         plan = Plan(document)
-        spaces = [[plain(each) for each in islice(step.job.candidates(), MAX_CANDIDATES)] for step in plan.steps]
+        spaces = [list(islice(step.job.candidates(), MAX_CANDIDATES)) for step in plan.steps]
     except NpusimError as refusal:
         fault = refusal.diagnostics[0]
         tuning.best = Point(fault.kind, message=fault.message, where=fault.where)
@@ -116,7 +116,6 @@ class _LaunchSearch:
     def __init__(self, tuning: Tuning, step: int, key: str, space: list[Settings], budget: int) -> None:
         self.tuning, self.step, self.key, self.space, self.budget = tuning, step, key, space, budget
         self.start = tuning.document
-        self.names = list(dict.fromkeys(name for settings in space for name in settings))
         self.surrogate = Surrogate(space)
         self.points: dict[int | None, Point] = {None: tuning.best}
         self.simulated = self.pruned = self.refused = 0
@@ -134,7 +133,7 @@ class _LaunchSearch:
             winner = self.ranking()[0]
             # Defaults are written out too, so that the file keeps its meaning; it is that file which is verified.
             resolved = self.points[winner].params[self.step]
-            settings = {name: resolved[name] for name in self.names if resolved.get(name) is not None}
+            settings = {name: resolved[name] for name in self.surrogate.names if resolved.get(name) is not None}
             (point,) = yield [Trial(self.applied(settings), values=verify)]
             if point.ok or point.status in ("input", "crash"):
                 self.tuning.document, self.tuning.best = self.applied(settings), point
@@ -184,5 +183,5 @@ class _LaunchSearch:
     def applied(self, settings: Settings) -> Document:
         document = self.start
         for name, value in settings.items():
-            document = document.override(f"{self.key}.{name}", value, "tune")
+            document = document.override(f"{self.key}.{name}", plain(value), "tune")
         return document

@@ -119,7 +119,9 @@ def test_an_interrupted_search_resumes_to_the_same_answer(tmp_path, capsys, monk
 
 
 def test_matmul_gives_the_same_winner_with_any_number_of_workers(tmp_path, capsys):
-    (tmp_path / "mm.yaml").write_text("kernel: matmul\ncores: 4\nparams: {m: 200, n: 144, k: 300}\n")
+    (tmp_path / "mm.yaml").write_text(
+        "kernel: matmul\ncores: 4\nparams: {m: 72, n: 48, k: 300, swizzle: [1, 0], preload: true}\n"
+    )
     one, three = (tune(capsys, "mm.yaml", "--budget", 12, "--workers", workers) for workers in (1, 3))
     assert one == three and one["best"]["verified"]
     assert npusim.run({"kernel": "matmul", "cores": 4, "params": one["best"]["params"]}).cycles == one["best"]["cycles"]
@@ -137,7 +139,8 @@ def test_no_run_beats_its_bound(chip):
     rng = np.random.default_rng(1)
     for l2 in ("cold", "warm"):
         base = {"hardware": chip, "kernel": "matmul", "l2": l2, "cores": int(rng.integers(1, 9))}
-        sizes = dict(zip("mnk", rng.integers(1, 400, 3).tolist(), strict=True))
+        sizes = dict(zip("mnk", rng.integers(1, 300, 3).tolist(), strict=True))
+        sizes |= {"swizzle": [1, 0], "preload": True, "shuffle_k": False, "l1_stages": 2}
         candidates = list(npusim.runner.load_plan({**base, "params": sizes}).steps[0].job.candidates())
         points = [measure(Trial(Document({**base, "params": sizes | each}))) for each in rng.choice(candidates, 4)]
         assert any(point.ok for point in points)

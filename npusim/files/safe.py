@@ -22,8 +22,9 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "w") -> Iterator[IO[A
     text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
-            with open(path, mode, **text) as file:
+        stream = _standard_stream(path)
+        if stream or path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
+            with open(os.dup(stream) if stream else path, mode, **text) as file:
                 yield file
             return
         with open(partial, mode, **text) as file:
@@ -37,6 +38,13 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "w") -> Iterator[IO[A
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _standard_stream(path: Path) -> int | None:
+    """1 or 2 for a link to stdout or stderr, which looks like an ordinary file when they are redirected to one."""
+    with suppress(OSError):
+        return next((fd for fd in (1, 2) if path.is_symlink() and os.path.samestat(path.stat(), os.fstat(fd))), None)
+    return None
 
 
 def safe_name(name: str) -> str:

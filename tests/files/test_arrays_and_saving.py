@@ -65,3 +65,11 @@ def test_unsafe_names_stay_inside_and_apart(tmp_path):
 def test_formulas_become_text_and_numbers_stay():
     cells = ["=1+1", "\t@SUM(A1)", "-2+3", "-2.5", -3, "fp16"]
     assert [csv_cell(cell) for cell in cells] == ["'=1+1", "'\t@SUM(A1)", "'-2+3", "-2.5", -3, "fp16"]
+
+
+def test_a_link_to_redirected_stdout_is_written_through_and_not_replaced(tmp_path, capfd):
+    link = tmp_path / "stdout"
+    link.symlink_to("/dev/fd/1")
+    with atomic_write(link) as file:
+        file.write("a,b\n")
+    assert link.is_symlink() and capfd.readouterr().out == "a,b\n"

@@ -54,6 +54,7 @@ class VectorSide:
     def softmax(self, step: Step) -> None:
         core, link, (rows, count) = self.core, self.link, self._rows(step.task.queries)
         if not count:  # it still answers, since the cube core counts a signal from each of its vector cores
+            core.barrier("all")  # or these would overtake the last task's, which are still queued on other pipes
             link.wait(SCORES, "s")
             link.signal(PROBABILITIES, "s")
             return
@@ -103,6 +104,8 @@ class VectorSide:
 
     def accumulate(self, step: Step) -> None:
         core, link, (rows, count) = self.core, self.link, self._rows(step.task.queries)
+        if not count:
+            core.barrier("all")  # as in softmax
         link.wait(WEIGHTED, link.arrival if count else "s")
         if count:
             slot, weighted = step.number % link.sizes.slots, link.get_weighted(step, rows)

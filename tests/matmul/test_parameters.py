@@ -70,6 +70,7 @@ def test_the_advice_works(params):
         ({"out_dtype": "fp8_e4m3"}, "unsupported", "cast from fp32 to fp8_e4m3"),
         ({"l1_tile": [100, 128, 128]}, "alignment", "m of l1_tile is 100.*the nearest is 96"),
         ({"l1_tile": [64, 64, 64], "l0_tile": [128, 64, 64]}, "input", "cannot be larger"),
+        ({"l1_tile": [48, 48, 64], "dtype": "int8", "layout_b": "nz"}, "alignment", "n of l1_tile is 48.*of 32"),
         ({"split_k": 2, "stream_k": True}, "input", "give one"),
         ({"swizzle": [3, 0], "grid": {"cores": [2, 2], "block": [256, 256]}}, "input", "give one"),
         ({"grid": {"cores": [5, 5], "block": [128, 128]}}, "input", "25 cores, but 24 run"),

@@ -71,6 +71,11 @@ def test_what_hides_the_gap_between_tiles_pays_most_with_a_short_k(switch):
     assert gain(256) > gain(4096)
 
 
+def test_repacking_pays_when_the_rows_of_b_are_unaligned():
+    params = {"m": 2048, "n": 2047, "k": 1024, **TILE}
+    assert cycles(params | {"repack_b": True}) < 0.8 * cycles(params)
+
+
 def test_shuffle_k_starts_each_core_at_its_own_step():
     launch = traced({"m": 128, "n": 1024, "k": 768, **TILE, "shuffle_k": True}, cores=4).launches[0]
     assert [stream.places[0].offset for stream in launch.streams.values()] == [0, 512, 1024, 0]

@@ -99,6 +99,13 @@ def test_scales_and_zero_points(hardware, scaling, shape_a, shape_b):
     np.testing.assert_array_equal(run(params, "quant_matmul", hardware, inputs=inputs).tensors["c"], expected)
 
 
+def test_blocks_follow_from_the_shapes_of_the_scales():
+    a, b = integers(6, (5, 150), (150, 70))
+    inputs = {"a": a, "b": b, "scale_a": np.ones((5, 3)), "scale_b": np.ones((3, 3))}
+    params = run({"out_dtype": "fp32"}, "quant_matmul", inputs=inputs).params
+    assert (params["scaling"], params["group_size"], tuple(params["block_size"])) == ("per_block", 64, (1, 32))
+
+
 def test_w8a16_takes_its_types_from_the_inputs():
     a, b = integers(2, (5, 100), (100, 30))
     inputs = {"a": np.float16(a / 4), "b": b, "scale_b": np.full(30, 2**-6, np.float32)}

@@ -68,7 +68,7 @@ def random_case(seed):
         params.pop("preload_steps", None)
     if rng.random() < 0.7:
         side = (64, 128) if packed else (32, 64, 96)
-        m, n, k = params["l1_tile"] = [pick(*side), pick(*side[:2]), pick(64, 128)]
+        m, n, _ = params["l1_tile"] = [pick(*side), pick(*side[:2]), pick(64, 128)]
         if rng.random() < 0.4:
             params["l0_tile"] = [pick(m, side[0]), pick(n, side[0]), 64]
     cut = pick({}, {"split_k": pick(2, 3, 7)}, {"stream_k": True}, {"full_load": pick("a", "b")})
@@ -85,5 +85,7 @@ def random_case(seed):
         params["sparse"] = True
     elif rng.random() < 0.15:
         params |= {"out_dtype": "int8", "out_scale": pick(0.01, "per_column")}
+    if params["layout_b"] != "nz" and "sparse" not in params and not dtype.startswith(("mx", "fp6")):
+        params["repack_b"] = pick(True, False, False, False)
     params |= cut | ({} if "stream_k" in cut else order)
     return {"params": params, "kernel": kernel, "hardware": hardware, "cores": pick(2, 3, 5), "seed": seed}

@@ -7,6 +7,7 @@ from math import gcd
 from typing import Any
 
 from npusim.hardware.model import Hardware
+from npusim.isa.dtypes import BLOCK
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling, notches
@@ -105,9 +106,11 @@ def estimate(spec: Spec, m: int, n: int, split_k: int | None = None, stream_k: b
 
     size_a, size_b, k = spec.a.bits / 8, spec.b.bits / 8, spec.k / split_k
     row_a = m * size_a if params.layout_a == "col" else WIDE_ROW
-    row_b = n * size_b if params.layout_b == "row" else WIDE_ROW
-    fetched = m * size_a * _row_cost(chip, row_a) * (params.full_load != "a" or 1 / rounds)
-    fetched += n * size_b * _row_cost(chip, row_b) * (params.full_load != "b" or 1 / rounds)
+    row_b = n * size_b if spec.layout_b == "row" else WIDE_ROW
+    pitch_a = {"row": spec.k, "col": sum(params.rows), "nz": 0}[params.layout_a] * size_a
+    pitch_b = {"row": params.n, "col": spec.k}.get(spec.layout_b, 0) * size_b
+    fetched = m * size_a * _row_cost(chip, row_a, pitch_a) * (params.full_load != "a" or 1 / rounds)
+    fetched += n * size_b * _row_cost(chip, row_b, pitch_b) * (params.full_load != "b" or 1 / rounds)
     gm_rate = min(rate("gm", "l1"), _SUSTAINED * chip.bytes_per_cycle(chip.memory.l2_gbps) / active)
     pipes = (
         m * n / FRACTAL**2 / spec.k_per_cycle,
@@ -120,12 +123,12 @@ def estimate(spec: Spec, m: int, n: int, split_k: int | None = None, stream_k: b
     return rounds * (k * (max(pipes) + sum(pipes) / 16) + store + WIDE_ROW) + first_step + summing
 
 
-def _row_cost(chip: Hardware, row_bytes: float) -> float:
-    """Against wide, aligned rows. A load pays about equally for its bytes and for the lines that they touch."""
+def _row_cost(chip: Hardware, row_bytes: float, pitch: float) -> float:
+    """Against wide, aligned rows. A load pays mostly for the lines that it touches, and far more if off a block."""
     if chip.memory.l2_gbps is None:
         return 1
     touched = row_bytes + WIDE_ROW - gcd(int(row_bytes), WIDE_ROW)
-    return (1 + touched / row_bytes) / 2
+    return 4 if pitch % BLOCK else 0.2 + 0.8 * touched / row_bytes
 
 
 def _extents(spec: Spec) -> tuple[int, int]:

@@ -68,8 +68,8 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
         "a": npu.Input(shape_a, spec.a, params.layout_a),
         "b": npu.Input(shape_b, spec.stored_b, params.layout_b),
     }
-    if spec.widens_b:
-        tensors["b_elements"] = npu.Workspace(shape_b, spec.b, params.layout_b)
+    if spec.rewrites_b:
+        tensors["b_elements"] = npu.Workspace(shape_b, spec.b, spec.layout_b)
     return tensors
 
 
@@ -155,16 +155,27 @@ def infer(given: Mapping[str, Outline], dtype: object, fields: Mapping[str, obje
         found["dtype_b"] = b.dtype
     switches = {"bias": ("bias", True), "addend": ("epilogue", "add"), "scale_c": ("out_scale", "per_column")}
     found.update(setting for name, setting in switches.items() if name in given)
-    return found | (_infer_quantization(given) if "scaling" in fields else {})
+    return found | (_infer_quantization(given, found) if "scaling" in fields else {})
 
 
-def _infer_quantization(given: Mapping[str, Outline]) -> dict[str, Any]:
-    found = {}
+def _infer_quantization(given: Mapping[str, Outline], sizes: Mapping[str, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
     if zeros := [name for name in "ab" if f"zero_{name}" in given]:
         found["zero_points"] = "both" if len(zeros) == 2 else zeros[0]
     if scales := [given[name] for name in ("scale_a", "scale_b") if name in given]:
         if any(scale.ndim == 2 and scale.size > 1 for scale in scales):
             found["scaling"] = "per_group"
+            if len(scales) == 2 and {"m", "n", "k"} <= sizes.keys():
+                (rows, groups), (_, columns) = (scale.shape for scale in scales)
+                found["group_size"] = _span(sizes["k"], groups)
+                if (rows, columns) != (sizes["m"], sizes["n"]):
+                    found["scaling"] = "per_block"
+                found["block_size"] = _span(sizes["m"], rows), _span(sizes["n"], columns)
         elif len(scales) == 2 and all(scale.size == 1 for scale in scales):
             found["scaling"] = "per_tensor"
     return found
+
+
+def _span(extent: int, parts: int) -> int:
+    """The power of two that cuts an extent into so many parts. If none does, the shape is refused later."""
+    return max(128 * (parts == 1), 1 << (-(-extent // parts) - 1).bit_length())

@@ -10,7 +10,7 @@ from npusim.kernels.matmul.handover import PARTS_READY, Handover
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.policy import Policy, pingpong, preload
 from npusim.kernels.matmul.problem import Problems
-from npusim.kernels.matmul.prologue import widen
+from npusim.kernels.matmul.prologue import rewrite
 from npusim.kernels.matmul.work import Task
 
 
@@ -41,10 +41,10 @@ def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], poli
 
 def _prologue(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View]) -> None:
     """What must be in GM before the product starts."""
-    if plan.spec.widens_b:
+    if plan.spec.rewrites_b:
         if core.has_vector:
             with core.scope():
-                widen(core, tensors["b_elements"], tensors["b"])
+                rewrite(core, tensors["b_elements"], tensors["b"], plan.spec.params.layout_b == "col")
         core.sync_all()
     for name, sums in plan.operand_sums.items():
         if core.has_cube:

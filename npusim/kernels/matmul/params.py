@@ -29,6 +29,7 @@ class CommonParams(Params):
     out_dtype: TypeName | None = Field(None, description="The type of C")
     layout_a: Layout = Field("row", description="How GM stores A")
     layout_b: Layout = Field("row", description="How GM stores B")
+    repack_b: bool = Field(False, description="The vector cores first rewrite B in fractals")
     bias: bool = Field(False, description="Adds the tensor bias [n] to every row")
     relu: bool = Field(False, description="Turns negative results into zero")
     epilogue: Literal["none", "add", "gelu", "silu"] = Field("none", description="On the vector unit; add takes addend")
@@ -104,7 +105,7 @@ class BatchedParams(MatmulParams):
 
 
 class GroupedParams(CommonParams):
-    group_sizes: tuple[NonNegativeInt, ...] = Field(min_length=1, description="Rows of A in each group; zero allowed")
+    group_sizes: tuple[NonNegativeInt, ...] = Field(description="Rows of A in each group; zero allowed")
 
     @property
     def rows(self) -> tuple[int, ...]:
@@ -114,7 +115,7 @@ class GroupedParams(CommonParams):
     def _groups_cover_a(self) -> Self:
         total = sum(self.group_sizes)
         if total == 0:
-            raise ValueError("every group in group_sizes is empty, so there is nothing to multiply")
+            raise ValueError("group_sizes has no rows, so there is nothing to multiply")
         if self.m not in (None, total):
             raise ValueError(f"group_sizes add up to {total} rows, but m is {self.m}")
         return self

@@ -53,7 +53,7 @@ class Plan:
 
     @cached_property
     def uses_vector(self) -> bool:
-        return not self.spec.ends_in_fixpipe or self.spec.widens_b or self.slots > 0
+        return not self.spec.ends_in_fixpipe or self.spec.rewrites_b or self.slots > 0
 
     @cached_property
     def least_instructions(self) -> int:

@@ -47,6 +47,16 @@ class Spec:
         return self.a.name in ("fp16", "bf16") and self.stored_b.name in ("int8", "uint8", "int4")
 
     @cached_property
+    def rewrites_b(self) -> bool:
+        return self.widens_b or self.params.repack_b
+
+    @cached_property
+    def layout_b(self) -> str:
+        """The layout in which the cube cores find B."""
+        given = self.params.layout_b
+        return ("zn" if given == "col" else "nz") if self.params.repack_b else given
+
+    @cached_property
     def b(self) -> DType:
         """The type in which B reaches the Cube."""
         return self.a if self.widens_b else self.stored_b
@@ -66,7 +76,7 @@ class Spec:
     @cached_property
     def out(self) -> DType:
         if self.params.out_dtype:
-            return as_dtype(self.params.out_dtype)
+            return as_dtype("fp32" if self.params.out_dtype == "hf32" else self.params.out_dtype)
         if self.a.bits == 16:
             return self.a
         if self.quant or (self.params.out_scale and not self.a.is_float):
@@ -173,12 +183,18 @@ class Spec:
                 raise error(
                     "unsupported", f"the Cube cannot multiply {params.dtype} by {self.name_b}. It takes {pairs}"
                 )
+        elif params.layout_b == "nz":
+            raise error(
+                "unsupported", f"{self.name_b} weights are widened to {self.a} in rows; use layout_b row or col"
+            )
         if self.quant and self.block_scaled:
             raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
         if params.sparse:
             require_sparse(self.chip, self.name_b)
         if params.sparse and (self.quant or self.block_scaled or self.widens_b):
             raise error("input", "sparse weights go with plain operands of one type, without scales")
+        if params.repack_b and (params.layout_b == "nz" or params.sparse or self.block_scaled or self.b.bits == 6):
+            raise error("input", "repack_b takes a row or col B that is not sparse, block-scaled or FP6")
         if params.vector_mode and (max(params.rows) > 1 or params.layout_a != "row" or self.block_scaled):
             raise error("input", "vector_mode needs m = 1, layout_a: row and a type without MX scales")
         zeros = self.quant.zero_points if self.quant else "none"

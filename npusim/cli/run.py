@@ -39,15 +39,17 @@ def execute(args: argparse.Namespace) -> int:
         lines = lowering(result)
         figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]
     # Files come first, since a reader such as `head` may stop the printing. If they fail, the figures still come.
-    status = int(result.failed)
     try:
         if args.save:
             result.save(args.save)
     except NpusimError as failure:
+        if not args.json:
+            raise
         result.diagnostics += failure.diagnostics
-        status = failure.exit_status
-    if args.json:
-        args.reply(result.to_dict() | figures)
-    else:
-        print(result.summary(), *tables, sep="\n\n")
-    return status
+        return failure.exit_status
+    finally:
+        if args.json:
+            args.reply(result.to_dict() | figures)
+        else:
+            print(result.summary(), *tables, sep="\n\n")
+    return int(result.failed)

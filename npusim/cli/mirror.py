@@ -1,6 +1,8 @@
 """`npusim mirror`: the simulator and the Triton mirror, side by side."""
 
 import argparse
+import atexit
+import gc
 from dataclasses import asdict
 
 from npusim.cli.options import add_json, add_run_file, overrides
@@ -15,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    atexit.unregister(gc.freeze)  # or Triton's bindings report what is frozen as leaked
     with progress_bar() as progress:
         both = mirror(load_plan(args.file, overrides(args)), progress)
     if args.json:

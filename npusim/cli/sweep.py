@@ -45,9 +45,7 @@ def execute(args: argparse.Namespace) -> int:
     budget = (args.budget or DEFAULT_BUDGET) if args.tune else None
     with start_workers(args, args.out) as journal, progress_bar() as progress:
         try:
-            for _ in sweep.run(journal, args.values, budget):
-                if progress:
-                    progress("sweeping", len(sweep.points), len(sweep.grid))
+            sweep.run(journal, args.values, budget, progress)
         finally:
             understood = any(point.status != "input" for point in sweep.points.values())
             if args.out and understood:
@@ -92,7 +90,7 @@ def _table(rows: list[dict[str, Any]], swept: list[str], tuned: bool) -> str:
     cells = [header, *([_cell(key, row[key]) for key in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join([*map(str.rjust, line, widths), message]).rstrip()
+        f"{'  '.join(map(str.rjust, line, widths)).rstrip()}  {message}".rstrip()
         for line, message in zip(cells, ["", *(row["message"] for row in rows)], strict=True)
     )
 

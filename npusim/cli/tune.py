@@ -10,7 +10,7 @@ from npusim.cli.options import add_json, add_run_file, count
 from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, load_document, start_workers
 from npusim.explore.paths import moved_to
-from npusim.explore.points import Point, Trial, plain
+from npusim.explore.points import Point, plain
 from npusim.explore.sweeping import as_text
 from npusim.explore.tuning import DEFAULT_BUDGET, Tuning, tune
 from npusim.files.safe import atomic_write
@@ -34,7 +34,7 @@ def execute(args: argparse.Namespace) -> int:
     document = load_document(args, out)
     simulated = 0
 
-    def on_point(trial: Trial, point: Point) -> None:
+    def on_point(point: Point) -> None:
         nonlocal simulated
         simulated += point.ok
         if progress:

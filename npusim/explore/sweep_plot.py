@@ -1,4 +1,4 @@
-"""A sweep as a picture: time against one key, with a line for each combination of the others."""
+"""A sweep as a picture: time against one key, with a line or bars for each combination of the others."""
 
 from collections import defaultdict
 from itertools import pairwise
@@ -37,14 +37,22 @@ def plot_sweep(sweep: Sweep) -> Figure:
     fastest = sorted(lines, key=lambda label: min((y for _, y in lines[label] if y == y), default=inf))
     named = fastest[:MAX_NAMED_LINES]
     handles: dict[str, Any] = {}
-    for label, line in lines.items():
-        style: dict[str, Any] = {"marker": "o", "ms": 5} if label in named else {"color": "0.85", "zorder": 1}
-        (drawn,) = axes.plot(*zip(*sorted(line), strict=True), **style)
+    drawn: Any
+    for number, (label, line) in enumerate(lines.items()):
+        style: dict[str, Any] = {} if label in named else {"color": "0.85", "zorder": 1}
+        if numeric:
+            (drawn,) = axes.plot(*zip(*sorted(line), strict=True), marker="o", markersize=5, **style)
+            colour = drawn.get_color()
+        else:
+            width = 0.8 / len(lines)
+            line = [(x - 0.4 + (number + 0.5) * width, y) for x, y in line]
+            drawn = axes.bar([x for x, _ in line], [y for _, y in line], width, **style)
+            colour = axes.patches[-1].get_facecolor()
         if label and label in named:
             handles[label] = drawn
         if failed := [x for x, y in line if y != y]:
             foot = [0.03 + 0.03 * (named.index(label) if label in named else 0)] * len(failed)
-            axes.scatter(failed, foot, marker="x", color=drawn.get_color(), transform=axes.get_xaxis_transform())
+            axes.scatter(failed, foot, marker="x", color=colour, transform=axes.get_xaxis_transform())
     if not all(point.ok for point in sweep.points.values()):
         handles["failed"] = axes.scatter([], [], marker="x", color="0.3")
     if handles:
@@ -59,10 +67,12 @@ def plot_sweep(sweep: Sweep) -> Figure:
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 60 else {}
         axes.set_xticks(places[::step], labels, **slant)
         axes.set_xticks([], minor=True)
+        if not numeric:
+            axes.set_xlim(-0.6, len(places) - 0.4)
     elif axes.get_xscale() == "log":
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
         axes.xaxis.set_minor_formatter(NullFormatter())
-    if _is_wide([y for line in lines.values() for _, y in line if y == y]):
+    if numeric and _is_wide([y for line in lines.values() for _, y in line if y == y]):
         axes.set_yscale("log")
         axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
@@ -71,7 +81,8 @@ def plot_sweep(sweep: Sweep) -> Figure:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set(xlabel=key, ylabel="time (µs)")
     axes.set_title(sweep.document.path.name if sweep.document.path else "", loc="left")
-    axes.grid(color="0.92")
+    axes.grid(color="0.92", axis="both" if numeric else "y")
+    axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
     return figure
 

@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
@@ -32,16 +32,30 @@ class Sweep:
             raise error("input", f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}")
         self.grid = [dict(zip(self.over, values, strict=True)) for values in product(*self.over.values())]
 
-    def run(self, journal: Journal, values: bool = False, budget: int | None = None) -> Iterator[Point]:
-        """Fills `points`, and yields each as it finishes. With a `budget`, each point is tuned."""
+    def run(
+        self,
+        journal: Journal,
+        values: bool = False,
+        budget: int | None = None,
+        progress: Callable[[str, int, int], None] | None = None,
+    ) -> None:
+        """Fills `points` as they finish. With a `budget`, each is tuned, and progress is counted in simulations."""
         documents = [self._document(settings) for settings in self.grid]
+        total, done = len(documents) * (budget or 1), 0
+
+        def advance(steps: int) -> None:
+            nonlocal done
+            done = min(total, max(done + steps, len(self.points) * (budget or 1)))
+            if progress:
+                progress("sweeping", done, total)
+
         if budget:
-            finished = ((position, tuning.best) for position, tuning in tune(documents, journal, budget, values))
+            for position, tuning in tune(documents, journal, budget, values, lambda point: advance(point.ok)):
+                self.points[position] = tuning.best
         else:
-            finished = (each for each in journal.measure([Trial(document, values) for document in documents]))
-        for position, point in finished:
-            self.points[position] = point
-            yield point
+            for position, point in journal.measure([Trial(document, values) for document in documents]):
+                self.points[position] = point
+                advance(1)
 
     def rows(self) -> list[dict[str, Any]]:
         """The finished points in the grid's order: swept keys, resolved parameters, then the outcome."""

@@ -60,7 +60,7 @@ def tune(
     journal: Journal,
     budget: int = DEFAULT_BUDGET,
     verify: bool = True,
-    on_point: Callable[[Trial, Point], None] = lambda trial, point: None,
+    on_point: Callable[[Point], None] = lambda point: None,
 ) -> Iterator[tuple[int, Tuning]]:
     """Tunes each document with at most `budget` simulations. Several searches share the workers, round by round."""
     waiting = enumerate(documents)
@@ -81,7 +81,7 @@ def tune(
         points = {}
         for index, point in journal.measure([trial for _, trial in asked]):
             points[index] = point
-            on_point(asked[index][1], point)
+            on_point(point)
         answers = {position: [] for position in searches}
         for index, (position, _) in enumerate(asked):
             answers[position].append(points[index])

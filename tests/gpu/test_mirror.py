@@ -93,10 +93,10 @@ def command(tmp_path, capsys):
 
 def test_the_command_chooses_the_interpreter_by_itself(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    (tmp_path / "run.yaml").write_text("kernel: quantize\nparams: {shape: [40, 50]}\n")
+    (tmp_path / "run.yaml").write_text("kernel: matmul\nparams: {m: 40, n: 50, k: 60, dtype: int8}\n")
     words = [sys.executable, "-m", "npusim", "mirror", tmp_path / "run.yaml"]
     process = subprocess.run(words, capture_output=True, text=True)
-    assert process.returncode == 0 and "q: identical on both" in process.stdout, process.stderr
+    assert (process.returncode, process.stderr) == (0, "") and "c: identical on both" in process.stdout
     assert ("timed nothing" in process.stdout) == (DEVICE == "cpu")
 
 

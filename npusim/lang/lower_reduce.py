@@ -42,6 +42,8 @@ def lower_reduce(
     rate = chip.vector.ops.get(f"block_{function}")
     if scratch and scratch.ndim == 1 and _apart(scratch, src) and rate and src.dtype.name in rate.cycles:
         ways = [list(_compacting(chip, function, dst, src, scratch, eager)) for eager in (False, True)]
+        if src.shape[1] <= lanes(chip, src):
+            ways[0] = list(_folding(chip, function, dst, src, None))
         return min(ways, key=lambda way: _cycles(chip, way))
     return list(_folding(chip, function, dst, src, scratch))
 

@@ -17,6 +17,7 @@ from npusim.kernels.attention.vector_side import VectorSide
 from npusim.kernels.attention.work import AttentionParams, Work, deal, steps_of
 from npusim.kernels.tile_product import require_cube_type
 
+_WIDTHS = 1024, 512, 256, 128, 64, 32, 16
 _HOST_SCORES = 1 << 20
 
 
@@ -37,6 +38,7 @@ def flash_attention(
     """o = softmax(q @ k.T / sqrt(dim)) @ v, a block of keys at a time, so that the scores are never all stored."""
     require_cube_type(core.chip, q.dtype)
     work, sizes = Work.of(params), Sizes.of(params, core.chip)
+    core.expect(work.tile_count * ceil_div(params.seq_kv, params.block_kv))
     hands = deal(work, core.groups)
     steps = steps_of(work, hands[core.group])
     link: Handover
@@ -87,26 +89,19 @@ def _defaults(params: AttentionParams, chip: Hardware, cores: int) -> dict[str, 
     }
     side = tile_side(chip, as_dtype(params.dtype))
     heights = [params.block_q] if params.block_q else [side >> shift for shift in range(side.bit_length() - 4)]
-    widths = [params.block_kv] if params.block_kv else [1024, 512, 256, 128, 64, 32, 16]
-    # A step should be at least as wide as it is high, or rescaling the output would cost more than the softmax.
-    for block_q, block_kv in sorted(product(heights, widths), key=lambda block: block[1] < block[0]):
-        trial = params.model_copy(update={**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": 1})
-        if Sizes.of(trial, chip).fit(chip, handover == "ub"):
-            break
-    return {**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": _best_splits(Work.of(trial), cores)}
-
-
-def _best_splits(work: Work, cores: int) -> int:
-    """Splitting the keys pays only where whole tasks would leave cores idle."""
-
-    def busiest(splits: int) -> int:
-        split = work._replace(kv_splits=splits)
-        return max(sum(map(split.cost, hand)) for hand in deal(split, cores)) + splits * work.block_q
-
-    if work.tile_count >= 8 * cores:
-        return 1
-    most = min(ceil_div(work.seq_kv, work.block_kv), max(4, ceil_div(2 * cores, work.tile_count)))
-    return min(range(1, most + 1), key=busiest)
+    options = []
+    for block_q in heights:
+        trials = [
+            params.model_copy(update={**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": 1})
+            for block_kv in ([params.block_kv] if params.block_kv else _WIDTHS)
+        ]
+        if trial := next((each for each in trials if Sizes.of(each, chip).fit(chip, handover == "ub")), None):
+            work = Work.of(trial)
+            splits = [params.kv_splits] if params.kv_splits else work.useful_splits(cores)
+            options += [work._replace(kv_splits=count) for count in splits]
+    # If nothing fits, the allocation says by how much.
+    best = min(options, key=lambda work: work.estimate(cores), default=Work.of(trials[-1]))
+    return {**chosen, "block_q": best.block_q, "block_kv": best.block_kv, "kv_splits": best.kv_splits}
 
 
 @flash_attention.tensors

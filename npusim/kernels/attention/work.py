@@ -13,6 +13,9 @@ from npusim.files.schema import Count
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.kernels.floats import BLOCK_LANES, FloatType
 
+_MANY_ROUNDS = 8
+_FIXED_KEYS, _FIXED_ROWS = 64, 64
+
 
 class AttentionParams(npu.Params):
     batch: Count = 1
@@ -136,8 +139,23 @@ class Work(NamedTuple):
                 yield Task(queries, range(part.start, part.stop), number, split, len(parts))
 
     def cost(self, task: Task) -> int:
-        """In keys. Starting and finishing a task takes about as long as a tile of them."""
-        return len(task.keys) + self.block_q * (1 if task.splits == 1 else 4)
+        """In keys. Each step, and each task's start and finish, takes as long as some more."""
+        steps = ceil_div(len(task.keys), self.block_kv)
+        return len(task.keys) + _FIXED_KEYS * (steps + (1 if task.splits == 1 else 4))
+
+    def useful_splits(self, groups: int) -> range:
+        """Splitting the keys pays only where whole tasks would leave cores idle."""
+        most = 1 if self.tile_count >= _MANY_ROUNDS * groups else max(4, ceil_div(2 * groups, self.tile_count))
+        return range(1, min(most, ceil_div(self.seq_kv, self.block_kv)) + 1)
+
+    def estimate(self, groups: int) -> float:
+        """The busiest core's work, for ranking the choices of blocks. Loading a key counts as some more rows."""
+        if self.tile_count >= _MANY_ROUNDS * groups:
+            keys = self.seq_kv - self.causal * min(self.seq, self.seq_kv) / 2
+            busiest = self.tile_count / groups * (keys + _FIXED_KEYS * (keys / self.block_kv + 1))
+        else:
+            busiest = max(sum(map(self.cost, hand)) for hand in deal(self, groups)) + _FIXED_KEYS * self.kv_splits
+        return busiest * (min(self.block_q, self.seq * self.packed_heads) + _FIXED_ROWS)
 
 
 @lru_cache(8)
@@ -147,7 +165,7 @@ def deal(work: Work, groups: int) -> list[list[Task]]:
     The heads go in order, so that the cores share their keys in L2. Only the last few rounds are sorted by length.
     """
     tasks = list(work.tasks())
-    tasks[-8 * groups :] = sorted(tasks[-8 * groups :], key=work.cost, reverse=True)
+    tasks[-_MANY_ROUNDS * groups :] = sorted(tasks[-_MANY_ROUNDS * groups :], key=work.cost, reverse=True)
     hands: list[list[Task]] = [[] for _ in range(groups)]
     loads = [(0, group) for group in range(groups)]
     for task in tasks:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import npusim as npu
-from npusim.isa.layouts import spans
+from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.floats import FP32, matrix
 from npusim.kernels.normalise.methods import Method
 from npusim.kernels.normalise.plan import Problem
@@ -30,7 +30,7 @@ class Passes:
     def __init__(self, core: npu.Core, problem: Problem, params: Any, method: Callable[[Staging], Method]) -> None:
         self.core, self.problem, self.team = core, problem, params.team
         self.tile = min(params.tile[0], problem.lines), min(params.tile[1], problem.length)
-        self.ahead = min(1, params.stages - 1)
+        self.ahead, self.bypass = min(1, params.stages - 1), params.l2_bypass
         self.staging = Staging(core, problem, self.tile, params.stages)
         self.method = method(self.staging)
         self.number, self.member = divmod(core.index, self.team)
@@ -41,6 +41,7 @@ class Passes:
     def run(self, x: npu.View, y: npu.View, exchange: npu.View | None, *vectors: npu.View) -> None:
         """`vectors` are gamma and beta, as far as there are any."""
         core, problem, staging, method = self.core, self.problem, self.staging, self.method
+        core.expect(ceil_div(problem.lines, self.tile[0]) * problem.chunk_count(self.tile) * 4)
         teams = core.count // self.team
         bands = spans(problem.lines, self.tile[0])[self.number :: teams] if self.number < teams else []
         if not bands:
@@ -50,7 +51,7 @@ class Passes:
         weights = [Weights(staging, vector, self.tile[not per_line], resident) for vector in vectors]
 
         def load(step: Step) -> list[Any]:
-            slot = staging.load(self._cut(x, step))
+            slot = staging.load(self._cut(x, step), self.bypass)
             return [slot, *(each.load(step.band if per_line else step.part) for each in weights if step.stores)]
 
         for step, (slot, *loaded) in core.prefetch(self._steps(bands), load, self.ahead):

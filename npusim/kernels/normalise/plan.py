@@ -88,9 +88,12 @@ def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str
         if team <= problem.chunk_count(tile) and problem.fits(chip, tile, stages, team)
     ]
     # If nothing fits, the allocation says by how much.
-    least = given.tile or (1, 1), given.stages or 2, given.team or 1
+    least = given.tile or (1, problem.length), given.stages or 2, given.team or 1
     best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=least)
-    return dict(zip(("tile", "stages", "team"), best, strict=True))
+    # What is read only once would push the results out of L2 for nothing.
+    crowded = 0 < chip.memory.l2_size < problem.dtype.nbytes(2 * problem.lines * problem.length)
+    bypass = crowded and problem.chunk_count(best[0]) == 1
+    return dict(zip(("tile", "stages", "team", "l2_bypass"), (*best, bypass), strict=True))
 
 
 def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:

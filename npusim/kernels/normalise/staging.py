@@ -29,9 +29,9 @@ class Staging:
         self._packed = core.ub.alloc((1, tile[0]), FP32, name="packed")
         self._statistics: dict[str, npu.View] = {}
 
-    def load(self, part: npu.View) -> npu.View:
+    def load(self, part: npu.View, bypass: bool = False) -> npu.View:
         slot = matrix(self.slots.next(), *part.shape, self.problem.slot_pitch(self.core.chip, part.shape[1]))
-        self.core.copy(slot, part)
+        self.core.copy(slot, part, bypass=bypass)
         return slot
 
     def widen(self, slot: npu.View) -> npu.View:

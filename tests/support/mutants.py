@@ -26,6 +26,7 @@ SIZES = {
 
 SMALL_TILES = {"l1_tile": [32, 64, 128], "l0_tile": [32, 64, 64]}
 LINES = [{"tile": [8, 256]}, {"shape": [1, 2000], "tile": [1, 256], "team": 2}]
+IMAGES = {"shape": [2, 32, 10, 10], "filter_shape": [16, 32, 3, 3]}
 BLOCKS = {"block_q": 64, "block_kv": 64}
 VARIANTS = {
     "elementwise": [{"tile": 512}, {"op": "gelu", "tile": 1024}],
@@ -48,8 +49,8 @@ VARIANTS = {
     "rmsnorm": LINES[:1],
     "batchnorm": [{"shape": [4, 6, 100]}],
     "reduce": [{"tile": 512}, {"tile": 512, "method": "atomic"}],
-    "conv2d": [{"shape": [2, 32, 10, 10], "filter_shape": [16, 32, 3, 3], "padding": 1, "channels_per_load": 16}],
-    "flash_attention": [BLOCKS, BLOCKS | {"causal": True, "handover": "gm"}],
+    "conv2d": [IMAGES | {"padding": 1, "tile": [16, 4, 10], "channels_per_load": 16}],
+    "flash_attention": [BLOCKS | {"batch": 1, "causal": True}, BLOCKS | {"seq": 131, "seq_kv": 64, "handover": "gm"}],
     "batched_matmul": [SMALL_TILES],
     "grouped_matmul": [SMALL_TILES],
     "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}],

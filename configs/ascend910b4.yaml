@@ -10,5 +10,5 @@ clock_mhz: 1500  # documented: chip file
 cube_cores: 20   # documented: chip file
 memory:
   l2_size: 96MB  # documented: chip file
-  l2_gbps: 3600  # assumed: the 910B2's rate for each core and cycle
-  hbm_gbps: 745  # assumed: half the memory, so half the 910B2's bandwidth
+  l2_gbps: 3700  # assumed: the 910B2's rate for each core
+  hbm_gbps: 880  # fitted

@@ -21,27 +21,27 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1:  # fitted, but for the start-up and the bursts, which are assumed
     pipe: mte2
-    bytes_per_cycle: 121
+    bytes_per_cycle: 140
     startup: 20
-    latency: 350
+    latency: 400
     burst_cycles: 0.3
-    outstanding: 256
-    same_address: 1
-    nd_to_nz: {row_cycles: 0.3, outstanding: 128, unaligned_bytes_per_cycle: 32}
+    outstanding: 600
+    same_address: 1.257
+    nd_to_nz: {row_cycles: 1.2, outstanding: 600, unaligned_bytes_per_cycle: 32.07}
   gm_to_ub:  # fitted
     pipe: mte2
     bytes_per_cycle: 61
-    startup: 34
+    startup: 35.63
     latency: 200
-    burst_cycles: 0.3
-    outstanding: 256
-    same_address: 0.02
+    burst_cycles: 0.5445
+    outstanding: 398.6
+    same_address: 0.06508
   l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; fitted latency
   l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
   l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 80, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 85.16, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
@@ -52,15 +52,16 @@ atomic_ops: [add, max, min]
 
 memory:
   l2_size: 128MB  # documented: chip file
+  clock_mhz: 1650  # assumed: as on A2
   line: 128  # documented: the sector
   load_window: 8192  # assumed: as on A2
-  hbm_write_cost: 1.3  # assumed
-  l2_gbps: 5200  # fitted, like all below
-  hbm_gbps: 1630
-  hbm_latency: 300
-  l2_queueing: 50
-  hbm_queueing: 200
-  straddle_cost: 0.32
+  written_share: 0.06  # assumed: as on A2
+  l2_gbps: 5905  # fitted, like all below
+  hbm_gbps: 1624
+  hbm_latency: 250
+  l2_queueing: 55.37
+  hbm_queueing: 415.8
+  straddle_cost: 0.3624
   hbm_min_access: 128
 
 cube:
@@ -70,7 +71,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 90        # fitted
+  latency: 84.11        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -165,4 +166,4 @@ sync:
 
 launch:  # fitted
   cycles: 1300
-  cold_cycles: 2000
+  cold_cycles: 2360

@@ -1,4 +1,4 @@
-"""A chip as data. Times are in core cycles, sizes in bytes, and `gbps` is 10⁹ bytes a second."""
+"""A chip as data. Times are in cycles, sizes in bytes, and `gbps` is 10⁹ bytes a second."""
 
 from typing import Literal, get_args
 
@@ -42,16 +42,19 @@ class Memory(Model):
     l2_size: Size = 0
     l2_gbps: PositiveFloat | None = None
     hbm_gbps: PositiveFloat | None = None
+    clock_mhz: PositiveFloat | None = Field(None, description="Counts cycles here and on paths to GM; null: the cores'")
     hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
     line: PositiveInt = Field(1, description="The bytes that a miss fetches, and the most that one request moves")
-    straddle_cost: NonNegativeFloat = Field(0, description="In requests, for a burst that touches one line too many")
+    straddle_cost: NonNegativeFloat = Field(0, description="In lines, for each extra line that unaligned bursts touch")
     hbm_min_access: NonNegativeFloat = Field(0, description="A request past L2 costs at least these bytes")
-    hbm_write_cost: PositiveFloat = Field(1, description="HBM's time for a written byte, over that for a read one")
+    written_share: float = Field(
+        1, ge=0, description="A full L2 evicts written data first while it fills more than this"
+    )
     l2_queueing: NonNegativeFloat = Field(0, description="What full load adds to latency; it grows as load squared")
     hbm_queueing: NonNegativeFloat = Field(0, description="The same for a miss")
     load_window: PositiveFloat = Field(8192, description="The cycles over which load is averaged")
     channel_span: Size = Field(0, description="Bursts this far apart crowd into the same channels; 0 for never")
-    l2_conflict: NonNegativeFloat = Field(0, description="Extra L2 time, as a share, for bursts that crowd so")
+    l2_conflict: NonNegativeFloat = Field(0, description="The extra load, as a share, that such bursts put on L2")
     hbm_conflict: NonNegativeFloat = Field(0, description="The same for HBM")
 
 
@@ -198,6 +201,11 @@ class Hardware(Model):
 
     def bytes_per_cycle(self, gbps: float | None) -> float:
         return float("inf") if gbps is None else gbps * 1000 / self.clock_mhz
+
+    @property
+    def memory_cycle(self) -> float:
+        """In core cycles."""
+        return self.clock_mhz / (self.memory.clock_mhz or self.clock_mhz)
 
     def path(self, source: str, destination: str) -> Path | None:
         return self.paths.get(f"{source}_to_{destination}")

@@ -96,8 +96,13 @@ class Transfer(Instruction):
                 raise lacking(chip, f"atomic {self.atomic} of {self.dst.dtype}", has_atomic)
 
     def cost(self, chip: Hardware) -> Cost:
-        path = self.path(chip)
-        return Cost(path.startup + ceil(self.nbytes / path.bytes_per_cycle), path.latency)
+        return self._moving(chip, 0)
+
+    def _moving(self, chip: Hardware, converting: float) -> Cost:
+        """A path to or from GM counts in cycles of the memory system."""
+        path, cycle = self.path(chip), chip.memory_cycle if self.gm else 1
+        data = max(converting, self.nbytes / path.bytes_per_cycle * cycle)
+        return Cost(path.startup * cycle + ceil(data), path.latency * cycle)
 
     def _deliver(self, memory: Memory, values: np.ndarray) -> None:
         if self.atomic:
@@ -213,9 +218,9 @@ class Drain(Transfer):
         require_unit_flag(self.unit_flag, chip)
 
     def cost(self, chip: Hardware) -> Cost:
-        path, rate = self.path(chip), chip.fixpipe.elements_per_cycle
+        rate = chip.fixpipe.elements_per_cycle
         converting = self.src.shape[0] * round_up(self.src.shape[1], FRACTAL) / rate if rate else 0
-        return Cost(path.startup + ceil(max(converting, self.nbytes / path.bytes_per_cycle)), path.latency)
+        return self._moving(chip, converting)
 
     def execute(self, memory: Memory) -> None:
         values = memory.read(self.src)

@@ -37,37 +37,48 @@ def lines_of(place: View, line: int) -> Lines:
 
 
 class Cache:
-    """Reads and writes both allocate, and what was written goes to HBM when it is evicted.
+    """Reads and writes both allocate. Written data goes to HBM when it is evicted, which is first if there is much.
 
     It holds cells: sets of bytes that are always touched together. `arrival[cell]` is when the data is there.
     """
 
-    def __init__(self, capacity: int, touched: Collection[Lines]) -> None:
+    def __init__(self, capacity: int, written_share: float, touched: Collection[Lines]) -> None:
         cells = Cells(touched)  # type: ignore[arg-type]
         self.cells: dict[Lines, tuple[int, ...]] = cells.of  # type: ignore[assignment]
         self.sizes = cells.sizes
         self.arrival = [ABSENT] * len(self.sizes)
         self.overflows = sum(self.sizes) > capacity
-        self._room = capacity
-        self._dirty: OrderedDict[int, bool] = OrderedDict()  # the resident cells, oldest first
+        self._room, self._written_room, self._touches = capacity, capacity * written_share, 0
+        # The resident cells and when each was last touched, oldest first.
+        self._clean: OrderedDict[int, int] = OrderedDict()
+        self._dirty: OrderedDict[int, int] = OrderedDict()
 
     def touch(self, cells: tuple[int, ...], time: float, write: bool) -> int:
-        """Make the cells resident and most recent. Returns the dirty bytes that this evicts."""
-        arrival, dirty, sizes, room = self.arrival, self._dirty, self.sizes, self._room
+        """Make the cells resident and most recent. Returns the written bytes that this evicts."""
+        arrival, clean, dirty = self.arrival, self._clean, self._dirty
+        self._touches = stamp = self._touches + 1
         for cell in cells:
             if arrival[cell] < 0:
-                arrival[cell], dirty[cell] = time, write
-                room -= sizes[cell]
-            else:
-                dirty.move_to_end(cell)
-                if write:
-                    dirty[cell] = True
-        written_back = 0
-        while room < 0:
-            cell, was_dirty = dirty.popitem(last=False)
-            arrival[cell] = ABSENT
-            room += sizes[cell]
-            if was_dirty:
-                written_back += sizes[cell]
-        self._room = room
+                arrival[cell] = time
+                self._room -= self.sizes[cell]
+            if write and cell not in dirty:
+                clean.pop(cell, None)
+                self._written_room -= self.sizes[cell]
+            queue = dirty if write or cell in dirty else clean
+            queue[cell] = stamp
+            queue.move_to_end(cell)
+        return self._evict() if self._room < 0 else 0
+
+    def _evict(self) -> int:
+        clean, dirty, written_back = self._clean, self._dirty, 0
+        while self._room < 0:
+            written = bool(dirty) and (
+                self._written_room < 0 or not clean or next(iter(dirty.values())) < next(iter(clean.values()))
+            )
+            cell, _ = (dirty if written else clean).popitem(last=False)
+            self.arrival[cell], size = ABSENT, self.sizes[cell]
+            self._room += size
+            if written:
+                self._written_room += size
+                written_back += size
         return written_back

@@ -28,10 +28,12 @@ class SharedMemory:
     def __init__(self, program: Program, warm: bool) -> None:
         self._chip = chip = program.hardware
         memory, self.warm = chip.memory, warm
-        self._window, self._line, self._hbm_latency = memory.load_window, memory.line, memory.hbm_latency
-        self._l2_queueing, self._hbm_queueing = memory.l2_queueing, memory.hbm_queueing
-        self._smallest, self._write_cost = memory.hbm_min_access, memory.hbm_write_cost
-        self._write_back = memory.hbm_write_cost / chip.bytes_per_cycle(memory.hbm_gbps)
+        self._window, self._line, self._smallest = memory.load_window, memory.line, memory.hbm_min_access
+        self._hbm_latency, self._l2_queueing, self._hbm_queueing = (
+            cycles * chip.memory_cycle for cycles in (memory.hbm_latency, memory.l2_queueing, memory.hbm_queueing)
+        )
+        self._l2_full, self._hbm_full = 1 + memory.l2_conflict, 1 + memory.hbm_conflict
+        self._hbm_byte = 1 / chip.bytes_per_cycle(memory.hbm_gbps)
         self._l2_free = self._hbm_free = self._l2_load = self._hbm_load = self._time = 0.0
         self._hbm_read = self._hbm_written = 0
         self._uncached_until: dict[View, float] = {}
@@ -52,7 +54,7 @@ class SharedMemory:
 
     def transfer(self, route: Route, place: View, now: float, core: CoreId) -> tuple[float, float, int, float]:
         """When the pipe is free, when the data has landed, the bytes that hit L2, and the cycles lost to sharing."""
-        nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, per_byte, same_address = route
+        nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, least, same, l2_crowd, hbm_crowd = route
         cells, size, split = (self._writes if write else self._reads)[place]
         cache, missing, ready = self._cache, 0, 0.0
         if cached:
@@ -66,27 +68,29 @@ class SharedMemory:
             hit = nbytes - nbytes * missing // size if missing else nbytes
             fetched = 0 if write else missing
             demand = fetched * split
-            hbm_cycles = demand * per_byte
+            hbm_cycles = demand * self._hbm_byte
         else:
             hit, fetched = 0, nbytes
             demand = max(nbytes, requests * self._smallest) * split
-            hbm_cycles = demand * per_byte * (self._write_cost if write else 1)
+            hbm_cycles = demand * self._hbm_byte
             if self._uncached_until.get(place, 0.0) > now:
-                hbm_cycles *= 1 + same_address
+                hbm_cycles *= 1 + same
 
         window = self._window
         fading = exp((self._time - now) / window)
         l2_load, hbm_load = self._l2_load * fading, self._hbm_load * fading
-        queued = self._l2_queueing * (l2_load * l2_load if l2_load < 1 else 1)
+        queued = self._l2_queueing * (l2_load if l2_load < self._l2_full else self._l2_full) ** 2
         lost = requests * exposed * queued
         latency += queued
         if fetched:
             misses = demand / self._line * exposed
-            queued = self._hbm_queueing * (hbm_load * hbm_load if hbm_load < 1 else 1)
+            queued = self._hbm_queueing * (hbm_load if hbm_load < self._hbm_full else self._hbm_full) ** 2
             hold += misses * self._hbm_latency
             lost += misses * queued
             latency += self._hbm_latency + queued
         free = now + hold + lost
+        if least > hold:
+            hold, free = least, max(free, now + least)
         if ready > free:
             free = ready
 
@@ -96,17 +100,18 @@ class SharedMemory:
             free = served
         if hbm_cycles:
             self._hbm_free = served = (self._hbm_free if self._hbm_free > now else now) + hbm_cycles
+            hbm_load += hbm_cycles * hbm_crowd / window
             if served > free:
                 free = served
         if not cached:
             self._uncached_until[place] = free
         elif (missing or cache.overflows) and (evicted := cache.touch(cells, free, write)):
             # A line is free for new data only when its old data has gone to HBM.
-            self._hbm_free = served = max(self._hbm_free, now) + evicted * self._write_back
-            hbm_cycles += evicted * self._write_back
+            self._hbm_free = served = max(self._hbm_free, now) + evicted * self._hbm_byte
+            hbm_load += evicted * self._hbm_byte / window
             self._hbm_written += evicted
             free = max(free, served)
-        self._time, self._l2_load, self._hbm_load = now, l2_load + l2_cycles / window, hbm_load + hbm_cycles / window
+        self._time, self._l2_load, self._hbm_load = now, l2_load + l2_cycles * l2_crowd / window, hbm_load
         if write:
             self._hbm_written += fetched
         else:
@@ -127,7 +132,7 @@ class SharedMemory:
         capacity, line = self._chip.memory.l2_size, self._line
         read_lines = [lines_of(place, line) for place in read]
         written_bytes = [lines_of(place, 1) for place in written]
-        cache = Cache(capacity, read_lines + written_bytes if capacity else [])
+        cache = Cache(capacity, self._chip.memory.written_share, read_lines + written_bytes if capacity else [])
         for footprints, places, touched in ((self._reads, read, read_lines), (self._writes, written, written_bytes)):
             for place, lines in zip(places, touched, strict=True):
                 split = 1 + self._chip.memory.straddle_cost * straddling(place, line)

@@ -23,8 +23,10 @@ class Route(NamedTuple):
     requests: int
     exposed: float  # the part of a request's delay that holds the pipe: 1 / the requests in flight
     l2_cycles: float  # for which it occupies L2
-    hbm_cycles_per_byte: float
+    least: float  # the hold that unaligned rows need, which hides that of their misses
     same_address: float
+    l2_crowding: float  # the load that it is felt as, for each cycle of service
+    hbm_crowding: float
 
 
 def route(instruction: Transfer, chip: Hardware) -> Route:
@@ -32,26 +34,28 @@ def route(instruction: Transfer, chip: Hardware) -> Route:
     assert form is not None
     write = instruction.dst.space == "gm"
     width, bursts = form.pattern.width, form.pattern.runs
-    burst_cycles, outstanding, hold = path.burst_cycles, path.outstanding, cost.hold
+    burst_cycles, outstanding, least = path.burst_cycles, path.outstanding, 0.0
     if path.nd_to_nz and not write and form.layout == "nd" and instruction.dst.layout != "nd":
         # The conversion takes a row at a time, even of a matrix whose rows join up.
         along = form.shape[-1 if instruction.dst.layout in ("nz", "zz") else -2]
         width, bursts = form.dtype.nbytes(along), form.size // max(1, along)
         burst_cycles, outstanding = path.nd_to_nz.row_cycles, path.nd_to_nz.outstanding
         if (rate := path.nd_to_nz.unaligned_bytes_per_cycle) and any(s % BLOCK for _, s in form.pattern.steps):
-            hold, burst_cycles = max(hold + bursts * burst_cycles, path.startup + instruction.nbytes / rate), 0
-    crowding = _crowding(form.pattern, memory.line, memory.channel_span)
+            least = instruction.nbytes / rate * chip.memory_cycle
+    crowding = _crowding(form.pattern, memory.line, memory.channel_span) ** 2
     return Route(
         nbytes=instruction.nbytes,
-        hold=hold + bursts * burst_cycles,
+        hold=cost.hold + bursts * burst_cycles * chip.memory_cycle,
         latency=cost.latency,
         write=write,
         cached=memory.l2_size > 0 and not instruction.bypass,
         requests=bursts * ceil_div(width, memory.line),
         exposed=1 / outstanding if outstanding else 0.0,
-        l2_cycles=instruction.nbytes * (1 + memory.l2_conflict * crowding) / chip.bytes_per_cycle(memory.l2_gbps),
-        hbm_cycles_per_byte=(1 + memory.hbm_conflict * crowding) / chip.bytes_per_cycle(memory.hbm_gbps),
+        l2_cycles=instruction.nbytes / chip.bytes_per_cycle(memory.l2_gbps),
+        least=least,
         same_address=path.same_address,
+        l2_crowding=1 + memory.l2_conflict * crowding,
+        hbm_crowding=1 + memory.hbm_conflict * crowding,
     )
 
 
@@ -65,7 +69,7 @@ def _crowding(pattern: Pattern, line: int, span: int) -> float:
 
 
 def straddling(place: View, line: int) -> float:
-    """The requests that bursts need because they start within a line, for each one that they need anyway."""
+    """The extra lines that bursts touch because they start or end within one, for each line's worth of their bytes."""
     width, steps = place.pattern
     if not width:
         return 0.0
@@ -74,4 +78,4 @@ def straddling(place: View, line: int) -> float:
     needed = ceil_div(width, line)
     slack, first = needed * line - width, place.offset % grain
     fitting = (slack - first) // grain + 1 if slack >= first else 0
-    return (1 - fitting * grain / line) / needed
+    return (needed + 1 - fitting * grain / line) / max(1, width / line) - 1

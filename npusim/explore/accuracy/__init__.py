@@ -1,0 +1,1 @@
+"""How well the presets predict measured chips, and fitting a hardware file to measurements."""

@@ -1,0 +1,117 @@
+"""Measured times, each with the run that rebuilds it: one row of a CSV file."""
+
+import csv
+import io
+from collections.abc import Iterator
+from os.path import isfile
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveFloat, model_validator
+
+from npusim.errors import Site, error, suggest
+from npusim.files.documents import parse_value
+from npusim.files.reading import read_text
+from npusim.files.schema import Count, Model, validate
+
+PUBLISHED = Path(__file__).with_name("published.csv")
+_YAML_COLUMNS = ("params", "busy_us")
+
+
+class Columns(Model):
+    """What a row may say. An empty cell is left to its default."""
+
+    id: str
+    time_us: PositiveFloat
+    run: str | None = Field(None, description="A run file, which the other columns override")
+    kernel: str | None = None
+    params: dict[str, Any] = Field({})
+    hardware: str | None = None
+    clock_mhz: PositiveFloat | None = None
+    cores: Count | None = None
+    l2: Literal["cold", "warm"] | None = None
+    busy_us: dict[str, PositiveFloat] = Field({}, description="By pipe, as in {cube.mte2: 3552}")
+    with_launch: bool = Field(True, description="Whether time_us includes the launch overhead")
+    complete: bool = Field(True, description="Whether the measured kernel made no choices that the row leaves out")
+    fit: bool = Field(True, description="Whether calibrate may use the row; if not, it is only predicted")
+    skip: str | None = Field(None, description="Why the row cannot be run")
+    set: str = "all"
+    group: str = "all"
+    source: str = "own"
+    reference: str = ""
+    note: str = ""
+
+    @model_validator(mode="after")
+    def _names_a_run(self) -> "Columns":
+        if not (self.run or self.kernel or self.skip):
+            raise ValueError("a row needs a 'kernel' or a 'run' file")
+        return self
+
+
+class Measurement(Columns):
+    """A row, and where it was written. Paths in it are relative to that file."""
+
+    file: Path
+    line: int
+
+    @property
+    def site(self) -> Site:
+        return Site(str(self.file), self.line)
+
+    @property
+    def chip(self) -> str | None:
+        """A preset, or a path that holds in any working directory."""
+        path = self.file.absolute().parent / (self.hardware or "")
+        return str(path) if isfile(path) else self.hardware
+
+
+def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
+    rows: dict[str, Measurement] = {}
+    for line, cells in _records(Path(path)):
+        site = Site(str(path), line)
+        for column in cells.keys() & _YAML_COLUMNS:
+            cells[column] = parse_value(cells[column], f"{site}, column {column}")
+        columns = validate(Columns, {"id": f"line {line}", **cells}, lambda *keys, site=site: site)  # type: ignore[misc]
+        if columns.id in rows:
+            raise error("input", f"two rows have the id '{columns.id}'", rows[columns.id].site, site)
+        rows[columns.id] = Measurement.model_construct(**dict(columns), file=Path(path), line=line)
+    if not rows:
+        raise error("input", "there are no measurements below the header", Site(str(path), 1))
+    return list(rows.values())
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each row's line, and its cells that are not empty."""
+    reader = csv.reader(io.StringIO(read_text(path), newline=""), skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as problem:
+        raise error("input", f"this is not a CSV file: {problem}", Site(str(path), reader.line_num)) from None
+    rows = [(line, row) for line, row in rows if any(row)]
+    if not rows:
+        return
+    first, header = rows[0][0], [name.lower() for name in rows[0][1]]
+    while not header[-1]:
+        header.pop()
+    for name in header:
+        if name not in Columns.model_fields:
+            advice = "Separate columns with commas." if {";", "\t"} & set(name) else suggest(name, Columns.model_fields)
+            raise error("input", f"unknown column '{name}'. {advice}", Site(str(path), first))
+        if header.count(name) > 1:
+            raise error("input", f"the column '{name}' is given twice", Site(str(path), first))
+    for line, row in rows[1:]:
+        if any(row[len(header) :]):
+            message = f"this row has more than {len(header)} cells. Put double quotes round a cell that holds commas"
+            raise error("input", message, Site(str(path), line))
+        yield line, {name: cell for name, cell in zip(header, row, strict=False) if cell}
+
+
+def select(rows: list[Measurement], names: list[str]) -> list[Measurement]:
+    """The rows whose id, group, set or source starts with one of the names. With no names, all."""
+    labels = [(row.id, row.group, row.set, row.source) for row in rows]
+    for name in names:
+        if not any(label.startswith(name) for own in labels for label in own):
+            groups = sorted({label for own in labels for label in own[1:]})
+            raise error("input", f"no measurement is named '{name}'. {suggest(name, groups)}")
+    prefixes = tuple(names) or ("",)
+    return [row for row, own in zip(rows, labels, strict=True) if any(label.startswith(prefixes) for label in own)]

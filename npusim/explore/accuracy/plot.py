@@ -1,0 +1,53 @@
+"""Predicted against measured time, and the error of each row by group."""
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, NullFormatter
+
+from npusim.explore.accuracy.scoring import Scores
+from npusim.report.palette import PIPE_COLOURS
+
+BAND = 5
+"""Per cent either way that is shaded."""
+
+
+@rc_context({"text.parse_math": False})  # a $ in a user's name stays a $
+def plot_scores(scores: Scores) -> Figure:
+    """A colour for each set. Partial rows are hollow."""
+    groups = list(dict.fromkeys(each.row.group for each in scores.scored))
+    sets = list(dict.fromkeys(each.row.set for each in scores.scored))
+    colours = [PIPE_COLOURS[pipe] for pipe in ("mte2", "m", "v", "fix", "mte3", "s")]
+    figure = Figure(figsize=(12, min(40, max(5, 1 + 0.2 * len(groups)))), dpi=120, layout="constrained")
+    times, errors = figure.subplots(1, 2)
+    for kind, summary in sorted(scores.by(lambda each: each.kind).items()):
+        members = [each for each in scores.scored if each.kind == kind]
+        colour = colours[sets.index(members[0].row.set) % len(colours)]
+        style = {
+            "ls": "",
+            "marker": "o",
+            "ms": 4.5,
+            "mec": colour,
+            "mfc": colour if members[0].row.complete else "none",
+        }
+        label = f"{kind}: {summary.rows} rows, mean error {summary.mean:.1%}"
+        times.plot([e.row.time_us for e in members], [e.predicted.time_us for e in members], label=label, **style)
+        errors.plot([100 * e.error for e in members], [groups.index(e.row.group) for e in members], **style)
+
+    every = [time for each in scores.scored for time in (each.row.time_us, each.predicted.time_us)]
+    ends = min(every) / 1.5, max(every) * 1.5
+    times.plot(ends, ends, color="0.6", lw=0.8, zorder=1)
+    times.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (µs)", ylabel="predicted (µs)")
+    plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
+    for axis in (times.xaxis, times.yaxis):
+        axis.set_major_formatter(plain)
+        axis.set_minor_formatter(plain if ends[1] < 10 * ends[0] else NullFormatter())
+    times.legend(loc="upper left", frameon=False)
+    errors.axvspan(-BAND, BAND, color="0.92", zorder=0)
+    errors.axvline(0, color="0.6", lw=0.8, zorder=1)
+    errors.set_yticks(range(len(groups)), groups, fontsize=8)
+    errors.set(ylim=(len(groups) - 0.4, -0.6), xlabel=f"predicted over measured (%); ±{BAND}% is shaded")
+    for axes in (times, errors):
+        axes.grid(color="0.95")
+        axes.set_axisbelow(True)
+        axes.spines[["top", "right"]].set_visible(False)
+    return figure

@@ -1,0 +1,70 @@
+# What `npusim calibrate --presets` fits. A prior is what was known without the measurements: a documented figure, a
+# constant of a vendor model, or a round guess. `spread` is how far to trust it, as a natural logarithm (default 1).
+# The keys under `also` take the same value.
+families:
+  - chips: [ascend910b2, ascend910b1, ascend910b3]
+    figures:
+      memory.hbm_gbps: {prior: 1600, spread: 0.3}  # nominal
+      memory.l2_gbps: {prior: 5200, spread: 0.1}   # nominal
+  - chips: [ascend910b4]
+    figures:
+      memory.hbm_gbps: {prior: 800, spread: 0.3}  # half the memory
+  - chips: [ascend910b2, ascend910b1, ascend910b3, ascend910b4]
+    figures:
+      memory.hbm_latency: {prior: 150}  # PyPTO
+      memory.l2_queueing: {prior: 100}
+      memory.hbm_queueing: {prior: 200}
+      memory.straddle_cost: {prior: 1}
+      memory.hbm_min_access: {prior: 128}  # the smallest request
+      memory.written_share: {prior: 0.125}
+      memory.l2_conflict: {prior: 0.5}
+      memory.hbm_conflict: {prior: 0.5}
+      paths.gm_to_l1.bytes_per_cycle: {prior: 200, spread: 0.1}  # mskpp: 163 achieved, through a port of 256
+      paths.gm_to_l1.latency: {prior: 160, spread: 0.5}          # mskpp
+      paths.gm_to_l1.outstanding: {prior: 64}
+      paths.gm_to_l1.same_address: {prior: 0.4, also: [paths.gm_to_ub.same_address]}
+      paths.gm_to_l1.nd_to_nz.row_cycles: {prior: 2}
+      paths.gm_to_l1.nd_to_nz.outstanding: {prior: 64}
+      paths.gm_to_l1.nd_to_nz.unaligned_bytes_per_cycle: {prior: 32}  # a block a cycle
+      paths.gm_to_ub.bytes_per_cycle: {prior: 110, spread: 0.3}  # mskpp
+      paths.gm_to_ub.startup: {prior: 20}
+      paths.gm_to_ub.latency: {prior: 195, spread: 0.5}  # mskpp
+      paths.gm_to_ub.burst_cycles: {prior: 1, also: [paths.gm_to_l1.burst_cycles]}
+      paths.gm_to_ub.outstanding: {prior: 64}
+      paths.ub_to_gm.bytes_per_cycle: {prior: 64, spread: 0.3}  # mskpp
+      paths.ub_to_gm.startup: {prior: 50}
+      paths.ub_to_gm.latency: {prior: 90}  # with the start-up, mskpp
+      paths.l0c_to_gm.bytes_per_cycle: {prior: 123, spread: 0.3}  # mskpp
+      paths.l1_to_l0a.latency: {prior: 30, also: [paths.l1_to_l0b.latency]}
+      cube.latency: {prior: 23}  # mskpp
+      vector.latency: {prior: 20, spread: 0.3}  # the manual's bank conflict sample
+      sync.barrier_cycles: {prior: 2}
+      scalar.arithmetic_cycles: {prior: 2}
+      scalar.ub_access_cycles: {prior: 10}
+      launch.cycles: {prior: 3000}  # the manual's 1.7 microseconds
+      launch.cycles_per_core: {prior: 16}  # Graph Engine
+      launch.mixed_cycles: {prior: 1000}
+      launch.cold_cycles: {prior: 2400}  # Graph Engine: the kernel, its first load and its first store
+      launch.cold_cycles_per_core: {prior: 33}  # Graph Engine
+  - chips: [ascend950pr]
+    figures:
+      memory.hbm_gbps: {prior: 1600, spread: 0.3}  # nominal
+      memory.l2_gbps: {prior: 5200, spread: 0.3}   # nominal
+      memory.hbm_latency: {prior: 300}
+      memory.l2_queueing: {prior: 100}
+      memory.hbm_queueing: {prior: 200}
+      memory.straddle_cost: {prior: 1}
+      paths.gm_to_l1.bytes_per_cycle: {prior: 121, spread: 0.3}  # mskpp
+      paths.gm_to_l1.latency: {prior: 200}
+      paths.gm_to_l1.same_address: {prior: 0.4}
+      paths.gm_to_l1.nd_to_nz.row_cycles: {prior: 1}
+      paths.gm_to_l1.nd_to_nz.outstanding: {prior: 256, also: [paths.gm_to_l1.outstanding]}
+      paths.gm_to_l1.nd_to_nz.unaligned_bytes_per_cycle: {prior: 32}
+      paths.gm_to_ub.startup: {prior: 20}
+      paths.gm_to_ub.burst_cycles: {prior: 1}
+      paths.gm_to_ub.outstanding: {prior: 256}
+      paths.gm_to_ub.same_address: {prior: 0.4}
+      paths.l0c_to_gm.bytes_per_cycle: {prior: 94, spread: 0.3}  # mskpp
+      paths.l1_to_l0a.latency: {prior: 30, also: [paths.l1_to_l0b.latency]}
+      cube.latency: {prior: 23}
+      launch.cold_cycles: {prior: 2400}

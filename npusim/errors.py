@@ -17,7 +17,9 @@ class Site(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        name = self.file.replace("\\", "/").rpartition("/")[2]
+        folder, _, name = self.file.replace("\\", "/").rpartition("/")
+        if folder.rpartition("/")[2].startswith("ipykernel_"):  # a notebook names each cell by a hash
+            name = "<cell>"
         return f"{name}:{self.line}" if self.line else name
 
 

@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from json import dumps
 from typing import Any, NamedTuple
 
 from npusim import timing
-from npusim.analysis import rewrites
+from npusim.analysis import metrics, rewrites
 from npusim.analysis.stalls import Stall
 from npusim.checks import check
 from npusim.errors import NpusimError, Site
 from npusim.isa.program import Program
-from npusim.isa.sync import Flag
-from npusim.isa.views import Tensor
+from npusim.isa.sync import Barrier, Flag
+from npusim.kernels import KERNELS
 from npusim.runner import Plan, Result
 from npusim.runner.execution import Progress
 
 SMALLEST_GAIN = 0.02
 """Smaller gains lie within the model's error."""
 _MOST_BARRIERS = 4
+_MOST_NAMED = 3
+_MOST_CANDIDATES = 2000
+_MOST_VALUES = 4
 _ALIGNMENT = 512
 
 _TOPICS = {
     "double buffering": ("stages",),
-    "tile shape": ("tile", "l1_k_b"),
+    "tile shape": ("tile", "l1_k_b", "block_q", "block_kv"),
     "block order": ("swizzle", "grid", "shuffle_k"),
     "pipelining": ("preload", "unit_flag"),
     "idle cores": ("split_k", "stream_k"),
@@ -82,8 +87,28 @@ def _parameter_trials(result: Result) -> Iterator[Trial]:
         for setting in filter(None, settings):
             kept = {name: value for name, value in given.items() if not ("swizzle" in setting and name == "grid")}
             yield topic, partial(_with_parameters, plan, number, prefix, kept | setting, list(setting))
+    if keys.kernel is not None and str(keys.kernel).lower() not in KERNELS:
+        for name in resolved:
+            if not any(name.endswith(endings) for endings in _TOPICS.values()):
+                for value in _declared_values(plan, number, prefix, given, name):
+                    yield "parameters", partial(_with_parameters, plan, number, prefix, given | {name: value}, [name])
     if keys.cores is not None:
-        yield "idle cores", partial(_on_all_cores, plan, prefix, keys.cores)
+        yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core, not on {keys.cores}")
+    at_work, launched = metrics.cores_at_work(result._program.launches[number])
+    if 0 < at_work < launched:
+        change = f"set cores={at_work}, since launching the other {launched - at_work} only costs time"
+        yield "idle cores", partial(_on_cores, plan, prefix, at_work, change)
+
+
+def _declared_values(plan: Plan, step: int, prefix: str, given: dict[str, Any], name: str) -> list[Any]:
+    """Other values that a kernel's `tunable` hook lists for one parameter, even if the run file fixes it."""
+    values = [plan.steps[step].job.params[name]]
+    with suppress(NpusimError):  # the kernel cannot do without the parameter
+        unfixed = Plan(plan.document.override(f"{prefix}params", {k: v for k, v in given.items() if k != name}))
+        for point in islice(unfixed.steps[step].job.candidates(), _MOST_CANDIDATES):
+            if name in point and point[name] not in values:
+                values.append(point[name])
+    return values[1 :: max(1, len(values) // _MOST_VALUES)]
 
 
 def _alternatives(name: str, value: Any) -> list[Any]:
@@ -95,11 +120,13 @@ def _alternatives(name: str, value: Any) -> list[Any]:
         return [factor for factor in (2, 4, 8) if factor != value]
     if name.endswith("stages") and isinstance(value, int):
         return [value + 1]
+    if name in ("block_q", "block_kv") and isinstance(value, int):
+        return [value // 2, value * 2]
     if name.endswith("tile") and isinstance(value, int):
         return [size for size in (value // 4, value // 2, value * 2, value * 4, value * 16) if size]
     if name == "l1_tile" and value:
         m, n, k = value
-        return [tile for tile in ([n, m, k], [m // 2, n, k], [m, n // 2, k]) if tile != [m, n, k]]
+        return [tile for tile in ([n, m, k], [m // 2, n, k], [m, n // 2, k], [m, n, 2 * k]) if tile != [m, n, k]]
     return []
 
 
@@ -113,29 +140,42 @@ def _with_parameters(plan: Plan, step: int, prefix: str, params: dict[str, Any],
     return f"set {settings}" + (f" in step {plan.steps[step].name}" if prefix else ""), changed.trace()
 
 
-def _on_all_cores(plan: Plan, prefix: str, cores: int) -> Change:
-    return f"launch on every core, not on {cores}", Plan(plan.document.override(f"{prefix}cores", None)).trace()
+def _on_cores(plan: Plan, prefix: str, cores: int | None, change: str) -> Change:
+    return change, Plan(plan.document.override(f"{prefix}cores", cores)).trace()
 
 
 def _program_trials(program: Program, stalls: list[Stall]) -> Iterator[Trial]:
     yield "double buffering", partial(_double_buffer, program)
     yield "alignment", partial(_align, program)
     placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}
-    for site in list(dict.fromkeys(stall.site for stall in stalls if stall.site in placed))[:_MOST_BARRIERS]:
-        yield "needless barrier", partial(_drop_barrier, program, site)
+    stalling = list(dict.fromkeys(stall.site for stall in stalls if stall.site in placed))
+    for site in stalling[:_MOST_BARRIERS]:
+        yield "needless barrier", partial(_drop_barriers, program, [site])
+    # With a barrier after every stage, those that remain hide what removing one would gain.
+    draining = {each.site for each in program.instructions if isinstance(each, Barrier) and each.drains == "all"}
+    if len(together := sorted(draining & placed)) > 1:
+        yield "needless barrier", partial(_drop_barriers, program, together)
     if any(isinstance(each, Flag) and not each.automatic for each in program.instructions):
         yield "flags", lambda: ("place the flags as `sync: auto` does", rewrites.with_automatic_sync(program))
     if any(stall.cause == "bank conflict" for stall in stalls):
         yield "bank conflicts", partial(_without_banks, program)
 
 
-def _names(tensors: list[Tensor]) -> str:
-    return ", ".join(dict.fromkeys(f"'{t.name}'" + (f" ({t.site})" if t.site else "") for t in tensors))
-
-
 def _double_buffer(program: Program) -> Change:
-    found = rewrites.double_buffered(program)
-    return found and (f"alternate between two copies of {_names(found[1])}", found[0])
+    if not (found := rewrites.double_buffered(program)):
+        return None
+    by_line: dict[tuple[Site | None, str], dict[str, None]] = defaultdict(dict)
+    for tensor in found[1]:
+        ring, _, slot = tensor.name.rpartition("_")
+        by_line[tensor.site, ring if slot.isdigit() else tensor.name][tensor.name] = None
+    parts = []
+    for (site, ring), names in by_line.items():
+        place = f" ({site})" if site else ""
+        if len(names) > 1:
+            parts.append(f"{len(names)} more stages to the ring '{ring}'{place}")
+        else:
+            parts.append(f"a second copy of '{next(iter(names))}'{place}")
+    return f"add {', and '.join(parts)}, to use in turn", found[0]
 
 
 def _align(program: Program) -> Change:
@@ -144,12 +184,15 @@ def _align(program: Program) -> Change:
     return found and (f"pad the rows of {names} in GM to a multiple of {_ALIGNMENT} bytes", found[0])
 
 
-def _drop_barrier(program: Program, site: Site) -> Change:
-    bare = rewrites.without_barrier(program, site)
+def _drop_barriers(program: Program, sites: list[Site]) -> Change:
+    places = ", ".join(map(str, sites[:_MOST_NAMED]))
+    places += f" and {len(sites) - _MOST_NAMED} more lines" * (len(sites) > _MOST_NAMED)
+    these, them = (f"the barriers at {places}", "them") if len(sites) > 1 else (f"the barrier at {places}", "it")
+    bare = rewrites.without_barriers(program, set(sites))
     if not check(bare):
-        return f"remove the barrier at {site}: nothing depends on it", bare
+        return f"remove {these}: nothing depends on {them}", bare
     flagged = rewrites.with_automatic_sync(bare)
-    return None if check(flagged) else (f"replace the barrier at {site} with flags between single pipes", flagged)
+    return None if check(flagged) else (f"replace {these} with flags between single pipes", flagged)
 
 
 def _without_banks(program: Program) -> Change:

@@ -34,17 +34,26 @@ def _summed(items: Iterable[tuple[str, float]]) -> dict[str, float]:
     return totals
 
 
+def _changed(a: Mapping[str, Any], b: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    return {name: (a.get(name), b.get(name)) for name in {**a, **b} if a.get(name) != b.get(name)}
+
+
+def _dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
 class Comparison:
     """Tables of differences, the largest first. Those of the critical path add up to the difference in cycles."""
 
     def __init__(self, a: Result, b: Result) -> None:
         self.a, self.b = a, b
         runs = [Explanation(a), Explanation(b)]
-        self.params = {
-            name: (a.params.get(name), b.params.get(name))
-            for name in {**a.params, **b.params}
-            if a.params.get(name) != b.params.get(name)
-        }
+        self.params = _changed(a.params, b.params)
+        labels = {"name", "description", "measured"}
+        self.hardware = _changed(*(_dotted(run.hardware.model_dump(mode="json", exclude=labels)) for run in (a, b)))
         self.tables = {
             "critical_path": _differences(*(by_pipe(run.critical_path) for run in runs)),
             "busy": _differences(*({name: pipe.busy for name, pipe in run.pipes.items()} for run in (a, b))),

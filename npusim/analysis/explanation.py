@@ -9,22 +9,12 @@ from typing import Any
 
 from npusim.analysis import metrics
 from npusim.analysis.advice import Advice, advise
-from npusim.analysis.critical import LAUNCH, Leg, by_pipe, critical_path
+from npusim.analysis.bottleneck import bottleneck
+from npusim.analysis.critical import Leg, critical_path
 from npusim.analysis.dataflow import dependence_bound
 from npusim.analysis.stalls import Stall, stalls
 from npusim.runner import Result
 from npusim.runner.execution import Progress
-
-UNIT_NAMES = {
-    "s": "the Scalar unit",
-    "mte1": "MTE1 (L1 to L0)",
-    "mte2": "MTE2 (loads from GM)",
-    "mte3": "MTE3 (stores to GM)",
-    "m": "the Cube",
-    "v": "the vector unit",
-    "fix": "FixPipe (results out of L0C)",
-}
-_SATURATED = 0.8
 
 
 class Explanation:
@@ -66,25 +56,7 @@ class Explanation:
 
     @cached_property
     def bottleneck(self) -> str:
-        result, path = self.result, by_pipe(self.critical_path)
-        if not result.cycles:
-            return "The run has nothing to do."
-        pipe, cycles = next(iter(path.items()))
-        share = f"{cycles / result.cycles:.0%} of the critical path"
-        if pipe == LAUNCH:
-            return f"The launch itself is {share}: the kernel is too short to pay for it."
-        unit, site = UNIT_NAMES[pipe.partition(".")[2]], next(g.site for g in self.critical_path if g.pipe == pipe)
-        lead = f"{unit[0].upper()}{unit[1:]} is {share}, most of it at {site}"
-        roof, least = self.roofline.roof
-        if roof in ("hbm", "l2") and least >= _SATURATED * result.cycles:
-            return f"{lead}, and {roof.upper()} bandwidth is the limit: the run uses {least / result.cycles:.0%} of it."
-        if (balance := self.shares["balance"]) is not None and balance < _SATURATED:
-            return f"{lead}, and the work is uneven: the mean core works for {balance:.0%} of the longest one's time."
-        if (busy := result.pipes[pipe].busy / result.cycles) < _SATURATED:
-            return (
-                f"{lead}, yet it is busy for only {busy:.0%} of the run: the units take turns more than they overlap."
-            )
-        return f"{lead}, and it is busy for {busy:.0%} of the run, so only less work for it will help."
+        return bottleneck(self.result, self.critical_path, self.roofline)
 
     def stalls_by_cause(self) -> dict[str, dict[str, float]]:
         totals: dict[str, dict[str, float]] = {pipe: defaultdict(float) for pipe in self.result.pipes}

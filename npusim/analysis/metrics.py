@@ -12,7 +12,7 @@ from npusim.isa.cells import Cells
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import FRACTAL
-from npusim.isa.program import CoreId
+from npusim.isa.program import CoreId, Launch
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
 from npusim.timing import LaunchTiming, Timing
@@ -49,6 +49,21 @@ def lane_use(timing: Timing) -> float | None:
     return _share(sum(repeats * used for repeats, used in runs), sum(repeats for repeats, _ in runs))
 
 
+def path_use(timing: Timing, pipe: str) -> float | None:
+    """The share of the busy time of a pipe, such as `cube.mte2`, that its bytes need at their paths' own rates."""
+    program, (kind, _, unit) = timing.program, pipe.partition(".")
+    needs = np.zeros(len(program.instructions))
+    for op, each in enumerate(program.instructions):
+        if isinstance(each, Transfer) and each.pipe == unit:
+            needs[op] = each.nbytes / each.path(program.hardware).bytes_per_cycle
+    needed = busy = 0.0
+    for launch in timing.launches:
+        for core, stream in launch.launch.streams.items():
+            if core.kind == kind and (own := needs[stream.ids].sum()):
+                needed, busy = needed + own, busy + timing.core_pipes(launch, core)[unit][0]
+    return _share(needed, busy)
+
+
 def traffic(timing: Timing) -> dict[str, int]:
     """Bytes over each path, and to and from HBM."""
     moved: dict[str, int] = defaultdict(int)
@@ -81,6 +96,13 @@ def balance(timing: Timing) -> float | None:
         spans = [times.finish - times.begin for core, times in launch.cores.items() if core.kind == lead]
         mean, longest = mean + sum(spans) / len(spans), longest + max(spans)
     return _share(mean, longest)
+
+
+def cores_at_work(launch: Launch) -> tuple[int, int]:
+    """How many cores have any instructions, and how many are launched. In a mixed launch, of the cube cores."""
+    lead = next(iter(launch.streams)).kind
+    lengths = [len(stream.ops) for core, stream in launch.streams.items() if core.kind == lead]
+    return sum(map(bool, lengths)), len(lengths)
 
 
 class Roofline(NamedTuple):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
@@ -48,9 +48,9 @@ def with_automatic_sync(program: Program) -> Program:
     return replace(bare, instructions=table, launches=launches)
 
 
-def without_barrier(program: Program, site: Site) -> Program:
+def without_barriers(program: Program, sites: Container[Site]) -> Program:
     return without(
-        program, lambda each: each.op in ("barrier", "sync_all") and each.site == site and not each.automatic
+        program, lambda each: each.op in ("barrier", "sync_all") and each.site in sites and not each.automatic
     )
 
 

@@ -90,7 +90,9 @@ def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
     if dst.size != src.size * block:
         raise error("input", f"broadcast fills a block from each value, so {src} needs {src.size}×{block}, not {dst}")
     dst, src = dst.reshape(-1, block), src.reshape(-1)
-    for rows in spans(len(src), chip.vector.max_repeats // block * block * (chip.vector.bytes_per_repeat // BLOCK)):
+    # Each instruction's sources start on a block, however few repeats the chip allows.
+    most = max(block, chip.vector.max_repeats // block * block * (chip.vector.bytes_per_repeat // BLOCK))
+    for rows in spans(len(src), most):
         yield Broadcast(dst[rows], src[rows])
 
 

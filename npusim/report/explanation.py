@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from textwrap import wrap
+from typing import Any
 
 from npusim.analysis import metrics
 from npusim.analysis.comparison import Comparison, Difference
 from npusim.analysis.critical import by_pipe
 from npusim.analysis.explanation import Explanation
-from npusim.report.text import paragraphs, table
+from npusim.report.text import paragraphs, table, yaml_value
 
 _ROWS = 8
+_HARDWARE_ROWS = 12
 _WIDTH = 100
 _SHARE_NAMES = {
     "pipeline_efficiency": "pipeline efficiency",
@@ -27,6 +29,8 @@ def explanation_text(why: Explanation) -> str:
     result = why.result
     title = f"{', '.join(step.name for step in result.steps)} on {result.hardware.name}"
     head = [f"{title}: {result.cycles:,} cycles, {result.time_us:,.3f} µs", *wrap(why.bottleneck, _WIDTH)]
+    if not why.critical_path:
+        return paragraphs([head])
     sections = [head, _advice(why) if why.advises else [], _path(why), _stalls(why), _figures(why)]
     return paragraphs([*sections, [str(diagnostic) for diagnostic in result.diagnostics]])
 
@@ -82,11 +86,24 @@ def comparison_text(comparison: Comparison, names: tuple[str, str]) -> str:
     ]
     a, b = comparison.a.time_us, comparison.b.time_us
     verdict = "They take the same time."
-    if a != b and min(a, b):
-        verdict = f"B is {max(a, b) / min(a, b):.2f} times as {'fast' if b < a else 'slow'} as A."
-    params = [("parameter", "A", "B"), *((f"  {name}", *map(str, both)) for name, both in comparison.params.items())]
-    sections = [[*table(rows, "<<<>>"), verdict], table(params, "<<<") if comparison.params else []]
+    if a != b:
+        ratio = f"{max(a, b) / min(a, b):.2f} times as {'fast' if b < a else 'slow'} as" if min(a, b) else None
+        verdict = f"B is {ratio or ('faster than' if b < a else 'slower than')} A."
+    sections = [
+        [*table(rows, "<<<>>"), verdict],
+        _settings("hardware", comparison.hardware, _HARDWARE_ROWS),
+        _settings("parameter", comparison.params, len(comparison.params)),
+    ]
     return paragraphs(sections + [_differences(_TITLES[name], rows) for name, rows in comparison.tables.items()])
+
+
+def _settings(title: str, changed: dict[str, tuple[Any, Any]], most: int) -> list[str]:
+    rows = [
+        (f"  {name}", *("-" if value is None else yaml_value(value) for value in both))
+        for name, both in changed.items()
+    ]
+    rest = [f"  and {len(rows) - most} more"] * (len(rows) > most)
+    return table([(title, "A", "B"), *rows[:most]], "<<<") + rest if rows else []
 
 
 def _differences(title: str, differences: list[Difference]) -> list[str]:

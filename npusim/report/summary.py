@@ -1,10 +1,9 @@
 """A result as text for the terminal."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from npusim.hardware import load_hardware, preset_names
-from npusim.report.text import paragraphs, table
+from npusim.report.text import paragraphs, table, yaml_value
 
 if TYPE_CHECKING:
     from npusim.runner.compare import Check
@@ -30,7 +29,7 @@ def _title(result: "Result") -> list[str]:
     lines[0] += ", warm L2" * (plan.file.l2 == "warm")
     for name, value in result.params.items():
         if value is not None:
-            setting = f"{name}={_setting(value)}"
+            setting = f"{name}={yaml_value(value)}"
             if len(lines) == 1 or len(lines[-1]) + len(setting) >= _WIDTH:
                 lines.append(" ")
             lines[-1] += f" {setting}"
@@ -99,15 +98,6 @@ def _verdict(check: "Check | None", timing_only: bool) -> str:
         return "skipped (timing only)" if timing_only else "none (no reference)"
     error = f"max abs error {check.max_abs_error:.3g}" if check.max_abs_error else "exact"
     return f"{'passed' if check.passed else 'FAILED'}, {error}"
-
-
-def _setting(value: Any) -> str:
-    """A parameter as `--set` takes it."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {_setting(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_setting, value))}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)
 
 
 def _figure(value: float) -> str:

@@ -1,6 +1,7 @@
 """Plain-text tables."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 
 def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
@@ -14,3 +15,12 @@ def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
 
 def paragraphs(sections: Iterable[list[str]]) -> str:
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def yaml_value(value: Any) -> str:
+    """A parameter as `--set` takes it."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key}: {yaml_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(yaml_value, value))}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)

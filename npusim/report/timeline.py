@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from io import BytesIO
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
 from npusim.analysis.lanes import Lane, choose_cores, lanes_of, occupancy
 from npusim.errors import error
@@ -23,6 +25,24 @@ _BINS = 300
 _DETAIL_BARS = 100
 _HEIGHT = 0.76
 _LAUNCH_HATCH = "///"
+_MOSTLY_LAUNCH = 2 / 3
+_ROLES = {
+    "s": "issues",
+    "mte2": "loads",
+    "mte1": "feeds the Cube",
+    "m": "the Cube",
+    "fix": "drains the Cube",
+    "v": "vector unit",
+    "mte3": "stores",
+}
+
+
+class _Timeline(Figure):
+    def _repr_png_(self) -> bytes:
+        """A notebook shows a plain Figure only once pyplot has drawn something."""
+        picture = BytesIO()
+        self.savefig(picture, format="png")
+        return picture.getvalue()
 
 
 def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
@@ -31,16 +51,16 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     if window is not None and not window[0] < window[1]:
         raise error("input", f"a window runs from one cycle to a later one, unlike {window}")
     whole = window or (0, max(1, result.cycles))
-    detail = None if window else _detail(lanes)
+    crowded = None if window else _detail(lanes)
+    detail = crowded or (None if window else _after_long_launch(result))
     panels, lane_inches = 1 + bool(detail), 0.34 * max(2, len(lanes))
-    figure = Figure(figsize=(11, 1.1 + panels * (lane_inches + 0.65)), layout="constrained")
+    figure = _Timeline(figsize=(11, 1.1 + panels * (lane_inches + 0.65)), layout="constrained")
     axes = figure.subplots(panels, squeeze=False)[:, 0]
     _draw(axes[0], lanes, *whole)
     if detail:
         axes[0].axvspan(*detail, facecolor="none", edgecolor="black", linewidth=1, zorder=5)
-        axes[0].set_title(
-            "The whole run: a lane's height is the share of time. The box is enlarged below.", size=9, loc="left"
-        )
+        title = "The whole run: a lane's height is the share of time." if crowded else "The whole run."
+        axes[0].set_title(f"{title} The box is enlarged below.", size=9, loc="left")
         _draw(axes[1], lanes, *detail)
     for launch in timing.launches:
         started = next(iter(launch.cores.values())).begin
@@ -73,10 +93,19 @@ def _detail(lanes: list[Lane]) -> tuple[float, float] | None:
     return starts[len(starts) // 2], starts[len(starts) // 2 + _DETAIL_BARS]
 
 
+def _after_long_launch(result: Result) -> tuple[float, float] | None:
+    """The kernel's own time, if the launch leaves it little of the picture."""
+    started = next(iter(result._timing.launches[0].cores.values())).begin
+    return (started, result.cycles) if _MOSTLY_LAUNCH * result.cycles < started < result.cycles else None
+
+
 def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
     edges = np.linspace(first, last, _BINS + 1)
     for row, lane in enumerate(lanes):
         at, colour, floor = _bars_within(lane, first, last), PIPE_COLOURS[lane.pipe], row + _HEIGHT / 2
+        axes.text(1.008, row, _ROLES[lane.pipe], transform=axes.get_yaxis_transform(), va="center", size=8, color="0.4")
+        if row and lanes[row - 1].core != lane.core:
+            axes.axhline(row - 0.5, color="0.7", linewidth=0.6)
         if lane.busy[at].sum() > _MOST_BARS:
             busy, stalled = (_HEIGHT * occupancy(lane, edges, state) for state in (True, False))
             axes.stairs(floor - busy - stalled, edges, baseline=floor, fill=True, color=STALLED, linewidth=0)
@@ -89,10 +118,11 @@ def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
             outline = np.where(widths > (last - first) / _BINS, 0.5, 0) if state else 0
             bars = list(zip(lane.start[some], widths, strict=True))
             axes.broken_barh(bars, (floor - _HEIGHT, _HEIGHT), facecolor=face, edgecolor="white", linewidth=outline)
-        if row and lanes[row - 1].core != lane.core:
-            axes.axhline(row - 0.5, color="0.7", linewidth=0.6)
+    if not lanes:
+        axes.text(0.5, 0.5, "No pipe has any work.", transform=axes.transAxes, ha="center", color="0.4")
     axes.set_yticks(range(len(lanes)), [lane.label for lane in lanes], size=9)
     axes.set(xlim=(first, last), ylim=(max(1, len(lanes)) - 0.5, -0.5))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.tick_params(axis="y", length=0)
     axes.spines[["top", "right", "left"]].set_visible(False)

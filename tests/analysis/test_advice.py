@@ -28,6 +28,42 @@ def _(shape=(4096, 1024)):
     return {"x": npu.Input(shape, "fp32"), "y": npu.Output(shape, "fp32")}
 
 
+@npu.kernel
+def exp_flat(core, x, y, chunk=8192, piece=8192, lockstep=False, alone=False):
+    ring = core.ub.ring(2, chunk, "fp32")
+    for part in core.tiles(x.size * (core.index == 0), chunk) if alone else core.my_tiles(x.size, chunk):
+        tile = ring.next(part)
+        core.copy(tile, x[part])
+        if lockstep:
+            core.barrier()
+        for some in core.tiles(chunk, piece):
+            core.exp(tile[some], tile[some])
+        if lockstep:
+            core.barrier()
+        core.copy(y[part], tile)
+        if lockstep:
+            core.barrier()
+
+
+@exp_flat.tensors
+def _(size=65536):
+    return {"x": npu.Input(size, "fp32"), "y": npu.Output(size, "fp32")}
+
+
+@exp_flat.tunable
+def _():
+    return {"chunk": [64, 1024, 8192]}
+
+
+def flat(chip=None, **params):
+    """On a textbook chip of one core, unless `chip` says otherwise."""
+    return {"hardware": {"base": "textbook", "cube_cores": 1} | (chip or {}), "kernel": exp_flat, "params": params}
+
+
+def explained(run):
+    return Explanation(npu.run(run, timing_only=True))
+
+
 def matmul(m, n, k, **params):
     return {"kernel": "matmul", "params": {"m": m, "n": n, "k": k, **params}}
 
@@ -42,6 +78,9 @@ FLAWED = {
     "row-major order": ("block order", matmul(1024, 12288, 1024, swizzle=[1, 0]) | SMALL_L2),
     "few cores": ("idle cores", matmul(1536, 2048, 1024) | {"cores": 6}),
     "a barrier": ("needless barrier", {"kernel": exp_rows, "params": {"barrier": True}, "l2": "warm"}),
+    "a declared parameter": ("parameters", flat({"paths.gm_to_ub.startup": 100}, chunk=64, size=8192)),
+    "barriers in lockstep": ("needless barrier", flat(lockstep=True)),
+    "spare cores": ("idle cores", flat({"cube_cores": 32, "launch.cycles_per_core": 50}, size=8192)),
 }
 
 
@@ -72,3 +111,41 @@ def test_doubling_a_programs_buffers_keeps_its_values_and_equals_a_ring_of_two()
 def test_a_barrier_that_is_needed_is_not_called_needless():
     run = {"kernel": "quantize", "params": {"shape": [512, 512]}}
     assert "needless barrier" not in [advice.topic for advice in Explanation(npu.run(run, timing_only=True)).advice]
+
+
+def test_barriers_that_hide_each_other_go_together():
+    advice = explained(flat(lockstep=True)).advice[0]
+    assert "the barriers at" in advice.change
+    assert advice.cycles == npu.run(flat(), timing_only=True).cycles
+
+
+def test_a_ring_is_advised_by_its_own_name():
+    (advice,) = explained(flat({"paths.gm_to_ub.latency": 2000})).advice
+    assert advice.change.startswith("add 2 more stages to the ring 'ring' (test_advice.py:")
+
+
+LAUNCH = {"launch.cycles": 2000}
+SENTENCES = {
+    # 4,096 cycles of loads in 4,096 + 512 + 4 * 32, which is only 61% of a run that includes the launch.
+    "busy for 86% of the run after its launch, so more overlap would gain little.": flat(LAUNCH),
+    "busy for only 48% of the run: the units take turns": flat(lockstep=True),
+    "HBM bandwidth is the limit": flat({"memory.hbm_gbps": 16, "launch.cycles": 20000}),
+    "only 1 of the 4 cores has any work": flat({"cube_cores": 4}, alone=True),
+    "on only 1 of the chip's 4 cores": flat({"cube_cores": 4}) | {"cores": 1},
+    "fill only 3% of its lanes": flat(size=8192, piece=8),
+    "copies reach only 4% of their path's rate": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
+    "The launch itself is": flat(LAUNCH, size=8192),
+}
+
+
+@pytest.mark.parametrize("words", SENTENCES)
+def test_the_bottleneck_is_given_its_true_reason(words):
+    assert words in explained(SENTENCES[words]).bottleneck
+
+
+def test_no_line_is_blamed_for_most_of_a_time_that_many_share():
+    tensors = {"x": {"shape": [4, 64], "dtype": "fp32", "init": "zeros"}}
+    tensors["t"] = {"space": "ub", "shape": [4, 64], "dtype": "fp32"}
+    loads = [{"op": "copy", "dst": f"t[{row}]", "src": f"x[{row}]"} for row in range(4)]
+    sentence = explained({"hardware": "textbook", "tensors": tensors, "streams": {"core0": loads}}).bottleneck
+    assert "over 4 lines" in sentence and "most of it" not in sentence

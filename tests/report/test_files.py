@@ -48,6 +48,32 @@ def test_the_picture_has_a_lane_for_each_pipe(saved):
         result.plot("cub3")
 
 
+def test_a_notebook_can_show_the_figure_without_pyplot(saved):
+    assert saved[1].plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_a_short_kernel_is_enlarged_beside_its_launch():
+    chip = {"base": "textbook", "launch.cycles": 5000}
+    result = npu.run({"hardware": chip, "kernel": "elementwise", "params": {"size": 4096}}, timing_only=True)
+    assert [axes.get_xlim() for axes in result.plot().axes] == [(0, result.cycles), (5000, result.cycles)]
+
+
+def test_an_empty_run_is_drawn_explained_and_compared(tmp_path, capsys):
+    empty = tmp_path / "empty.yaml"
+    empty.write_text("hardware: textbook\nstreams: {core0: []}\n")
+    assert list(npu.run(empty).plot().axes[0].get_xticks()) == [0, 1]
+    assert main(["explain", str(empty)]) == 0
+    assert capsys.readouterr().out.endswith("The run has nothing to do.\n")
+    assert main(["compare", str(empty), str(PROGRAMS / "stream_double.yaml")]) == 0
+    assert "B is slower than A." in capsys.readouterr().out
+
+
+def test_a_comparison_lists_the_hardware_keys_that_differ(capsys):
+    file = str(PROGRAMS / "stream_double.yaml")
+    assert main(["compare", file, "--set", "hardware.buffers.l1=1MB", "--set-b", "hardware.buffers.l1=2MB"]) == 0
+    assert " ".join(capsys.readouterr().out.split()).endswith("hardware A B buffers.l1 1048576 2097152")
+
+
 def test_the_trace_has_every_instruction_and_an_arrow_from_each_set_to_its_wait(saved):
     folder, result = saved
     events = json.loads((folder / "trace.json").read_text())["traceEvents"]

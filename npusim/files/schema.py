@@ -143,7 +143,7 @@ def validate(
             path = (*prefix, *path)
             site = locate(*path)
             valid_keys = [*_fields(parent), *(extra_keys if parent is model_class else ())]
-            message = _explain(detail, path, valid_keys, annotation)
+            message = _misplaced(detail, path, parent) or _explain(detail, path, valid_keys, annotation)
             found.setdefault(path, Diagnostic("input", message, (str(site),) if site else ()))
     raise InputError(*found.values())
 
@@ -185,6 +185,19 @@ def _follow(model_class: type[BaseModel], location: tuple[Key, ...]) -> tuple[tu
     return tuple(path), parent, annotation
 
 
+def _misplaced(detail: ErrorDetails, path: tuple[Key, ...], parent: Any) -> str | None:
+    """For an unknown key that is right one level down, as `hbm_gbps` is within `memory`."""
+    if detail["type"] != "extra_forbidden":
+        return None
+    homes = []
+    for name, annotation in _fields(parent).items():
+        inner = _bare(annotation)
+        keys = get_args(_bare(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)
+        if path[-1] in keys:
+            homes.append(f"'{dotted((*path[:-1], name, path[-1]))}'")
+    return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(homes)}?" if homes else None
+
+
 def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], annotation: Any) -> str:
     kind, value, limits = detail["type"], detail["input"], detail.get("ctx", {})
     key = dotted(path) or "the file"
@@ -205,5 +218,7 @@ def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str],
         if limit in limits:
             return f"{key} must be {words} {str(limits[limit]).removesuffix('.0')}, but is {describe(value)}"
     if expected := _EXPECTED.get(kind.partition("_")[0]):
-        return f"{key} must be {expected}, but is {describe(value)}"
+        listlike = isinstance(value, str) and re.match(r"\(\d|\d+\s*[x×,]\s*\d", value)
+        hint = ". A list is written in square brackets, as [4, 5]" if listlike else ""
+        return f"{key} must be {expected}, but is {describe(value)}{hint}"
     return f"{key}: {detail['msg'][0].lower()}{detail['msg'][1:]}"

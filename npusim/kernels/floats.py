@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import lcm
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
@@ -45,8 +46,8 @@ def bank_period(chip: Hardware) -> int:
 
 def folded_width(chip: Hardware, columns: int) -> int:
     """What is left of a row after a reduction's first fold."""
-    lanes = repeat_lanes(chip)
-    return columns if columns <= lanes else round_up(-(-columns // 2), lanes)
+    step = lcm(repeat_lanes(chip), BLOCK_LANES**2)  # whole repeats, which also reduce by blocks to whole blocks
+    return columns if columns <= step else round_up(-(-columns // 2), step)
 
 
 def reduction_room(chip: Hardware, columns: int) -> int:

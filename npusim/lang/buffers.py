@@ -155,6 +155,9 @@ class Ring:
         self._slots, self._fitted = slots, [dict[Any, View]() for _ in slots]
         self._stages, self.slot = len(slots), -1
 
+    def __repr__(self) -> str:
+        return "a whole ring (take a slot with next())"
+
     def __len__(self) -> int:
         return self._stages
 

@@ -13,6 +13,7 @@ from zlib import crc32
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.reading import read_text
 from npusim.lang.kernel import Kernel
+from npusim.runner.misuse import hint
 
 _PACKAGE = Path(__file__).parent.parent
 _MAX_FRAMES = 8
@@ -65,6 +66,7 @@ def guarded(where: Site, lead: bool = False) -> Iterator[None]:
     except (Exception, SystemExit) as failure:
         frames = _authors_frames(failure)[-_MAX_FRAMES:]
         lines = [f"{type(failure).__name__}: {failure}", *(f"  {site}  {text}" for site, text in frames)]
+        lines += [f"  {advice}"] if (advice := hint(failure)) else []
         raise error("input", "\n".join(lines), where if lead or not frames else frames[-1][0]) from None
 
 

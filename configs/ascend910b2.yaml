@@ -20,31 +20,31 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1: &cube_load  # fitted, but for the start-up, which is assumed
     pipe: mte2
-    bytes_per_cycle: 226.3
+    bytes_per_cycle: 209.6
     startup: 20
-    latency: 250
-    burst_cycles: 0.7946
-    outstanding: 76.88
-    same_address: 0.6491
-    nd_to_nz: {row_cycles: 1.96, outstanding: 50.03, unaligned_bytes_per_cycle: 14.67}
+    latency: 215.2
+    burst_cycles: 1.303
+    outstanding: 91.88
+    same_address: 0.6307
+    nd_to_nz: {row_cycles: 1.523, outstanding: 53.64, unaligned_bytes_per_cycle: 16.23}
   gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
-  gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}
+  gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}  # assumed: as into L0A
   gm_to_ub:  # fitted
     pipe: mte2
-    bytes_per_cycle: 122.2
-    startup: 17.08
-    latency: 188.8
-    burst_cycles: 0.7946
-    outstanding: 73.04
-    same_address: 0.6491
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 70}  # documented rate; the rest fitted
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 70}  # documented rate; the rest as into L0A
+    bytes_per_cycle: 122.6
+    startup: 16.07
+    latency: 197
+    burst_cycles: 1.303
+    outstanding: 82.21
+    same_address: 0.6307
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 97.24}  # documented rate; the rest fitted
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 97.24}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
   l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: as from UB
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 81.06, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 82.8, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 74.82, startup: 90.49, latency: 53.06}  # fitted
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 81.32, startup: 135.2, latency: 37.14}  # fitted
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
@@ -55,23 +55,23 @@ memory:
   line: 512  # vendor model: PyPTO's cache
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured
-  l2_gbps: 4444  # fitted, like all below
-  hbm_gbps: 1503
-  hbm_latency: 221.1
-  l2_queueing: 109.6
-  hbm_queueing: 511.9
-  straddle_cost: 1.104
-  hbm_min_access: 208.2
-  written_share: 0.07396
-  l2_conflict: 1.048
-  hbm_conflict: 0.6213
+  l2_gbps: 4325  # fitted, like all below
+  hbm_gbps: 1501
+  hbm_latency: 233.4
+  l2_queueing: 109.4
+  hbm_queueing: 588.2
+  straddle_cost: 0.996
+  hbm_min_access: 208.5
+  written_share: 0.1219
+  l2_conflict: 1.185
+  hbm_conflict: 0.6692
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
-  latency: 60.05        # fitted
+  latency: 60.22        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -88,7 +88,7 @@ vector:
   bytes_per_repeat: 256  # documented: SIMD model
   max_repeats: 255       # documented: SIMD model
   startup: 2             # vendor model: mskpp, 3 cycles for one repeat in a stream
-  latency: 18.22            # fitted
+  latency: 18            # fitted
   ops:  # cycles a repeat. documented: vector performance table; latencies are from timings of single instructions
     add: &basic {cycles: &number {fp16: 1, fp32: 1, int16: 1, int32: 1}, latency: 2}
     sub: *basic
@@ -140,8 +140,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 3.003    # fitted
-  ub_access_cycles: 8.97   # fitted
+  arithmetic_cycles: 3.004    # fitted
+  ub_access_cycles: 7.33   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -150,7 +150,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 3.791        # fitted
+  barrier_cycles: 4.011        # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -162,8 +162,8 @@ sync:
   centralised_core_cycles: 50  # assumed
 
 launch:  # fitted
-  cycles: 1751
-  cycles_per_core: 53.36
-  mixed_cycles: 1380
-  cold_cycles: 4380
-  cold_cycles_per_core: 235
+  cycles: 1773
+  cycles_per_core: 55.02
+  mixed_cycles: 1537
+  cold_cycles: 5295
+  cold_cycles_per_core: 224.2

@@ -14,34 +14,34 @@ clock_mhz: 1650           # documented: chip file
 cube_cores: 32            # documented: chip file
 vector_cores_per_cube: 2  # documented: architecture 3510
 
-# documented: chip file. UB has 256 KB, of which a kernel can use 248.
-buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 248KB, bt: 4KB, fb: 4KB}
+# UB has 256 KB, of which a kernel can use 248.
+buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 248KB, bt: 4KB, fb: 4KB}  # documented: chip file
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
 paths:
-  gm_to_l1:  # fitted, but for the start-up and the bursts, which are assumed
+  gm_to_l1:  # fitted, where no other origin is given
     pipe: mte2
-    bytes_per_cycle: 140
-    startup: 20
-    latency: 400
-    burst_cycles: 0.3
-    outstanding: 600
-    same_address: 1.257
-    nd_to_nz: {row_cycles: 1.2, outstanding: 600, unaligned_bytes_per_cycle: 32.07}
-  gm_to_ub:  # fitted
+    bytes_per_cycle: 159.1
+    startup: 20  # assumed: as on A2
+    latency: 597.9
+    burst_cycles: 0.3  # assumed: less than into UB
+    outstanding: 897.2
+    same_address: 1.237
+    nd_to_nz: {row_cycles: 0.9755, outstanding: 897.2, unaligned_bytes_per_cycle: 32.05}
+  gm_to_ub:  # fitted, where no other origin is given
     pipe: mte2
-    bytes_per_cycle: 61
-    startup: 35.63
-    latency: 200
-    burst_cycles: 0.5445
-    outstanding: 398.6
-    same_address: 0.06508
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 60}  # documented rate; the rest as into L0A
+    bytes_per_cycle: 61  # vendor model: mskpp, one core's peak
+    startup: 35.47
+    latency: 300  # assumed: between mskpp's 200 and what loads into L1 show
+    burst_cycles: 0.6063
+    outstanding: 447.2
+    same_address: 0.05682
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.68}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.68}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
   l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 85.16, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 85.67, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
@@ -53,16 +53,16 @@ atomic_ops: [add, max, min]
 memory:
   l2_size: 128MB  # documented: chip file
   clock_mhz: 1650  # assumed: as on A2
+  hbm_min_access: 128  # assumed: a sector
   line: 128  # documented: the sector
   load_window: 8192  # assumed: as on A2
-  written_share: 0.06  # assumed: as on A2
-  l2_gbps: 5905  # fitted, like all below
-  hbm_gbps: 1624
-  hbm_latency: 250
-  l2_queueing: 55.37
-  hbm_queueing: 415.8
-  straddle_cost: 0.3624
-  hbm_min_access: 128
+  written_share: 0.07  # assumed: as on A2
+  l2_gbps: 4196  # fitted, like all below
+  hbm_gbps: 1611
+  hbm_latency: 129.4
+  l2_queueing: 57.57
+  hbm_queueing: 468
+  straddle_cost: 0.3582
 
 cube:
   k_per_cycle:  # documented: cube performance table
@@ -71,7 +71,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 84.11        # fitted
+  latency: 88.47        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -164,6 +164,6 @@ sync:
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
 
-launch:  # fitted
-  cycles: 1300
-  cold_cycles: 2360
+launch:
+  cycles: 1300  # documented: copy and add samples, under a microsecond
+  cold_cycles: 2724  # fitted

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     what = parser.add_mutually_exclusive_group(required=True)
     what.add_argument("--fit", nargs="+", action="extend", metavar="KEY[=START]", help="such as memory.hbm_gbps")
     what.add_argument("--presets", action="store_true", help="fit all that the presets mark as fitted")
-    parser.add_argument("--steps", type=options.count, default=6, metavar="N", help="at most so many (default: 6)")
+    parser.add_argument("--steps", type=options.count, default=4, metavar="N", help="at most so many (default: 4)")
     result = parser.add_mutually_exclusive_group()
     result.add_argument("--out", type=Path, metavar="PATH", help="the hardware file to write; with --presets, a folder")
     result.add_argument(

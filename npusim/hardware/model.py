@@ -82,7 +82,7 @@ class FixPipe(Model):
 
     elements_per_cycle: PositiveFloat | None = None
     casts: dict[TypeName, list[TypeName]]
-    scaled_casts: dict[TypeName, list[TypeName]] = {}
+    scaled_casts: dict[TypeName, list[TypeName]] = Field({})
     scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
 
 
@@ -171,8 +171,8 @@ class Hardware(Model):
     buffers: dict[Space, Size]
     alignment: dict[Space, PositiveInt]
     paths: dict[PathName, Path]
-    atomic_types: list[TypeName] = []
-    atomic_ops: list[Literal["add", "max", "min"]] = []
+    atomic_types: list[TypeName] = Field([])
+    atomic_ops: list[Literal["add", "max", "min"]] = Field([])
     memory: Memory
     cube: Cube
     fixpipe: FixPipe

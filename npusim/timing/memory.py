@@ -69,6 +69,8 @@ class SharedMemory:
             fetched = 0 if write else missing
             demand = fetched * split
             hbm_cycles = demand * self._hbm_byte
+            if demand > size:  # HBM may see a shared line twice, but this core asks for it once
+                demand = min(demand, max(size, nbytes * split))
         else:
             hit, fetched = 0, nbytes
             demand = max(nbytes, requests * self._smallest) * split
@@ -142,7 +144,8 @@ class SharedMemory:
     def _warm_up(self, program: Program) -> None:
         """Replay the accesses with the cores in step."""
         for launch in program.launches:
-            accesses, progress = [], []
+            accesses: list[tuple[int, View]] = []
+            progress: list[int] = []
             for stream in launch.streams.values():
                 ops = stream.ids[program.gm_positions(stream)].tolist()
                 accesses += zip(ops, stream.places, strict=True)

@@ -20,7 +20,7 @@ DIGITS = 4
 
 _PROBE = 0.05  # wide enough to see past the steps that ties and rounding put into a time
 _DAMPINGS = (0.003, 0.1, 3.0)
-_LONGEST_STEP, _SETTLED = 0.7, 0.003
+_LONGEST_STEP, _SETTLED = 0.8, 0.01
 
 
 class Parameter(NamedTuple):
@@ -124,7 +124,7 @@ class Problem:
             weighted = slopes.T * (self._weights / np.hypot(errors + slopes @ step, NOISE))
             curvature = weighted @ slopes + np.diag(self._pull + damping)
             step = -np.linalg.solve(curvature, weighted @ errors + self._pull * (point - self._priors))
-        return step * _LONGEST_STEP / max(_LONGEST_STEP, np.abs(step).max())
+        return step.clip(-_LONGEST_STEP, _LONGEST_STEP)
 
 
 def values_at(point: np.ndarray) -> list[float]:
@@ -143,7 +143,8 @@ def leave_one_source_out(
 
     A row is left unscored if its chip has a parameter of its own that no other source's rows depend on.
     """
-    fresh, scored = [parameter._replace(start=parameter.prior) for parameter in parameters], []
+    fresh = [parameter._replace(start=parameter.prior) for parameter in parameters]
+    scored: list[tuple[Measurement, Prediction]] = []
     for source in dict.fromkeys(row.source for row in rows):
         others = [row for row in rows if row.source != source and row.fit]
         known = [any(map(parameter.applies_to, others)) for parameter in fresh]

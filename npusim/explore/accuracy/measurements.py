@@ -71,7 +71,7 @@ def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
         site = Site(str(path), line)
         for column in cells.keys() & _YAML_COLUMNS:
             cells[column] = parse_value(cells[column], f"{site}, column {column}")
-        columns = validate(Columns, {"id": f"line {line}", **cells}, lambda *keys, site=site: site)  # type: ignore[misc]
+        columns = validate(Columns, {"id": f"line {line}", **cells}, lambda *keys, site=site: site)
         if columns.id in rows:
             raise error("input", f"two rows have the id '{columns.id}'", rows[columns.id].site, site)
         rows[columns.id] = Measurement.model_construct(**dict(columns), file=Path(path), line=line)

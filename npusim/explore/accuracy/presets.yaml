@@ -8,7 +8,7 @@ families:
       memory.l2_gbps: {prior: 5200, spread: 0.1}   # nominal
   - chips: [ascend910b4]
     figures:
-      memory.hbm_gbps: {prior: 800, spread: 0.3}  # half the memory
+      memory.hbm_gbps: {prior: 800, spread: 0.06}  # half the memory
   - chips: [ascend910b2, ascend910b1, ascend910b3, ascend910b4]
     figures:
       memory.hbm_latency: {prior: 150}  # PyPTO

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+
+import npusim as npu
+from npusim.cli import main
+from npusim.explore.accuracy.measurements import read_measurements
+from npusim.explore.accuracy.prediction import Request, predict
+from npusim.hardware import load_hardware
+
+HEADER = "id,source,kernel,cores,params,time_us\n"
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def save(text, name="mine.csv"):
+    with open(name, "w", encoding="utf-8", newline="") as file:
+        file.write(text)
+    return name
+
+
+def reply(capsys, *words):
+    status = main([*words, "--workers", "1", "--json"])
+    return status, json.loads(capsys.readouterr().out)
+
+
+def timings(hardware):
+    """Of copies from two sources, on a chip whose figures the test knows."""
+    lines = [HEADER]
+    for number, (cores, size) in enumerate([(1, 4096), (8, 2**18), (2, 2**14), (16, 2**19)]):
+        params = {"op": "relu", "size": size, "tile": 4096}
+        run = {"hardware": hardware, "kernel": "elementwise", "cores": cores, "params": params}
+        time = npu.run(run, timing_only=True).time_us
+        lines.append(f'r{number},lab{number // 2},elementwise,{cores},"{params}",{time}\n')
+    return save("".join(lines))
+
+
+def test_the_presets_predict_the_quick_published_rows(capsys, tmp_path):
+    status, found = reply(capsys, "validate", "--quick")
+    assert status == 0
+    assert found["sets"]["vector, complete"]["mean"] <= 0.05
+    assert found["sets"]["matmul, complete"]["mean"] <= 0.05
+    assert found["sets"]["every row"]["rows"] >= 25
+    assert found["order"]["misordered"] == []
+    assert (tmp_path / "validate.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_presets_predict_larger_rows_and_their_pipes(capsys):
+    names = ["ptodsl_pr73-006", "ptodsl_step4-002", "devkit_mx_a5-004", "devkit_add_a2.case5", "devkit_copy_l1_950.s5"]
+    _, found = reply(capsys, "validate", "--plot", "none", "--only", *names)
+    assert found["sets"]["every row"]["rows"] == len(names)
+    assert found["sets"]["every row"]["mean"] <= 0.05
+    assert max(found["busy_time"][f"matmul, cube.{pipe}"]["mean"] for pipe in ("m", "mte1", "mte2")) <= 0.1
+
+
+def test_every_published_row_has_its_source():
+    assert all(row.source.count("/") == 1 and row.reference for row in read_measurements())
+
+
+def test_calibrate_finds_a_known_chip_and_its_file_gives_the_times(capsys, tmp_path):
+    truth = {"memory.hbm_gbps": 200, "launch.cycles": 500}
+    file = timings({"base": "textbook", **truth})
+    keys = ["memory.hbm_gbps=400", "launch.cycles=200", "cube.latency=30"]
+    status, found = reply(capsys, "calibrate", file, "--hardware", "textbook", "--fit", *keys, "--out", "a b/chip.yaml")
+    chip = load_hardware(tmp_path / "a b/chip.yaml")
+    assert (status, chip.measured) == (0, True)
+    assert (chip.memory.hbm_gbps, chip.launch.cycles) == pytest.approx((200, 500), rel=0.02)
+    assert (chip.cube.latency, found["figures"][2]["influence"]) == (30, 0)
+    _, checked = reply(capsys, "validate", file, "--hardware", "a b/chip.yaml", "--plot", "none")
+    assert checked["rows"] == found["rows"]
+
+
+def test_a_source_that_is_left_out_has_no_say_in_its_own_prediction(capsys):
+    """On textbook the launch is the only unknown, so each source is predicted with the other's."""
+    rows = 'a,one,elementwise,1,"{op: relu, size: 512}",1.033\nb,two,elementwise,1,"{op: relu, size: 512}",2.033\n'
+    words = ["--hardware", "textbook", "--fit", "launch.cycles=1500", "--leave-one-out"]
+    _, found = reply(capsys, "calibrate", save(HEADER + rows), *words)
+    assert [row["time_us"] for row in found["rows"]] == pytest.approx([2.033, 1.033], rel=0.01)
+
+
+def test_rows_that_cannot_run_are_listed_with_the_reason(capsys):
+    text = "id,kernel,params,time_us,skip\ngood,elementwise,{size: 64},3,\nbad,matmul,{m: 1},3,\nodd,,,3,no such unit\n"
+    status, found = reply(capsys, "validate", save(text), "--plot", "none")
+    assert (status, [row["id"] for row in found["rows"]]) == (1, ["good"])
+    assert found["left_out"]["odd"] == "no such unit"
+    assert "mine.csv:3" in found["left_out"]["bad"]
+
+
+def test_a_row_may_name_a_run_file_and_override_it(tmp_path):
+    """1 KB in, a repeat, and 1 KB out are 33 cycles."""
+    (tmp_path / "lab").mkdir()
+    save("hardware: textbook\nkernel: elementwise\ncores: 1\nparams: {op: relu, size: 64}\n", "lab/relu.yaml")
+    (row,) = read_measurements(save("run,params,clock_mhz,time_us\nrelu.yaml,{size: 512},500,1\n", "lab/mine.csv"))
+    assert predict(Request(row))[0].time_us == pytest.approx(33 / 500)
+
+
+def test_a_spreadsheets_file_reads_like_a_clean_one():
+    clean = read_measurements(save('id,kernel,params,time_us,complete\na,matmul,"{m: 1, n: 2}",1500,no\n'))
+    saved = '\ufeffID, Kernel, Params, Time_us, Complete,\r\na, matmul , "{m: 1, n: 2}",1.5e3,FALSE,\r\n,,,,,\r\n'
+    assert read_measurements(save(saved)) == clean
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "message"),
+    [
+        ("kernel,time\nmatmul,3\n", [], "unknown column 'time'"),
+        ("kernel;time_us\nmatmul;3\n", [], "Separate columns with commas"),
+        ("kernel,time_us\nmatmul,-3\n", [], "mine.csv:2"),
+        ("kernel,params,time_us\nmatmul,{m: 1, n: 2},3\n", [], "double quotes"),
+        ("id,kernel,time_us\na,matmul,3\na,matmul,4\n", [], "two rows have the id 'a'"),
+        ("time_us\n3\n", [], "needs a 'kernel' or a 'run'"),
+        ("", [], "no measurements"),
+        ("kernel,time_us\nmatmul,3\n", ["--fit", "memory.hbm_gbs"], "memory.hbm_gbps"),
+        ("kernel,time_us\nmatmul,3\n", ["--fit", "cube_cores"], "not a rate or a time"),
+        ("kernel,time_us\nmatmul,3\n", ["--hardware", "textbook"], "a start above zero"),
+        ("kernel,time_us\nmatmul,3\n", ["--out", "mine.csv"], "would replace"),
+        ("kernel,time_us\nmatmul,3\n", [], "cannot be timed"),
+        ("kernel,hardware,time_us\nmatmul,textbook,3\nmatmul,ascend910,3\n", [], "changes one chip"),
+    ],
+)
+def test_bad_input_is_named(capsys, text, words, message):
+    assert main(["calibrate", save(text), "--workers", "1", "--fit", "launch.cycles", *words]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_shortened_run_is_marked_and_stays_close():
+    params = "{m: 32768, n: 512, k: 256, l1_tile: [128, 256, 128], swizzle: [1, 0]}"
+    (row,) = read_measurements(save(f'kernel,cores,params,time_us\nmatmul,2,"{params}",1\n'))
+    (whole,), (cut,) = predict(Request(row)), predict(Request(row, limit=70_000))
+    assert (whole.shortened, cut.shortened) == (False, True)
+    assert cut.time_us == pytest.approx(whole.time_us, rel=0.03)

@@ -55,7 +55,7 @@ Trial = tuple[str, Callable[[], Change]]
 
 def advise(result: Result, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
     """The best change for each topic, the largest gain first."""
-    trials = [*_parameter_trials(result), *_program_trials(result._program, stalls)]
+    trials = [*_parameter_trials(result), *_program_trials(result, stalls)]
     best: dict[str, Advice] = {}
     for done, (topic, trial) in enumerate(trials):
         if progress:
@@ -87,7 +87,7 @@ def _parameter_trials(result: Result) -> Iterator[Trial]:
         for setting in filter(None, settings):
             kept = {name: value for name, value in given.items() if not ("swizzle" in setting and name == "grid")}
             yield topic, partial(_with_parameters, plan, number, prefix, kept | setting, list(setting))
-    if keys.kernel is not None and str(keys.kernel).lower() not in KERNELS:
+    if not _built_in(keys.kernel):
         for name in resolved:
             if not any(name.endswith(endings) for endings in _TOPICS.values()):
                 for value in _declared_values(plan, number, prefix, given, name):
@@ -98,6 +98,10 @@ def _parameter_trials(result: Result) -> Iterator[Trial]:
     if 0 < at_work < launched:
         change = f"set cores={at_work}, since launching the other {launched - at_work} only costs time"
         yield "idle cores", partial(_on_cores, plan, prefix, at_work, change)
+
+
+def _built_in(kernel: object) -> bool:
+    return isinstance(kernel, str) and kernel.lower() in KERNELS
 
 
 def _declared_values(plan: Plan, step: int, prefix: str, given: dict[str, Any], name: str) -> list[Any]:
@@ -144,8 +148,12 @@ def _on_cores(plan: Plan, prefix: str, cores: int | None, change: str) -> Change
     return change, Plan(plan.document.override(f"{prefix}cores", cores)).trace()
 
 
-def _program_trials(program: Program, stalls: list[Stall]) -> Iterator[Trial]:
-    yield "double buffering", partial(_double_buffer, program)
+def _program_trials(result: Result, stalls: list[Stall]) -> Iterator[Trial]:
+    program, file = result._program, result._plan.file
+    # A built-in kernel's user can set its stages, but cannot add to its buffers.
+    staged = (any(name.endswith("stages") for name in step.params) for step in result.steps)
+    if not (all(_built_in(keys.kernel) for keys in file.steps or [file]) and all(staged)):
+        yield "double buffering", partial(_double_buffer, program)
     yield "alignment", partial(_align, program)
     placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}
     stalling = list(dict.fromkeys(stall.site for stall in stalls if stall.site in placed))

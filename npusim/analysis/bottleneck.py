@@ -81,7 +81,7 @@ def _waste(result: Result, pipe: str) -> str:
         share, words = metrics.cube_use(timing), "Only {:.0%} of its work counts, and the rest is padding."
     elif unit in ("mte2", "mte3"):
         share = metrics.path_use(timing, pipe)
-        words = "Its copies reach only {:.0%} of their path's rate: they are short, scattered or waiting for memory."
+        words = "Its copies reach only {:.0%} of their best rate: they are short, scattered or waiting for memory."
     else:
         return ""
     return words.format(share) if share is not None and share < _WASTEFUL else ""

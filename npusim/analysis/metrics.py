@@ -50,17 +50,22 @@ def lane_use(timing: Timing) -> float | None:
 
 
 def path_use(timing: Timing, pipe: str) -> float | None:
-    """The share of the busy time of a pipe, such as `cube.mte2`, that its bytes need at their paths' own rates."""
-    program, (kind, _, unit) = timing.program, pipe.partition(".")
-    needs = np.zeros(len(program.instructions))
+    """The share of the busy time of a pipe to or from GM, such as `cube.mte2`, that its bytes need at the best rate.
+
+    That is their path's own, or an even share of what all the cores can have, if that is less.
+    """
+    program, chip, (kind, _, unit) = timing.program, timing.program.hardware, pipe.partition(".")
+    sizes, rates = np.zeros(len(program.instructions)), np.ones(len(program.instructions))
     for op, each in enumerate(program.instructions):
         if isinstance(each, Transfer) and each.pipe == unit:
-            needs[op] = each.nbytes / each.path(program.hardware).bytes_per_cycle
+            sizes[op], rates[op] = each.nbytes, each.path(chip).bytes_per_cycle
+    shared = chip.bytes_per_cycle(chip.memory.l2_gbps if chip.memory.l2_size else chip.memory.hbm_gbps)
     needed = busy = 0.0
     for launch in timing.launches:
-        for core, stream in launch.launch.streams.items():
-            if core.kind == kind and (own := needs[stream.ids].sum()):
-                needed, busy = needed + own, busy + timing.core_pipes(launch, core)[unit][0]
+        users = {core: s.ids for core, s in launch.launch.streams.items() if core.kind == kind and sizes[s.ids].any()}
+        for core, ids in users.items():
+            needed += (sizes[ids] / np.minimum(rates[ids], shared / len(users))).sum()
+            busy += timing.core_pipes(launch, core)[unit][0]
     return _share(needed, busy)
 
 

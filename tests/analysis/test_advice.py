@@ -4,7 +4,7 @@ import pytest
 
 import npusim as npu
 from npusim import timing
-from npusim.analysis import rewrites
+from npusim.analysis import metrics, rewrites
 from npusim.analysis.explanation import Explanation
 from npusim.checks import check
 from npusim.values import Machine
@@ -133,7 +133,7 @@ SENTENCES = {
     "only 1 of the 4 cores has any work": flat({"cube_cores": 4}, alone=True),
     "on only 1 of the chip's 4 cores": flat({"cube_cores": 4}) | {"cores": 1},
     "fill only 3% of its lanes": flat(size=8192, piece=8),
-    "copies reach only 4% of their path's rate": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
+    "copies reach only 4% of their best rate": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
     "The launch itself is": flat(LAUNCH, size=8192),
 }
 
@@ -141,6 +141,16 @@ SENTENCES = {
 @pytest.mark.parametrize("words", SENTENCES)
 def test_the_bottleneck_is_given_its_true_reason(words):
     assert words in explained(SENTENCES[words]).bottleneck
+
+
+def test_copies_that_get_their_share_of_the_bandwidth_are_not_called_slow():
+    crowded = flat({"cube_cores": 8, "memory.hbm_gbps": 64, "paths.ub_to_gm.bytes_per_cycle": 4096}, size=1 << 19)
+    assert metrics.path_use(npu.run(crowded, timing_only=True)._timing, "core.mte2") >= 0.5
+
+
+def test_a_built_in_kernel_is_double_buffered_by_its_parameters():
+    advice = explained(matmul(64, 64, 1024, l1_tile=[32, 32, 64], l1_stages=1, l0_stages=1) | {"cores": 1}).advice
+    assert [each.change[:4] for each in advice if each.topic == "double buffering"] == ["set "]
 
 
 def test_no_line_is_blamed_for_most_of_a_time_that_many_share():

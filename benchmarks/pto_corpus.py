@@ -26,6 +26,7 @@ from npusim.lang.pto.module import IDENTITY, Entry, Module
 from npusim.lang.pto.survey import Survey
 from npusim.lang.pto.syntax import parse
 from npusim.lang.pto.types import ScalarType, WindowType
+from npusim.runner import load_plan
 
 
 class Guess(NamedTuple):
@@ -90,12 +91,12 @@ def arguments(module: Module, entry: Entry, guess: Guess) -> list[Any]:
 def attempt(path: Path, module: Module, entry: Entry, guess: Guess, timing_only: bool) -> Outcome:
     try:
         run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, guess)}
+        program = load_plan(run_file).trace()  # far cheaper than making a model's weights for a useless guess
+        if not any(view.space == "gm" for instruction in program.instructions for view in instruction.writes):
+            return Outcome("idle", "finishes without storing anything")
         result = npusim.run(run_file, timing_only=timing_only)
     except NpusimError as refusal:
         return Outcome("refused", _reason(refusal.diagnostics))
-    stores = (view.space == "gm" for instruction in result._program.instructions for view in instruction.writes)
-    if not any(stores):
-        return Outcome("idle", "finishes without storing anything")
     errors = [diagnostic for diagnostic in result.diagnostics if diagnostic.severity == "error"]
     return Outcome("faulty", _reason(errors)) if errors else Outcome("clean")
 

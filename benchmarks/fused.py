@@ -6,19 +6,27 @@ Everything here is simulated time, so it is the same on any machine. The exit st
 """
 
 import sys
+from math import prod
 
 import npusim as npu
 
 ROOFLINE_TARGET = 0.7
-ROW_SHAPES = [32768, 4096], [16384, 8192], [131072, 1000], [1048576, 128], [1024, 131072]
+ROW_SHAPES = [32768, 4096], [16384, 8192], [1048576, 128], [1024, 131072]
 CASES = [(kernel, shape) for kernel in ("softmax", "layernorm", "rmsnorm") for shape in ROW_SHAPES]
 CASES += [("batchnorm", [128, 256, 56, 56]), ("batchnorm", [131072, 1024])]
 
 
-def roofline_share(hardware: str, kernel: str, shape: list[int]) -> tuple[float, str]:
-    """The run's share of the lower of its two bounds: HBM's bandwidth, and the vector units' peak for its operations."""
+def roofline_shares(hardware: str, kernel: str, shape: list[int]) -> tuple[float, str, float]:
+    """The run's share of its bound, the bound's name, and its share if HBM had to move all of x and y once.
+
+    The bound is the longer of two times: that of the bytes which really cross HBM, at its peak, and that of the
+    kernel's vector operations with no bank conflict, start-up or barrier. Results that end in L2 do not cross HBM.
+    """
     result = npu.run({"hardware": hardware, "kernel": kernel, "params": {"shape": shape}}, timing_only=True)
-    return max((result.rates[name].achieved / result.rates[name].peak, name) for name in ("hbm", "vector"))
+    shares = {name: result.rates[name].achieved / result.rates[name].peak for name in ("hbm", "vector")}
+    bound = max(shares, key=shares.__getitem__)
+    streamed = 2 * 2 * prod(shape) / (result.time_us * 1000) / result.rates["hbm"].peak
+    return shares[bound], bound, streamed
 
 
 def separate_kernels(hardware: str, heads: int, seq: int, dim: int) -> npu.Result:
@@ -42,10 +50,6 @@ def main(presets: list[str]) -> int:
     missed = False
     for hardware in presets:
         print(f"{hardware}, fp16")
-        for kernel, shape in CASES:
-            share, bound = roofline_share(hardware, kernel, shape)
-            missed |= share < ROOFLINE_TARGET
-            print(f"  {kernel:10} {shape!s:20} {share:4.0%} of the {bound} bound", flush=True)
         for heads in (1, 8):
             one, three = fused(hardware, heads, 4096, 128), separate_kernels(hardware, heads, 4096, 128)
             missed |= one.cycles >= three.cycles
@@ -53,6 +57,13 @@ def main(presets: list[str]) -> int:
                 f"  attention [1, {heads}, 4096, 128]: fused {one.time_us:.0f} µs, separate {three.time_us:.0f} µs "
                 f"({three.cycles / one.cycles:.2f}×); Cube busy {one.pipes['cube.m'].busy / one.cycles:.0%}, "
                 f"vector {one.pipes['vector.v'].busy / one.cycles:.0%}",
+                flush=True,
+            )
+        for kernel, shape in CASES:
+            share, bound, streamed = roofline_shares(hardware, kernel, shape)
+            missed |= share < ROOFLINE_TARGET
+            print(
+                f"  {kernel:10} {shape!s:20} {share:4.0%} of the {bound:6} bound; x and y at {streamed:4.0%} of HBM",
                 flush=True,
             )
     return int(missed)

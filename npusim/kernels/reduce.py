@@ -117,7 +117,7 @@ def _tensors(params: Any, cores: int) -> dict[str, Any]:
 @reduce.reference
 def _reference(x: np.ndarray, op: str, tile: int, cores: int) -> dict[str, npu.Expect]:
     if op == "max":
-        return {"y": npu.Expect(np.float32([x.max()]))}
+        return {"y": npu.Expect([x.max()])}
     # Each addition rounds by half an ulp of at most sum|x|. Those along the longest chain add up like a random walk.
     chain = tile.bit_length() + ceil_div(x.size, tile * cores) + cores
     atol = epsilon(FP32) * chain**0.5 * np.nan_to_num(np.abs(x).sum(dtype=np.float64))

@@ -69,7 +69,7 @@ def flash_attention(
 
 @flash_attention.infer
 def _infer(q: Any, k: Any, v: Any) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     if cache := k or v:
         found |= dict(zip(("batch", "kv_heads", "seq_kv", "dim"), cache.shape, strict=True), dtype=cache.dtype)
     if q:

@@ -156,7 +156,7 @@ def _norm_reference(problem: Problem, params: Any, x: np.ndarray, gamma: np.ndar
         deviation = np.sqrt((wide * wide).mean(axis=(0, 2), keepdims=True) + params.eps)
         wide /= deviation
         result[:, band] = wide * gamma[pick] + shift
-        # The steps in fp32 err in proportion to their terms, however those cancel. Narrow data has one fp32 as its mean.
+        # The steps in fp32 err in proportion to their terms, however those cancel. Narrow data has a single mean.
         coarse_mean = 0 if params.dtype == "fp32" else np.abs(mean) / deviation / 8
         bound[:, band] = 16 * epsilon("fp32") * ((np.abs(wide) + 1 + coarse_mean) * np.abs(gamma[pick]))
     atol = np.nan_to_num(atol, copy=False) + smallest(params.dtype)

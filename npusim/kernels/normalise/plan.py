@@ -15,6 +15,8 @@ STATISTICS = 4
 
 _TILE_OVERHEAD = 3000
 """A tile's fixed costs, as the elements that take as long. The planner only ranks its choices with it."""
+_BURST = 512
+"""Elements: the rows of a tile are multiples of this, for the sake of GM."""
 _SPARE_BYTES = 3072
 _LONG_ROW = 8
 """In repeats: from here on, an instruction for each row costs less than a block's bank conflicts."""
@@ -104,18 +106,22 @@ def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int)
     if whole:
         heights.add(ceil_div(share, ceil_div(share, whole)))
     if problem.by_column:
-        heights = {min(problem.lines, round_up(lines, 128)) for lines in heights}
+        heights = {min(problem.lines, round_up(lines, _BURST)) for lines in heights}
     for lines in sorted(heights, reverse=True):
         if lines > problem.lines:
             continue
         if lines <= whole:
             yield lines, problem.length
-        unit = 1 if problem.by_column else 512
-        most = ceil_div(problem.length * problem.segments, team * unit)
-        steps = largest_fitting(most, lambda n, lines=lines: problem.fits(chip, (lines, n * unit), stages, team))  # type: ignore[misc]
-        if steps:
-            even = ceil_div(problem.length, ceil_div(problem.length, steps * unit))
-            yield lines, min(problem.length, round_up(even, unit))
+        if length := _chunk_length(problem, chip, lines, stages, team):
+            yield lines, length
+
+
+def _chunk_length(problem: Problem, chip: Hardware, lines: int, stages: int, team: int) -> int:
+    """The longest that fits and leaves a chunk for each member, evened out over a line. 0 if none fits."""
+    unit = 1 if problem.by_column else _BURST
+    most = ceil_div(problem.length * problem.segments, team * unit)
+    longest = unit * largest_fitting(most, lambda units: problem.fits(chip, (lines, units * unit), stages, team))
+    return longest and min(problem.length, round_up(ceil_div(problem.length, ceil_div(problem.length, longest)), unit))
 
 
 def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, stages: int, team: int) -> float:
@@ -128,6 +134,6 @@ def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, stages: 
         return rounds * (size + _TILE_OVERHEAD) + size
     in_flight = problem.dtype.nbytes(2 * size * chunks * (cores // team))
     passes = 2 if in_flight > chip.memory.l2_size else 1.5  # the second pass is cheaper from L2
-    conflicts = 1 if problem.by_register(chip, tile[1]) else 1.15
+    conflicts = 1 if problem.by_column or problem.by_register(chip, tile[1]) else 1.15
     each = passes * (conflicts * size + problem.column_weights * tile[1] / 4 + _TILE_OVERHEAD)
     return rounds * (ceil_div(chunks, team) * each + (team > 1) * (size + 2 * _TILE_OVERHEAD)) + size

@@ -9,7 +9,7 @@ from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, folded_width, 
 from npusim.kernels.normalise.plan import Problem, Tile
 
 Formula = Sequence[tuple[Any, ...]]
-"""Steps such as ("div", 1.0, ...), in which ... is the value so far. The Scalar and the vector unit can both run them."""
+"""Steps such as ("div", 1.0, ...), in which ... is the value so far. The Scalar and vector units both run them."""
 
 
 class Staging:

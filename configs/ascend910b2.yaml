@@ -4,7 +4,7 @@
 #   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
 #   fitted        to published timings, by `npusim calibrate`. See docs/accuracy.md
 #   assumed       not published; the comment gives the reasoning
-# Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
+# Times are cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
 format_version: 1
 name: ascend910b2
 description: Atlas A2 training chip
@@ -20,31 +20,32 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1: &cube_load  # fitted, but for the start-up, which is assumed
     pipe: mte2
-    bytes_per_cycle: 209.6
+    bytes_per_cycle: 208.3
     startup: 20
-    latency: 215.2
-    burst_cycles: 1.303
-    outstanding: 91.88
-    same_address: 0.6307
-    nd_to_nz: {row_cycles: 1.523, outstanding: 53.64, unaligned_bytes_per_cycle: 16.23}
+    latency: 214.8
+    burst_cycles: 1.314
+    outstanding: 91.27
+    same_address: 0.6296
+    nd_to_nz: {row_cycles: 1.51, outstanding: 53.48, unaligned_bytes_per_cycle: 15.11}
   gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
   gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}  # assumed: as into L0A
   gm_to_ub:  # fitted
     pipe: mte2
-    bytes_per_cycle: 122.6
-    startup: 16.07
-    latency: 197
-    burst_cycles: 1.303
-    outstanding: 82.21
-    same_address: 0.6307
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 97.24}  # documented rate; the rest fitted
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 97.24}  # documented rate; the rest as into L0A
+    bytes_per_cycle: 120.1
+    startup: 16.09
+    latency: 194.7
+    burst_cycles: 1.314
+    outstanding: 81.98
+    same_address: 0.6296
+  # The start-up into L0 is what a published stream of loads shows: 65.15 cycles for 16 KB.
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 98.57}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 98.57}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
   l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: as from UB
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 82.8, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 82.78, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 81.32, startup: 135.2, latency: 37.14}  # fitted
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 81.19, startup: 135, latency: 37.03}  # fitted
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
@@ -55,23 +56,23 @@ memory:
   line: 512  # vendor model: PyPTO's cache
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured
-  l2_gbps: 4325  # fitted, like all below
-  hbm_gbps: 1501
-  hbm_latency: 233.4
-  l2_queueing: 109.4
-  hbm_queueing: 588.2
-  straddle_cost: 0.996
-  hbm_min_access: 208.5
-  written_share: 0.1219
-  l2_conflict: 1.185
-  hbm_conflict: 0.6692
+  l2_gbps: 4283  # fitted
+  hbm_gbps: 1499  # fitted
+  hbm_latency: 229.8  # fitted
+  l2_queueing: 110.3  # fitted
+  hbm_queueing: 581.6  # fitted
+  straddle_cost: 0.9742  # fitted
+  hbm_min_access: 208.4  # fitted
+  written_share: 0.1208  # fitted
+  l2_conflict: 1.183  # fitted
+  hbm_conflict: 0.6626  # fitted
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
-  latency: 60.22        # fitted
+  latency: 60.13        # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -140,8 +141,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 3.004    # fitted
-  ub_access_cycles: 7.33   # fitted
+  arithmetic_cycles: 3.005    # fitted
+  ub_access_cycles: 7.358   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -150,7 +151,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 4.011        # fitted
+  barrier_cycles: 4.013        # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -163,7 +164,7 @@ sync:
 
 launch:  # fitted
   cycles: 1773
-  cycles_per_core: 55.02
+  cycles_per_core: 54.99
   mixed_cycles: 1537
-  cold_cycles: 5295
-  cold_cycles_per_core: 224.2
+  cold_cycles: 5309
+  cold_cycles_per_core: 224.1

@@ -4,7 +4,7 @@
 #   vendor model  a constant of one of Huawei's cost models (mskpp, pto-isa, PyPTO)
 #   fitted        to published timings, by `npusim calibrate`. See docs/accuracy.md
 #   assumed       not published; the comment gives the reasoning
-# Times are core cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
+# Times are cycles, KB and MB are binary, and gbps is 10^9 bytes a second. See docs/hardware.md.
 format_version: 1
 name: ascend950pr
 description: Ascend 950 for prefill, with fp8 and block-scaled types
@@ -56,13 +56,13 @@ memory:
   hbm_min_access: 128  # assumed: a sector
   line: 128  # documented: the sector
   load_window: 8192  # assumed: as on A2
-  written_share: 0.07  # assumed: as on A2
-  l2_gbps: 4196  # fitted, like all below
-  hbm_gbps: 1611
-  hbm_latency: 129.4
-  l2_queueing: 57.57
-  hbm_queueing: 468
-  straddle_cost: 0.3582
+  written_share: 0.12  # assumed: as on A2
+  l2_gbps: 4196  # fitted
+  hbm_gbps: 1611  # fitted
+  hbm_latency: 129.4  # fitted
+  l2_queueing: 57.57  # fitted
+  hbm_queueing: 468  # fitted
+  straddle_cost: 0.3582  # fitted
 
 cube:
   k_per_cycle:  # documented: cube performance table

@@ -114,10 +114,12 @@ def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
         for state, face in ((False, STALLED), (True, colour)):
             some = at[lane.busy[at] == state]
             widths = lane.end[some] - lane.start[some]
-            # A white edge tells neighbours apart, but would hide a thin bar.
-            outline = np.where(widths > (last - first) / _BINS, 0.5, 0) if state else 0
+            # A white edge tells neighbours apart. A thin bar takes its own colour, lest it vanish between two pixels.
+            outlines = ["white" if state and width > (last - first) / _BINS else face for width in widths]
             bars = list(zip(lane.start[some], widths, strict=True))
-            axes.broken_barh(bars, (floor - _HEIGHT, _HEIGHT), facecolor=face, edgecolor="white", linewidth=outline)
+            axes.broken_barh(
+                bars, (floor - _HEIGHT, _HEIGHT), facecolor=face, edgecolor=outlines, linewidth=0.5 * state
+            )
     if not lanes:
         axes.text(0.5, 0.5, "No pipe has any work.", transform=axes.transAxes, ha="center", color="0.4")
     axes.set_yticks(range(len(lanes)), [lane.label for lane in lanes], size=9)

@@ -1,9 +1,11 @@
 import csv
+import io
 import json
 import shutil
 
 import numpy as np
 import pytest
+from matplotlib.image import imread
 
 import npusim as npu
 from npusim.analysis.lanes import all_cores, lanes_of, occupancy
@@ -50,6 +52,15 @@ def test_the_picture_has_a_lane_for_each_pipe(saved):
 
 def test_a_notebook_can_show_the_figure_without_pyplot(saved):
     assert saved[1].plot()._repr_png_().startswith(b"\x89PNG")
+
+
+def test_an_instruction_far_shorter_than_a_pixel_still_shows():
+    chip = {"base": "textbook", "paths.gm_to_ub.bytes_per_cycle": 1}
+    params = {"op": "relu", "size": 20 * 1024, "tile": 1024, "dtype": "fp32"}
+    result = npu.run({"hardware": chip, "kernel": "elementwise", "params": params, "cores": 1}, timing_only=True)
+    red, green, blue, _ = imread(io.BytesIO(result.plot()._repr_png_())).transpose(2, 0, 1)
+    vector_columns = ((green - red > 0.1) & (green > blue)).any(axis=0)
+    assert np.count_nonzero(np.diff(vector_columns.astype(int)) == 1) == 20
 
 
 def test_a_short_kernel_is_enlarged_beside_its_launch():

@@ -1,6 +1,7 @@
 """The arithmetic of softmax and of the norms, on tiles of fp32 in UB. All of it is in place."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 import npusim as npu
 from npusim.kernels.floats import FP32, LOWEST
@@ -19,7 +20,8 @@ class Method(ABC):
         self.core, self.staging, self.statistic = staging.core, staging, staging.statistic
 
     @abstractmethod
-    def whole(self, values: npu.View) -> None: ...
+    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
+        """`meanwhile` may scale the values. It gives the vector unit work while the Scalar unit finds their factor."""
 
     @abstractmethod
     def start(self, first: npu.View) -> None: ...
@@ -46,7 +48,7 @@ class Softmax(Method):
 
     running = ("peak", "total")
 
-    def whole(self, values: npu.View) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
         core, staging = self.core, self.staging
         staging.apply_packed(core.sub, values, staging.reduce("max", values))
         core.exp(values, values)
@@ -96,8 +98,9 @@ class RootMeanSquare(Method):
         self.mean: Formula = [("div", ..., float(staging.problem.segments * staging.problem.length))]
         self.inverse_root: Formula = [("add", ..., float(eps)), ("sqrt", ...), *_INVERSE]
 
-    def whole(self, values: npu.View) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
         squares = self.staging.sum_of_squares(values)
+        meanwhile()
         self.staging.apply_packed(self.core.mul, values, squares, [*self.mean, *self.inverse_root])
 
     def start(self, first: npu.View) -> None:
@@ -136,10 +139,10 @@ class Standardise(RootMeanSquare):
     def _fine(self) -> bool:
         return self.staging.problem.dtype is FP32
 
-    def whole(self, values: npu.View) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
         for _ in range(2 if self._fine else 1):
             self.staging.apply_packed(self.core.sub, values, self.staging.reduce("sum", values), self.mean)
-        super().whole(values)
+        super().whole(values, meanwhile)
 
     def start(self, first: npu.View) -> None:
         super().start(first)

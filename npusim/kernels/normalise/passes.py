@@ -1,6 +1,7 @@
 """The order of a normalisation's work on one core."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import npusim as npu
@@ -57,20 +58,32 @@ class Passes:
         for step, (slot, *loaded) in core.prefetch(self._steps(bands), load, self.ahead):
             staging.lines = step.band.stop - step.band.start
             values = staging.widen(slot)
-            for action in step.actions:
-                if action != "finish":
-                    getattr(method, action)(values)
-                    continue
+            affine = [
+                partial(self._weigh, operation, values, each, part)
+                for operation, each, part in zip((core.mul, core.add), weights, loaded, strict=False)
+            ]
+            if "start" in step.actions:
+                method.start(values)
+            if "gather" in step.actions:
+                method.gather(values)
+            if "finish" in step.actions:
                 if exchange:
                     self._merge(exchange[step.band.start // self.tile[0]])
                 method.finish()
+            if "apply" in step.actions:
+                method.apply(values)
+            if "whole" in step.actions:
+                method.whole(values, affine.pop(0) if affine else lambda: None)
+            for weigh in affine:
+                weigh()
             if step.stores:
-                for combine, each, part in zip((core.mul, core.add), weights, loaded, strict=False):
-                    if per_line:
-                        staging.apply_packed(combine, values, each.values(part))
-                    else:
-                        combine(values, values, each.values(part))
                 staging.store(self._cut(y, step), slot, values)
+
+    def _weigh(self, operation: Callable[..., None], values: npu.View, weights: Weights, part: Any) -> None:
+        if self.problem.line_weights:
+            self.staging.apply_packed(operation, values, weights.values(part))
+        else:
+            operation(values, values, weights.values(part))
 
     def _cut(self, tensor: npu.View, step: Step) -> npu.View:
         if self.problem.by_column:

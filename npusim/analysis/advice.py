@@ -24,6 +24,7 @@ from npusim.runner.execution import Progress
 SMALLEST_GAIN = 0.02
 """Smaller gains lie within the model's error."""
 _MOST_BARRIERS = 4
+_LONG_LAUNCH = 0.25
 _MOST_NAMED = 3
 _MOST_CANDIDATES = 2000
 _MOST_VALUES = 4
@@ -55,7 +56,10 @@ Trial = tuple[str, Callable[[], Change]]
 
 def advise(result: Result, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
     """The best change for each topic, the largest gain first."""
-    trials = [*_parameter_trials(result), *_program_trials(result, stalls)]
+    trials: list[Trial] = [
+        (topic, partial(_unless_faulty, result, trial)) for topic, trial in _parameter_trials(result)
+    ]
+    trials += _program_trials(result, stalls)
     best: dict[str, Advice] = {}
     for done, (topic, trial) in enumerate(trials):
         if progress:
@@ -66,6 +70,15 @@ def advise(result: Result, stalls: list[Stall], progress: Progress | None = None
                 if cycles < (best[topic].cycles if topic in best else result.cycles * (1 - SMALLEST_GAIN)):
                     best[topic] = Advice(topic, change[0], cycles, 1 - cycles / result.cycles)
     return sorted(best.values(), key=lambda advice: advice.cycles)
+
+
+def _unless_faulty(result: Result, trial: Callable[[], Change]) -> Change:
+    """A user's kernel may be quicker with other settings only because it then races, or leaves work undone."""
+    change = trial()
+    if not change or _all_built_in(result._plan):
+        return change
+    known = {found.kind for found in result.diagnostics}
+    return None if any(found.severity == "error" and found.kind not in known for found in check(change[1])) else change
 
 
 def _parameter_trials(result: Result) -> Iterator[Trial]:
@@ -92,16 +105,31 @@ def _parameter_trials(result: Result) -> Iterator[Trial]:
             if not any(name.endswith(endings) for endings in _TOPICS.values()):
                 for value in _declared_values(plan, number, prefix, given, name):
                     yield "parameters", partial(_with_parameters, plan, number, prefix, given | {name: value}, [name])
-    if keys.cores is not None:
-        yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core, not on {keys.cores}")
+    yield from _core_trials(result, number, prefix, keys.cores)
+
+
+def _core_trials(result: Result, number: int, prefix: str, given: int | None) -> Iterator[Trial]:
+    plan = result._plan
+    in_step = f" in step {plan.steps[number].name}" if prefix else ""
+    if given is not None:
+        yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core{in_step}, not on {given}")
     at_work, launched = metrics.cores_at_work(result._program.launches[number])
     if 0 < at_work < launched:
-        change = f"set cores={at_work}, since launching the other {launched - at_work} only costs time"
+        change = f"set cores={at_work}{in_step}, since launching the other {launched - at_work} only costs time"
         yield "idle cores", partial(_on_cores, plan, prefix, at_work, change)
+    launch = result._timing.launches[number]
+    if next(iter(launch.cores.values())).begin - launch.begin > _LONG_LAUNCH * launch.cycles:
+        for fewer in filter(None, (at_work // 2, at_work // 4, at_work // 8)):
+            change = f"set cores={fewer}{in_step}, since each of the {launched} cores adds to the launch"
+            yield "launch", partial(_on_cores, plan, prefix, fewer, change)
 
 
 def _built_in(kernel: object) -> bool:
     return isinstance(kernel, str) and kernel.lower() in KERNELS
+
+
+def _all_built_in(plan: Plan) -> bool:
+    return all(map(_built_in, [step.kernel for step in plan.file.steps or ()] or [plan.file.kernel]))
 
 
 def _declared_values(plan: Plan, step: int, prefix: str, given: dict[str, Any], name: str) -> list[Any]:
@@ -149,10 +177,10 @@ def _on_cores(plan: Plan, prefix: str, cores: int | None, change: str) -> Change
 
 
 def _program_trials(result: Result, stalls: list[Stall]) -> Iterator[Trial]:
-    program, file = result._program, result._plan.file
+    program = result._program
     # A built-in kernel's user can set its stages, but cannot add to its buffers.
     staged = (any(name.endswith("stages") for name in step.params) for step in result.steps)
-    if not (all(_built_in(keys.kernel) for keys in file.steps or [file]) and all(staged)):
+    if not (_all_built_in(result._plan) and all(staged)):
         yield "double buffering", partial(_double_buffer, program)
     yield "alignment", partial(_align, program)
     placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}

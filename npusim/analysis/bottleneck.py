@@ -69,7 +69,7 @@ def _reason(result: Result, pipe: str, working: float, span: str) -> str:
     available = chip.vector_cores if next(iter(launches[0].streams)).kind == "vector" else chip.cube_cores
     if len(launches) == 1 and launched < _SATURATED * available:
         return f"and it is busy for {busy:.0%} of {span}, on only {launched} of the chip's {available} cores"
-    return f"and it is busy for {busy:.0%} of {span}, so more overlap would gain little"
+    return f"and it is busy for {busy:.0%} of {span}, so it sets the pace"
 
 
 def _waste(result: Result, pipe: str) -> str:

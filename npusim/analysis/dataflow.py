@@ -101,7 +101,8 @@ def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Ce
     )
     for name, value in instruction.arguments().items():
         if isinstance(value, Register):
-            (writes if name == "into" else reads).append((core, value))
+            accesses: list[Any] = writes if name == "into" else reads
+            accesses.append((core, value))
     return _Footprint(reads, writes, any(view.space == "gm" for view in instruction.writes))
 
 

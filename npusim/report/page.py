@@ -20,6 +20,7 @@ from npusim.runner import Result
 MOST_BARS = 40_000
 """A browser slows down beyond this, so the timeline of a longer run shows its start."""
 _PRESSURE_POINTS = 1500
+_LAUNCH_COLOUR = "#F6F1E7"
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
 pre { background: #f6f6f6; padding: 1em; overflow-x: auto; font-size: 13px }
@@ -39,7 +40,7 @@ def page(why: Explanation) -> str:
     charts = {
         "timeline": (
             "Timeline",
-            f"Drag to zoom, and point at a bar for its line.{shown}",
+            f"Colour is busy, and grey is stalled. Drag to zoom, and point at a bar for its line.{shown}",
             _timeline(result, lanes, until),
         ),
         "pressure": (
@@ -88,6 +89,10 @@ def _timeline(result: Result, lanes: list[Lane], until: float) -> go.Figure:
                 hovertext=text,
                 hoverinfo="text",
             )
+    for launch in result._timing.launches:
+        if launch.begin < (started := next(iter(launch.cores.values())).begin):
+            shade = {"fillcolor": _LAUNCH_COLOUR, "line_width": 0, "layer": "below"}
+            figure.add_vrect(launch.begin, started, label={"text": "launch", "font_color": "#777"}, **shade)
     figure.update_layout(height=110 + 34 * len(lanes), showlegend=False, hovermode="closest", hoverdistance=200)
     figure.update_xaxes(title="cycles", range=[0, max(1, until)], tickformat=",.0f")
     names = [lane.label for lane in lanes]

@@ -80,6 +80,7 @@ FLAWED = {
     "a barrier": ("needless barrier", {"kernel": exp_rows, "params": {"barrier": True}, "l2": "warm"}),
     "a declared parameter": ("parameters", flat({"paths.gm_to_ub.startup": 100}, chunk=64, size=8192)),
     "barriers in lockstep": ("needless barrier", flat(lockstep=True)),
+    "a dear launch": ("launch", flat({"cube_cores": 8, "launch.cycles_per_core": 2000})),
     "spare cores": ("idle cores", flat({"cube_cores": 32, "launch.cycles_per_core": 50}, size=8192)),
 }
 
@@ -119,6 +120,19 @@ def test_barriers_that_hide_each_other_go_together():
     assert advice.cycles == npu.run(flat(), timing_only=True).cycles
 
 
+def test_a_setting_that_only_skips_work_is_not_advised():
+    @npu.kernel
+    def one_row_each(core, x, y):
+        row = core.ub.alloc(64, "fp32")
+        core.copy(row, x[core.index])
+        core.copy(y[core.index], row)
+
+    one_row_each.tensors(lambda: {"x": npu.Input((8, 64), "fp32"), "y": npu.Output((8, 64), "fp32")})
+    run = flat({"cube_cores": 8, "launch.cycles_per_core": 100}) | {"kernel": one_row_each}
+    assert npu.run(run | {"cores": 4}).cycles < npu.run(run).cycles
+    assert explained(run).advice == []
+
+
 def test_a_ring_is_advised_by_its_own_name():
     (advice,) = explained(flat({"paths.gm_to_ub.latency": 2000})).advice
     assert advice.change.startswith("add 2 more stages to the ring 'ring' (test_advice.py:")
@@ -127,7 +141,7 @@ def test_a_ring_is_advised_by_its_own_name():
 LAUNCH = {"launch.cycles": 2000}
 SENTENCES = {
     # 4,096 cycles of loads in 4,096 + 512 + 4 * 32, which is only 61% of a run that includes the launch.
-    "busy for 86% of the run after its launch, so more overlap would gain little.": flat(LAUNCH),
+    "busy for 86% of the run after its launch, so it sets the pace.": flat(LAUNCH),
     "busy for only 48% of the run: the units take turns": flat(lockstep=True),
     "HBM bandwidth is the limit": flat({"memory.hbm_gbps": 16, "launch.cycles": 20000}),
     "only 1 of the 4 cores has any work": flat({"cube_cores": 4}, alone=True),

@@ -69,6 +69,14 @@ def test_a_short_kernel_is_enlarged_beside_its_launch():
     assert [axes.get_xlim() for axes in result.plot().axes] == [(0, result.cycles), (5000, result.cycles)]
 
 
+def test_the_report_names_the_time_that_the_launch_takes(tmp_path):
+    file, report = str(PROGRAMS / "stream_double.yaml"), tmp_path / "report.html"
+    for cycles in (0, 500):
+        chip = f"hardware={{base: textbook, launch.cycles: {cycles}, vector_cores_per_cube: 2}}"
+        assert main(["explain", file, "--set", chip, "--html", str(report)]) == 0
+        assert ('"text":"launch"' in report.read_text(encoding="utf-8")) == bool(cycles)
+
+
 def test_an_empty_run_is_drawn_explained_and_compared(tmp_path, capsys):
     empty = tmp_path / "empty.yaml"
     empty.write_text("hardware: textbook\nstreams: {core0: []}\n")

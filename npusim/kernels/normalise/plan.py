@@ -17,6 +17,8 @@ _TILE_OVERHEAD = 3000
 """A tile's fixed costs, as the elements that take as long. The planner only ranks its choices with it."""
 _BURST = 512
 """Elements: the rows of a tile are multiples of this, for the sake of GM."""
+_BAND = 128
+"""The same where lines are columns. With wider bands, a team's statistics would crowd out the tile."""
 _SPARE_BYTES = 3072
 _LONG_ROW = 8
 """In repeats: from here on, an instruction for each row costs less than a block's bank conflicts."""
@@ -106,7 +108,7 @@ def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int)
     if whole:
         heights.add(ceil_div(share, ceil_div(share, whole)))
     if problem.by_column:
-        heights = {min(problem.lines, round_up(lines, _BURST)) for lines in heights}
+        heights = {min(problem.lines, round_up(lines, _BAND)) for lines in heights}
     for lines in sorted(heights, reverse=True):
         if lines > problem.lines:
             continue

@@ -4,7 +4,7 @@ The fractal layouts cut it into tiles of 16 rows × 32 bytes. NZ runs down the c
 ZN and NN hold the same bytes as NZ and ZZ of the transpose. A fractal view's strides are those between tiles.
 """
 
-from math import prod
+from math import lcm, prod
 from typing import NamedTuple
 
 from npusim.isa.dtypes import BLOCK, DType
@@ -44,7 +44,7 @@ def arrange(space: str, shape: Shape, dtype: DType, layout: str) -> tuple[Shape,
         return (*strides[:-2], strides[-1], strides[-2]), size
     if layout == "row":
         # Rows start on whole bytes in GM, and on whole blocks on the chip.
-        pitch = round_up(shape[-1], dtype.per_whole_bytes if space == "gm" else dtype.per_block)
+        pitch = round_up(shape[-1], lcm(dtype.bits, 8 if space == "gm" else 8 * BLOCK) // dtype.bits)
         batch, inner, size = shape[:-1], [1], pitch
     else:
         width = fractal_width(space, dtype)

@@ -127,7 +127,7 @@ class Copy(Transfer):
         if dst.space != "ub" or dst.layout != "nd":
             return ()
         used = round_up(dst.shape[-1], dst.dtype.per_whole_bytes)
-        spare = -used % dst.dtype.per_block
+        spare = -dst.dtype.nbytes(used) % BLOCK * 8 // dst.dtype.bits
         start = dst.offset + dst.dtype.nbytes(used)
         return (dst.tensor.window(start, (*dst.shape[:-1], spare), dst.strides, dst.dtype),) if spare else ()
 

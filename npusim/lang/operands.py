@@ -60,6 +60,7 @@ class Input(Operand):
 
     `random(rng, shape)` replaces the default, which is standard normal for floats and uniform for integers.
     An `optional` input exists only if the run file gives it, and is None otherwise.
+    A `broadcast` input may be given as one number, or with axes of extent 1. A vector lies along GM's contiguous axis.
     A `host_only` input never reaches the chip: the `prepare` hook turns it into tensors that do.
     """
 
@@ -73,11 +74,13 @@ class Input(Operand):
         *,
         random: Random | None = None,
         optional: bool = False,
+        broadcast: bool = False,
         host_only: bool = False,
     ) -> None:
         super().__init__(shape, dtype, layout)
         self.random = random
         self.optional = optional
+        self.broadcast = broadcast
         self.host_only = host_only
 
 

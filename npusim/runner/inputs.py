@@ -63,6 +63,19 @@ def shaped(name: str, given: Given, shape: tuple[int, ...]) -> np.ndarray:
     raise error("input", message, given.site)
 
 
+def repeated(given: Given, shape: tuple[int, ...], layout: str) -> Given:
+    """The values repeated to fill this shape, or as they are if they cannot be."""
+    values = given.values
+    if len(shape) == 1:
+        values = values.squeeze()
+    elif values.ndim == 1 and layout == "col":
+        values = values[:, None]
+    try:
+        return given._replace(values=np.broadcast_to(values, shape).copy())
+    except ValueError:
+        return given
+
+
 def convert(name: str, given: Given, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, str | None]:
     """The given values as a tensor holds them, and a note if that took rounding."""
     values = shaped(name, given, shape)

@@ -44,7 +44,9 @@ class _Resolver:
 
     def job(self, written: Mapping[str, Any], known: Mapping[str, Outline], declared: dict[str, Operand] | None) -> Job:
         written = _set_only(written)
-        fixed = {**self.infer(written, known), **written}
+        inferred = self.infer(written, known)
+        notes = list(inferred.pop("notes", ()))
+        fixed = {**inferred, **written}
         self.scope["fixed"] = frozenset(fixed)
         self.settle(fixed)
         if "defaults" in self.kernel.hooks:
@@ -62,6 +64,7 @@ class _Resolver:
             reference=self.hook("reference"),
             metrics=self.hook("metrics"),
             candidates=self.candidates,
+            notes=notes,
         )
 
     def infer(self, written: Mapping[str, Any], known: Mapping[str, Outline]) -> dict[str, Any]:
@@ -74,7 +77,7 @@ class _Resolver:
             first = next((known[name] for name in names if name in known), next(iter(known.values())))
             found = {"shape": first.shape, "size": first.size, "dtype": first.dtype}
             return {name: value for name, value in found.items() if name in self.kernel.parameters()}
-        scope = {**self.scope, **written, "tensors": known, **known}
+        scope = {**self.scope, **written, "params": written, "tensors": known, **known}
         with self.guard():
             try:
                 return _set_only(hook(**{each.name: scope.get(each.name) for each in _arguments_of(hook)}) or {})

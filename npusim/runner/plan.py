@@ -20,7 +20,7 @@ from npusim.lang.operands import Input
 from npusim.lang.trace import Tracer
 from npusim.runner.front_ends import argument_files, load_job
 from npusim.runner.host import Host
-from npusim.runner.inputs import Given, convert, read_values, shaped
+from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
 from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
 from npusim.runner.sharing import Binding, Shared, outline_through, share
 from npusim.runner.user_code import guarded
@@ -188,6 +188,8 @@ class Plan:
             shared = inputs[name]
             if self.file.steps and values.values.size == shared.outline.size and shared.operand.layout == "row":
                 shared.shape = values.outline.shape  # steps reshape what they bind
+            if isinstance(shared.operand, Input) and shared.operand.broadcast:
+                values = repeated(values, shared.shape, shared.operand.layout)
             shared.given, note = convert(name, values, shared.shape, shared.operand.dtype)
             self.notes += [note] if note else []
 

@@ -74,6 +74,9 @@ def test_the_advice_works(params):
         ({"split_k": 2, "stream_k": True}, "input", "give one"),
         ({"swizzle": [3, 0], "grid": {"cores": [2, 2], "block": [256, 256]}}, "input", "give one"),
         ({"grid": {"cores": [5, 5], "block": [128, 128]}}, "input", "25 cores, but 24 run"),
+        ({"grid": {"cores": [2, 2], "block": [256, 250]}, "layout_b": "nz"}, "alignment", "n of grid.block is 250.*16"),
+        ({"out_dtype": "mxfp8_e4m3"}, "input", "quantize_mx"),
+        ({"dtype": "int32"}, "unsupported", "set dtype: int8"),
         ({"vector_mode": True}, "input", "needs m = 1"),
         ({"l1_stages": 2, "preload_steps": 2}, "input", "fewer than l1_stages"),
         ({"prequantized": "a"}, "input", "MX"),
@@ -91,6 +94,24 @@ def test_refusals(params, kind, words):
 def test_inputs_that_disagree_on_k_are_refused():
     with pytest.raises(npu.InputError, match="a has 3 columns and b has 4 rows"):
         run({}, inputs={"a": np.ones((2, 3)), "b": np.ones((4, 5))})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "a", "b", "words"),
+    [
+        ("matmul", np.ones(3), np.ones((3, 2)), r"'a' must be \[m, k\], but has shape \[3\]"),
+        ("batched_matmul", np.ones((2, 1, 3)), np.ones((3, 2)), r"'b' must be \[batch, k, n\]"),
+        ("matmul", np.ones((1, 3), np.float32), np.ones((3, 2), np.int8), "cannot multiply fp32 by int8"),
+    ],
+)
+def test_inputs_of_the_wrong_rank_or_kind_are_refused(kernel, a, b, words):
+    with pytest.raises(npu.NpusimError, match=words):
+        run({}, kernel, inputs={"a": a, "b": b})
+
+
+def test_the_advice_leaves_alone_an_l1_tile_that_fits():
+    with pytest.raises(npu.ProgramError, match=r"The nearest that fits is l0_tile: \[128, 256, 64\]$"):
+        plan({"l1_tile": [128, 256, 256], "l0_tile": [128, 256, 256]})
 
 
 def test_groups_must_cover_a():

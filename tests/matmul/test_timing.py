@@ -56,7 +56,7 @@ def test_stream_k_pays_when_the_last_round_is_nearly_empty():
 
 def test_split_k_pays_with_few_tiles_and_a_long_k_only():
     few = {"m": 128, "n": 512, "k": 16384, **TILE}
-    assert cycles(few | {"split_k": 12}) < 0.3 * cycles(few)
+    assert cycles(few | {"split_k": 12}, l2="warm") < 0.3 * cycles(few, l2="warm")
     many = {"m": 1536, "n": 1024, "k": 512, **TILE}
     assert cycles(many | {"split_k": 2}) > cycles(many)
 
@@ -74,6 +74,22 @@ def test_what_hides_the_gap_between_tiles_pays_most_with_a_short_k(switch):
 def test_repacking_pays_when_the_rows_of_b_are_unaligned():
     params = {"m": 2048, "n": 2047, "k": 1024, **TILE}
     assert cycles(params | {"repack_b": True}) < 0.8 * cycles(params)
+
+
+def test_the_cube_starts_while_weights_are_still_being_widened():
+    params = {"m": 16, "n": 1024, "k": 4096, "dtype_b": "int8", "l1_tile": [16, 256, 256]}
+    result = npu.run({"kernel": "matmul", "params": params, "cores": 4, "l2": "warm"}, timing_only=True)
+    in_turn = result.pipes["vector.mte3"].busy + result.pipes["cube.mte2"].busy
+    assert result.cycles < in_turn
+
+
+@pytest.mark.parametrize("hardware", ["ascend910b2", "ascend950pr", "ascend910"])
+@pytest.mark.parametrize(("m", "n", "k"), [(1000, 1536, 777), (300, 500, 2000), (1500, 1001, 640)])
+def test_the_default_tile_is_near_the_best_of_the_usual_ones(hardware, m, n, k):
+    sizes = {"m": m, "n": n, "k": k}
+    tiles = [128, 256, 256], [256, 128, 256], [64, 512, 128], [512, 64, 128], [128, 64, 256]
+    best = min(cycles(sizes | {"l1_tile": tile}, hardware=hardware) for tile in tiles)
+    assert cycles(sizes, hardware=hardware) < 1.05 * best
 
 
 def test_shuffle_k_starts_each_core_at_its_own_step():

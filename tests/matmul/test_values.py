@@ -106,6 +106,60 @@ def test_blocks_follow_from_the_shapes_of_the_scales():
     assert (params["scaling"], params["group_size"], tuple(params["block_size"])) == ("per_block", 64, (1, 32))
 
 
+@pytest.mark.parametrize(
+    ("k", "size", "doubtful"),
+    [(288, 96, True), (384, 192, True), (300, 128, True), (256, 128, False), (64, 16, False)],
+)
+def test_the_group_size_follows_from_the_scales_with_a_note_if_others_fit(k, size, doubtful):
+    groups = -(-k // size)
+    a, b, scale_a, scale_b = integers(k, (5, k), (k, 9), (5, groups), (groups, 9), limit=8)
+    inputs = {"a": a, "b": b, "scale_a": np.float32(scale_a), "scale_b": np.float32(scale_b)}
+    result = run({"out_dtype": "fp32"}, "quant_matmul", inputs=inputs)
+    expected = (a * inputs["scale_a"].repeat(size, 1)[:, :k]) @ (b * inputs["scale_b"].repeat(size, 0)[:k])
+    np.testing.assert_array_equal(result.tensors["c"], expected)
+    assert any(f"group_size is taken as {size}" in note for note in result.notes) == doubtful
+
+
+@pytest.mark.parametrize(
+    ("shape_a", "shape_b", "scaling"),
+    [((6, 1), (1, 9), "per_token"), ((6, 1), (9,), "per_token"), ((), (9,), "per_token"), ((6,), (2, 9), "per_group")],
+)
+def test_scales_and_zero_points_are_repeated_to_fit(shape_a, shape_b, scaling):
+    a, b, scale_a, scale_b = integers(7, (6, 64), (64, 9), shape_a, shape_b, limit=8)
+    inputs = {"a": a, "b": b, "scale_a": np.float32(scale_a), "scale_b": np.float32(scale_b), "zero_a": 3}
+    result = run({"out_dtype": "fp32"}, "quant_matmul", inputs=inputs)
+    weights = b * (inputs["scale_b"].repeat(32, 0) if scaling == "per_group" else inputs["scale_b"])
+    np.testing.assert_array_equal(result.tensors["c"], (a - 3) * inputs["scale_a"].reshape(-1, 1) @ weights)
+    assert result.params["scaling"] == scaling
+
+
+def test_a_scale_that_cannot_be_repeated_to_fit_is_refused():
+    with pytest.raises(npu.InputError, match=r"'scale_a' must have shape \[6\], but .* \[3\]"):
+        run({"m": 6, "n": 9, "k": 64}, "quant_matmul", inputs={"scale_a": np.ones(3)})
+
+
+@pytest.mark.parametrize("hardware", ["ascend910b2", "ascend950pr"])
+@pytest.mark.parametrize("more", [{}, {"layout_b": "col"}, {"layout_b": "nz"}, {"split_k": 2, "shuffle_k": True}])
+def test_weights_that_are_widened_in_bands_with_their_scales_alone(hardware, more):
+    a, b, scale = integers(8, (20, 1024), (1024, 130), (16, 130) if not more else (130,), limit=8)
+    inputs = {"a": np.float16(a), "b": b, "scale_b": np.float32(scale)}
+    c = run({"out_dtype": "fp32", **more}, "quant_matmul", hardware, inputs=inputs, cores=2).tensors["c"]
+    np.testing.assert_array_equal(c, a @ (b * (inputs["scale_b"] if more else inputs["scale_b"].repeat(64, 0))))
+
+
+def test_an_idle_core_and_empty_groups_leave_no_band_signal_behind():
+    a, b = integers(9, (7, 500), (4, 500, 64), limit=8)
+    params = {"group_sizes": [0, 7, 0, 0], "l1_tile": [16, 64, 128], "out_dtype": "fp32"}
+    c = run(params, "grouped_matmul", inputs={"a": np.float16(a), "b": b}, cores=2).tensors["c"]
+    np.testing.assert_array_equal(c, a.astype(int) @ b[1])
+
+
+def test_a_result_in_fp6():
+    inputs = {"a": np.float16([[1], [2]]), "b": np.float16([[0.3, 1.5, 5]])}
+    c = run({"out_dtype": "fp6_e2m3"}, hardware="textbook", inputs=inputs).tensors["c"]
+    assert c.tolist() == [[0.25, 1.5, 5], [0.625, 3, 7.5]]
+
+
 def test_w8a16_takes_its_types_from_the_inputs():
     a, b = integers(2, (5, 100), (100, 30))
     inputs = {"a": np.float16(a / 4), "b": b, "scale_b": np.full(30, 2**-6, np.float32)}

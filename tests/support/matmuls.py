@@ -75,9 +75,11 @@ def random_case(seed):
     order = pick({}, {"swizzle": [pick(1, 2, 5), pick(0, 1)]}, {"grid": {"cores": [2, 1], "block": [64, 128]}})
     if kernel == "quant_matmul":
         params |= {"scaling": pick("per_tensor", "per_token", "per_group", "per_block"), "group_size": pick(64, 192)}
+        if not packed and "nz" not in (params["layout_a"], params["layout_b"]):
+            params["group_size"] = pick(params["group_size"], 50)
         params |= {"block_size": pick([1, 20], [50, 128]), "out_dtype": pick("fp16", "fp32", "int8")}
         if dtype in ("fp16", "bf16"):
-            params |= {"dtype_b": "int8", "layout_b": pick("row", "col"), "zero_points": pick("none", "b")}
+            params |= {"dtype_b": "int8", "zero_points": pick("none", "b")}
         elif integers:
             params["zero_points"] = pick("none", "a", "b", "both")
         cut = cut if params["scaling"] in ("per_tensor", "per_token") else {}
@@ -86,6 +88,6 @@ def random_case(seed):
     elif rng.random() < 0.15:
         params |= {"out_dtype": "int8", "out_scale": pick(0.01, "per_column")}
     if params["layout_b"] != "nz" and "sparse" not in params and not dtype.startswith(("mx", "fp6")):
-        params["repack_b"] = pick(True, False, False, False)
+        params["repack_b"] = pick(True, False, False, False) and params.get("group_size") != 50
     params |= cut | ({} if "stream_k" in cut else order)
     return {"params": params, "kernel": kernel, "hardware": hardware, "cores": pick(2, 3, 5), "seed": seed}

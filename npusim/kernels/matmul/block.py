@@ -8,13 +8,12 @@ from typing import NamedTuple
 import npusim as npu
 from npusim.errors import error
 from npusim.isa.layouts import ceil_div
+from npusim.kernels.matmul.flags import HAND_OVER, KEEP
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.problem import Problems
+from npusim.kernels.matmul.prologue import Gate
 from npusim.kernels.matmul.tile import Cut, Feed, Load, l0_cuts, l0_parts, make_feeds
 from npusim.kernels.matmul.work import Task
-
-KEEP, HAND_OVER = 2, 3
-"""The unit flag's settings."""
 
 
 class Piece(NamedTuple):
@@ -42,10 +41,17 @@ class Block:
     A policy chooses how far loads run ahead. An operand may have `l1_stages - 1` loads beyond the one in use.
     """
 
-    def __init__(self, core: "npu.Core", plan: Plan, problems: Problems, store: Callable[[Task, list[Piece]], None]):
+    def __init__(
+        self,
+        core: "npu.Core",
+        plan: Plan,
+        problems: Problems,
+        store: Callable[[Task, list[Piece]], None],
+        gate: Gate | None,
+    ) -> None:
         spec, tiling = plan.spec, plan.tiling
         self.core, self.params = core, spec.params
-        self._plan, self._store = plan, store
+        self._plan, self._store, self._gate = plan, store, gate
         self._feeds = make_feeds(core, plan, problems)
         shape_a, layout_a = ((1, tiling.k0), "row") if spec.params.vector_mode else ((tiling.m0, tiling.k0), None)
         shape_b = tiling.k0 // (2 if spec.params.sparse else 1), tiling.n0
@@ -79,7 +85,7 @@ class Block:
             for feed, k in fetches:
                 source = feed.source(tile, k)
                 if not (feed.stays and source is feed.last):
-                    loads.append(Load(feed, source, k.start))
+                    loads.append(Load(feed, source, tile.problem, k))
                     feed.last = source
             yield Step(task, depth, loads, number == 1, number == len(route))
 
@@ -90,9 +96,11 @@ class Block:
             raise error(
                 "capacity", f"all {len(feed.ring)} buffers for {load.source} hold steps that are yet to be computed"
             )
+        if self._gate and feed is self._feeds["b"]:
+            self._gate.wait_for(load.problem, load.depth.stop)
         tile = feed.ring.next(*load.source.shape)
         self.core.copy(tile, load.source)
-        feed.loaded.append((tile, load.k))
+        feed.loaded.append((tile, load.depth.start))
 
     def rewind(self) -> None:
         """Make the next loads take the buffers that were used last, so that they wait until those have been read."""

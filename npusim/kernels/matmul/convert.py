@@ -1,7 +1,7 @@
 """Casts in UB between types that the chip may not convert directly."""
 
 import npusim as npu
-from npusim.hardware.model import Hardware
+from npusim.hardware import Hardware
 from npusim.isa.dtypes import DType, as_dtype
 
 

@@ -1,14 +1,12 @@
 """Parameters that were left unset, chosen to suit the shape, the type, the chip and the parameters that were set."""
 
-from collections import Counter
 from collections.abc import Iterator
 from itertools import product
 from math import gcd
 from typing import Any
 
-from npusim.hardware.model import Hardware
-from npusim.isa.dtypes import BLOCK
-from npusim.isa.layouts import FRACTAL, ceil_div, round_up
+from npusim.isa.layouts import ceil_div, round_up
+from npusim.kernels.matmul.estimate import estimate
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling, notches
 
@@ -17,9 +15,6 @@ WIDE_ROW = 512
 
 LONGEST_SIDE = 512
 """The largest m or n that is considered for a tile."""
-
-_SUSTAINED = 0.75
-"""The share of L2's bandwidth that is counted on."""
 
 
 def choose(spec: Spec) -> dict[str, Any]:
@@ -35,7 +30,7 @@ def choose(spec: Spec) -> dict[str, Any]:
         "out_dtype": spec.out.name,
         "unit_flag": chip.cube.unit_flag and tiling.l0c_stages == 1,
         "preload": True,
-        "shuffle_k": chip.memory.l2_gbps is not None,
+        "shuffle_k": chip.memory.l2_gbps is not None and not spec.overlaps_widening,
         "vector_mode": max(params.rows) == 1 and params.layout_a == "row" and _has_vector_mode(spec),
     }
     if spec.hands_over:
@@ -56,17 +51,19 @@ def best_tiling(spec: Spec) -> Tiling:
     given = spec.params.l1_tile or spec.params.l0_tile
     if given:
         return complete(spec, *given[:2])
-    shapes = sorted(tile_shapes(spec), key=lambda shape: estimate(spec, *shape))
-    tilings = (complete(spec, *shape) for shape in shapes)
-    return next((tiling for tiling in tilings if tiling.fits(spec)), None) or complete(spec, *min(shapes))
+    tilings = [complete(spec, *shape) for shape in tile_shapes(spec)]
+    fitting = [tiling for tiling in tilings if tiling.fits(spec)]
+    return min(fitting, key=lambda tiling: estimate(spec, tiling), default=tilings[0])
 
 
 def tile_shapes(spec: Spec) -> list[tuple[int, int]]:
-    """The m and n worth considering: those that L0C holds, up to the extents of C."""
+    """The m and n worth considering, smallest first: round sizes, and those that share C evenly among the cores."""
     sides = []
-    for extent, multiple in zip(_extents(spec), spec.multiples, strict=True):
-        whole = min(round_up(extent, multiple), LONGEST_SIDE)
-        sides.append(sorted({whole, *notches(multiple, whole)}))
+    for extent, multiple in zip(spec.extents, spec.multiples, strict=True):
+        parts = [count for count in range(1, spec.cores + 1) if spec.cores % count == 0]
+        even = [round_up(ceil_div(extent, count), multiple) for count in parts]
+        longest = min(even[0], LONGEST_SIDE)
+        sides.append(sorted({*(side for side in even if side <= longest), *notches(multiple, longest)}))
     room = spec.chip.buffers["l0c"] // 4 // (spec.params.l0c_stages or 1)
     return [(m, n) for m, n in product(*sides) if m * n <= room] or [spec.multiples]
 
@@ -80,62 +77,6 @@ def complete(spec: Spec, m: int, n: int) -> Tiling:
         first = first or tiling
     assert first
     return first
-
-
-def tile_count(spec: Spec, m: int, n: int) -> int:
-    return sum(ceil_div(rows, m) * count for rows, count in Counter(spec.params.rows).items()) * ceil_div(
-        spec.params.n, n
-    )
-
-
-def estimate(spec: Spec, m: int, n: int, split_k: int | None = None, stream_k: bool | None = None) -> float:
-    """A rough count of cycles, good only for ranking tiles. What a run reports never comes from here."""
-    params, chip = spec.params, spec.chip
-    split_k, stream_k = split_k or params.split_k, stream_k or params.stream_k
-    if params.grid:
-        rows, columns = _extents(spec)
-        rounds, active = float(ceil_div(rows, m) * ceil_div(columns, n)), params.grid.cores[0] * params.grid.cores[1]
-    else:
-        tasks = tile_count(spec, m, n) * split_k
-        rounds = tasks / spec.cores if stream_k else ceil_div(tasks, spec.cores)
-        active = spec.cores if stream_k else min(tasks, spec.cores)
-
-    def rate(source: str, target: str) -> float:
-        path = chip.path(source, target)
-        return path.bytes_per_cycle if path else float("inf")
-
-    size_a, size_b, k = spec.a.bits / 8, spec.b.bits / 8, spec.k / split_k
-    row_a = m * size_a if params.layout_a == "col" else WIDE_ROW
-    row_b = n * size_b if spec.layout_b == "row" else WIDE_ROW
-    pitch_a = {"row": spec.k, "col": sum(params.rows), "nz": 0}[params.layout_a] * size_a
-    pitch_b = {"row": params.n, "col": spec.k}.get(spec.layout_b, 0) * size_b
-    fetched = m * size_a * _row_cost(chip, row_a, pitch_a) * (params.full_load != "a" or 1 / rounds)
-    fetched += n * size_b * _row_cost(chip, row_b, pitch_b) * (params.full_load != "b" or 1 / rounds)
-    gm_rate = min(rate("gm", "l1"), _SUSTAINED * chip.bytes_per_cycle(chip.memory.l2_gbps) / active)
-    pipes = (
-        m * n / FRACTAL**2 / spec.k_per_cycle,
-        m * size_a / rate("l1", "l0a") + n * size_b / rate("l1", "l0b"),
-        fetched / gm_rate,
-    )
-    store = m * n * spec.out.bits / 8 / min(rate("l0c", "gm"), rate("l0c", "ub"))
-    first_step = min(k, WIDE_ROW / size_a) * (sum(pipes) - max(pipes))
-    summing = 4 * (store + WIDE_ROW) * (stream_k or split_k > 1)
-    return rounds * (k * (max(pipes) + sum(pipes) / 16) + store + WIDE_ROW) + first_step + summing
-
-
-def _row_cost(chip: Hardware, row_bytes: float, pitch: float) -> float:
-    """Against wide, aligned rows. A load pays mostly for the lines that it touches, and far more if off a block."""
-    if chip.memory.l2_gbps is None:
-        return 1
-    touched = row_bytes + WIDE_ROW - gcd(int(row_bytes), WIDE_ROW)
-    return 4 if pitch % BLOCK else 0.2 + 0.8 * touched / row_bytes
-
-
-def _extents(spec: Spec) -> tuple[int, int]:
-    """The most rows and columns that one core's tiles can span."""
-    m, n = max(spec.params.rows), spec.params.n
-    block = spec.params.grid.block if spec.params.grid else (m, n)
-    return min(m, block[0]), min(n, block[1])
 
 
 def _has_vector_mode(spec: Spec) -> bool:
@@ -194,7 +135,7 @@ def _even_part(extent: int, limit: int, multiple: int) -> int:
 def _with_spare_room(spec: Spec, tiling: Tiling) -> Tiling:
     """Spends what is left on a second accumulator, and on fetching MX scales and then A less often."""
     params = spec.params
-    tasks = tile_count(spec, tiling.m, tiling.n) * params.split_k * ceil_div(spec.k, spec.group)
+    tasks = spec.tile_count(tiling.m, tiling.n) * params.split_k * spec.groups
     wishes: list[dict[str, int]] = []
     if not params.l0c_stages and not params.unit_flag and tasks > spec.cores:
         wishes.append({"l0c_stages": 2})

@@ -26,7 +26,7 @@ class Finisher:
         self._core, self._spec, self._problems = core, spec, problems
         self._type = spec.accumulator if spec.is_exact else as_dtype("fp32")
         band = tiling.rows_per_vector_core(spec)
-        self._groups = ub.alloc((band, tiling.n), "fp32", name="groups") if spec.group < spec.k else None
+        self._groups = ub.alloc((band, tiling.n), "fp32", name="groups") if spec.groups > 1 else None
         self.last_reader = "v" if self._groups else "mte3"  # the pipe that is last to use a strip's values
         self.shape = shape = self._strip_shape(plan, band)
         self.incoming = ub.ring(2, shape, spec.accumulator, name="incoming")

@@ -7,9 +7,9 @@ import numpy as np
 
 import npusim as npu
 from npusim.errors import error, suggest
-from npusim.hardware.model import Hardware
+from npusim.hardware import Hardware
 from npusim.kernels.activations import Activation
-from npusim.kernels.matmul import defaults, host
+from npusim.kernels.matmul import defaults, host, inference
 from npusim.kernels.matmul.kernel import multiply
 from npusim.kernels.matmul.order import Order
 from npusim.kernels.matmul.params import BatchedParams, CommonParams, GroupedParams, MatmulParams, QuantParams
@@ -59,8 +59,8 @@ def assemble(
     kernel = npu.kernel(units=units, params=model)(body)
 
     @kernel.infer
-    def infer(tensors: Mapping[str, Outline], dtype: object) -> dict[str, Any]:
-        return host.infer(tensors, dtype, model.model_fields)
+    def infer(tensors: Mapping[str, Outline], params: Mapping[str, Any]) -> dict[str, Any]:
+        return inference.infer(model, tensors, params)
 
     @kernel.defaults
     def choose(params: CommonParams, chip: Hardware, cores: int) -> dict[str, Any]:

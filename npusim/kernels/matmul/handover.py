@@ -4,14 +4,12 @@ from collections.abc import Mapping
 
 import npusim as npu
 from npusim.isa.layouts import spans
-from npusim.kernels.matmul.block import HAND_OVER, Piece
+from npusim.kernels.matmul.block import Piece
 from npusim.kernels.matmul.epilogue import Finisher
+from npusim.kernels.matmul.flags import FREE, HAND_OVER, READY
 from npusim.kernels.matmul.order import length
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.work import Task
-
-READY, FREE, PARTS_READY = 0, 1, 2
-"""Cross-core flags."""
 
 
 class Handover:

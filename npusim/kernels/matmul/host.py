@@ -1,19 +1,18 @@
 """The GM tensors of the matmul kernels, and what the host does to them before a launch."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 import npusim as npu
-from npusim.errors import error
 from npusim.isa import formats, mx
+from npusim.isa.layouts import ceil_div
 from npusim.kernels.matmul import sparse
 from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tile import INDEX_DEPTH
-from npusim.lang.operands import Operand, Outline, Random
+from npusim.lang.operands import Operand, Random
 
 Tensors = dict[str, Operand]
 
@@ -26,12 +25,12 @@ def declare(plan: Plan) -> Tensors:
         rows = params.batch, params.m
     tensors = _operands(spec, rows, matrices) | (_quantization(plan) if spec.quant else {})
     if params.bias:
-        tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator)
+        tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator, broadcast=True)
     if params.epilogue == "add":
         tensors["addend"] = npu.Input((*rows, params.n), spec.addend)
     if params.out_scale == "per_column":
         typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else formats.largest(spec.a) ** 2 / 3)
-        tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical))
+        tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), broadcast=True)
     tensors["c"] = npu.Output((*rows, params.n), spec.out)
     if plan.slots:
         tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)
@@ -82,20 +81,20 @@ def _padded_a(spec: Spec, rows: tuple[int, ...]) -> Tensors:
 def _quantization(plan: Plan) -> Tensors:
     spec, quant = plan.spec, plan.spec.quant
     assert quant
-    groups, tensors = -(-spec.k // spec.group), Tensors()
+    groups, tensors = spec.groups, Tensors()
     for side, (name, extent, dtype) in enumerate((("a", quant.m, spec.a), ("b", quant.n, spec.stored_b))):
-        entries = -(-extent // spec.scale_span(name)[side])
+        entries = ceil_div(extent, spec.scale_span(name)[side])
         shape: tuple[int, ...] = (entries,)
         layout = "row"
         if quant.scaling in ("per_group", "per_block"):  # GM keeps each group's entries together
             shape, layout = ((entries, groups), "col") if name == "a" else ((groups, entries), "row")
         typical = 1 if dtype.is_float else 1 / formats.largest(dtype)
         tensors[f"scale_{name}"] = npu.Input(
-            shape, "fp32", layout, random=_around(typical), optional=name == "a" and dtype.bits > 8
+            shape, "fp32", layout, random=_around(typical), optional=name == "a" and dtype.bits > 8, broadcast=True
         )
         if quant.zero_points in (name, "both"):
             tensors[f"zero_{name}"] = npu.Input(
-                shape, "int32", layout, random=lambda rng, size: rng.integers(-4, 5, size)
+                shape, "int32", layout, random=lambda rng, size: rng.integers(-4, 5, size), broadcast=True
             )
         if name in plan.operand_sums:
             tensors[f"sum_{name}"] = npu.Workspace((groups, extent), spec.accumulator)
@@ -128,54 +127,3 @@ def prepare(plan: Plan, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarra
         group_of = np.arange(spec.k) // spec.group
         prepared["membership"] = (group_of == np.arange(group_of[-1] + 1)[:, None]).astype(np.int8)
     return prepared
-
-
-def infer(given: Mapping[str, Outline], dtype: object, fields: Mapping[str, object]) -> dict[str, Any]:
-    """The parameters that follow from the inputs that a run file gives."""
-    found: dict[str, Any] = {}
-    a, b = (given.get(name) or given.get(f"{name}_elements") for name in "ab")
-    if a:
-        found["m"], found["k"] = a.shape[-2:]
-    if b:
-        depth, found["n"] = b.shape[-2:]
-        found["k"] = min(depth, found.get("k", depth))  # MX elements are padded along K
-    if a and b and a.shape[-1] != b.shape[-2] and "a" in given and "b" in given:
-        raise error("input", f"a has {a.shape[-1]} columns and b has {b.shape[-2]} rows, but both are k")
-    first = a or b
-    if first and "batch" in fields:
-        found["batch"], _, _ = first.shape
-    ready = [name for name in "ab" if f"{name}_elements" in given]
-    if ready:
-        found["prequantized"] = "both" if len(ready) == 2 else ready[0]
-    # An input in a wider float type is rounded to `dtype`, so only integers say anything of B's own type.
-    if a or (b and "scaling" not in fields):
-        found["dtype"] = f"mx{given[f'{ready[0]}_elements'].dtype}" if ready else first and first.dtype
-    type_a = str(dtype or found.get("dtype")).lower()
-    if b and b.dtype in ("int8", "uint8", "int4") and type_a in ("fp16", "bf16", "float16", "bfloat16"):
-        found["dtype_b"] = b.dtype
-    switches = {"bias": ("bias", True), "addend": ("epilogue", "add"), "scale_c": ("out_scale", "per_column")}
-    found.update(setting for name, setting in switches.items() if name in given)
-    return found | (_infer_quantization(given, found) if "scaling" in fields else {})
-
-
-def _infer_quantization(given: Mapping[str, Outline], sizes: Mapping[str, Any]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if zeros := [name for name in "ab" if f"zero_{name}" in given]:
-        found["zero_points"] = "both" if len(zeros) == 2 else zeros[0]
-    if scales := [given[name] for name in ("scale_a", "scale_b") if name in given]:
-        if any(scale.ndim == 2 and scale.size > 1 for scale in scales):
-            found["scaling"] = "per_group"
-            if len(scales) == 2 and {"m", "n", "k"} <= sizes.keys():
-                (rows, groups), (_, columns) = (scale.shape for scale in scales)
-                found["group_size"] = _span(sizes["k"], groups)
-                if (rows, columns) != (sizes["m"], sizes["n"]):
-                    found["scaling"] = "per_block"
-                found["block_size"] = _span(sizes["m"], rows), _span(sizes["n"], columns)
-        elif len(scales) == 2 and all(scale.size == 1 for scale in scales):
-            found["scaling"] = "per_tensor"
-    return found
-
-
-def _span(extent: int, parts: int) -> int:
-    """The power of two that cuts an extent into so many parts. If none does, the shape is refused later."""
-    return max(128 * (parts == 1), 1 << (-(-extent // parts) - 1).bit_length())

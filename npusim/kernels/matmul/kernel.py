@@ -4,13 +4,14 @@ from collections.abc import Mapping
 
 import npusim as npu
 from npusim.isa.layouts import ceil_div
-from npusim.kernels.matmul.block import HAND_OVER, Block, Piece
+from npusim.kernels.matmul.block import Block, Piece
 from npusim.kernels.matmul.epilogue import Finisher
-from npusim.kernels.matmul.handover import PARTS_READY, Handover
+from npusim.kernels.matmul.flags import HAND_OVER, PARTS_READY
+from npusim.kernels.matmul.handover import Handover
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.policy import Policy, pingpong, preload
 from npusim.kernels.matmul.problem import Problems
-from npusim.kernels.matmul.prologue import rewrite
+from npusim.kernels.matmul.prologue import Gate, rewrite
 from npusim.kernels.matmul.work import Task
 
 
@@ -22,9 +23,12 @@ def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], poli
     _prologue(core, plan, tensors)
     problems, tasks = Problems(spec, tensors), plan.work.tasks[core.group]
     finisher = Finisher(core, plan, problems, tensors) if core.has_vector and plan.uses_vector else None
+    gate = Gate(core, plan) if core.has_cube and len(plan.band_ends) > 1 else None
     if core.has_cube and tasks:
         store = Store(core, plan, problems, tensors.get("partial"), handover, finisher)
-        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store), tasks)
+        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store, gate), tasks)
+    if gate:
+        gate.close()
     if finisher is None:
         return
     parts = [number for number, task in enumerate(tasks) if task.slot is not None]
@@ -44,8 +48,9 @@ def _prologue(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View]) -> 
     if plan.spec.rewrites_b:
         if core.has_vector:
             with core.scope():
-                rewrite(core, tensors["b_elements"], tensors["b"], plan.spec.params.layout_b == "col")
-        core.sync_all()
+                rewrite(core, plan, tensors["b_elements"], tensors["b"])
+        if len(plan.band_ends) == 1:
+            core.sync_all()
     for name, sums in plan.operand_sums.items():
         if core.has_cube:
             operand = tensors["a"].T if name == "a" else tensors["b"]

@@ -4,12 +4,14 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
+import npusim as npu
 from npusim.files.schema import Count, Model
-from npusim.lang.kernel import Params
-from npusim.lang.operands import TypeName
 
 Layout = Literal["row", "col", "nz"]
 Stages = Annotated[Count, Field(le=64)]
+
+USUAL_SPAN = 128
+"""The side of a group or a block of elements that share a scale."""
 
 
 class GridParams(Model):
@@ -18,15 +20,15 @@ class GridParams(Model):
     outer: Literal["m", "n"] = Field("m", description="The outer loop within a block")
 
 
-class CommonParams(Params):
+class CommonParams(npu.Params):
     """What every kernel of the family takes."""
 
     m: Count | None = Field(None, description="Rows of A and C")
     n: Count = Field(description="Columns of B and C")
     k: Count = Field(description="Columns of A and rows of B")
-    dtype: TypeName = Field("fp16", description="The type of A")
-    dtype_b: TypeName | None = Field(None, description="The type of B; by default A's")
-    out_dtype: TypeName | None = Field(None, description="The type of C")
+    dtype: npu.TypeName = Field("fp16", description="The type of A")
+    dtype_b: npu.TypeName | None = Field(None, description="The type of B; by default A's")
+    out_dtype: npu.TypeName | None = Field(None, description="The type of C")
     layout_a: Layout = Field("row", description="How GM stores A")
     layout_b: Layout = Field("row", description="How GM stores B")
     repack_b: bool = Field(False, description="The vector cores first rewrite B in fractals")
@@ -122,10 +124,12 @@ class GroupedParams(CommonParams):
 
 
 class QuantParams(MatmulParams):
-    dtype: TypeName = Field("int8", description="The type of A")
+    dtype: npu.TypeName = Field("int8", description="The type of A")
     scaling: Literal["per_tensor", "per_token", "per_group", "per_block"] = Field(
         "per_token", description="Which elements share a scale"
     )
-    group_size: Count = Field(128, description="Elements along K that share a scale, per group and per block")
-    block_size: tuple[Count, Count] = Field((128, 128), description="Rows of A and columns of B in a block")
+    group_size: Count = Field(USUAL_SPAN, description="Elements along K that share a scale, per group and per block")
+    block_size: tuple[Count, Count] = Field(
+        (USUAL_SPAN, USUAL_SPAN), description="Rows of A and columns of B in a block"
+    )
     zero_points: Literal["none", "a", "b", "both"] = Field("none", description="Which of zero_a and zero_b exist")

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+import npusim as npu
 from npusim.isa import formats, mx
-from npusim.kernels.matmul.order import cut
+from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.matmul.spec import Spec
-from npusim.lang.operands import Expect
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -17,7 +17,7 @@ _SMALL = 2**27
 
 
 @np.errstate(all="ignore")
-def expected(spec: Spec, arrays: Arrays) -> Expect:
+def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
     """Integer results are exact. For the rest, see `_product`; the output's own rounding comes on top."""
     params, out = spec.params, spec.out
     a, b = _operand(spec, arrays, "a"), _operand(spec, arrays, "b")
@@ -40,10 +40,10 @@ def expected(spec: Spec, arrays: Arrays) -> Expect:
         c, slack = c * scale, slack * np.abs(scale)
         rtol += 2.0**-spec.chip.fixpipe.scale_fraction_bits
     if out.is_float:
-        return Expect(c, slack + formats.smallest(out), rtol + formats.epsilon(out))
+        return npu.Expect(c, slack + formats.smallest(out), rtol + formats.epsilon(out))
     lowest = 0 if out.name.startswith("uint") else -formats.largest(out) - 1
     c = c.clip(lowest, formats.largest(out))
-    return Expect(c.astype(np.int64)) if spec.is_exact else Expect(c, slack + 0.5, rtol)
+    return npu.Expect(c.astype(np.int64)) if spec.is_exact else npu.Expect(c, slack + 0.5, rtol)
 
 
 def _operand(spec: Spec, arrays: Arrays, name: str) -> np.ndarray:
@@ -92,7 +92,7 @@ def _integer_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """BLAS is far quicker than NumPy's integer product, and exact on runs of K whose sums fit the significand."""
     run = 256 if a.dtype == np.uint8 else 1024
     total = np.zeros((len(a), b.shape[1]))
-    for part in cut(0, len(b), run):
+    for part in spans(len(b), run):
         total += a[:, part].astype(np.float32) @ b[part].astype(np.float32)
     return total
 
@@ -103,9 +103,9 @@ def _dequantized(spec: Spec, codes: np.ndarray, arrays: Arrays, operand: str) ->
     def per_element(name: str, default: float) -> np.ndarray:
         if name not in arrays:
             return np.array(default, codes.dtype)
-        spans = spec.scale_span(operand)
-        table = arrays[name].astype(codes.dtype).reshape([-(-a // b) for a, b in zip(codes.shape, spans, strict=True)])
-        return table[np.ix_(*(np.arange(size) // span for size, span in zip(codes.shape, spans, strict=True)))]
+        axes = list(zip(codes.shape, spec.scale_span(operand), strict=True))
+        table = arrays[name].astype(codes.dtype).reshape([ceil_div(size, span) for size, span in axes])
+        return table[np.ix_(*(np.arange(size) // span for size, span in axes))]
 
     scale, zero = per_element(f"scale_{operand}", 1), per_element(f"zero_{operand}", 0)
     return (codes - zero) * scale, (np.abs(codes) + np.abs(zero)) * scale

@@ -4,6 +4,7 @@ import numpy as np
 
 from npusim.errors import error
 from npusim.isa.dtypes import DType
+from npusim.isa.layouts import ceil_div
 from npusim.lang.operands import Random
 
 
@@ -28,7 +29,7 @@ def random_weights(dtype: DType) -> Random:
     def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         *leading, k, n = shape
         values = rng.standard_normal(shape) if dtype.is_float else rng.integers(-8, 8, shape) << (dtype.bits - 4)
-        ranks = rng.random((*leading, -(-k // 4), 4, n), np.float32).argsort(axis=-2)
+        ranks = rng.random((*leading, ceil_div(k, 4), 4, n), np.float32).argsort(axis=-2)
         return values * (ranks < 2).reshape(*leading, -1, n)[..., :k, :]
 
     return draw

@@ -1,16 +1,17 @@
 """What is to be multiplied, on which chip: everything that holds whatever the tiles are."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
 from npusim.errors import error
-from npusim.hardware.model import Hardware
+from npusim.hardware import Hardware
 from npusim.isa.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
 from npusim.isa.instruction import lacking
-from npusim.isa.layouts import FRACTAL, fractal_width, round_up
+from npusim.isa.layouts import FRACTAL, ceil_div, fractal_width, round_up
 from npusim.isa.operand_loads import require_sparse
 from npusim.kernels.activations import ACTIVATIONS, Activation
-from npusim.kernels.matmul.params import CommonParams, QuantParams
+from npusim.kernels.matmul.params import CommonParams, GroupedParams, QuantParams
 
 PAIRED_DEPTH = 64
 """The K that a pair of MX scales covers, and that a fractal of sparse weights does."""
@@ -49,6 +50,11 @@ class Spec:
     @cached_property
     def rewrites_b(self) -> bool:
         return self.widens_b or self.params.repack_b
+
+    @cached_property
+    def overlaps_widening(self) -> bool:
+        """Whether the Cube can start while B is still being widened."""
+        return self.widens_b and not self.params.repack_b and not self.chip.coupled
 
     @cached_property
     def layout_b(self) -> str:
@@ -93,6 +99,10 @@ class Spec:
         """The K that one accumulation covers: all of it, unless scales change along K."""
         by_groups = self.quant and self.quant.scaling in ("per_group", "per_block")
         return min(self.quant.group_size, self.k) if self.quant and by_groups else self.k
+
+    @cached_property
+    def groups(self) -> int:
+        return ceil_div(self.k, self.group)
 
     @cached_property
     def k_multiple(self) -> int:
@@ -158,6 +168,21 @@ class Spec:
     def cuts_k(self) -> bool:
         return self.params.split_k > 1 or self.params.stream_k
 
+    @cached_property
+    def extents(self) -> tuple[int, int]:
+        """The most rows and columns that one core's tiles can span."""
+        m, n = max(self.params.rows), self.params.n
+        block = self.params.grid.block if self.params.grid else (m, n)
+        return min(m, block[0]), min(n, block[1])
+
+    @cached_property
+    def _problems_by_rows(self) -> Counter[int]:
+        return Counter(self.params.rows)
+
+    def tile_count(self, m: int, n: int) -> int:
+        down = sum(ceil_div(rows, m) * count for rows, count in self._problems_by_rows.items())
+        return down * ceil_div(self.params.n, n)
+
     def scale_span(self, operand: str) -> tuple[int, int]:
         """The rows and columns of a quantized operand, "a" or "b", that share a scale and a zero point."""
         quant = self.quant
@@ -183,10 +208,8 @@ class Spec:
                 raise error(
                     "unsupported", f"the Cube cannot multiply {params.dtype} by {self.name_b}. It takes {pairs}"
                 )
-        elif params.layout_b == "nz":
-            raise error(
-                "unsupported", f"{self.name_b} weights are widened to {self.a} in rows; use layout_b row or col"
-            )
+        if params.out_dtype in BLOCK_SCALED:
+            raise error("input", f"c cannot be {params.out_dtype}; chain quantize_mx to the matmul for that")
         if self.quant and self.block_scaled:
             raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
         if params.sparse:
@@ -203,12 +226,30 @@ class Spec:
                 raise error("input", f"zero_{name} goes with integers, but {name} is {dtype}")
         if self.hands_over and params.handover == "ub" and not self.chip.path("l0c", "ub"):
             raise lacking(self.chip, "path from L0C to UB", lambda other: other.path("l0c", "ub"))
-        if self.group < self.k:
-            if self.group % self.k_multiple:
-                raise error("input", f"group_size must be a multiple of {self.k_multiple} for {self.a}")
-            if self.cuts_k or params.full_load != "none":
-                raise error("input", "groups already cut K, so split_k, stream_k and full_load do not go with them")
+        if self.groups > 1 and (self.cuts_k or params.full_load != "none"):
+            raise error("input", "groups already cut K, so split_k, stream_k and full_load do not go with them")
+        self._check_cuts()
+
+    def _check_cuts(self) -> None:
+        """A part of a matrix in GM starts on a whole byte, and in NZ on a whole fractal."""
+        params = self.params
+        cuts = [("group_size", "k", self.group)] if self.groups > 1 else []
+        if params.grid:
+            sides = zip("mn", params.grid.block, (max(params.rows), params.n), strict=True)
+            cuts += [(f"{axis} of grid.block", axis, size) for axis, size, extent in sides if size < extent]
+        if isinstance(params, GroupedParams) and params.layout_a == "col":
+            cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
+        matrices = ("a", "mk", self.a, params.layout_a), ("b", "kn", self.b, self.layout_b)
+        for name, axes, dtype, layout in (*matrices, ("c", "mn", self.out, "row")):
+            contiguous = axes[0 if layout in ("col", "zn") else 1]
+            multiple = self.fractal_width(dtype) if layout in ("nz", "zn") else dtype.per_whole_bytes
+            for what, axis, size in cuts:
+                if axis == contiguous and size % multiple:
+                    cause = f"{name} is {dtype} in {layout} layout, which can be cut only at multiples of {multiple}"
+                    raise error("alignment", f"{what} is {size}, but {cause}")
 
     def _check_supported(self, name: str) -> None:
         if name not in self.chip.cube.k_per_cycle:
+            if name in ("int16", "int32"):  # what an array of NumPy's plain integers suggests
+                raise error("unsupported", f"{self.chip.name} has no {name} matmul. For 8-bit values, set dtype: int8")
             raise lacking(self.chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)

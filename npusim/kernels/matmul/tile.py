@@ -29,11 +29,12 @@ class Feed:
 
 
 class Load(NamedTuple):
-    """A copy from GM to L1 that starts at `k`."""
+    """A copy from GM to L1 of one problem's range of K."""
 
     feed: Feed
     source: npu.View
-    k: int
+    problem: int
+    depth: slice
 
 
 def make_feeds(core: "npu.Core", plan: Plan, problems: Problems) -> dict[str, Feed]:

@@ -96,7 +96,7 @@ class Tiling(NamedTuple):
         if spec.scales_in_fixpipe:
             yield Need("l1", "scale_c", self.l1_stages, 1, self.n, 32)
             yield Need("fb", "scale_c", 1, 1, self.n, 32)
-        if spec.group < spec.k:
+        if spec.groups > 1:
             yield Need("ub", "the sum over groups", 1, self.rows_per_vector_core(spec), self.n, 32)
         if params.handover == "ub" and spec.hands_over:
             yield Need("ub", "handed over", params.handover_stages or 1, self.rows_per_vector_core(spec), self.n, 32)
@@ -154,14 +154,14 @@ class Tiling(NamedTuple):
         return tiling
 
     def _smaller(self, spec: Spec) -> Iterator["Tiling"]:
+        if k0 := _notch_below(self.k0, spec.k_multiple):
+            yield self._replace(k0=k0)
         deepest = max(self.k, self.k_b)
         if k := _notch_below(deepest, spec.k_multiple):
             k_scale = min(self.k_scale, k) if self.k_scale <= deepest else self.k_scale
             yield self._replace(k=min(self.k, k), k_b=min(self.k_b, k), k0=min(self.k0, k), k_scale=k_scale)
         if k_scale := _notch_below(self.k_scale, PAIRED_DEPTH):
             yield self._replace(k_scale=k_scale)
-        if k0 := _notch_below(self.k0, spec.k_multiple):
-            yield self._replace(k0=k0)
         for name in ("l1_stages", "l0_stages", "l0b_stages", "l0c_stages"):
             if (stages := getattr(self, name)) > (1 if name == "l0c_stages" else 2):
                 yield self._replace(**{name: stages - 1})

@@ -6,7 +6,8 @@ from math import log2
 from typing import Any
 
 from npusim.isa.layouts import ceil_div, round_up
-from npusim.kernels.matmul.defaults import complete, estimate, tile_count, tile_shapes, usual_swizzle
+from npusim.kernels.matmul.defaults import complete, tile_shapes, usual_swizzle
+from npusim.kernels.matmul.estimate import estimate
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
 
@@ -25,12 +26,13 @@ def candidates(spec: Spec, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
     params, ranked = spec.params, list[Ranked]()
     given = params.l1_tile or params.l0_tile
     shapes = [given[:2]] if given else tile_shapes(spec)
-    splits = [(shape, split) for shape in shapes for split in _splits(spec, fixed, *shape)]
-    times = [estimate(spec, *shape, split.get("split_k"), split.get("stream_k")) for shape, split in splits]
+    tilings = [complete(spec, *shape) for shape in shapes]
+    splits = [(usual, split) for usual in tilings for split in _splits(spec, fixed, usual.m, usual.n)]
+    times = [estimate(spec, usual, split.get("split_k"), split.get("stream_k")) for usual, split in splits]
     best = sorted(zip(times, splits, strict=True), key=lambda pair: pair[0])[:_SHAPES]
-    for time, (shape, split) in best:
-        policies = list(_policies(spec, fixed, tile_count(spec, *shape) * split.get("split_k", 1)))
-        for factor, tiling in _tilings(spec, fixed, complete(spec, *shape)):
+    for time, (usual, split) in best:
+        policies = list(_policies(spec, fixed, spec.tile_count(usual.m, usual.n) * split.get("split_k", 1)))
+        for factor, tiling in _tilings(spec, fixed, usual):
             settings = tiling.params(spec) | split
             ranked += [(time * factor * cost, settings | policy) for cost, policy in policies]
     ranked.sort(key=lambda pair: pair[0])
@@ -38,9 +40,9 @@ def candidates(spec: Spec, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
 
 
 def _splits(spec: Spec, fixed: frozenset[str], m: int, n: int) -> Iterator[dict[str, Any]]:
-    params, tiles = spec.params, tile_count(spec, m, n)
+    params, tiles = spec.params, spec.tile_count(m, n)
     yield {}
-    if spec.cuts_k or spec.group < spec.k or params.grid or params.full_load != "none":
+    if spec.cuts_k or spec.groups > 1 or params.grid or params.full_load != "none":
         return
     steps = spec.k // (4 * spec.k_multiple)
     if "split_k" not in fixed:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from npusim.isa.layouts import ceil_div
 from npusim.kernels.matmul.order import Order
 
 
@@ -67,7 +68,7 @@ def whole(shares: list[list[Tile]], k: int, cores: int) -> Work:
 
 def split_k(shares: list[list[Tile]], k: int, step: int, factor: int, cores: int) -> Work:
     """Every tile is cut into `factor` runs of K steps, or into single steps if it has fewer."""
-    runs = _even_runs(-(-k // step), factor)
+    runs = _even_runs(ceil_div(k, step), factor)
     if len(runs) == 1:
         return whole(shares, k, cores)
     work = Work([[] for _ in range(cores)], [(tile, []) for share in shares for tile in share])
@@ -85,7 +86,7 @@ def split_k(shares: list[list[Tile]], k: int, step: int, factor: int, cores: int
 def stream_k(shares: list[list[Tile]], k: int, step: int, cores: int) -> Work:
     """The K steps of the last, partial round are dealt evenly. They run before the last full round."""
     tiles = [tile for share in shares for tile in share]
-    in_full_rounds, steps = len(tiles) - len(tiles) % cores, -(-k // step)
+    in_full_rounds, steps = len(tiles) - len(tiles) % cores, ceil_div(k, step)
     if steps == 1:
         return whole(shares, k, cores)
     work = whole([[tile] for tile in tiles[:in_full_rounds]], k, cores)
@@ -93,7 +94,7 @@ def stream_k(shares: list[list[Tile]], k: int, step: int, cores: int) -> Work:
     slot = 0
     for tasks, run in zip(work.tasks, _even_runs(len(work.sums) * steps, cores), strict=False):
         pieces = []
-        for number in range(run.start // steps, -(-run.stop // steps)):
+        for number in range(run.start // steps, ceil_div(run.stop, steps)):
             tile, slots = work.sums[number]
             first, last = max(run.start - number * steps, 0), min(run.stop - number * steps, steps)
             pieces.append(Task(tile, slice(first * step, min(last * step, k)), slot))

@@ -41,6 +41,7 @@ def plot_scores(scores: Scores) -> Figure:
     for axis in (times.xaxis, times.yaxis):
         axis.set_major_formatter(plain)
         axis.set_minor_formatter(plain if ends[1] < 10 * ends[0] else NullFormatter())
+    times.tick_params(labelsize=8)
     times.legend(loc="upper left", frameon=False)
     errors.axvspan(-BAND, BAND, color="0.92", zorder=0)
     errors.axvline(0, color="0.6", lw=0.8, zorder=1)

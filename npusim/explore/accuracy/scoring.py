@@ -96,13 +96,16 @@ class Scores:
     def text(self, rows: bool = False) -> str:
         sections = [self._row_lines()] if rows else []
         for name, found in self._tables().items():
+            # Of totals over the very same rows, one is enough.
+            kept = {errors: key for key, errors in found.items()} if name == "sets" else {}
             lines = [
-                [key, str(e.rows), f"{e.mean:.1%}", f"{e.bias:+.1%}", f"{e.worst:+.1%}"] for key, e in found.items()
+                [key, str(errors.rows), f"{errors.mean:.1%}", f"{errors.bias:+.1%}", f"{errors.worst:+.1%}"]
+                for key, errors in found.items()
+                if kept.get(errors, key) == key
             ]
-            if lines and (name != "sources" or len(lines) > 1):
-                sections.append(
-                    table([[name.replace("_", " "), "rows", "mean error", "bias", "worst"], *lines], "<>>>>")
-                )
+            if len(lines) > (name in ("groups", "sources")):
+                header = [name.replace("_", " "), "rows", "mean error", "bias", "worst"]
+                sections.append(table([header, *lines], "<>>>>"))
         if pairs := len(self.pairs()):
             wrong = self.misordered()
             sections.append([f"Order: {pairs - len(wrong)} of {pairs} pairs over 10% apart are as on the chip."])

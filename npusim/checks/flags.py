@@ -6,7 +6,8 @@ from functools import partial
 from itertools import pairwise
 
 from npusim.checks.findings import Findings, Severity
-from npusim.checks.messages import Row, Wording, line_of
+from npusim.checks.fixes import line_of
+from npusim.checks.messages import Row, Wording
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.isa.instruction import Instruction
 from npusim.isa.links import Meeting
@@ -15,16 +16,16 @@ from npusim.isa.sync import CrossFlag, Flag, has_flags
 
 
 class FlagCheck:
-    """One launch."""
+    """One launch. `racing_pipes` are the pairs for which a race has shown that the first must precede the second."""
 
-    def __init__(self, ordering: Ordering, findings: Findings) -> None:
+    def __init__(self, ordering: Ordering, findings: Findings, racing_pipes: set[tuple[str, str]]) -> None:
         self._ordering, self._findings, self._chip = ordering, findings, ordering.program.hardware
-        self._words = Wording(ordering.program, ordering.launch)
+        self._words = Wording(ordering.program, ordering.launch, ordering.links)
+        self._racing_pipes = racing_pipes
 
     def run(self) -> None:
         for order in dict.fromkeys(self._ordering.local.values()):
-            self._second_sets(order)
-            self._left_at_exit(order.cores)
+            self._left_at_exit(order.cores, self._second_sets(order))
         for channel in self._ordering.links.channels.values():
             if channel[0].flag is not None:
                 self._overflow(channel)
@@ -46,38 +47,54 @@ class FlagCheck:
         describe = partial(self._words.text, "flag", title, rows, advice)
         self._findings.add(key, severity, describe, cores, len(cores))
 
-    def _second_sets(self, order: LocalOrder) -> None:
-        """A flag is one bit, so each set must follow the wait that took the one before."""
+    def _second_sets(self, order: LocalOrder) -> set[int]:
+        """A flag is one bit, so each set must follow the wait that took the one before.
+
+        Returns the positions of the sets that it has reported for want of a wait.
+        """
+        unawaited = set[int]()
         ordering, links = self._ordering, self._ordering.links.local[order.cores[0]]
         for flag, positions in links.sets.items():
             sets, waits = positions.tolist(), links.waits[flag].tolist()
             for wait, again in zip(waits, sets[1:], strict=False):
                 if not order.precedes(wait, again):
                     cores = [core for core in order.cores if not ordering.precedes(core, wait, core, again)]
-                    if cores:
+                    if cores and again < wait and again == sets[-1] and len(sets) > len(waits):
+                        self._report_surplus(cores, again, sets[-2])
+                        unawaited.add(again)
+                    elif cores:
                         self._report_second_set(cores, again, wait)
             for first, again in pairwise(sets[len(waits) :]):
-                core = order.cores[0]
-                rows = [(core, again, "sets it again"), (core, first, "set it, and no wait has taken that")]
-                advice = "A flag is one bit, so a set is lost. Give each set a wait."
-                self._report("twice", f"{self._label(core, again)} is set twice", rows, advice, order.cores)
+                self._report_surplus(order.cores, again, first)
+                unawaited.add(again)
+        return unawaited
+
+    def _report_surplus(self, cores: list[CoreId], again: int, first: int) -> None:
+        core = cores[0]
+        rows = [(core, again, "sets it again"), (core, first, "set it, and no wait has taken that")]
+        advice = "A flag is one bit, so a set is lost, or else is left set at exit. Give each set a wait."
+        self._report("twice", f"{self._label(core, again)} is set twice", rows, advice, cores)
 
     def _report_second_set(self, cores: list[CoreId], again: int, wait: int) -> None:
         core = cores[0]
         setter, waiter = self._at(core, again), self._at(core, wait)
         source, target = setter.pipe.upper(), waiter.pipe.upper()
         rows = [(core, again, "sets it again"), (core, wait, "may not have taken the last set")]
-        advice = "A flag is one bit, so a set can be lost and a wait hang. Use another id"
-        if wait < again and has_flags(self._chip, core.kind, waiter.pipe, setter.pipe):
+        advice = "A flag is one bit, so a set can be lost and a wait hang. "
+        if (waiter.pipe, setter.pipe) in self._racing_pipes:
+            advice += f"Mend the race first: it lacks the same order, {target} before {source}"
+        elif wait < again and has_flags(self._chip, core.kind, waiter.pipe, setter.pipe):
             after, before = line_of(waiter.site, setter.site), line_of(setter.site, waiter.site)
-            advice += f", or add set_flag({target}, {source}) after {after} and wait_flag before {before}"
+            advice += f"Use another id, or add set_flag({target}, {source}) after {after} and wait_flag before {before}"
+        else:
+            advice += "Use another id"
         self._report("again", f"{self._label(core, again)} can be set twice before a wait", rows, advice + ".", cores)
 
-    def _left_at_exit(self, cores: list[CoreId]) -> None:
+    def _left_at_exit(self, cores: list[CoreId], reported: set[int]) -> None:
         core = cores[0]
         links = self._ordering.links.local[core]
         for flag, sets in links.sets.items():
-            if len(sets) > len(links.waits[flag]):
+            if len(sets) > len(links.waits[flag]) and sets[-1] not in reported:
                 last = int(sets[-1])
                 rows = [(core, last, "sets it, and no wait takes it")]
                 advice = "It outlives the kernel, and can release a wait of the next too early. Add a last wait_flag."

@@ -11,6 +11,7 @@ import numpy as np
 
 from npusim.checks import messages
 from npusim.checks.findings import Findings
+from npusim.checks.lanes import rubbish_stays_in_its_lanes
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents, StaleRead, Touch
 from npusim.isa.cells import Cells
@@ -53,7 +54,7 @@ class MemoryCheck:
     def __init__(self, ordering: Ordering, gm: GlobalMemory, findings: Findings) -> None:
         self._ordering, self._gm, self._findings = ordering, gm, findings
         self._program, self._launch = ordering.program, ordering.launch
-        self._words = messages.Wording(self._program, self._launch)
+        self._words = messages.Wording(self._program, self._launch, ordering.links)
         self._orders = list(dict.fromkeys(ordering.local.values()))
         self._kinds = {op: order.cores[0].kind for order in self._orders for op in set(self._ops(order))}
         operands = {op: list(_on_chip_operands(self._program.instructions[op])) for op in sorted(self._kinds)}
@@ -66,13 +67,14 @@ class MemoryCheck:
             for cell in self._cells.of[view]
         }
         self._racing: set[tuple[Tensor, str]] = set()
+        self.unordered_pipes: set[tuple[str, str]] = set()  # of the races within a core, earlier pipe first
 
     def run(self) -> None:
         private = {op: self._touches(op, shared=False) for op in self._kinds}
-        stale = [(self._follow_stream(order, private), order.cores) for order in self._orders]
+        stale = [(self._follow_stream(order, private), order) for order in self._orders]
         between_cores = self._follow_shared()
-        for reads, cores in stale:
-            self._report_stale(reads, cores)
+        for reads, order in stale:
+            self._report_stale(self._without_spare_lanes(reads, order), order.cores)
         self._report_stale(between_cores, None)
         self._check_cache_lines()
 
@@ -163,13 +165,27 @@ class MemoryCheck:
         one_pipe = earlier.core == later.core and len(pipes) == 1
         if not one_pipe:
             self._racing.update((side.touch.view.tensor, side.touch.instruction.pipe) for side in (earlier, later))
+        if earlier.core == later.core:
+            self.unordered_pipes.add((earlier.touch.instruction.pipe, later.touch.instruction.pipe))
         describe = partial(self._words.race, earlier, later)
         mended_by_compiler = one_pipe and pipes == {"v"}
         self._findings.add(
             key, "warning" if mended_by_compiler else "error", describe, [earlier.core, later.core], count
         )
 
+    def _without_spare_lanes(self, reads: list[StaleRead], order: LocalOrder) -> list[StaleRead]:
+        """Work on the whole of a partly filled tile only warns, if what the rest becomes is never used."""
+        in_ub = {stale.read: None for stale in reads if stale.is_rubbish and stale.read.touch.view.space == "ub"}
+        ops = self._launch.streams[order.cores[0]].ops
+        if not in_ub or not rubbish_stays_in_its_lanes(self._program, (ops[at] for at in order.visits)):
+            return reads
+        for read in in_ub:
+            key = ("lanes", read.touch.instruction.site)
+            self._findings.add(key, "warning", partial(self._words.spare_lanes, read), order.cores, len(order.cores))
+        return [stale for stale in reads if not (stale.is_rubbish and stale.read in in_ub)]
+
     def _report_stale(self, reads: list[StaleRead], cores: list[CoreId] | None) -> None:
+        unwritten = {stale.read for stale in reads if stale.writer is None}
         for stale in reads:
             read, writer = stale.read, stale.writer
             tensor = read.touch.view.tensor
@@ -181,6 +197,8 @@ class MemoryCheck:
                 cells = self._gm.cells if tensor.space == "gm" else self._cells
                 describe = partial(self._words.never_written, stale, cells)
             elif writer.touch.mode == SPOIL:
+                if read in unwritten:
+                    continue  # it runs past the padding too, so a pad value would not mend it
                 describe = partial(self._words.spoilt, read, writer)
             elif writer.core != read.core and writer.touch.view.tensor.addr == tensor.addr:
                 continue  # each kind of core has its own name for the tensor that they share

@@ -1,12 +1,13 @@
-"""The words for races and memory faults: the bytes, both lines, and the fix."""
+"""The words for races and memory faults: the bytes, both lines, and the advice."""
 
 from npusim.checks.extents import bytes_of_cells, common_bytes
 from npusim.checks.findings import Text
+from npusim.checks.fixes import RaceFix
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, StaleRead
-from npusim.errors import Kind, Site
+from npusim.errors import Kind
 from npusim.isa.cells import Cells
+from npusim.isa.links import Links
 from npusim.isa.program import CoreId, Launch, Program
-from npusim.isa.sync import has_flags
 from npusim.isa.views import Tensor
 
 Row = tuple[CoreId, int, str]
@@ -14,10 +15,6 @@ Row = tuple[CoreId, int, str]
 
 _DOES = {READ: "reads them", WRITE: "writes them", SPOIL: "pads them with rubbish"}
 _MAY_BE = {READ: "reading them", WRITE: "writing them", SPOIL: "padding them with rubbish"}
-
-
-def line_of(site: Site, beside: Site) -> str:
-    return f"line {site.line}" if site.line and site.file == beside.file else str(site)
 
 
 def unwritten_output(tensor: Tensor, cells: Cells, missing: list[int]) -> Text:
@@ -30,10 +27,10 @@ def unwritten_output(tensor: Tensor, cells: Cells, missing: list[int]) -> Text:
 class Wording:
     """For the faults of one launch."""
 
-    def __init__(self, program: Program, launch: Launch) -> None:
-        self._program, self._launch = program, launch
+    def __init__(self, program: Program, launch: Launch, links: Links) -> None:
+        self._program, self._launch, self._links = program, launch, links
 
-    def text(self, kind: Kind, title: str, rows: list[Row], advice: str) -> Text:
+    def text(self, kind: Kind, title: str, rows: list[Row], *advice: str) -> Text:
         """A title, a line for each instruction with its place, pipe and iteration, and the advice."""
         streams, several_cores = self._launch.streams, len({core for core, _, _ in rows}) > 1
         instructions = [self._program.instructions[streams[core].ops[position]] for core, position, _ in rows]
@@ -45,7 +42,7 @@ class Wording:
             pipe = instruction.pipe.upper() + f" of {core}" * several_cores
             iteration = self._program.describe_iteration(streams[core], position)
             lines.append(f"{instruction.site!s:{site_width}}  {instruction.op:{op_width}}  {pipe} {says}{iteration}")
-        return Text(kind, [*lines, advice], [instruction.site for instruction in instructions])
+        return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions])
 
     def race(self, earlier: Access, later: Access) -> Text:
         atomic = "them atomically ({})"
@@ -53,25 +50,8 @@ class Wording:
         may_be = _MAY_BE.get(earlier.touch.mode) or f"updating {atomic.format(earlier.touch.mode)}"
         still = "still " if earlier.core == later.core else ""
         rows = [(*later[:2], does), (*earlier[:2], f"may {still}be {may_be}")]
-        return self.text("race", f"race on {_subject(later, earlier)}", rows, self._fix(earlier, later))
-
-    def _fix(self, earlier: Access, later: Access) -> str:
-        first, second, chip = earlier.touch.instruction, later.touch.instruction, self._program.hardware
-        source, target = first.pipe.upper(), second.pipe.upper()
-        after, before = line_of(first.site, second.site), line_of(second.site, first.site)
-        if earlier.core != later.core:
-            if earlier.core.group(chip) == later.core.group(chip):
-                mend = "Add a signal after the one that must come first and a wait before the other"
-            else:
-                mend = "Add sync_all between them, or give each core its own bytes"
-            return f"Nothing orders {earlier.core} and {later.core}. {mend}."
-        if source == target:
-            advice = f"{source} can overlap its own instructions. Add barrier({source}) before {before}"
-            return advice + (", as the vendor's compiler would." if first.pipe == "v" else ".")
-        unordered = f"Nothing orders {source} before {target}"
-        if not has_flags(chip, later.core.kind, first.pipe, second.pipe):
-            return f"{unordered}, and no flag joins them. Add barrier(ALL) before {before}."
-        return f"{unordered}. Add set_flag({source}, {target}) after {after} and wait_flag before {before}."
+        fix = RaceFix(self._program, self._launch, self._links, earlier, later)
+        return self.text("race", f"race on {_subject(later, earlier)}", rows, *fix.lines())
 
     def never_written(self, stale: StaleRead, cells: Cells) -> Text:
         read, view = stale.read, stale.read.touch.view
@@ -81,6 +61,12 @@ class Wording:
         else:
             says, mend = f"updates them atomically ({read.touch.mode})", "Give them a starting value first"
         return self.text("uninitialised", title, [(*read[:2], says)], f"Nothing has written them. {mend}.")
+
+    def spare_lanes(self, read: Access) -> Text:
+        title = f"spare lanes of tensor {read.touch.view.tensor.name} are uninitialised"
+        rows = [(*read[:2], "computes on them")]
+        advice = "Those results are never used. To save the work, slice the operands to the part that holds values."
+        return self.text("uninitialised", title, rows, advice)
 
     def spoilt(self, read: Access, writer: Access) -> Text:
         rows = [(*read[:2], "reads them"), (*writer[:2], "padded them with rubbish")]

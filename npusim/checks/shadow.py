@@ -110,6 +110,11 @@ class StaleRead(NamedTuple):
     writer: Access | None
     overwritten: bool  # they held its tensor's values before
 
+    @property
+    def is_rubbish(self) -> bool:
+        """Whether the cells hold no tensor's values, and not another's."""
+        return self.writer is None or self.writer.touch.mode == SPOIL
+
 
 class Contents:
     """Follows whose values each cell holds."""

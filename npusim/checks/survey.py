@@ -17,7 +17,8 @@ def survey(program: Program) -> Findings:
     findings, gm = Findings(), GlobalMemory(program)
     for launch in program.launches:
         ordering = Ordering(program, launch)
-        MemoryCheck(ordering, gm, findings).run()
-        FlagCheck(ordering, findings).run()
+        memory = MemoryCheck(ordering, gm, findings)
+        memory.run()
+        FlagCheck(ordering, findings, memory.unordered_pipes).run()
     gm.check_outputs(findings)
     return findings

@@ -89,12 +89,28 @@ class _StuckCore:
         reason = f"waits for {wait.label} ({self._balance(wait.flag)})"
         missing = f"set_flag({wait.source.upper()}, {wait.target.upper()}, {wait.id})"
         if partner == NEVER:
-            return _Stop(wait.pipe, reason, f"Each wait needs a set of its own. Add {missing}, or drop the wait.")
+            return _Stop(wait.pipe, reason, self._lacking_set(wait, position, missing))
         why = "is stuck too" if self._times.issued[partner] >= 0 else "is never issued"
         reason += f", whose set at {self.at(partner).site} {why}"
         if partner > position and len(self._local.sets[wait.flag]) < len(self._local.waits[wait.flag]):
             return _Stop(wait.pipe, reason, f"This wait comes before its set. Prime the flag with {missing} before it.")
         return _Stop(wait.pipe, reason)
+
+    def _lacking_set(self, wait: WaitFlag, position: int, missing: str) -> str:
+        """A spare set between the same pipes, swapped or with another id, was probably meant for this wait."""
+        spare = [
+            int(sets[max(0, int(np.searchsorted(sets, position)) - 1)])
+            for flag, sets in self._local.sets.items()
+            if len(sets) > len(self._local.waits[flag]) and {*flag[:2]} == {wait.source, wait.target}
+        ]
+        if spare:
+            nearest = self.at(min(spare, key=lambda at: abs(at - position)))
+            return f"The set at {nearest.site} names another flag, and has no wait. Should it be {missing}?"
+        advice = "Each wait needs a set of its own."
+        if len(sets := self._local.sets[wait.flag]):
+            advice += f" The last one is at {self.at(int(sets[-1])).site}: if a condition skips it, skip the wait too."
+            return f"{advice} Otherwise add {missing}."
+        return f"{advice} Add {missing}, or drop the wait."
 
     def _at_meeting(self, wait: CrossFlag | SyncAll, meeting: Meeting) -> _Stop:
         if isinstance(wait, SyncAll):

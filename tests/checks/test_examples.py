@@ -64,6 +64,7 @@ EXPECTED = {
         "  race.py:8   copy  MTE2 writes them, iteration 2 of 6",
         "  race.py:11  copy  MTE3 may still be reading them, iteration 1 of 6",
         "  Nothing orders MTE3 before MTE2. Add set_flag(MTE3, MTE2) after line 11 and wait_flag before line 8.",
+        "  The wait belongs to a later iteration, so also set the flag before the loop, and wait after it.",
         "  This happens 208 times, on vector0, vector1, vector2 and 45 more.",
     ],
     "race_between_cores": [

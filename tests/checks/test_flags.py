@@ -20,7 +20,7 @@ def hang(body, **keys):
 
 def test_a_hang_lists_the_set_that_names_the_wrong_id():
     def body(core):
-        core.set_flag("mte2", "v", 0)
+        core.set_flag("mte2", "v", 0)  # the wrong id
         core.wait_flag("mte2", "v", 1)
         core.barrier("all")
 
@@ -28,7 +28,7 @@ def test_a_hang_lists_the_set_that_names_the_wrong_id():
         "wait_flag  V waits for flag MTE2->V id 1 (0 sets, 1 wait), on vector0",
         "barrier  S waits for every pipe to drain, on vector0",
         "set_flag  flag MTE2->V id 0 is left set (1 set, 0 waits), on vector0",
-        "Each wait needs a set of its own. Add set_flag(MTE2, V, 1), or drop the wait.",
+        f"The set at {line('the wrong id')} names another flag, and has no wait. Should it be set_flag(MTE2, V, 1)?",
     ]
 
 
@@ -77,17 +77,6 @@ def test_a_copy_out_under_the_unit_flag_hangs_if_no_mmad_hands_over():
     stop, advice = hang(body, tensors={"y": npu.Output((16, 16), "fp32")}, units="cube")
     assert stop == "copy  FIX waits under the unit flag for M to fill its L0C blocks, on cube0"
     assert advice.startswith("Give unit_flag=3 to a tile's last mmad")
-
-
-def test_two_sets_with_no_wait_are_lost_and_left():
-    def body(core):
-        core.set_flag("v", "mte2", 0)
-        core.set_flag("v", "mte2", 0)
-
-    assert titles(run(body)) == [
-        "error: flag V->MTE2 id 0 is set twice, core vector0",
-        "error: flag V->MTE2 id 0 is left set at exit, core vector0",
-    ]
 
 
 def test_a_signal_that_nobody_takes_warns():

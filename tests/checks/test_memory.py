@@ -90,7 +90,7 @@ def test_the_tail_of_a_loaded_block_is_rubbish_unless_padded(pad, expected):
         t = core.ub.alloc(8, "fp32")
         core.fill(t, 0)
         core.copy(t[:5], x, pad=pad)
-        core.exp(t, t)
+        core.reduce_sum(core.ub.alloc(1, "fp32"), t)
 
     assert titles(run(body, {"x": npu.Input(5, "fp32")}, sync="auto")) == expected
 

@@ -86,7 +86,7 @@ def test_a_flag_that_is_never_primed_hangs():
 def test_reloading_a_slot_that_is_still_read_races_at_any_speed(hbm_gbps):
     hardware = {"base": "ascend910b2", "memory": {"hbm_gbps": hbm_gbps}}
     race, _ = run(k_loop, PRODUCT, "cube", params={"guard_l1": False}, hardware=hardware).diagnostics
-    title, reload, read, fix, _ = race.message.splitlines()
+    title, reload, read, fix, *_ = race.message.splitlines()
     assert title == "race on L1 bytes 0..8191 (tensor a1_0), core cube0"
     assert reload == f"  {line('the reload')}  copy  MTE2 writes them, iteration 3 of 6"
     assert read == f"  {line('the copy to L0')}  copy  MTE1 may still be reading them, iteration 1 of 6"

@@ -94,7 +94,7 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
         before = len(self._ops)
         for done, number in enumerate(range(first, len(items), sharers)):
             if done in _SAMPLED_TASKS:
-                self._launch.expect((len(self._ops) - before) * len(items) // done)
+                self._launch.expect_like(self, (len(self._ops) - before) * len(items) // done)
             yield items[number]
 
     def my_tiles(self, shape: Any, tile: Any, *, by_group: bool = False) -> Iterator[Any]:

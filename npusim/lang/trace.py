@@ -22,6 +22,9 @@ from npusim.lang.core import Core
 from npusim.lang.emitter import Call, user_site
 
 MAX_INSTRUCTIONS = 50_000_000
+_MOST_GROWTH = 8
+"""A launch that is this far under the limit is not sampled to see what automatic sync will add."""
+_SAMPLE = range(256, 8192)
 
 
 def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> list[CoreId]:
@@ -38,14 +41,19 @@ def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> li
 
 
 class Tracer:
-    """Builds a Program, one launch at a time. `peek` gives the values of a GM input."""
+    """Builds a Program, one launch at a time. `peek` gives the values of a GM input.
+
+    `foresee` is called early with a first core's stream so far, and how many times that the launch will be.
+    """
 
     def __init__(
         self,
         hardware: Hardware,
         peek: Callable[[Tensor], np.ndarray] | None = None,
         max_instructions: int = MAX_INSTRUCTIONS,
+        foresee: Callable[[Stream, float], None] | None = None,
     ) -> None:
+        self.foresee = foresee
         self.hardware, self.peek, self.max_instructions = hardware, peek, max_instructions
         self.instructions: list[Instruction] = []
         self.launches: list[Launch] = []
@@ -76,6 +84,7 @@ class LaunchTrace:
         self.tensors = Tensors({t.name for launch in tracer.launches for t in launch.tensors}, spread)
         self.calls: dict[str, dict[Any, Call]] = defaultdict(dict)
         self.traced = 0
+        self._growth: dict[str, float] = {}
         self._earlier = sum(launch.instruction_count for launch in tracer.launches)
 
     @property
@@ -91,6 +100,20 @@ class LaunchTrace:
                 f"this run needs an estimated {total:,} instructions or more, and the limit is {limit:,}. "
                 "Raise it with --max-instructions, or with limits.instructions in the run file.",
             )
+
+    def expect_like(self, core: Core, instructions: int) -> None:
+        """The same for so many instructions like this core's, to which automatic sync has yet to add its own."""
+        self.expect(instructions)
+        if self.tracer.foresee and core.index == 0 and instructions:
+            self.tracer.foresee(Stream(core._ops, core._places), instructions / len(core._ops))
+        near_limit = instructions * _MOST_GROWTH > self.tracer.max_instructions
+        if self.auto_sync and near_limit and len(core._ops) >= _SAMPLE.start:
+            if core._id.kind not in self._growth:
+                known, ops = list(self.tracer.instructions), core._ops[: _SAMPLE.stop]
+                sample = Stream(ops, core._places[: sum(known[op].gm is not None for op in ops)])
+                synced = synchronise(self.tracer.hardware, known, {core._id: sample})[core._id]
+                self._growth[core._id.kind] = len(synced) / len(sample)
+            self.expect(int(instructions * self._growth[core._id.kind]))
 
     def peek(self, view: View) -> np.ndarray:
         tensor = view.tensor
@@ -116,7 +139,7 @@ class LaunchTrace:
             streams[identity] = Stream(shared.setdefault(core._ops.tobytes(), core._ops), core._places)
             self.traced += len(core._ops)
             if len(streams) == 2 and core.count > 2:
-                self.expect(min(map(len, streams.values())) * (core.count - 1))
+                self.expect_like(core, min(map(len, streams.values())) * (core.count - 1))
         return streams
 
 

@@ -79,10 +79,15 @@ class Plan:
         """The tensors in GM."""
         return {name: shared.tensor() for name, shared in self.shared.items() if shared.on_chip}
 
-    def trace(self, traced: Callable[[Stream, int], None] | None = None) -> Program:
+    def trace(
+        self,
+        traced: Callable[[Stream, int], None] | None = None,
+        foresee: Callable[[Stream, float], None] | None = None,
+    ) -> Program:
         """Run every kernel's Python, to build the Program.
 
         `traced` is called after each core with its stream, before automatic sync, and the number of cores of its kind.
+        `foresee` is the Tracer's.
         """
 
         def trace_core(job: Job, views: dict[str, View], core: Core) -> None:
@@ -91,7 +96,9 @@ class Plan:
                 traced(Stream(core._ops, core._places), core.count)
 
         limit = self.file.limits.instructions
-        tracer = Tracer(self.hardware, peek=lambda tensor: self.host.peek(tensor.name), max_instructions=limit)
+        tracer = Tracer(
+            self.hardware, peek=lambda tensor: self.host.peek(tensor.name), max_instructions=limit, foresee=foresee
+        )
         for step in self.steps:
             with guarded(step.site, lead=step.built_in):
                 views = {

@@ -91,11 +91,15 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
         """
         items = tasks if isinstance(tasks, Sequence) else range(tasks)
         first, sharers = (self.group, self.groups) if by_group else (self.index, self.count)
+        yield from self._sampled((items[number] for number in range(first, len(items), sharers)), len(items))
+
+    def _sampled(self, mine: Iterable[Any], total: int) -> Iterator[Any]:
+        """This core's tasks. The first few show whether the `total` on all cores will stay within the limits."""
         before = len(self._ops)
-        for done, number in enumerate(range(first, len(items), sharers)):
+        for done, task in enumerate(mine):
             if done in _SAMPLED_TASKS:
-                self._launch.expect_like(self, (len(self._ops) - before) * len(items) // done)
-            yield items[number]
+                self._launch.expect_like(self, (len(self._ops) - before) * total // done)
+            yield task
 
     def my_tiles(self, shape: Any, tile: Any, *, by_group: bool = False) -> Iterator[Any]:
         """This core's share of the tiles that cover `shape`: each a slice or a tuple of them, short at the edge."""

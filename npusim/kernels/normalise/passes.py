@@ -55,7 +55,8 @@ class Passes:
             slot = staging.load(self._cut(x, step), self.bypass)
             return [slot, *(each.load(step.band if per_line else step.part) for each in weights if step.stores)]
 
-        for step, (slot, *loaded) in core.prefetch(self._steps(bands), load, self.ahead):
+        steps = self._steps(core._sampled(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
+        for step, (slot, *loaded) in core.prefetch(steps, load, self.ahead):
             staging.lines = step.band.stop - step.band.start
             values = staging.widen(slot)
             affine = [
@@ -90,7 +91,7 @@ class Passes:
             return tensor[step.part, step.band]
         return tensor[step.segment, step.band, step.part]
 
-    def _steps(self, bands: list[slice]) -> Iterator[Step]:
+    def _steps(self, bands: Iterator[slice]) -> Iterator[Step]:
         chunks = self.problem.chunks(self.tile)
         mine = chunks[self.member :: self.team]
         for band in bands:

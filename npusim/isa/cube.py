@@ -129,7 +129,7 @@ class Mmad(Instruction):
             return (scaled_values(memory, self.a) @ scaled_values(memory, self.b)).astype(np.float32)
         a, b = memory.read(self.a), dense_values(memory, self.b) if self.sparse else memory.read(self.b)
         if self.a.dtype.is_float:
-            a, b = a.astype(np.float32, copy=False), b.astype(np.float32, copy=False)
+            a, b = formats.encode(a, "fp32"), formats.encode(b.T, "fp32").T  # L0B holds columns
             if self.a.dtype.name == "hf32":
                 a, b = (formats.round_hf32(each, memory.chip.cube.hf32_fraction_bits) for each in (a, b))
             return a @ b

@@ -34,6 +34,13 @@ class Turn(Event):
         env.schedule(self, rank, time - env.now)  # type: ignore[arg-type]
 
 
+class WakeUp(Event):
+    """What a blocked unit waits for. It blocks so often that it keeps one of these, and uses it again."""
+
+    def __init__(self, env: Environment) -> None:
+        self.env, self.callbacks, self._ok, self._value = env, [], True, None
+
+
 class Rendezvous:
     """A meeting of cores, in time."""
 
@@ -69,6 +76,7 @@ class CoreUnits:
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
         self.blocked: dict[int, tuple[array[float], int, Event]] = {}
+        self._wake_ups = [WakeUp(env) for _ in PIPES]
         self.processes = [env.process(self._scalar())]
         self.processes += [env.process(self._pipe(pipe)) for pipe in steps.pipes if pipe != SCALAR]
 
@@ -82,16 +90,17 @@ class CoreUnits:
         for pipe, (times, position, event) in blocked.items():
             if times[position] >= 0 and pipe:
                 del blocked[pipe]
-                event.succeed()
+                self.env.schedule(event)
                 return
         waiting = blocked.get(SCALAR)
         if waiting and waiting[0][waiting[1]] >= 0:
             del blocked[SCALAR]
-            waiting[2].succeed()
+            self.env.schedule(waiting[2])
 
     def _until_known(self, pipe: int, times: array[float], position: int) -> Event:
         self._hand_over()
-        event = Event(self.env)
+        event = self._wake_ups[pipe]
+        event.callbacks = []
         self.blocked[pipe] = times, position, event
         return event
 

@@ -86,6 +86,8 @@ class CoreMemory:
         self._arrays: dict[tuple[View, int | None], tuple[Window, np.ndarray]] = {}
         self._sides: dict[str, np.ndarray] = {}
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
+        # A chain of products rewrites one accumulator. It is laid out in L0C only when other bytes there are touched.
+        self._accumulator: tuple[View, np.ndarray] | None = None
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
         self.peer: int | None = None
@@ -100,11 +102,25 @@ class CoreMemory:
             found = self._arrays[view, self.peer] = window, window.over(self._buffer(view, self.peer), view.address)
         return found
 
+    def _settle_accumulator(self, unless: View) -> None:
+        if self._accumulator and self._accumulator[0] is not unless:
+            window, array = self._locate(self._accumulator[0])
+            window.write(array, self._accumulator[1])
+            self._accumulator = None
+
     def read_codes(self, view: View) -> np.ndarray:
+        if view.space == "l0c":
+            self._settle_accumulator(unless=view)
+            if self._accumulator:
+                return self._accumulator[1]
         window, array = self._locate(view)
         return window.read(array)
 
     def write_codes(self, view: View, codes: Any) -> None:
+        if view.space == "l0c":
+            self._settle_accumulator(unless=view)
+            self._accumulator = view, codes
+            return
         window, array = self._locate(view)
         window.write(array, codes)
 

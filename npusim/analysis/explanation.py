@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -57,12 +56,6 @@ class Explanation:
     @cached_property
     def bottleneck(self) -> str:
         return bottleneck(self.result, self.critical_path, self.roofline)
-
-    def stalls_by_cause(self) -> dict[str, dict[str, float]]:
-        totals: dict[str, dict[str, float]] = {pipe: defaultdict(float) for pipe in self.result.pipes}
-        for stall in self.stalls:
-            totals[stall.pipe][stall.cause] += stall.cycles
-        return {pipe: dict(causes) for pipe, causes in totals.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The run's own figures, and then the explanation's."""

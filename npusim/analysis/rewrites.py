@@ -5,14 +5,11 @@ Each returns a new Program that is fit for timing, or None if it does not apply.
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Container
 from copy import copy
 from dataclasses import fields, replace
 from typing import Any
-
-import numpy as np
 
 from npusim.errors import Site
 from npusim.isa.cells import Cells
@@ -27,18 +24,9 @@ from npusim.lang.autosync import synchronise
 _TWIN_ALIGNMENT = 1024
 
 
-def _each_stream(launch: Launch, change: Callable[[Stream], np.ndarray | list[int]]) -> Launch:
-    distinct = {id(stream.ops): stream for stream in launch.streams.values()}
-    changed = {key: array("i", np.asarray(change(stream), np.intc).tobytes()) for key, stream in distinct.items()}
-    streams = {core: Stream(changed[id(stream.ops)], stream.places) for core, stream in launch.streams.items()}
-    return replace(launch, streams=streams)
-
-
 def without(program: Program, dropped: Callable[[Instruction], bool]) -> Program:
     """Less some flags or barriers."""
-    kept = np.array([not (each.is_sync and dropped(each)) for each in program.instructions], bool)
-    launches = [_each_stream(launch, lambda stream: stream.ids[kept[stream.ids]]) for launch in program.launches]
-    return replace(program, launches=launches)
+    return program.without([op for op, each in enumerate(program.instructions) if each.is_sync and dropped(each)])
 
 
 def with_automatic_sync(program: Program) -> Program:
@@ -148,7 +136,7 @@ def _alternating(
             ops.append(variant(op, own) if (own := swapped & touched[op]) else op)
         return ops
 
-    return _each_stream(launch, alternate)
+    return launch.with_ops(alternate)
 
 
 def aligned(program: Program, alignment: int) -> tuple[Program, list[Tensor]] | None:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,7 +11,7 @@ from npusim.checks.survey import survey
 from npusim.errors import Diagnostic
 from npusim.isa.instruction import Instruction
 from npusim.isa.links import NEVER, Links
-from npusim.isa.program import Launch, Program, Stream
+from npusim.isa.program import Launch, Program
 from npusim.isa.sync import Barrier, CrossFlag, Flag
 
 
@@ -31,7 +29,7 @@ def redundant_sync(program: Program) -> list[Diagnostic]:
     found = []
     # Of two that do the same job, offer the one that holds up more, or else the later.
     for ops in sorted(groups, key=lambda ops: (_keenness(program.instructions[ops[0]]), -ops[0])):
-        if survey(without(program, removed + ops)).counts() == baseline.counts():
+        if survey(program.without(removed + ops)).counts() == baseline.counts():
             removed += ops
             found.append((ops[0], _describe([program.instructions[op] for op in ops], int(np.take(counts, ops).sum()))))
     return [diagnostic for _, diagnostic in sorted(found, key=lambda pair: pair[0])]
@@ -55,17 +53,6 @@ def sync_groups(program: Program, name: Callable[[Instruction], Hashable]) -> li
     for op, each in names.items():
         groups[leader(each)].append(op)
     return list(groups.values())
-
-
-def without(program: Program, ops: list[int]) -> Program:
-    """The program with every run of these sync instructions taken out."""
-    launches = []
-    for launch in program.launches:
-        distinct = {id(stream.ops): stream.ids for stream in launch.streams.values()}
-        kept = {key: array("i", ids[~np.isin(ids, ops)].tobytes()) for key, ids in distinct.items()}
-        streams = {core: Stream(kept[id(stream.ops)], stream.places) for core, stream in launch.streams.items()}
-        launches.append(replace(launch, streams=streams))
-    return replace(program, launches=launches)
 
 
 def _partners(program: Program, launch: Launch) -> Iterator[tuple[int, int]]:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -83,6 +83,13 @@ class Launch:
             peaks[tensor.space] = max(peaks.get(tensor.space, 0), tensor.addr + tensor.nbytes)
         return peaks
 
+    def with_ops(self, change: Callable[[Stream], np.ndarray | list[int]]) -> Launch:
+        """This launch with other ids in each stream, over the same places. Cores that shared an array still do."""
+        distinct = {id(stream.ops): stream for stream in self.streams.values()}
+        changed = {key: array("i", np.asarray(change(stream), np.intc).tobytes()) for key, stream in distinct.items()}
+        streams = {core: Stream(changed[id(stream.ops)], stream.places) for core, stream in self.streams.items()}
+        return replace(self, streams=streams)
+
 
 @dataclass(eq=False)
 class Program:
@@ -111,6 +118,12 @@ class Program:
         """How often each instruction runs in a launch, over all cores."""
         size = len(self.instructions)
         return sum((np.bincount(s.ids, minlength=size) for s in launch.streams.values()), np.zeros(size, np.int64))
+
+    def without(self, ops: list[int]) -> Program:
+        """This program with every run of these sync instructions taken out."""
+        kept = np.ones(len(self.instructions), bool)
+        kept[ops] = False
+        return replace(self, launches=[each.with_ops(lambda s: s.ids[kept[s.ids]]) for each in self.launches])
 
     def gm_positions(self, stream: Stream) -> np.ndarray:
         """The position in `ops` of each of `places`."""

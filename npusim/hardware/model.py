@@ -179,7 +179,7 @@ class Hardware(Model):
     vector: Vector
     scalar: Scalar
     sync: Sync
-    launch: Launch = Launch()
+    launch: Launch = Launch.model_validate({})
 
     @field_validator("buffers", "alignment")
     @classmethod

@@ -136,6 +136,7 @@ def _quantize(
         for stage in range(p.stages):
             core.fill(slots[stage].reinterpret("int16"), 0)
 
+    core.expect(x.size // (height * width) * 12)  # each tile is loaded twice, converted, stored and flagged
     largest = _find_absmax(core, x, partials, slots, scratch, height * width)
     if core.index == 0:
         core.copy(absmax, largest)

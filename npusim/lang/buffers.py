@@ -31,12 +31,14 @@ class Tensors:
         self.known: dict[tuple[Any, ...], Tensor] = {}
         self._taken = set(taken)
 
-    def get(self, name: str, *description: Any, site: Site | None) -> Tensor:
-        key = (name, *description)
+    def get(
+        self, name: str, space: str, shape: Shape, dtype: DType, layout: str, addr: int, site: Site | None
+    ) -> Tensor:
+        key = (name, space, shape, dtype, layout, addr)
         if key not in self.known:
             unique = next(n for i in count(1) if (n := name if i == 1 else f"{name}_{i}") not in self._taken)
             self._taken.add(unique)
-            self.known[key] = Tensor(unique, *description, site=site)
+            self.known[key] = Tensor(unique, space, shape, dtype, layout, addr, site=site)
         return self.known[key]
 
 

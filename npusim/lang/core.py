@@ -91,10 +91,10 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
         """
         items = tasks if isinstance(tasks, Sequence) else range(tasks)
         first, sharers = (self.group, self.groups) if by_group else (self.index, self.count)
-        yield from self._sampled((items[number] for number in range(first, len(items), sharers)), len(items))
+        yield from self.paced((items[number] for number in range(first, len(items), sharers)), len(items))
 
-    def _sampled(self, mine: Iterable[Any], total: int) -> Iterator[Any]:
-        """This core's tasks. The first few show whether the `total` on all cores will stay within the limits."""
+    def paced(self, mine: Iterable[Any], total: int) -> Iterator[Any]:
+        """Passes on this core's tasks, and judges from the first few whether `total` of them will fit the limits."""
         before = len(self._ops)
         for done, task in enumerate(mine):
             if done in _SAMPLED_TASKS:

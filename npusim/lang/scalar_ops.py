@@ -15,8 +15,8 @@ from npusim.lang.emitter import Emitter, single
 
 def _operator(operation: str, reflected: bool = False) -> Callable[..., Scalar]:
     def apply(self: Scalar, other: Scalar | float | None = None) -> Scalar:
-        operands = (other, self) if reflected else (self, other)
-        return self._core._compute(operation, *operands, None, None)
+        a, b = (other, self) if reflected else (self, other)
+        return self._core._compute(operation, a, b, None, None)
 
     return apply
 

@@ -1,6 +1,5 @@
 """The kernel flash_attention, with its defaults, tensors and reference."""
 
-from itertools import product
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,9 @@ from npusim.kernels.tile_product import require_cube_type
 _WIDTHS = 1024, 512, 256, 128, 64, 32, 16
 _HOST_SCORES = 1 << 20
 
+_LEAST_PER_BLOCK = 20
+"""Instructions for a block of scores, with room for the half that a causal mask skips."""
+
 
 @npu.kernel(units="mixed", params=AttentionParams)
 def flash_attention(
@@ -38,7 +40,7 @@ def flash_attention(
     """o = softmax(q @ k.T / sqrt(dim)) @ v, a block of keys at a time, so that the scores are never all stored."""
     require_cube_type(core.chip, q.dtype)
     work, sizes = Work.of(params), Sizes.of(params, core.chip)
-    core.expect(work.tile_count * ceil_div(params.seq_kv, params.block_kv))
+    core.expect(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
     hands = deal(work, core.groups)
     steps = steps_of(work, hands[core.group])
     link: Handover
@@ -55,10 +57,11 @@ def flash_attention(
     if core.has_vector:
         vector = VectorSide(core, link, params, o, partial_o, partial_stats)
         stages += [("softmax", vector.softmax, 0), ("output", vector.accumulate, params.lag)]
-    for now, (name, stage, behind) in product(range(len(steps) + params.lag), stages):
-        if 0 <= now - behind < len(steps):
-            with core.region(name):
-                stage(steps[now - behind])
+    for now in core.paced(range(len(steps) + params.lag), len(steps) * core.count):
+        for name, stage, behind in stages:
+            if 0 <= now - behind < len(steps):
+                with core.region(name):
+                    stage(steps[now - behind])
 
     if core.has_vector and partial_o:
         with core.region("combine splits"):

@@ -72,9 +72,9 @@ class Plan:
 
     @cached_property
     def least_instructions(self) -> int:
-        """Two loads and an MMAD for each L0 step."""
+        """For each L0 step: a load, an MMAD, and a flag each way between them."""
         tiling = self.tiling
-        return 3 * self.spec.tile_count(tiling.m0, tiling.n0) * ceil_div(self.spec.k, tiling.k0)
+        return 6 * self.spec.tile_count(tiling.m0, tiling.n0) * ceil_div(self.spec.k, tiling.k0)
 
     @cached_property
     def operand_sums(self) -> dict[str, "Plan"]:

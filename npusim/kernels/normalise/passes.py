@@ -55,7 +55,7 @@ class Passes:
             slot = staging.load(self._cut(x, step), self.bypass)
             return [slot, *(each.load(step.band if per_line else step.part) for each in weights if step.stores)]
 
-        steps = self._steps(core._sampled(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
+        steps = self._steps(core.paced(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
         for step, (slot, *loaded) in core.prefetch(steps, load, self.ahead):
             staging.lines = step.band.stop - step.band.start
             values = staging.widen(slot)

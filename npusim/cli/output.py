@@ -1,7 +1,6 @@
 """Keeping stdout for the answer: one JSON object, with progress and a kernel's own prints on stderr."""
 
 import json
-import math
 import os
 import sys
 import time
@@ -11,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 from npusim.errors import Diagnostic
+from npusim.files.plain import plain
 
 QUIET_SECONDS = 1.0
 """Work that ends sooner than this shows no progress."""
@@ -22,25 +22,12 @@ class JsonReply:
     text = "{}"
 
     def __call__(self, answer: Mapping[str, Any]) -> None:
-        self.text = json.dumps(_plain(answer), indent=2)
+        self.text = json.dumps(plain(answer, strict=True), indent=2)
 
     def fail(self, diagnostics: Iterable[Diagnostic], of_run: bool) -> None:
         """Answer for a command that could not finish. A run keeps the keys that scripts expect of it."""
         figures = dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check"))
         self({**({**figures, "pipes": {}} if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
-
-
-def _plain(value: Any) -> Any:
-    """Only what strict JSON can hold: an infinity or a NaN becomes null."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    return value if value is None or isinstance(value, str | int) else str(value)
 
 
 @contextmanager

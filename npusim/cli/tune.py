@@ -10,9 +10,10 @@ from npusim.cli.options import add_json, add_run_file, count
 from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, load_document, start_workers
 from npusim.explore.paths import moved_to
-from npusim.explore.points import Point, plain
+from npusim.explore.points import Point
 from npusim.explore.sweeping import as_text
 from npusim.explore.tuning import DEFAULT_BUDGET, Tuning, tune
+from npusim.files.plain import plain
 from npusim.files.safe import atomic_write
 
 MAX_REJECTIONS_SHOWN = 3

@@ -11,8 +11,9 @@ from typing import IO
 from npusim import __version__
 from npusim.errors import NpusimError, error
 from npusim.explore.paths import files_of
-from npusim.explore.points import Point, Trial, measure, plain
+from npusim.explore.points import Point, Trial, measure
 from npusim.explore.pool import Failure, Pool
+from npusim.files.plain import plain
 from npusim.hardware import load_hardware
 
 

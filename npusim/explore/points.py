@@ -8,6 +8,7 @@ import numpy as np
 from npusim import timing
 from npusim.errors import Diagnostic, NpusimError, error
 from npusim.files.documents import Document
+from npusim.files.plain import plain
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
@@ -76,17 +77,6 @@ def lower_bound(program: Program, warm: bool) -> float:
         busiest = (np.bincount(program.pipe_index[ids], holds[ids], len(PIPES)).max() for ids in distinct)
         total += launch_cycles(chip, launch, warm) + float(max([int(program.counts(launch) @ in_l2), *busiest]))
     return total
-
-
-def plain(value: Any) -> Any:
-    """As JSON or YAML would hand it back."""
-    if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | np.ndarray):
-        return [plain(item) for item in value]
-    if isinstance(value, np.generic):
-        return value.item()
-    return value if value is None or isinstance(value, str | int | float) else str(value)
 
 
 def _timed(plan: Plan, params: list[dict[str, Any]], cutoff: int | None) -> Point:

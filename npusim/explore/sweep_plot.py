@@ -9,8 +9,8 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
-from npusim.explore.points import plain
 from npusim.explore.sweeping import Sweep, as_text
+from npusim.files.plain import plain
 
 MAX_NAMED_LINES = 10
 MAX_TICKS = 12

@@ -11,9 +11,10 @@ from typing import Any
 
 from npusim.errors import error
 from npusim.explore.journal import Journal
-from npusim.explore.points import Point, Trial, plain
+from npusim.explore.points import Point, Trial
 from npusim.explore.tuning import tune
 from npusim.files.documents import Document
+from npusim.files.plain import plain
 from npusim.files.safe import atomic_write, csv_cell
 
 MAX_POINTS = 100_000

@@ -8,9 +8,10 @@ from typing import Any
 
 from npusim.errors import NpusimError
 from npusim.explore.journal import Journal
-from npusim.explore.points import Point, Trial, plain
+from npusim.explore.points import Point, Trial
 from npusim.explore.surrogate import Surrogate
 from npusim.files.documents import Document
+from npusim.files.plain import plain
 from npusim.runner import Plan
 
 DEFAULT_BUDGET = 60

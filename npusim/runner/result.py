@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from math import isfinite
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from npusim.errors import Diagnostic
+from npusim.files.plain import plain
 from npusim.files.safe import atomic_write, safe_name
 from npusim.isa.program import Program
 from npusim.runner import usage
@@ -125,7 +125,7 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. It is strict JSON: a number that is not finite becomes None."""
-        return _plain(
+        return plain(
             {
                 "format_version": FORMAT_VERSION,
                 "hardware": self.hardware.name,
@@ -142,7 +142,8 @@ class Result:
                 "buffers": {space: asdict(use) for space, use in self.buffers.items()},
                 "notes": self.notes,
                 "steps": [asdict(step) for step in self.steps],
-            }
+            },
+            strict=True,
         )
 
     def summary(self) -> str:
@@ -192,15 +193,3 @@ class Result:
 def _to_grain(cycles: float) -> float:
     grains = round(cycles * _GRAIN)
     return grains / _GRAIN if grains % _GRAIN else grains // _GRAIN
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, np.generic | np.ndarray):
-        value = value.tolist()
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, float):
-        return value if isfinite(value) else None
-    return value if value is None or isinstance(value, int | str) else str(value)

@@ -11,6 +11,7 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from npusim.explore.sweeping import Sweep, as_text
 from npusim.files.plain import plain
+from npusim.isa.layouts import ceil_div
 
 MAX_NAMED_LINES = 10
 MAX_TICKS = 12
@@ -62,7 +63,7 @@ def plot_sweep(sweep: Sweep) -> Figure:
     if numeric and _is_wide(places) and not _is_even(places):
         axes.set_xscale("log")
     if not numeric or len(places) <= MAX_TICKS:
-        step = -(-len(places) // (2 * MAX_TICKS))
+        step = ceil_div(len(places), 2 * MAX_TICKS)
         labels = [_label(value) for value in values[::step]]
         slant: dict[str, Any] = {"rotation": 30, "ha": "right"} if sum(map(len, labels)) > 60 else {}
         axes.set_xticks(places[::step], labels, **slant)

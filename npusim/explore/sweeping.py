@@ -2,7 +2,7 @@
 
 import csv
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
@@ -16,6 +16,7 @@ from npusim.explore.tuning import tune
 from npusim.files.documents import Document
 from npusim.files.plain import plain
 from npusim.files.safe import atomic_write, csv_cell
+from npusim.runner.execution import Progress
 
 MAX_POINTS = 100_000
 
@@ -38,7 +39,7 @@ class Sweep:
         journal: Journal,
         values: bool = False,
         budget: int | None = None,
-        progress: Callable[[str, int, int], None] | None = None,
+        progress: Progress | None = None,
     ) -> None:
         """Fills `points` as they finish. With a `budget`, each is tuned, and progress is counted in simulations."""
         documents = [self._document(settings) for settings in self.grid]

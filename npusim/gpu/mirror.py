@@ -1,7 +1,6 @@
 """One run file on the simulator and on the Triton mirror: their values, times and shares of peak."""
 
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -13,6 +12,7 @@ from npusim.isa.layouts import FRACTAL
 from npusim.lang.operands import Expect
 from npusim.runner import Plan, Result, execute
 from npusim.runner.compare import compare
+from npusim.runner.execution import Progress
 
 MATMULS = ("matmul", "quant_matmul")
 KERNELS = ("quantize", "quantize_transpose", "dequantize", "transpose", *MATMULS)
@@ -59,7 +59,7 @@ class Mirroring:
     on_gpu: Speed | None
 
 
-def mirror(plan: Plan, progress: Callable[[str, int, int], None] | None = None) -> Mirroring:
+def mirror(plan: Plan, progress: Progress | None = None) -> Mirroring:
     """Runs both on the same inputs."""
     _check_mirrored(plan)
     _start_triton()

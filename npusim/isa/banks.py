@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from npusim.isa.dtypes import BLOCK
+from npusim.isa.layouts import ceil_div
 
 if TYPE_CHECKING:
     from npusim.hardware.model import Banks
@@ -43,7 +44,7 @@ def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, re
 
     read = [bank(block) for block in set().union(*(walk.at(repeat) for walk in reads))]
     written = [bank(block) for block in write.at(repeat + 1)] if write else []
-    cycles = max(-(-most([group for group, _ in read]) // banks.reads_per_group), most(read))
+    cycles = max(ceil_div(most([group for group, _ in read]), banks.reads_per_group), most(read))
     cycles = max(cycles, most([group for group, _ in written]))
     # Writes trail reads by one repeat, which is why working in place is free.
     trailing = {bank(block) for block in write.at(repeat - 1)} if write else set()

@@ -11,7 +11,7 @@ import npusim as npu
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import largest
-from npusim.isa.layouts import round_up
+from npusim.isa.layouts import ceil_div, round_up
 
 FP32 = as_dtype("fp32")
 BLOCK_LANES = FP32.per_block
@@ -47,7 +47,7 @@ def bank_period(chip: Hardware) -> int:
 def folded_width(chip: Hardware, columns: int) -> int:
     """What is left of a row after a reduction's first fold."""
     step = lcm(repeat_lanes(chip), BLOCK_LANES**2)  # whole repeats, which also reduce by blocks to whole blocks
-    return columns if columns <= step else round_up(-(-columns // 2), step)
+    return columns if columns <= step else round_up(ceil_div(columns, 2), step)
 
 
 def reduction_room(chip: Hardware, columns: int) -> int:

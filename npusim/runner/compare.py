@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from npusim.errors import Diagnostic, Site, error
 from npusim.isa.dtypes import DType
 from npusim.isa.formats import epsilon, round_to, smallest
+from npusim.isa.layouts import spans
 from npusim.lang.operands import Expect
-from npusim.runner.inputs import CHUNK, chunks
+from npusim.runner.inputs import CHUNK
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def compare(name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site
         raise error("input", f"the tolerances for '{name}' do not fit its shape, {list(got.shape)}", site) from None
     flat_got, flat_wanted = got.reshape(-1), wanted.reshape(-1)
     worst, wrong, first = 0.0, 0, None
-    for part in chunks(got.size):
+    for part in spans(got.size, CHUNK):
         if got.dtype == wanted.dtype and flat_got[part].tobytes() == flat_wanted[part].tobytes():
             continue
         actual, target = flat_got[part].astype(np.float64), flat_wanted[part].astype(np.float64)

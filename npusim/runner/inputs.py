@@ -1,6 +1,5 @@
 """The values of inputs: read from the user's arrays, or random."""
 
-from collections.abc import Iterator
 from math import prod
 from os import PathLike
 from pathlib import Path
@@ -12,6 +11,7 @@ from npusim.errors import Site, error
 from npusim.files.arrays import load_npy, native
 from npusim.isa.dtypes import TYPES, DType, type_name
 from npusim.isa.formats import largest, round_to
+from npusim.isa.layouts import spans
 from npusim.lang.operands import Outline
 
 CHUNK = 1 << 17
@@ -19,10 +19,6 @@ CHUNK = 1 << 17
 
 _NEAREST_TYPE = {"float64": "fp32", "float128": "fp32", "int64": "int32", "uint64": "int32", "bool": "uint8"}
 _TABLE = 1 << 16
-
-
-def chunks(size: int) -> Iterator[slice]:
-    return (slice(start, min(start + CHUNK, size)) for start in range(0, size, CHUNK))
 
 
 class Given(NamedTuple):
@@ -104,7 +100,7 @@ def rounded(values: np.ndarray, dtype: DType) -> np.ndarray:
     if values.dtype == carrier and dtype.bits == 8 * carrier.itemsize:
         return values
     flat, held = values.reshape(-1), np.empty(values.size, carrier)
-    for part in chunks(values.size):
+    for part in spans(values.size, CHUNK):
         held[part] = round_to(flat[part], dtype)
     return held.reshape(values.shape)
 
@@ -128,6 +124,6 @@ def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType
     # A narrow type has few values, so drawing from a table of them loses nothing and is several times quicker.
     table = random_values(rng, (_TABLE,), dtype)
     values = np.empty(size, table.dtype)
-    for part in chunks(size):
+    for part in spans(size, CHUNK):
         table.take(rng.integers(0, _TABLE, part.stop - part.start, np.uint16), out=values[part], mode="wrap")
     return values.reshape(shape)

@@ -14,6 +14,7 @@ from npusim.errors import NpusimError, Site, error
 from npusim.files.schema import describe
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import DType, as_dtype
+from npusim.isa.layouts import ceil_div
 from npusim.lang.operands import Input, Operand, Outline, Output, Workspace
 from npusim.lang.pto.arithmetic import convert, is_float
 from npusim.lang.pto.channel_ops import ring_bytes
@@ -100,7 +101,7 @@ def _scalar(parameter: Parameter, value: Any, site: Site) -> int | float | None:
 def _static_shape(kernel: PtoKernel, at: int) -> tuple[int, ...] | None:
     use = kernel.survey.buffers[at]
     if use.pipe:
-        return (-(-ring_bytes(use.pipe) * kernel.groups * 8 // _dtype(kernel, at).bits),)
+        return (ceil_div(ring_bytes(use.pipe) * kernel.groups * 8, _dtype(kernel, at).bits),)
     return use.shape()
 
 

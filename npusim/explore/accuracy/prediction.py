@@ -15,6 +15,7 @@ from npusim.files.documents import Document, load_yaml
 from npusim.hardware import Hardware, load_hardware
 from npusim.isa.program import Program
 from npusim.runner import load_plan
+from npusim.runner.execution import Progress
 from npusim.timing.engine import launch_cycles
 
 Changes = Mapping[str, float]
@@ -95,7 +96,7 @@ def _time(row: Measurement, traced: Traced, chip: Hardware) -> Prediction:
     return Prediction(cycles / chip.clock_mhz, busy_us, len(traced.programs) > 1)
 
 
-def predictor(pool: Pool, progress: Callable[[str, int, int], None] | None = None) -> Predictor:
+def predictor(pool: Pool, progress: Progress | None = None) -> Predictor:
     """Times requests on the pool's workers, and answers in the order of asking."""
 
     def run(requests: Sequence[Request]) -> list[Outcome]:

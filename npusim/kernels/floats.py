@@ -19,13 +19,14 @@ LOWEST = -largest(FP32)
 """Where a running maximum starts. From -inf, a run of -inf values would give NaN as their difference from it."""
 
 
-def _float_type(name: str) -> str:
+def _float_type(name: str, subject: str = "the type") -> str:
     if name not in ("fp32", "fp16", "bf16"):
-        raise ValueError(f"the type is fp32, fp16 or bf16, not {name}")
+        raise ValueError(f"{subject} is fp32, fp16 or bf16, not {name}")
     return name
 
 
 FloatType = Annotated[npu.TypeName, AfterValidator(_float_type), Field(description="fp32, fp16 or bf16")]
+QuantizerInputType = Annotated[npu.TypeName, AfterValidator(lambda name: _float_type(name, "x"))]
 
 
 @lru_cache(4096)

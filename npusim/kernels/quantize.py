@@ -14,6 +14,7 @@ from npusim.hardware import Hardware
 from npusim.isa.dtypes import BLOCK, DType, as_dtype
 from npusim.isa.formats import round_to
 from npusim.isa.layouts import round_up
+from npusim.kernels.floats import QuantizerInputType
 from npusim.kernels.transpose import (
     PITCH_OVERHEAD,
     Matrix,
@@ -31,12 +32,6 @@ _HOST_BLOCK = 256, 512
 """The host works in blocks that stay in its cache, transposed or not."""
 
 
-def _float_type(name: str) -> str:
-    if name not in ("fp32", "fp16", "bf16"):
-        raise ValueError(f"x is fp32, fp16 or bf16, not {name}")
-    return name
-
-
 def _code_bits(bits: int) -> int:
     if bits not in (8, 4):
         raise ValueError(f"codes have 8 or 4 bits, not {bits}")
@@ -45,7 +40,7 @@ def _code_bits(bits: int) -> int:
 
 class QuantizeParams(TiledParams):
     shape: npu.Shape
-    dtype: Annotated[npu.TypeName, AfterValidator(_float_type)] = Field("fp16", description="fp32, fp16 or bf16")
+    dtype: QuantizerInputType = Field("fp16", description="fp32, fp16 or bf16")
     bits: Annotated[Count, AfterValidator(_code_bits)] = Field(8, description="8 or 4")
 
 

@@ -4,7 +4,7 @@ from math import frexp
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field
 
 import npusim as npu
 from npusim.files.schema import Count
@@ -12,6 +12,7 @@ from npusim.isa import formats, mx
 from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.instruction import lacking
 from npusim.isa.layouts import ceil_div, round_up
+from npusim.kernels.floats import QuantizerInputType
 from npusim.kernels.matmul.convert import Converter
 from npusim.kernels.matmul.spec import PAIRED_DEPTH
 
@@ -25,14 +26,7 @@ _FRACTION_BITS = 23
 
 class RowsParams(npu.Params):
     shape: tuple[Count, Count] = Field(description="[m, k]")
-    dtype: npu.TypeName = Field("fp16", description="The type of x: fp32, fp16 or bf16")
-
-    @field_validator("dtype")
-    @classmethod
-    def _is_wide_float(cls, name: str) -> str:
-        if name not in ("fp32", "fp16", "bf16"):
-            raise ValueError(f"x is fp32, fp16 or bf16, not {name}")
-        return name
+    dtype: QuantizerInputType = Field("fp16", description="The type of x: fp32, fp16 or bf16")
 
 
 class PerTokenParams(RowsParams):

@@ -1,4 +1,4 @@
-"""Keeping stdout for the answer: one JSON object, with progress and a kernel's own prints on stderr."""
+"""What commands put out. stdout is kept for the answer, and progress and a kernel's own prints go to stderr."""
 
 import json
 import os
@@ -7,11 +7,17 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from npusim.errors import Diagnostic
 from npusim.files.plain import plain
+from npusim.files.safe import atomic_write
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+PICTURE_TYPES = (".png", ".svg", ".pdf")
 QUIET_SECONDS = 1.0
 """Work that ends sooner than this shows no progress."""
 
@@ -28,6 +34,11 @@ class JsonReply:
         """Answer for a command that could not finish. A run keeps the keys that scripts expect of it."""
         figures = dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check"))
         self({**({**figures, "pipes": {}} if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
+
+
+def save_picture(figure: "Figure", path: Path) -> None:
+    with atomic_write(path, "wb") as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
 
 
 @contextmanager

@@ -5,15 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from npusim.cli.options import add_json, add_run_file, count
-from npusim.cli.output import progress_bar
+from npusim.cli.output import PICTURE_TYPES, progress_bar, save_picture
 from npusim.cli.workers import add_workers, load_document, start_workers
 from npusim.errors import error
 from npusim.explore.sweeping import Sweep, as_text
 from npusim.explore.tuning import DEFAULT_BUDGET
 from npusim.files.documents import parse_value
-from npusim.files.safe import atomic_write
+from npusim.report.text import table
 
-PICTURE_TYPES = (".png", ".svg", ".pdf")
 OUTCOME = ("status", "cycles", "time_us", "message")
 
 
@@ -61,8 +60,7 @@ def execute(args: argparse.Namespace) -> int:
     if picture:
         from npusim.explore.sweep_plot import plot_sweep
 
-        with atomic_write(picture, "wb") as file:
-            plot_sweep(sweep).savefig(file, format=picture.suffix[1:].lower())
+        save_picture(plot_sweep(sweep), picture)
     if written := [str(path) for path in (args.out, picture) if path]:
         print(f"\nWrote {' and '.join(written)}.")
     return 0 if any(point.ok for point in sweep.points.values()) else 1
@@ -88,11 +86,8 @@ def _table(rows: list[dict[str, Any]], swept: list[str], tuned: bool) -> str:
     columns = [*swept, "status", "cycles", "time_us", *varied]
     header = [key.removeprefix("params.") if key in varied else key for key in columns]
     cells = [header, *([_cell(key, row[key]) for key in columns] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        f"{'  '.join(map(str.rjust, line, widths)).rstrip()}  {message}".rstrip()
-        for line, message in zip(cells, ["", *(row["message"] for row in rows)], strict=True)
-    )
+    lines, messages = table(cells, ">" * len(columns)), ["", *(row["message"] for row in rows)]
+    return "\n".join(f"{line}  {message}".rstrip() for line, message in zip(lines, messages, strict=True))
 
 
 def _cell(key: str, value: Any) -> str:

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from npusim.cli import measured
+from npusim.cli.output import PICTURE_TYPES, save_picture
 from npusim.errors import error
 from npusim.explore.accuracy.scoring import score
-from npusim.files.safe import atomic_write
 
 QUICK_US = 60
 """`--quick` keeps the rows that took no longer than this on the chip."""
@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     plot = None if str(args.plot).lower() == "none" else args.plot
-    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+    if plot and plot.suffix.lower() not in PICTURE_TYPES:
         raise error("input", f"--plot takes a .png, .svg or .pdf file, or none, but got '{plot}'")
     rows = [row for row in measured.rows(args) if not args.quick or row.time_us <= QUICK_US]
     if not rows:
@@ -36,7 +36,6 @@ def execute(args: argparse.Namespace) -> int:
     if plot and scores.scored:
         from npusim.explore.accuracy.plot import plot_scores
 
-        with atomic_write(plot, "wb") as file:
-            plot_scores(scores).savefig(file, format=plot.suffix[1:].lower())
+        save_picture(plot_scores(scores), plot)
         print(f"\nThe plot is in {plot}.")
     return int(scores.failed)

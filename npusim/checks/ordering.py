@@ -13,13 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.isa.instruction import PIPES
+from npusim.isa.instruction import PIPES, SCALAR
 from npusim.isa.links import Links, LocalLinks, Meeting
 from npusim.isa.order import execution_order
 from npusim.isa.program import CoreId, Launch, Program, Stream
 from npusim.isa.sync import Barrier, WaitFlag, drains_core
 
-SCALAR = PIPES.index("s")
 Clock = tuple[int, ...]
 """For each pipe, the position up to which its work is complete."""
 

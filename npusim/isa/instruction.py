@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from npusim.hardware.model import Hardware
 
 PIPES = ("s", "mte1", "mte2", "mte3", "m", "v", "fix")
+SCALAR = PIPES.index("s")
 PIPES_OF = {"cube": ("s", "mte1", "mte2", "mte3", "m", "fix"), "vector": ("s", "mte2", "mte3", "v"), "core": PIPES}
 SPACES_OF = {
     "cube": ("gm", "l1", "l0a", "l0b", "l0c", "bt", "fb"),

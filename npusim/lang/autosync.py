@@ -15,12 +15,11 @@ from typing import Any
 import numpy as np
 
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import PIPES, Instruction
+from npusim.isa.instruction import PIPES, SCALAR, Instruction
 from npusim.isa.program import CoreId, Stream
 from npusim.isa.sync import Barrier, SetFlag, WaitFlag, drains_core, has_flags
 from npusim.lang.dependences import Dependences, Needs
 
-SCALAR = 0
 Clock = tuple[int, ...]
 """For each pipe, the last position known to be complete."""
 

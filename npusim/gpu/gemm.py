@@ -8,6 +8,7 @@ import triton.language as tl
 from npusim.gpu.device import INTERPRETED, narrow, store_tile, tile_indices, widen
 from npusim.gpu.launch import FLOATS, check_dtype, checked, launch
 from npusim.gpu.transposition import transpose
+from npusim.isa.layouts import ceil_div
 
 
 def _config(rows: int, columns: int, depth: int, warps: int, stages: int) -> triton.Config:
@@ -113,7 +114,7 @@ def matmul(
     configs = CONFIGS[a.element_size()]
     launch(
         matmul_kernel,
-        lambda config: -(-m // config["ROWS"]) * -(-n // config["COLUMNS"]),
+        lambda config: ceil_div(m, config["ROWS"]) * ceil_div(n, config["COLUMNS"]),
         configs,
         (m.bit_length(), n.bit_length(), k.bit_length(), a.stride(1) == 1, b.stride(1) == 1, a.dtype),
         *(a, b, c, *vectors, m, n, k, a.stride(), b.stride()),

@@ -8,6 +8,7 @@ import triton.language as tl
 from npusim.gpu.device import load_tile, narrow, store_tile, tile_indices, widen
 from npusim.gpu.launch import FLOATS, check_dtype, checked, launch
 from npusim.gpu.tiling import in_index_order, in_memory_order, launch_over
+from npusim.isa.layouts import ceil_div
 
 CODE_TYPES = {8: torch.int8, 4: torch.uint8}
 
@@ -106,7 +107,7 @@ def quantize(x: torch.Tensor, bits: int, transposed: bool) -> tuple[torch.Tensor
     shape = x.shape
     if bits == 4:
         x = torch.atleast_1d(x)
-        shape = torch.Size((*x.shape[:-1], -(-x.shape[-1] // 2)))
+        shape = torch.Size((*x.shape[:-1], ceil_div(x.shape[-1], 2)))
     q = x.new_empty(shape, dtype=CODE_TYPES[bits])
     if not x.numel():
         return q, x.new_zeros(1, dtype=torch.float32)
@@ -134,7 +135,7 @@ def dequantize(
     per_byte = 8 // int(bits)
     row_bytes = q.shape[-1] if q.ndim else 1
     columns = row_bytes * per_byte if columns is None else columns
-    if columns < 0 or -(-columns // per_byte) != row_bytes:
+    if columns < 0 or ceil_div(columns, per_byte) != row_bytes:
         raise ValueError(f"rows of {row_bytes} bytes do not hold {columns} codes of {bits} bits")
     x = q.new_empty((*q.shape[:-1], columns) if q.ndim or bits == 4 else (), dtype=dtype)
     if x.numel():

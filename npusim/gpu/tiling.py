@@ -8,6 +8,7 @@ import torch
 import triton
 
 from npusim.gpu.launch import launch
+from npusim.isa.layouts import ceil_div
 
 TILE_ELEMENTS = 8192
 TRANSPOSING = [
@@ -28,7 +29,7 @@ class Matrix(NamedTuple):
     strides: tuple[int, ...]
 
     def tiles(self, config: dict[str, int]) -> int:
-        return -(-self.rows // config["ROWS"]) * -(-self.columns // config["COLUMNS"])
+        return ceil_div(self.rows, config["ROWS"]) * ceil_div(self.columns, config["COLUMNS"])
 
     def long_tile(self) -> triton.Config:
         """A tile that follows the rows as far as it can."""

@@ -12,6 +12,7 @@ from npusim.files.schema import Count
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import BLOCK_SCALED, DType, as_dtype
 from npusim.isa.formats import epsilon, round_to, smallest
+from npusim.isa.layouts import spans
 from npusim.kernels.activations import ACTIVATIONS
 from npusim.kernels.transpose import TiledParams, default_tile, tile_choices
 
@@ -146,8 +147,7 @@ def _reference(x: np.ndarray, y: np.ndarray | None, op: str, dtype: str) -> dict
     if not as_dtype(dtype).is_float:
         return {"z": npu.Expect(operation.reference(*inputs).reshape(x.shape))}
     z = np.empty(x.size, x.dtype if operation.exact else np.float32)
-    for start in range(0, x.size, _HOST_CHUNK):
-        part = slice(start, start + _HOST_CHUNK)
+    for part in spans(x.size, _HOST_CHUNK):
         wide = operation.reference(*(round_to(values[part], "fp32").astype(np.float64) for values in inputs))
         z[part] = round_to(wide.astype(np.float32), dtype) if operation.exact else wide
     if operation.exact:

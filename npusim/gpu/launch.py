@@ -10,6 +10,9 @@ import triton
 INTERPRETED: bool = triton.knobs.runtime.interpret
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
+ALIGNMENT = 16
+"""Triton notes which addresses and integers are multiples of this."""
+
 _tuners: dict[Hashable, Any] = {}
 
 
@@ -56,10 +59,23 @@ def launch(
     if INTERPRETED or len(configs) == 1:
         constants |= configs[0].all_kwargs()
     else:
-        key = (kernel.__name__, args[0].device, problem)
+        key = (kernel.__name__, args[0].device, problem, _variant(args), *constants.values())
         if key not in _tuners:
             _tuners[key] = triton.autotune(configs, key=[])(kernel)
         kernel = _tuners[key]
     # The interpreter computes in NumPy, which warns of infinities and NaNs that a GPU passes over.
     with torch.cuda.device_of(args[0]), np.errstate(all="ignore"):
         kernel[lambda config: (programs(config),)](*args, **constants)
+
+
+def _variant(argument: object) -> Hashable:
+    """What Triton compiles a kernel afresh for.
+
+    Aligned loads are pipelined and need several times the shared memory, so a config that won on ragged sizes may
+    not fit the card on round ones.
+    """
+    if isinstance(argument, tuple):
+        return tuple(map(_variant, argument))
+    if isinstance(argument, torch.Tensor):
+        return argument.dtype, argument.data_ptr() % ALIGNMENT == 0
+    return (argument == 1, argument % ALIGNMENT == 0) if isinstance(argument, int) else argument

@@ -53,7 +53,7 @@ def launch_over(matrix: Matrix, kernel: Any, *args: Any, **constants: Any) -> No
     """Runs one instance of a kernel for each tile. The matrix's fields follow `args`."""
     transposing = matrix.rows > 1 and 0 < matrix.strides[1] < matrix.strides[0]
     configs = TRANSPOSING if transposing else [matrix.long_tile()]
-    problem = (matrix.rows.bit_length(), matrix.columns.bit_length(), *constants.values())
+    problem = (matrix.rows.bit_length(), matrix.columns.bit_length())
     launch(kernel, matrix.tiles, configs, problem, *args, *matrix, **constants)
 
 

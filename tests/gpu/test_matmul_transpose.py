@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import numpy as np
 import pytest
 
@@ -60,3 +62,27 @@ def test_every_autotuned_tile(dtype, monkeypatch):
     for choice in choices:
         monkeypatch.setitem(CONFIGS, dtype.itemsize, [choice])
         np.testing.assert_array_equal(host(gpu.matmul(a.to(dtype), b.to(dtype))), host(a).astype(np.int32) @ host(b))
+
+
+def test_a_tile_tuned_on_ragged_operands_is_not_reused_on_aligned_ones(monkeypatch):
+    # On sm_89, which has 99 KB of shared memory, one tile takes 64 KB at 4097³ and 144 KB at 4096³.
+    from npusim.gpu import launch
+
+    tunings = []
+
+    def autotune(configs, key):
+        tunings.append(configs)
+        return lambda kernel: defaultdict(lambda: lambda *args, **constants: None)
+
+    monkeypatch.setattr(launch.triton, "autotune", autotune)
+    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "check_device", lambda name, tensor: None)
+    monkeypatch.setattr(launch, "_tuners", {})
+
+    def tunings_after(side, start=0):
+        a = torch.zeros(start + side * side, dtype=torch.float16)[start:].view(side, side)
+        gpu.matmul(a, a)
+        return len(tunings)
+
+    assert [tunings_after(33), tunings_after(35), tunings_after(32), tunings_after(48)] == [1, 1, 2, 2]
+    assert tunings_after(32, start=1) == 3

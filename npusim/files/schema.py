@@ -143,7 +143,7 @@ def validate(
             path = (*prefix, *path)
             site = locate(*path)
             valid_keys = [*_fields(parent), *(extra_keys if parent is model_class else ())]
-            message = _misplaced(detail, path, parent) or _explain(detail, path, valid_keys, annotation)
+            message = _misplaced(detail, path, parent) or _explain(detail, path, valid_keys, parent, annotation)
             found.setdefault(path, Diagnostic("input", message, (str(site),) if site else ()))
     raise InputError(*found.values())
 
@@ -198,13 +198,16 @@ def _misplaced(detail: ErrorDetails, path: tuple[Key, ...], parent: Any) -> str 
     return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(homes)}?" if homes else None
 
 
-def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], annotation: Any) -> str:
+def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], parent: Any, annotation: Any) -> str:
     kind, value, limits = detail["type"], detail["input"], detail.get("ctx", {})
     key = dotted(path) or "the file"
     if kind == "extra_forbidden":
         return f"unknown key '{key}'. {suggest(path[-1], valid_keys)}"
+    if kind == "missing" and isinstance(path[-1], str):
+        return f"'{key}' is missing"
     if kind == "missing":
-        return f"'{key}' is missing" if isinstance(path[-1], str) else f"{dotted(path[:-1])} has too few items"
+        wanted = f": it takes {len(get_args(parent))}" if get_origin(parent) is tuple else ""
+        return f"{dotted(path[:-1])} has too few items{wanted}"
     if kind == "literal_error" and get_origin(annotation) is Literal:
         advice = suggest(value, map(str, get_args(annotation)))
         if detail["loc"][-1] == "[key]":

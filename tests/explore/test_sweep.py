@@ -183,3 +183,20 @@ def test_the_plot_has_a_line_for_each_other_setting_and_marks_failures():
     assert axes.get_xlabel() == "params.m" and axes.lines[0].get_xydata().tolist() == [[16, 2], [32, 3], [64, 1]]
     assert [text.get_text() for text in legend.texts] == ["note = $\\bad$", "note = b", "failed"]
     assert axes.collections[0].get_offsets()[:, 0].tolist() == [32]
+
+
+@pytest.mark.parametrize("function", ["", ":softmax"])
+def test_a_pto_file_is_swept_and_tuned_by_itself(function):
+    kernel = os.path.relpath(Path(__file__).parents[2] / "programs/pto/softmax.pto") + function
+    assert main(["sweep", kernel, "--workers", "1", "--over", "hardware=textbook", "--out", "table.txt"]) == 0
+    cycles = npusim.run({"kernel": kernel, "hardware": "textbook"}).cycles
+    assert [row["cycles"] for row in read("table.txt")] == [str(cycles)]
+    assert main(["tune", kernel, "--workers", "1", "--set", "hardware=textbook"]) == 0
+    assert npusim.run("softmax.tuned.yaml").cycles == cycles
+
+
+def test_a_list_that_is_too_short_fails_its_point_and_says_how_long_it_must_be():
+    Path("double.yaml").write_text("{kernel: matmul, params: {m: 16, n: 16, k: 16}}")
+    good, short = sweep("--workers", "1", "--over", "params.l1_tile=[16,16,16],[16,16]")
+    assert (good["status"], short["status"]) == ("ok", "input")
+    assert short["message"].endswith("params.l1_tile has too few items: it takes 3")

@@ -94,6 +94,25 @@ def test_a_team_shares_rows_that_are_fewer_than_the_cores():
     assert shared.params["team"] > 8 and shared.cycles < alone.cycles / 3
 
 
+@pytest.mark.parametrize("kernel", ["softmax", "layernorm", "rmsnorm"])
+@pytest.mark.parametrize("shape", [[301, 128], [150, 256], [700, 64], [333, 100], [5, 8192]])
+def test_a_core_that_takes_several_tiles_through_both_of_its_buffers(kernel, shape):
+    result = check(kernel, CHIPS[0], shape=shape, cores=1)
+    assert result.params["tile"][0] < shape[0]
+
+
+@pytest.mark.parametrize("team", [1, 3])
+def test_columns_summed_over_uneven_tiles_and_bands(team):
+    check("batchnorm", CHIPS[0], shape=[203, 150], tile=[64, 32], team=team, cores=3)
+
+
+def test_y_that_exceeds_l2_is_right_and_crosses_hbm_only_by_its_excess():
+    chip = {"base": CHIPS[0], "memory": {"l2_size": 3 << 18}}
+    result = check("softmax", chip, shape=[512, 1024], tile=[8, 1024])
+    x_and_excess = 2 * 512 * 1024 + (1 << 18)
+    assert result.rates["hbm"].achieved * result.time_us * 1000 == pytest.approx(x_and_excess)
+
+
 def test_rows_that_fit_are_read_once():
     result = npu.run({"kernel": "softmax", "params": {"shape": [96, 4096]}}, timing_only=True)
     assert result.rates["gm"].achieved * result.time_us * 1000 == pytest.approx(2 * 96 * 4096 * 2)

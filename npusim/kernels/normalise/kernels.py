@@ -29,7 +29,7 @@ class SoftmaxParams(npu.Params):
     tile: tuple[Count, Count] | None = Field(None, description="[lines, elements of each] in a tile")
     stages: Count | None = Field(None, description="Tiles in flight; with 3, a load, the work and a store overlap")
     team: Count | None = Field(None, description="Cores that share a line which is longer than a tile")
-    l2_bypass: bool | None = Field(None, description="Whether x is read without passing through L2")
+    l2_bypass: bool | None = Field(None, description="Whether x, and what L2 cannot keep of y, go round L2")
 
 
 class NormParams(SoftmaxParams):

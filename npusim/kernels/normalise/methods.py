@@ -1,4 +1,4 @@
-"""The arithmetic of softmax and of the norms, on tiles of fp32 in UB. All of it is in place."""
+"""The arithmetic of softmax and of the norms, on tiles of fp32 in UB."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -20,14 +20,20 @@ class Method(ABC):
         self.core, self.staging, self.statistic = staging.core, staging, staging.statistic
 
     @abstractmethod
-    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
-        """`meanwhile` may scale the values. It gives the vector unit work while the Scalar unit finds their factor."""
+    def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
+        """`meanwhile` may scale the values. It gives the vector unit work while the Scalar unit finds their factor.
+
+        Both return their result, which may be in another buffer.
+        """
 
     @abstractmethod
     def start(self, first: npu.View) -> None: ...
 
     @abstractmethod
     def gather(self, values: npu.View) -> None: ...
+
+    def settle(self) -> None:  # noqa: B027
+        """After the last `gather`: bring the running statistics up to date."""
 
     @abstractmethod
     def merge(self, results: list[npu.View], parts: list[npu.View], spare: npu.View) -> None:
@@ -48,11 +54,11 @@ class Softmax(Method):
 
     running = ("peak", "total")
 
-    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
         core, staging = self.core, self.staging
-        staging.apply_packed(core.sub, values, staging.reduce("max", values))
+        values = staging.apply_packed(core.sub, values, staging.reduce("max", values))
         core.exp(values, values)
-        staging.apply_packed(core.mul, values, staging.reduce("sum", values), _INVERSE)
+        return staging.apply_packed(core.mul, values, staging.reduce("sum", values), _INVERSE)
 
     def start(self, first: npu.View) -> None:
         self.core.fill(self.statistic("peak"), LOWEST)
@@ -98,10 +104,9 @@ class RootMeanSquare(Method):
         self.mean: Formula = [("div", ..., float(staging.problem.segments * staging.problem.length))]
         self.inverse_root: Formula = [("add", ..., float(eps)), ("sqrt", ...), *_INVERSE]
 
-    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
         squares = self.staging.sum_of_squares(values)
-        meanwhile()
-        self.staging.apply_packed(self.core.mul, values, squares, [*self.mean, *self.inverse_root])
+        return self.staging.apply_packed(self.core.mul, meanwhile(values), squares, [*self.mean, *self.inverse_root])
 
     def start(self, first: npu.View) -> None:
         for name in self.running:
@@ -139,20 +144,31 @@ class Standardise(RootMeanSquare):
     def _fine(self) -> bool:
         return self.staging.problem.dtype is FP32
 
-    def whole(self, values: npu.View, meanwhile: Callable[[], None]) -> None:
+    def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
         for _ in range(2 if self._fine else 1):
-            self.staging.apply_packed(self.core.sub, values, self.staging.reduce("sum", values), self.mean)
-        super().whole(values, meanwhile)
+            values = self.staging.apply_packed(self.core.sub, values, self.staging.reduce("sum", values), self.mean)
+        return super().whole(values, meanwhile)
 
     def start(self, first: npu.View) -> None:
         super().start(first)
         pivot = self.staging.spread("pivot", self.staging.reduce("sum", first))
         self.core.div(pivot, pivot, first.size // self.staging.lines)
+        for sums in self.staging.tile_sums():
+            self.core.fill(sums, 0)
 
     def gather(self, values: npu.View) -> None:
         self.staging.apply(self.core.sub, values, self.statistic("pivot"))
-        self._add_to("drift", self.staging.reduce("sum", values))
-        super().gather(values)
+        if sums := self.staging.tile_sums(values.shape):
+            squares, drift = sums
+            self.core.fma(squares, values, values)
+            self.core.add(drift, drift, values)
+        else:
+            self._add_to("drift", self.staging.reduce("sum", values))
+            super().gather(values)
+
+    def settle(self) -> None:
+        for name, sums in zip(self.running, self.staging.tile_sums(), strict=False):
+            self.core.reduce_sum(self.statistic(name), sums, sums, axis=0)
 
     def finish(self) -> None:
         core, (squares, drift, pivot, part) = self.core, map(self.statistic, ("squares", "drift", "pivot", "part"))
@@ -167,3 +183,11 @@ class Standardise(RootMeanSquare):
         for name in ("pivot", "drift") if self._fine else ("pivot",):
             self.staging.apply(self.core.sub, values, self.statistic(name))
         super().apply(values)
+        if self.staging.problem.line_weights:
+            self.staging.apply(self.core.add, values, self.statistic("part"))
+
+    def weigh(self, gamma: npu.View, beta: npu.View) -> None:
+        """After `finish`: have `apply` also scale and shift each line by its own packed value."""
+        factor = self.statistic("squares")
+        self.core.mul(factor, factor, self.staging.spread("part", gamma))
+        self.staging.spread("part", beta)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import npusim as npu
 from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.floats import FP32, matrix
-from npusim.kernels.normalise.methods import Method
+from npusim.kernels.normalise.methods import Method, Standardise
 from npusim.kernels.normalise.plan import Problem
 from npusim.kernels.normalise.staging import Staging, Weights
 
@@ -32,7 +32,7 @@ class Passes:
         self.core, self.problem, self.team = core, problem, params.team
         self.tile = min(params.tile[0], problem.lines), min(params.tile[1], problem.length)
         self.ahead, self.bypass = min(1, params.stages - 1), params.l2_bypass
-        self.staging = Staging(core, problem, self.tile, params.stages)
+        self.staging = Staging(core, problem, self.tile, params.stages, self.team)
         self.method = method(self.staging)
         self.number, self.member = divmod(core.index, self.team)
         room = self.team * problem.statistic_size(self.tile[0])
@@ -53,14 +53,15 @@ class Passes:
 
         def load(step: Step) -> list[Any]:
             slot = staging.load(self._cut(x, step), self.bypass)
-            return [slot, *(each.load(step.band if per_line else step.part) for each in weights if step.stores)]
+            wanted = weights if "whole" in step.actions or "finish" in step.actions or not per_line else []
+            return [slot, *(each.load(step.band if per_line else step.part) for each in wanted if step.stores)]
 
         steps = self._steps(core.paced(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
         for step, (slot, *loaded) in core.prefetch(steps, load, self.ahead):
             staging.lines = step.band.stop - step.band.start
             values = staging.widen(slot)
             affine = [
-                partial(self._weigh, operation, values, each, part)
+                partial(self._weigh, operation, each, part)
                 for operation, each, part in zip((core.mul, core.add), weights, loaded, strict=False)
             ]
             if "start" in step.actions:
@@ -68,23 +69,38 @@ class Passes:
             if "gather" in step.actions:
                 method.gather(values)
             if "finish" in step.actions:
+                method.settle()
                 if exchange:
                     self._merge(exchange[step.band.start // self.tile[0]])
                 method.finish()
+                if per_line:  # gamma joins the line's factor, and beta waits as a statistic
+                    assert isinstance(method, Standardise)
+                    method.weigh(*(each.values(part) for each, part in zip(weights, loaded, strict=True)))
+                    affine = []
             if "apply" in step.actions:
                 method.apply(values)
             if "whole" in step.actions:
-                method.whole(values, affine.pop(0) if affine else lambda: None)
+                values = method.whole(values, affine.pop(0) if affine else lambda same: same)
             for weigh in affine:
-                weigh()
+                values = weigh(values)
             if step.stores:
-                staging.store(self._cut(y, step), slot, values)
+                staging.store(self._cut(y, step), slot, values, self._spills(step.band))
 
-    def _weigh(self, operation: Callable[..., None], values: npu.View, weights: Weights, part: Any) -> None:
+    def _spills(self, band: slice) -> bool:
+        """Whether a band of y goes straight to HBM, as the share that L2 cannot keep does, evenly through the run.
+
+        Left to L2, all of it would be evicted near the end, when HBM cannot take it as fast as it is computed.
+        """
+        total = self.problem.nbytes
+        excess = max(0, total - self.core.chip.memory.l2_size) if self.bypass else 0
+        turn = sum(divmod(band.start // self.tile[0], self.core.count // self.team))
+        return turn * excess % total < excess
+
+    def _weigh(self, operation: Callable[..., None], weights: Weights, part: Any, values: npu.View) -> npu.View:
         if self.problem.line_weights:
-            self.staging.apply_packed(operation, values, weights.values(part))
-        else:
-            operation(values, values, weights.values(part))
+            return self.staging.apply_packed(operation, values, weights.values(part))
+        operation(result := self.staging.target(values), values, weights.values(part))
+        return result
 
     def _cut(self, tensor: npu.View, step: Step) -> npu.View:
         if self.problem.by_column:

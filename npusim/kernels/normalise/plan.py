@@ -42,6 +42,11 @@ class Problem:
     column_weights: int = 0
     line_weights: int = 0
 
+    @property
+    def nbytes(self) -> int:
+        """Of x, and of y."""
+        return self.dtype.nbytes(self.segments * self.lines * self.length)
+
     def chunks(self, tile: Tile) -> list[tuple[int, slice]]:
         """The pieces of a line: a segment, and a part of it."""
         return [(segment, part) for segment in range(self.segments) for part in spans(self.length, tile[1])]
@@ -64,22 +69,61 @@ class Problem:
     def slot_pitch(self, chip: Hardware, columns: int) -> int:
         return self.pitch(chip, columns) if self.dtype is FP32 else round_up(columns, self.dtype.per_block)
 
+    def alternates(self, chip: Hardware, tile: Tile) -> bool:
+        """Whether steps write the tile to and fro between two buffers.
+
+        An instruction that runs down short rows comes back to the banks that it has just written, if it works in place.
+        """
+        short = not self.by_column and not self.by_register(chip, tile[1])
+        return short and self.dtype is not FP32 and self.chunk_count(tile) == 1 and chip.vector.banks is not None
+
+    def sums_by_tile(self, tile: Tile) -> bool:
+        """Whether running sums are as large as a tile, so that columns are folded only once, after the last."""
+        return self.by_column and self.chunk_count(tile) > 1
+
+    def interleaves(self, chip: Hardware, tile: Tile) -> bool:
+        """Whether a row's even and odd blocks are worked on apart. Its statistic then has a bank group to itself."""
+        return self.alternates(chip, tile) and tile[1] % (2 * repeat_lanes(chip)) == 0
+
     def statistic_size(self, lines: int) -> int:
         return round_up(lines, BLOCK_LANES) if self.by_column else lines * BLOCK_LANES
 
+    def work_size(self, chip: Hardware, tile: Tile) -> int:
+        """Of the tile in fp32. A buffer that alternates with the scratch must be able to stand in for it."""
+        rows, columns = self.shape(tile)
+        return self.scratch_size(chip, tile) if self.alternates(chip, tile) else rows * self.pitch(chip, columns)
+
     def scratch_size(self, chip: Hardware, tile: Tile) -> int:
         rows, columns = self.shape(tile)
-        return rows * (round_up(columns, BLOCK_LANES) if self.by_column else reduction_room(chip, columns))
+        pitch = self.pitch(chip, columns)
+        if self.by_column:
+            return rows * pitch
+        return rows * max(reduction_room(chip, columns), pitch * self.alternates(chip, tile))
+
+    def rest_of_bank(self, chip: Hardware, tile: Tile) -> int:
+        """The fp32 elements that the tile leaves free in UB's first bank, with its scratch unless the two alternate."""
+        banks = chip.vector.banks
+        if self.dtype is FP32 or not banks or chip.buffers["ub"] <= 2 * banks.bank_stride:
+            return 0
+        taken = round_up(self.work_size(chip, tile), bank_period(chip))
+        taken += 0 if self.alternates(chip, tile) else self.scratch_size(chip, tile)
+        return max(0, banks.bank_stride // FP32.nbytes(1) - taken)
 
     def fits(self, chip: Hardware, tile: Tile, stages: int, team: int = 1) -> bool:
+        gap = FP32.nbytes(self.rest_of_bank(chip, tile)) if self.alternates(chip, tile) else 0
+        return self.free_bytes(chip, tile, stages, team) >= gap
+
+    def free_bytes(self, chip: Hardware, tile: Tile, stages: int, team: int) -> int:
         rows, columns = self.shape(tile)
         pitch, whole = self.slot_pitch(chip, columns), self.chunk_count(tile) == 1
         weights = self.column_weights * tile[1] + self.line_weights * tile[0]
         narrow = stages * rows * pitch + 2 * weights * (self.line_weights > 0 or not whole)
-        wide = rows * self.pitch(chip, columns) * (self.dtype is not FP32) + self.scratch_size(chip, tile)
-        wide += weights + tile[0]
-        wide += self.statistic_size(tile[0]) * ((1 if whole else STATISTICS) + 3 * team * (team > 1))
-        return self.dtype.nbytes(narrow) + FP32.nbytes(wide) + _SPARE_BYTES <= chip.buffers["ub"]
+        wide = self.work_size(chip, tile) * (self.dtype is not FP32) + self.scratch_size(chip, tile)
+        wide += weights + tile[0] + self.work_size(chip, tile) * self.sums_by_tile(tile)
+        statistics = 1 + self.interleaves(chip, tile) if whole else STATISTICS
+        wide += self.statistic_size(tile[0]) * (statistics + 3 * team * (team > 1))
+        wide += bank_period(chip) * (2 + self.by_column * (STATISTICS + 1))  # to place buffers among the bank groups
+        return chip.buffers["ub"] - self.dtype.nbytes(narrow) - FP32.nbytes(wide) - _SPARE_BYTES
 
 
 def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str, Any]:
@@ -95,7 +139,7 @@ def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str
     least = given.tile or (1, problem.length), given.stages or 2, given.team or 1
     best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=least)
     # What is read only once would push the results out of L2 for nothing.
-    crowded = 0 < chip.memory.l2_size < problem.dtype.nbytes(2 * problem.lines * problem.length)
+    crowded = 0 < chip.memory.l2_size < 2 * problem.nbytes
     bypass = crowded and problem.chunk_count(best[0]) == 1
     return dict(zip(("tile", "stages", "team", "l2_bypass"), (*best, bypass), strict=True))
 

@@ -18,16 +18,35 @@ class Staging:
     A statistic broadcasts over a tile: it is a block for each row, or one row if the lines are columns.
     """
 
-    def __init__(self, core: npu.Core, problem: Problem, tile: Tile, stages: int) -> None:
+    def __init__(self, core: npu.Core, problem: Problem, tile: Tile, stages: int, team: int) -> None:
         self.core, self.problem, self.tile = core, problem, tile
         self.lines = tile[0]  # in the band at hand
         rows, columns = problem.shape(tile)
-        size = rows * problem.pitch(core.chip, columns)
-        self.work = None if problem.dtype is FP32 else core.ub.alloc(size, FP32, name="work")
-        self.slots = core.ub.ring(stages, rows * problem.slot_pitch(core.chip, columns), problem.dtype, name="tile")
-        self.scratch = core.ub.alloc(problem.scratch_size(core.chip, tile), FP32, name="scratch")
+        chip, size = core.chip, problem.work_size(core.chip, tile)
+        self._alternates, room = problem.alternates(chip, tile), problem.scratch_size(chip, tile)
+        # A read meets the write before it if both are in one bank, so what follows starts in the next, room permitting.
+        gap = problem.rest_of_bank(chip, tile)
+        gap *= FP32.nbytes(gap) <= problem.free_bytes(chip, tile, stages, team)
+        before, after = (gap, 0) if self._alternates else (0, gap)
         self._packed = core.ub.alloc((1, tile[0]), FP32, name="packed")
+        self.work = None if problem.dtype is FP32 else self._alloc_after(self._packed, size + before, "work")
+        self.scratch = self._alloc_after(self.work or self._packed, room + after, "scratch")
+        self._takes_turns = self.scratch.size >= size >= room and problem.chunk_count(tile) == 1
+        self.slots = core.ub.ring(stages, rows * problem.slot_pitch(chip, columns), problem.dtype, name="tile")
+        self._tile_sums = [self.scratch, self.alloc_apart(size, "sums")] if problem.sums_by_tile(tile) else []
         self._statistics: dict[str, npu.View] = {}
+
+    def _alloc_after(self, last: npu.View, size: int, name: str) -> npu.View:
+        """In the first bank group, so that a tile's rows keep their groups from one such buffer to another."""
+        address = round_up(last.address + last.tensor.nbytes, FP32.nbytes(bank_period(self.core.chip)))
+        return self.core.ub.alloc(size, FP32, name=name, addr=address)
+
+    def alloc_apart(self, size: int, name: str) -> npu.View:
+        """Half of the bank groups away from the tile's rows, so that the two never read one group in the same cycle."""
+        period, tiles = bank_period(self.core.chip), self.work or self.slots[0]
+        room = self.core.ub.alloc(size + period, FP32, name=name)
+        skip = ((tiles.address - room.address) // FP32.nbytes(1) + period // 2) % period // BLOCK_LANES * BLOCK_LANES
+        return room[skip : skip + size]
 
     def load(self, part: npu.View, bypass: bool = False) -> npu.View:
         slot = matrix(self.slots.next(), *part.shape, self.problem.slot_pitch(self.core.chip, part.shape[1]))
@@ -37,18 +56,29 @@ class Staging:
     def widen(self, slot: npu.View) -> npu.View:
         if self.work is None:
             return slot
+        if self._takes_turns:  # the cast then need not wait for the last tile's
+            self.work, self.scratch = self.scratch, self.work
         values = matrix(self.work, *slot.shape, self.problem.pitch(self.core.chip, slot.shape[1]))
         self.core.cast(values, slot)
         return values
 
-    def store(self, part: npu.View, slot: npu.View, values: npu.View) -> None:
+    def target(self, values: npu.View) -> npu.View:
+        """Where the next step should write the tile. The buffer that it leaves becomes the scratch."""
+        if not self._alternates:
+            return values
+        self.work, self.scratch = self.scratch, self.work
+        return matrix(self.work, *values.shape)
+
+    def store(self, part: npu.View, slot: npu.View, values: npu.View, bypass: bool) -> None:
         if values is not slot:
             self.core.cast(slot, values)
-        self.core.copy(part, slot)
+        self.core.copy(part, slot, bypass=bypass)
 
     def statistic(self, name: str) -> npu.View:
         if name not in self._statistics:
-            self._statistics[name] = self.core.ub.alloc(self.problem.statistic_size(self.tile[0]), FP32, name=name)
+            size = self.problem.statistic_size(self.tile[0])
+            row = self.problem.by_column
+            self._statistics[name] = self.alloc_apart(size, name) if row else self.core.ub.alloc(size, FP32, name=name)
         shape = (1, self.lines) if self.problem.by_column else (self.lines, BLOCK_LANES)
         return matrix(self._statistics[name], *shape)
 
@@ -68,6 +98,10 @@ class Staging:
         rest = squares if self.problem.by_column else self.scratch[rows * round_up(half, BLOCK_LANES) :]
         return self.reduce("sum", squares, rest)
 
+    def tile_sums(self, shape: tuple[int, ...] | None = None) -> list[npu.View]:
+        """Two running sums with a value for each place in a tile, or in its first rows."""
+        return [matrix(buffer, *(shape or (self.tile[1], self.lines))) for buffer in self._tile_sums]
+
     def spread(self, name: str, packed: npu.View) -> npu.View:
         """One value for each line, as the statistic `name`."""
         (self.core.copy if self.problem.by_column else self.core.broadcast)(result := self.statistic(name), packed)
@@ -86,13 +120,30 @@ class Staging:
 
     def apply_packed(
         self, operation: Callable[..., None], values: npu.View, packed: npu.View, formula: Formula = ()
-    ) -> None:
-        """The same, with a formula of one packed value for each line."""
+    ) -> npu.View:
+        """The same, with a formula of one packed value for each line. The result may be in another buffer."""
         if self.problem.by_register(self.core.chip, values.shape[1]):
             self._apply_by_register(operation, values, [packed[:, n : n + 1] for n in range(self.lines)], formula)
-        else:
-            self.evaluate(formula, packed)
-            operation(values, values, packed if self.problem.by_column else self.spread("part", packed))
+            return values
+        self.evaluate(formula, packed)
+        if self.problem.interleaves(self.core.chip, self.tile):
+            return self._apply_interleaved(operation, values, packed)
+        statistic = packed if self.problem.by_column else self.spread("part", packed)
+        operation(result := self.target(values), values, statistic)
+        return result
+
+    def _apply_interleaved(self, operation: Callable[..., None], values: npu.View, packed: npu.View) -> npu.View:
+        """A row's statistic fills two blocks. Its even blocks take the odd one, and its odd blocks the even one."""
+        if "pairs" not in self._statistics:
+            self._statistics["pairs"] = self.alloc_apart(2 * self.problem.statistic_size(self.tile[0]), "pairs")
+        pairs = matrix(self._statistics["pairs"], self.lines, 2 * BLOCK_LANES).reshape(self.lines, 2, BLOCK_LANES)
+        for side in (0, 1):
+            self.core.broadcast(pairs[:, side], packed)
+        result = self.target(values)
+        source, target = (view.reshape(self.lines, -1, 2, BLOCK_LANES) for view in (values, result))
+        for side in (0, 1):
+            operation(target[:, :, side], source[:, :, side], pairs[:, 1 - side : 2 - side])
+        return result
 
     def _apply_by_register(
         self, operation: Callable[..., None], values: npu.View, elements: list[npu.View], formula: Formula
@@ -109,11 +160,7 @@ class Weights:
 
     def __init__(self, staging: Staging, vector: npu.View, extent: int, resident: bool) -> None:
         self._core, self._vector, name = staging.core, vector.reshape(-1), vector.tensor.name
-        period, tiles = bank_period(self._core.chip), staging.work or staging.slots[0]
-        room = self._core.ub.alloc(extent + period, FP32, name=f"wide_{name}")
-        # Half of the bank groups away from the tile's rows, so that the two never read one group in the same cycle.
-        skip = ((tiles.address - room.address) // FP32.nbytes(1) + period // 2) % period // BLOCK_LANES * BLOCK_LANES
-        self._wide = room[skip : skip + extent]
+        self._wide = staging.alloc_apart(extent, f"wide_{name}")
         self._slots = None if resident else self._core.ub.ring(2, extent, vector.dtype, name=f"part_{name}")
         if resident:
             self._widen(staging.load(self._vector[None])[0])

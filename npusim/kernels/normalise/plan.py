@@ -122,7 +122,7 @@ class Problem:
         wide += weights + tile[0] + self.work_size(chip, tile) * self.sums_by_tile(tile)
         statistics = 1 + self.interleaves(chip, tile) if whole else STATISTICS
         wide += self.statistic_size(tile[0]) * (statistics + 3 * team * (team > 1))
-        wide += bank_period(chip) * (2 + self.by_column * (STATISTICS + 1))  # to place buffers among the bank groups
+        wide += bank_period(chip) * (STATISTICS + 3 if self.by_column else 2 * whole)  # to choose their bank groups
         return chip.buffers["ub"] - self.dtype.nbytes(narrow) - FP32.nbytes(wide) - _SPARE_BYTES
 
 

@@ -18,7 +18,10 @@ from npusim.isa.layouts import FRACTAL, ceil_div, round_up, spans
 from npusim.kernels.floats import largest_fitting, matrix
 from npusim.kernels.tile_product import TileProduct, operand_elements, require_cube_type, result_elements
 
-_both_ways = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else (value, value))
+_both_ways = BeforeValidator(
+    lambda value: value if isinstance(value, list | tuple) else (value, value),
+    json_schema_input_type=int | tuple[int, int],
+)
 _FILTERS, _PIXELS = 128, 256
 """The largest sides of a tile of y."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import fields
 from types import FrameType
 from typing import Any
@@ -17,7 +17,6 @@ from npusim.isa.program import CoreId
 from npusim.isa.sync import Flag
 from npusim.isa.views import View
 
-Lowering = Callable[..., Iterable[Instruction]]
 Call = tuple[array, list[tuple[View, dict[int, View]]]]
 """What a call became: instruction ids, and each one's GM operand for a call at offset 0, with its known moves."""
 

@@ -11,7 +11,7 @@ from math import exp
 
 import numpy as np
 
-from npusim.isa.program import CoreId, Program
+from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.isa.views import View
 from npusim.timing.cache import Cache, lines_of
@@ -52,7 +52,7 @@ class SharedMemory:
         found = route(instruction, self._chip)
         return found._replace(hold=on_tick(found.hold))
 
-    def transfer(self, route: Route, place: View, now: float, core: CoreId) -> tuple[float, float, int, float]:
+    def transfer(self, route: Route, place: View, now: float) -> tuple[float, float, int, float]:
         """When the pipe is free, when the data has landed, the bytes that hit L2, and the cycles lost to sharing."""
         nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, least, same, l2_crowd, hbm_crowd = route
         cells, size, split = (self._writes if write else self._reads)[place]

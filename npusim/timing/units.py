@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from simpy import Environment, Event
 
-from npusim.isa.instruction import PIPES
+from npusim.isa.instruction import PIPES, SCALAR
 from npusim.isa.links import Meeting
 from npusim.isa.program import CoreId, Stream
 from npusim.timing.memory import SharedMemory
@@ -22,7 +22,6 @@ from npusim.timing.record import CoreTimes
 from npusim.timing.steps import BARRIER, FOLLOW, MEET_ALL, OWN, SET, SIGNAL, TRANSFER, WAIT, WORK, Steps
 
 UNKNOWN = -1.0
-SCALAR = PIPES.index("s")
 Process = Generator[Event, Any, None]
 
 
@@ -192,7 +191,7 @@ class CoreUnits:
                 self._hand_over()
                 yield Turn(self.env, now, self.rank + pipe)
                 free, now, self.hit_bytes[number], self.contended[number] = self.memory.transfer(
-                    hold, self.stream.places[number], now, self.core
+                    hold, self.stream.places[number], now
                 )
                 self.freed[number], end[position] = free, now
                 if now > complete:

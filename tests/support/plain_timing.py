@@ -110,7 +110,7 @@ class _Core:
         else:
             if place is not None and pipe != "s":
                 yield Turn(env, env.now, 2 + self.number * len(PIPES) + PIPES.index(pipe))
-                free, end, *_ = self.memory.transfer(self.memory.route(instruction), place, env.now, self.core)
+                free, end, *_ = self.memory.transfer(self.memory.route(instruction), place, env.now)
                 hold, latency = free - env.now, end - free
             self.foreseen[position].succeed((env.now, env.now + hold + latency))
             work.append(env.process(self.finish(position, delay=hold + latency)))

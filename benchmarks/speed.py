@@ -93,6 +93,8 @@ def stage_seconds(run, folder):
 
 
 def print_growth(repeats):
+    # Idle BLAS threads spin, which would count as CPU time. NumPy is not imported yet, so this takes effect.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     with tempfile.TemporaryDirectory() as folder:
         sizes = [[stage_seconds(matmul(m, 3072, 2048), folder) for _ in range(repeats)] for m in (1024, 10240)]
     counts = [runs[0][0] for runs in sizes]

@@ -5,15 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError
+    from npusim.isa.dtypes import DType
     from npusim.isa.views import View
+    from npusim.lang.buffers import Ring
     from npusim.lang.core import Core
     from npusim.lang.kernel import Kernel, Params, kernel
     from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
+    from npusim.lang.scalar_ops import Scalar
     from npusim.runner import Result, run
 
 __version__ = "1.0.0"
 __all__ = [
     "Core",
+    "DType",
     "Diagnostic",
     "Expect",
     "Input",
@@ -25,6 +29,8 @@ __all__ = [
     "Prepared",
     "ProgramError",
     "Result",
+    "Ring",
+    "Scalar",
     "Shape",
     "TypeName",
     "View",
@@ -36,10 +42,13 @@ __all__ = [
 # Names are imported on first use, so that `npusim --help` does not wait for NumPy and pydantic.
 _HOMES = {
     "errors": ("Diagnostic", "InputError", "NpusimError", "ProgramError"),
+    "isa.dtypes": ("DType",),
     "isa.views": ("View",),
+    "lang.buffers": ("Ring",),
     "lang.core": ("Core",),
     "lang.kernel": ("Kernel", "Params", "kernel"),
     "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
+    "lang.scalar_ops": ("Scalar",),
     "runner": ("Result", "run"),
 }
 

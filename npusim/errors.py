@@ -1,9 +1,9 @@
 """What npusim has to say about a program or an input, and the exceptions that carry it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 Kind = Literal[
     "race", "deadlock", "flag", "capacity", "bounds", "alignment", "uninitialised", "mismatch", "unsupported", "input"
@@ -39,13 +39,14 @@ class Diagnostic:
 
 
 class NpusimError(Exception):
-    """A run could not be completed. `diagnostics` says why."""
+    """A run could not be completed. `diagnostics` says why. A kernel or a hook may raise one with a plain message."""
 
     exit_status = 1
+    _plain_kind: ClassVar[Kind] = "unsupported"
 
-    def __init__(self, *diagnostics: Diagnostic) -> None:
+    def __init__(self, *diagnostics: Diagnostic | str) -> None:
         super().__init__(*diagnostics)
-        self.diagnostics = diagnostics
+        self.diagnostics = tuple(Diagnostic(self._plain_kind, d) if isinstance(d, str) else d for d in diagnostics)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.diagnostics))
@@ -55,6 +56,7 @@ class InputError(NpusimError):
     """The input could not be understood."""
 
     exit_status = 2
+    _plain_kind = "input"
 
 
 class ProgramError(NpusimError):
@@ -65,6 +67,12 @@ def error(kind: Kind, message: str, *where: Site | str | None) -> NpusimError:
     """The exception to raise. Left without a place inside a kernel, it gets the kernel's line."""
     diagnostic = Diagnostic(kind, message, tuple(str(place) for place in where if place))
     return InputError(diagnostic) if kind == "input" else ProgramError(diagnostic)
+
+
+def located(fault: NpusimError, site: Site | None) -> NpusimError:
+    """The same fault, at `site` if it has no place of its own."""
+    place = (str(site),) if site else ()
+    return type(fault)(*(replace(found, where=found.where or place) for found in fault.diagnostics))
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -25,6 +25,7 @@ class DType:
         return (unpacked if self is not TYPES[self.name] else as_dtype, (self.name,))
 
     def nbytes(self, elements: int) -> int:
+        """The bytes that so many packed elements take."""
         return -(-elements * self.bits // 8)
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cached_property
 from math import prod
 from operator import index as as_index
@@ -60,7 +61,10 @@ class Tensor:
 
 
 class View:
-    """A window on a tensor, cut with NumPy's indices. It names bytes and holds no values."""
+    """A window on a tensor, cut with NumPy's indices. It names bytes and holds no values.
+
+    It has a `shape`, a `dtype`, a `space`, a `layout` (`nd` for plain rows or columns) and `strides` in elements.
+    """
 
     def __init__(self, tensor: Tensor, offset: int, shape: Shape, strides: Shape, dtype: DType, layout: str) -> None:
         self.tensor, self.space, self.offset = tensor, tensor.space, offset
@@ -101,10 +105,12 @@ class View:
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements, padding aside."""
         return prod(self.shape)
 
     @property
@@ -130,8 +136,9 @@ class View:
         """The same form at another byte offset in the tensor."""
         return self.tensor.window(offset, self.shape, self.strides, self.dtype, self.layout)
 
-    def restrided(self, shape: Shape, strides: Shape) -> View:
-        return self.tensor.window(self.offset, shape, strides, self.dtype)
+    def as_strided(self, shape: Iterable[int], strides: Iterable[int]) -> View:
+        """Any plain view of the tensor that starts where this one does. `strides` are in elements."""
+        return self.tensor.window(self.offset, tuple(shape), tuple(strides), self.dtype)
 
     def __getitem__(self, index: Any) -> View:
         # Kernels cut the same few windows in their inner loops, so remember them. Slices cannot be dictionary keys.
@@ -219,7 +226,7 @@ class View:
         """The same bytes with the axes in another order."""
         if self.layout != "nd" or sorted(order) != list(range(self.ndim)):
             raise error("input", f"cannot put the axes of {self} in the order {order}")
-        return self.restrided(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order))
+        return self.as_strided(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order))
 
     def reshape(self, *extents: Any) -> View:
         """The same elements in another shape, where strides can express it. One extent may be -1."""
@@ -239,18 +246,19 @@ class View:
                 strides.append(stride)
                 count, stride = count // max(1, extent), stride * extent
             else:
-                return self.restrided(shape, tuple(reversed(strides)))
+                return self.as_strided(shape, tuple(reversed(strides)))
         raise error("input", f"cannot see {self}, with strides {list(self.strides)}, as {show_shape(shape)}")
 
-    def broadcast_to(self, shape: Shape) -> View:
+    def broadcast_to(self, shape: Any) -> View:
         """The same bytes repeated along new axes, or along axes of extent 1."""
+        shape = as_shape(shape)
         if shape == self.shape:
             return self
         new = len(shape) - self.ndim
         pairs = list(zip(self.shape, shape[max(0, new) :], self.strides, strict=False))
         if new < 0 or self.layout != "nd" or any(have not in (1, want) for have, want, _ in pairs):
             raise error("input", f"{self} does not broadcast to {show_shape(shape)}")
-        return self.restrided(shape, (0,) * new + tuple(stride * (have == want) for have, want, stride in pairs))
+        return self.as_strided(shape, (0,) * new + tuple(stride * (have == want) for have, want, stride in pairs))
 
     def reinterpret(self, dtype: object) -> View:
         """The same bytes as another type. The last axis changes with the width."""

@@ -131,7 +131,7 @@ def _quantize(
         for stage in range(p.stages):
             core.fill(slots[stage].reinterpret("int16"), 0)
 
-    core.expect(x.size // (height * width) * 12)  # each tile is loaded twice, converted, stored and flagged
+    core.expect_instructions(x.size // (height * width) * 12)  # a tile is loaded twice, converted, stored and flagged
     largest = _find_absmax(core, x, partials, slots, scratch, height * width)
     if core.index == 0:
         core.copy(absmax, largest)
@@ -173,7 +173,7 @@ def _transposed(core: npu.Core, slot: npu.View, halves: npu.View, rows: int, cod
 def _store_codes(core: npu.Core, dst: npu.View, codes: npu.View) -> None:
     """Store whole bytes, so that an odd row of 4-bit codes takes its padding along."""
     rows, columns = dst.shape[0], round_up(dst.shape[1], dst.dtype.per_whole_bytes)
-    core.copy(dst.restrided((rows, columns), dst.strides), codes[:rows, :columns])
+    core.copy(dst.as_strided((rows, columns), dst.strides), codes[:rows, :columns])
 
 
 @npu.kernel(params=QuantizeParams)

@@ -23,7 +23,7 @@ MAX_STAGES = 256
 _ASSIGNMENT = re.compile(r"\s*([\w., ]+?)\s*(?::[^=]+)?=[^=]")
 
 
-class Tensors:
+class TensorPool:
     """The on-chip tensors of a launch. Cores that allocate alike get the same objects, and so the same instructions."""
 
     def __init__(self, taken: set[str], spread: bool) -> None:
@@ -42,19 +42,19 @@ class Tensors:
         return self.known[key]
 
 
-class Overflow(Exception):
+class PaddingOverflow(Exception):
     """The tensors fit a buffer only without the padding between them."""
 
 
 class Buffer:
     """One of a core's buffers, such as `core.ub`. `size` and `free` are in bytes."""
 
-    def __init__(self, space: str, chip: Hardware, tensors: Tensors, site: Callable[[], Site | None]) -> None:
+    def __init__(self, space: str, chip: Hardware, tensors: TensorPool, site: Callable[[], Site | None]) -> None:
         self.space, self.size = space, chip.buffers.get(space, 0)  # type: ignore[call-overload]
         self._chip, self._tensors, self._site = chip, tensors, site
         self._live: list[Tensor] = []
         self._calls = Counter[Site | None]()
-        self._padding = 0
+        self._rings = self._padding = 0
 
     @property
     def free(self) -> int:
@@ -78,8 +78,8 @@ class Buffer:
         if not 1 <= stages <= MAX_STAGES:
             raise error("input", f"a ring has from 1 to {MAX_STAGES} stages, not {stages}")
         site = self._site() or user_site(walk_stack(sys._getframe()))
-        name, turn = name or self._name_at(site), self._calls["rings"]  # type: ignore[index]
-        self._calls["rings"] += 1  # type: ignore[index]
+        name, turn = name or self._name_at(site), self._rings
+        self._rings += 1
         names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]
         return Ring([self._place(slot, shape, dtype, layout, None, site, turn) for slot in names])
 
@@ -97,6 +97,8 @@ class Buffer:
                 period = banks.groups * BLOCK
                 padding = (turn % 2 * period // 2 - addr) % period
                 addr, self._padding = addr + padding, self._padding + padding
+        elif addr < 0:
+            raise error("bounds", f"'{name}' cannot lie at the negative address {addr}")
         elif addr % (alignment := self._alignment(element, layout)):
             message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"
             raise error("alignment", message)
@@ -129,7 +131,7 @@ class Buffer:
 
     def require_fit(self) -> None:
         if self._top > self.size:
-            raise Overflow if self._padding else self._overflow()
+            raise PaddingOverflow if self._padding else self._overflow()
 
     def _overflow(self) -> NpusimError:
         space, live = self.space.upper(), self._live
@@ -151,7 +153,10 @@ class Buffer:
 
 
 class Ring:
-    """Tensors that take turns. `ring[i]` is a slot, and `ring.slot` is the number of the last one handed out."""
+    """Tensors that take turns, as `core.ub.ring` gives them. `ring[i]` is a slot.
+
+    `slot` is the number of the last one handed out. Set it to -1 to start again from the first.
+    """
 
     def __init__(self, slots: list[View]) -> None:
         self._slots, self._fitted = slots, [dict[Any, View]() for _ in slots]

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from npusim.errors import error
-from npusim.isa.layouts import ceil_div, spans
+from npusim.isa.layouts import Shape, ceil_div, spans
 from npusim.isa.program import CoreId
 from npusim.isa.views import View, as_shape
 from npusim.lang.buffers import Buffer
+from npusim.lang.copy_ops import CopyOps
 from npusim.lang.cube_ops import CubeOps
 from npusim.lang.image_ops import ImageOps
-from npusim.lang.lower_copy import lower_copy
-from npusim.lang.scalar_ops import Number, ScalarOps, operand
+from npusim.lang.scalar_ops import ScalarOps
 from npusim.lang.sync_ops import SyncOps
 from npusim.lang.vector_ops import VectorOps
 
@@ -29,7 +29,11 @@ if TYPE_CHECKING:
 _SAMPLED_TASKS = (2, 64, 4096)
 
 
-class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
+class Operations(CopyOps, VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
+    """The calls that emit instructions. Each is also an `op` of a stream file."""
+
+
+class Core(Operations):
     """One core of a launch. A kernel's Python runs once for each, and every call here adds to that core's stream.
 
     `index` and `count` number the launched cores of this one's kind. A cube core works with `lanes` vector cores:
@@ -46,66 +50,23 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
         self.group, self.groups = core.group(chip), len({other.group(chip) for other in launch.cores})
         self.lane = core.index % self.lanes if core.kind == "vector" else 0
         self._buffers = [
-            Buffer(space, chip, launch.tensors, lambda: self.site)
+            Buffer(space, chip, launch.tensors, lambda: self._site)
             for space in ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
         ]
         self.l1, self.l0a, self.l0b, self.l0c, self.ub, self.bt, self.fb = self._buffers
 
-    def copy(
-        self,
-        dst: View,
-        src: View,
-        *,
-        atomic: str | None = None,
-        bypass: bool = False,
-        peer: int | None = None,
-        pad: float | None = None,
-        blocks: bool = False,
-        scale: View | Number | None = None,
-        offset: int = 0,
-        relu: bool = False,
-        unit_flag: int = 0,
-    ) -> None:
-        """dst = src. The two spaces choose the pipe, and the two layouts the rearrangement.
-
-        With GM: `atomic` is add, max or min, and `bypass` keeps the data out of L2. Into UB: `pad` fills each row's
-        last block, and `blocks` is the form that moves whole 32-byte blocks only. Out of L0C: `relu`, then `scale`
-        (a number, or one for each column in FB), then `offset` and the cast to dst's type. From a cube core to UB:
-        `peer` is the vector core.
-        """
-        try:
-            call: tuple[Any, ...] = (lower_copy, dst.form, src.form)
-        except AttributeError:
-            raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
-        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is None):
-            switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
-            switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
-            values = {"peer": peer, "pad": pad, "scale": operand(scale)}
-            call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))
-        self._emit(call, dst.gm_offset + src.gm_offset)
-
-    def my_tasks(self, tasks: int | Sequence[Any], *, by_group: bool = False) -> Iterator[Any]:
+    def my_tasks(self, tasks: int | Sequence[Any] | np.ndarray, *, by_group: bool = False) -> Iterator[Any]:
         """This core's share of a sequence, or of `range(tasks)`: cores take the items in turn.
 
         With `by_group`, a cube core and its vector cores get the same items.
         """
-        items = tasks if isinstance(tasks, Sequence) else range(tasks)
+        items = tasks if isinstance(tasks, Sequence | np.ndarray) else range(tasks)
         first, sharers = (self.group, self.groups) if by_group else (self.index, self.count)
-        yield from self.paced((items[number] for number in range(first, len(items), sharers)), len(items))
-
-    def paced(self, mine: Iterable[Any], total: int) -> Iterator[Any]:
-        """Passes on this core's tasks, and judges from the first few whether `total` of them will fit the limits."""
-        before = len(self._ops)
-        for done, task in enumerate(mine):
-            if done in _SAMPLED_TASKS:
-                self._launch.expect_like(self, (len(self._ops) - before) * total // done)
-            yield task
+        yield from self.metered((items[number] for number in range(first, len(items), sharers)), len(items))
 
     def my_tiles(self, shape: Any, tile: Any, *, by_group: bool = False) -> Iterator[Any]:
         """This core's share of the tiles that cover `shape`: each a slice or a tuple of them, short at the edge."""
-        extents, steps = as_shape(shape), as_shape(tile)
-        if len(extents) != len(steps) or min(steps) < 1:
-            raise error("input", f"cannot cut {list(extents)} into tiles of {list(steps)}")
+        extents, steps = _tiling(shape, tile)
         counts = list(map(ceil_div, extents, steps))
         for number in self.my_tasks(prod(counts), by_group=by_group):
             parts: list[slice] = []
@@ -117,9 +78,8 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
     @staticmethod
     def tiles(shape: Any, tile: Any) -> list[Any]:
         """All the tiles that cover `shape`, in the form that `my_tiles` gives."""
-        if not isinstance(shape, tuple | list):
-            return spans(shape, tile)
-        return list(product(*map(spans, shape, tile)))
+        parts = list(map(spans, *_tiling(shape, tile)))
+        return list(product(*parts)) if isinstance(shape, tuple | list) else parts[0]
 
     @staticmethod
     def prefetch(items: Iterable[Any], load: Callable[[Any], Any], ahead: int = 1) -> Iterator[tuple[Any, Any]]:
@@ -135,10 +95,17 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
                 yield loaded.popleft()
         yield from loaded
 
-    def expect(self, instructions: int) -> int:
-        """Refuse now a launch that is known to need at least so many instructions. Returns how many it may have."""
-        self._launch.expect(instructions)
-        return self._launch.room + self._launch.traced
+    def expect_instructions(self, count: int) -> None:
+        """Say that the launch has at least so many instructions, so that one past the limit is refused at once."""
+        self._launch.require_room(count)
+
+    def metered(self, tasks: Iterable[Any], total: int) -> Iterator[Any]:
+        """Pass on this core's tasks, and refuse the launch early if `total` like the first few would pass a limit."""
+        before = len(self._ops)
+        for done, task in enumerate(tasks):
+            if done in _SAMPLED_TASKS:
+                self._launch.require_room_like(self, (len(self._ops) - before) * total // done)
+            yield task
 
     def peek(self, src: View) -> np.ndarray:
         """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""
@@ -162,4 +129,11 @@ class Core(VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
             self._region = outer
 
     def _outgrown(self, instructions: int) -> None:
-        self._launch.expect(instructions + self._launch.traced)
+        self._launch.require_room(instructions + self._launch.traced)
+
+
+def _tiling(shape: Any, tile: Any) -> tuple[Shape, Shape]:
+    extents, steps = as_shape(shape), as_shape(tile)
+    if len(extents) != len(steps) or min(steps) < 1:
+        raise error("input", f"cannot cut {list(extents)} into tiles of {list(steps)}")
+    return extents, steps

@@ -8,15 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.isa.cells import Cells
-from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
+from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
 from npusim.isa.links import uses_unit_flag
 from npusim.isa.program import CoreId, Stream
 
 Needs = list[tuple[int, int]]
 """(position, pipe) of the last instruction on each pipe that must be complete first, latest first."""
 GmNeeds = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
-
-_SCALAR = PIPES.index("s")
 
 
 class _Access(NamedTuple):
@@ -49,7 +47,7 @@ def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]
         last: dict[int, int] = {}
         for at, other in earlier:
             pipe = other.pipe
-            if at > last.get(pipe, -1) and pipe != _SCALAR:
+            if at > last.get(pipe, -1) and pipe != SCALAR:
                 if pipe == this.pipe:
                     if not this.atomic or this.atomic != other.atomic:
                         last[pipe] = at

@@ -44,7 +44,7 @@ class Emitter:
         self, chip: Hardware, core: CoreId, instructions: list[Instruction], calls: dict[Any, Call], auto_sync: bool
     ) -> None:
         self.chip = chip
-        self.site: Site | None = None  # front ends that are not Python say here which line they are at
+        self._site: Site | None = None  # front ends that are not Python say here which line they are at
         self._id, self._instructions, self._calls, self._auto_sync = core, instructions, calls, auto_sync
         self._region: str | None = None
         self._ops = array("i")
@@ -54,7 +54,7 @@ class Emitter:
     def _emit(self, call: tuple[Any, ...], gm_offset: int = 0, depth: int = 2) -> None:
         """`call` is a lowering and its arguments. It is lowered and checked once, however often its line runs."""
         frame = sys._getframe(depth)
-        key = (call, self.site or (id(frame.f_code), frame.f_lasti), self._region)
+        key = (call, self._site or (id(frame.f_code), frame.f_lasti), self._region)
         known = self._calls.get(key)
         if known is None:
             known = self._calls[key] = self._lower(call, frame)
@@ -74,7 +74,7 @@ class Emitter:
         raise NotImplementedError
 
     def _lower(self, call: tuple[Any, ...], frame: FrameType) -> Call:
-        site = self.site or Site(frame.f_code.co_filename, frame.f_lineno)
+        site = self._site or Site(frame.f_code.co_filename, frame.f_lineno)
         # The key holds the code's id, which must not be reused while the key lives.
         self._calls.setdefault(id(frame.f_code), frame.f_code)  # type: ignore[arg-type]
         ops, operands = array("i"), []

@@ -53,7 +53,7 @@ def _bursts(dst: View, src: View) -> Iterator[tuple[View, View]]:
     order = sorted(range(dst.ndim), key=lambda axis: -dst.strides[axis])
     dst, src = dst.transpose(*order), src.transpose(*order)
     shape, (dst_strides, src_strides) = merge_axes(dst.shape, [dst.strides, src.strides])
-    dst, src = dst.restrided(shape, dst_strides), src.restrided(shape, src_strides)
+    dst, src = dst.as_strided(shape, dst_strides), src.as_strided(shape, src_strides)
     if len(shape) == 1:
         yield dst, src
         return

@@ -53,7 +53,7 @@ def _machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator
     views = [v.broadcast_to((*shape[:-1], v.shape[-1]) if r else shape) for v, r in zip(views, repeated, strict=True)]
     shape, strides = merge_axes(shape, [view.strides for view in views], keep_last=any(repeated))
     views = [
-        view.restrided((*shape[:-1], view.shape[-1]) if is_block else shape, steps)
+        view.as_strided((*shape[:-1], view.shape[-1]) if is_block else shape, steps)
         for view, steps, is_block in zip(views, strides, repeated, strict=True)
     ]
     per_repeat, most = lanes(chip, *views), chip.vector.max_repeats

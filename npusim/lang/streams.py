@@ -16,7 +16,7 @@ from npusim.hardware import Hardware
 from npusim.isa.instruction import Register
 from npusim.isa.program import CoreId
 from npusim.isa.views import View
-from npusim.lang.core import Core
+from npusim.lang.core import Core, Operations
 from npusim.lang.job import Job
 from npusim.lang.operands import TensorEntry
 from npusim.lang.view_syntax import read_view
@@ -49,15 +49,14 @@ class Parameter(NamedTuple):
 
 @cache
 def operations() -> dict[str, dict[str, Parameter]]:
-    """The keys of each `op`. They are read from `Core`, so a new instruction needs nothing here."""
+    """The keys of each `op`. They are read from the kernel language, so a new instruction needs nothing here."""
     found = {}
-    for op, method in getmembers(Core, isfunction):
-        declared = signature(method)
-        if not op.startswith("_") and str(declared.return_annotation) in ("None", "Scalar"):
+    for op, method in getmembers(Operations, isfunction):
+        if not op.startswith("_"):
             hints = get_type_hints(method)
             found[op] = {
                 KEYS.get(name, name): Parameter(name, _kinds(hints[name]), parameter.default is parameter.empty)
-                for name, parameter in list(declared.parameters.items())[1:]
+                for name, parameter in list(signature(method).parameters.items())[1:]
             }
     return found
 
@@ -90,14 +89,14 @@ def stream_job(
         views = dict(in_gm)
         # Tensors with an address go first, so that no other is placed on top of them.
         for name, entry in sorted(on_chip.items(), key=lambda item: item[1].addr is None):
-            core.site = where("tensors", name)
+            core._site = where("tensors", name)
             buffer = getattr(core, entry.space)
             views[name] = buffer.alloc(entry.shape, entry.dtype, layout=entry.layout, name=name, addr=entry.addr)
             views[name].tensor.may_alias = entry.may_alias
         reader, stream = _Reader(core, views), names[core._id]
         for position, line in enumerate(streams[stream] or ()):
             site = where("streams", stream, position)
-            core.site = site if site.line else Site(stream, position + 1)  # a dict has no lines
+            core._site = site if site.line else Site(stream, position + 1)  # a dict has no lines
             reader.emit(line)
 
     return Job("streams", {}, sorted(names), body)

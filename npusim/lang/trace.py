@@ -5,19 +5,18 @@ from __future__ import annotations
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 from traceback import walk_tb
 from typing import Any
 
 import numpy as np
 
-from npusim.errors import NpusimError, error
+from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
 from npusim.isa.instruction import Instruction
 from npusim.isa.program import CoreId, Launch, Program, Stream
 from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
-from npusim.lang.buffers import Overflow, Tensors
+from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.core import Core
 from npusim.lang.emitter import Call, user_site
 
@@ -25,6 +24,7 @@ MAX_INSTRUCTIONS = 50_000_000
 _MOST_GROWTH = 8
 """A launch that is this far under the limit is not sampled to see what automatic sync will add."""
 _SAMPLE = range(256, 8192)
+"""The least and the most of a stream that is synchronised to find that out."""
 
 
 def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> list[CoreId]:
@@ -43,7 +43,7 @@ def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> li
 class Tracer:
     """Builds a Program, one launch at a time. `peek` gives the values of a GM input.
 
-    `foresee` is called early with a first core's stream so far, and how many times that the launch will be.
+    `foresee` is called early, with the first core's stream so far and how many times longer the launch will be.
     """
 
     def __init__(
@@ -63,13 +63,13 @@ class Tracer:
         try:
             trace = LaunchTrace(self, cores, sync == "auto", spread=True)
             streams = trace.run(body)
-        except Overflow:
+        except PaddingOverflow:
             del self.instructions[known:]
             trace = LaunchTrace(self, cores, sync == "auto", spread=False)
             streams = trace.run(body)
         if trace.auto_sync:
             streams = synchronise(self.hardware, self.instructions, streams)
-        trace.expect(sum(map(len, streams.values())))
+        trace.require_room(sum(map(len, streams.values())))
         self.launches.append(Launch(name, streams, list(trace.tensors.known.values())))
 
     def finish(self, tensors: list[Tensor]) -> Program:
@@ -81,7 +81,7 @@ class LaunchTrace:
 
     def __init__(self, tracer: Tracer, cores: list[CoreId], auto_sync: bool, spread: bool) -> None:
         self.tracer, self.cores, self.auto_sync = tracer, cores, auto_sync
-        self.tensors = Tensors({t.name for launch in tracer.launches for t in launch.tensors}, spread)
+        self.tensors = TensorPool({t.name for launch in tracer.launches for t in launch.tensors}, spread)
         self.calls: dict[str, dict[Any, Call]] = defaultdict(dict)
         self.traced = 0
         self._growth: dict[str, float] = {}
@@ -91,7 +91,7 @@ class LaunchTrace:
     def room(self) -> int:
         return self.tracer.max_instructions - self._earlier - self.traced
 
-    def expect(self, instructions: int) -> None:
+    def require_room(self, instructions: int) -> None:
         """Refuse a launch as soon as it is seen to be too long."""
         total, limit = instructions + self._earlier, self.tracer.max_instructions
         if total > limit:
@@ -101,9 +101,9 @@ class LaunchTrace:
                 "Raise it with --max-instructions, or with limits.instructions in the run file.",
             )
 
-    def expect_like(self, core: Core, instructions: int) -> None:
+    def require_room_like(self, core: Core, instructions: int) -> None:
         """The same for so many instructions like this core's, to which automatic sync has yet to add its own."""
-        self.expect(instructions)
+        self.require_room(instructions)
         if self.tracer.foresee and core.index == 0 and instructions:
             self.tracer.foresee(Stream(core._ops, core._places), instructions / len(core._ops))
         near_limit = instructions * _MOST_GROWTH > self.tracer.max_instructions
@@ -113,7 +113,7 @@ class LaunchTrace:
                 sample = Stream(ops, core._places[: sum(known[op].gm is not None for op in ops)])
                 synced = synchronise(self.tracer.hardware, known, {core._id: sample})[core._id]
                 self._growth[core._id.kind] = len(synced) / len(sample)
-            self.expect(int(instructions * self._growth[core._id.kind]))
+            self.require_room(int(instructions * self._growth[core._id.kind]))
 
     def peek(self, view: View) -> np.ndarray:
         tensor = view.tensor
@@ -135,16 +135,10 @@ class LaunchTrace:
                 for buffer in core._buffers:
                     buffer.require_fit()
             except NpusimError as fault:
-                raise _located(fault, core) from None
+                site = core._site or user_site(reversed(list(walk_tb(fault.__traceback__))))
+                raise located(fault, site) from None
             streams[identity] = Stream(shared.setdefault(core._ops.tobytes(), core._ops), core._places)
             self.traced += len(core._ops)
             if len(streams) == 2 and core.count > 2:
-                self.expect_like(core, min(map(len, streams.values())) * (core.count - 1))
+                self.require_room_like(core, min(map(len, streams.values())) * (core.count - 1))
         return streams
-
-
-def _located(fault: NpusimError, core: Core) -> NpusimError:
-    """The same fault, at the kernel's line if it has no place of its own."""
-    site = core.site or user_site(reversed(list(walk_tb(fault.__traceback__))))
-    place = (str(site),) if site else ()
-    return type(fault)(*(replace(found, where=found.where or place) for found in fault.diagnostics))

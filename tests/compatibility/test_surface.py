@@ -2,14 +2,26 @@
 
 import argparse
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
+import npusim
 from npusim.cli.frame import COMMANDS
 from npusim.hardware import Hardware
 from npusim.runner.runfile import RunFile
 
 RECORD = Path(__file__).with_name("surface.txt")
+DOCS = Path(__file__).parents[2] / "docs"
+
+# These classes also have members that the simulator's layers share, and that users may not rely on.
+CHOSEN_MEMBERS = {
+    "Kernel": "defaults infer metrics prepare reference tensors tunable",
+    "View": "shape size ndim dtype space address layout strides "
+    "T transpose reshape broadcast_to as_strided reinterpret",
+    "DType": "bits is_float name nbytes per_block per_whole_bytes",
+    "Core.ub": "alloc free ring size",
+}
 
 
 def call(name, function):
@@ -25,10 +37,30 @@ def python_names(module):
         yield call(path, value) if inspect.isfunction(value) else path
         if module.__name__ == "npusim" and name in ("Input", "Output", "Workspace", "Prepared", "Expect", "Diagnostic"):
             yield call(path, value)
-        if module.__name__ == "npusim" and name in ("Core", "Result", "Kernel"):
-            for member, found in inspect.getmembers(value):
-                if not member.startswith("_"):
-                    yield call(f"{path}.{member}", found) if inspect.isfunction(found) else f"{path}.{member}"
+        if module.__name__ == "npusim" and name == "Result":
+            yield from members(name, value)
+
+
+def members(name, value):
+    chosen = CHOSEN_MEMBERS.get(name, "").split() or [member for member in dir(value) if not member.startswith("_")]
+    for member in chosen:
+        assert hasattr(value, member)
+        path, found = f"npusim.{name}.{member}", getattr(value if inspect.isclass(value) else type(value), member, None)
+        yield call(path, found) if inspect.isfunction(found) else path
+
+
+def language_members():
+    """Taken from the objects that a kernel is given, since their classes do not show attributes."""
+    objects = {}
+
+    @npusim.kernel
+    def look(core, x):
+        ring = core.ub.ring(1, 8, x.dtype)
+        objects.update({"Kernel": look, "Core": core, "Core.ub": core.ub, "Ring": ring, "View": x, "DType": x.dtype})
+
+    look.tensors(lambda: {"x": npusim.Input(8, "fp32")})
+    npusim.run({"kernel": look, "cores": 1}, timing_only=True)
+    return [line for name, value in objects.items() for line in members(name, value)]
 
 
 def options(command):
@@ -46,7 +78,7 @@ def keys(label, model):
 
 
 def surface():
-    lines = {*keys("run file", RunFile), *keys("hardware file", Hardware)}
+    lines = {*language_members(), *keys("run file", RunFile), *keys("hardware file", Hardware)}
     for module in ("npusim", "npusim.gpu", "npusim.kernels.matmul"):
         lines.update(python_names(import_module(module)))
     for command in COMMANDS:
@@ -58,6 +90,12 @@ def test_the_surface_is_as_recorded():
     recorded, found = set(RECORD.read_text(encoding="utf-8").splitlines()), surface()
     assert not recorded - found, "users depend on these"
     assert not found - recorded, "these would have to be kept for ever; if that is meant, record the surface again"
+
+
+def test_the_docs_name_every_member_of_the_language():
+    text = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("language.md", "python.md"))
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
+    assert not {line.partition("(")[0].rpartition(".")[2] for line in language_members()} - words
 
 
 if __name__ == "__main__":

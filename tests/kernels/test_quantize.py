@@ -84,7 +84,7 @@ def test_4_bit_codes_are_packed_low_nibble_first_and_padded_with_zero(kernel):
     machine = Machine(program)
     machine.store(plan.tensors["x"], x)
     machine.run(program.launches[0])
-    stored = machine.load(plan.tensors["q"].view.restrided((129, 130), (130, 1)).reinterpret("uint8"))
+    stored = machine.load(plan.tensors["q"].view.as_strided((129, 130), (130, 1)).reinterpret("uint8"))
     nibbles = np.pad(x.T if "transpose" in kernel else x, ((0, 0), (0, 1))).astype(int) % 16
     np.testing.assert_array_equal(stored, nibbles[:, ::2] + 16 * nibbles[:, 1::2])
 

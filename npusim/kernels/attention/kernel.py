@@ -40,7 +40,7 @@ def flash_attention(
     """o = softmax(q @ k.T / sqrt(dim)) @ v, a block of keys at a time, so that the scores are never all stored."""
     require_cube_type(core.chip, q.dtype)
     work, sizes = Work.of(params), Sizes.of(params, core.chip)
-    core.expect(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
+    core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
     hands = deal(work, core.groups)
     steps = steps_of(work, hands[core.group])
     link: Handover
@@ -57,7 +57,7 @@ def flash_attention(
     if core.has_vector:
         vector = VectorSide(core, link, params, o, partial_o, partial_stats)
         stages += [("softmax", vector.softmax, 0), ("output", vector.accumulate, params.lag)]
-    for now in core.paced(range(len(steps) + params.lag), len(steps) * core.count):
+    for now in core.metered(range(len(steps) + params.lag), len(steps) * core.count):
         for name, stage, behind in stages:
             if 0 <= now - behind < len(steps):
                 with core.region(name):

@@ -17,7 +17,7 @@ from npusim.kernels.matmul.work import Task
 
 def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
     spec = plan.spec
-    core.expect(plan.least_instructions)
+    core.expect_instructions(plan.least_instructions)
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
     handover = Handover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)

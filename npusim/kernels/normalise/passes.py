@@ -42,7 +42,7 @@ class Passes:
     def run(self, x: npu.View, y: npu.View, exchange: npu.View | None, *vectors: npu.View) -> None:
         """`vectors` are gamma and beta, as far as there are any."""
         core, problem, staging, method = self.core, self.problem, self.staging, self.method
-        core.expect(ceil_div(problem.lines, self.tile[0]) * problem.chunk_count(self.tile) * 4)
+        core.expect_instructions(ceil_div(problem.lines, self.tile[0]) * problem.chunk_count(self.tile) * 4)
         teams = core.count // self.team
         bands = spans(problem.lines, self.tile[0])[self.number :: teams] if self.number < teams else []
         if not bands:
@@ -56,7 +56,7 @@ class Passes:
             wanted = weights if "whole" in step.actions or "finish" in step.actions or not per_line else []
             return [slot, *(each.load(step.band if per_line else step.part) for each in wanted if step.stores)]
 
-        steps = self._steps(core.paced(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
+        steps = self._steps(core.metered(bands, ceil_div(problem.lines, self.tile[0]) * self.team))
         for step, (slot, *loaded) in core.prefetch(steps, load, self.ahead):
             staging.lines = step.band.stop - step.band.start
             values = staging.widen(slot)

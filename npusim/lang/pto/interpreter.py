@@ -82,7 +82,7 @@ class Interpreter:
         """Run some statements, and give what they yield."""
         self._count_step()
         for op in ops:
-            self.core.site = op.site
+            self.core._site = op.site
             if op.name in TERMINATORS:
                 return self.get(op.operands)
             if op.name[0] == "^":
@@ -92,7 +92,7 @@ class Interpreter:
             rule = rule_for(op)
             results = self._lower(op, rule) if rule.kinds else rule.lower(self, op)
             if op.results:
-                self.core.site = op.site
+                self.core._site = op.site
                 self.bind(op.results, results if isinstance(results, list) else [] if results is None else [results])
         return []
 

@@ -1,12 +1,11 @@
 """A `.pto` file as a kernel: read, vetted, and ready to launch on a chip."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from npusim.errors import NpusimError, Site, error
+from npusim.errors import NpusimError, Site, error, located
 from npusim.files.reading import read_text
 from npusim.hardware.model import Hardware
 from npusim.isa.program import CoreId
@@ -51,14 +50,6 @@ def load_module(path: Path, asked_at: Site | None = None) -> Module:
     return Module(statements, str(path))
 
 
-@contextmanager
-def _located(site: Site) -> Iterator[None]:
-    try:
-        yield
-    except NpusimError as fault:
-        raise type(fault)(*(replace(each, where=each.where or (str(site),)) for each in fault.diagnostics)) from None
-
-
 class PtoKernel:
     """An entry function on a chip. `scalars` holds the value of each argument, where that is known."""
 
@@ -74,9 +65,11 @@ class PtoKernel:
             if name in IDENTITIES
         }
         constants = [None if name in IDENTITIES else value for name, value in zip(names, scalars, strict=True)]
-        with _located(self.site):
+        try:
             self.survey = survey = Survey(module, entry, constants)
             addresses, scratch = place(survey, chip)
+        except NpusimError as fault:
+            raise located(fault, self.site) from None
         uses_subblocks = len(survey.sides) == 2 or not survey.queries.isdisjoint(("subblock_idx", "subblock_num"))
         paired = uses_subblocks and survey.sides != {"cube"} and not chip.coupled
         subblocks = chip.vector_cores_per_cube if paired else 1
@@ -122,7 +115,7 @@ class PtoKernel:
         )
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
-        core.site = self.site
+        core._site = self.site
         written = {views[str(arguments[index])].tensor for index, use in self.survey.buffers.items() if use.written}
         run = Interpreter(self.setup, core, written)
         first = core.group if self.setup.subblocks > 1 else core.index

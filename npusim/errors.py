@@ -80,3 +80,8 @@ def suggest(name: object, valid: Iterable[str]) -> str:
     names = {option.lower(): option for option in valid}
     nearest = get_close_matches(str(name).lower(), names, n=1)
     return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names.values())}."
+
+
+def counted(number: int, noun: str) -> str:
+    """As `1 wait` or `1,024 waits`."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -14,7 +14,7 @@ from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.parameters import named_parameters, preset_parameters
 from npusim.explore.accuracy.prediction import Prediction
 from npusim.explore.accuracy.scoring import Errors, Scored, Scores
-from npusim.files.safe import atomic_write
+from npusim.files.writing import atomic_write
 from npusim.hardware import DEFAULT_PRESET, load_hardware
 from npusim.report.text import paragraphs, table
 

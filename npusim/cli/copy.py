@@ -10,7 +10,7 @@ from npusim.cli.examples import examples, files_of
 from npusim.errors import error, suggest
 from npusim.files.bundled import CONFIGS
 from npusim.files.reading import read_text
-from npusim.files.safe import atomic_write
+from npusim.files.writing import atomic_write
 from npusim.hardware import preset_names
 
 

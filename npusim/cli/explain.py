@@ -8,7 +8,7 @@ from npusim.analysis.explanation import Explanation
 from npusim.checks import check
 from npusim.cli import options
 from npusim.cli.output import progress_bar
-from npusim.files.safe import atomic_write
+from npusim.files.writing import atomic_write
 from npusim.report.explanation import explanation_text
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from npusim.errors import Diagnostic
 from npusim.files.plain import plain
-from npusim.files.safe import atomic_write
+from npusim.files.writing import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -37,8 +37,10 @@ class JsonReply:
 
 
 def save_picture(figure: "Figure", path: Path) -> None:
+    from npusim.report.pictures import render
+
     with atomic_write(path, "wb") as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
+        file.write(render(figure, path.suffix[1:].lower()))
 
 
 @contextmanager

@@ -9,12 +9,12 @@ import yaml
 from npusim.cli.options import add_json, add_run_file, count
 from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, load_document, start_workers
-from npusim.explore.paths import moved_to
 from npusim.explore.points import Point
 from npusim.explore.sweeping import as_text
 from npusim.explore.tuning import DEFAULT_BUDGET, Tuning, tune
 from npusim.files.plain import plain
-from npusim.files.safe import atomic_write
+from npusim.files.writing import atomic_write
+from npusim.runner.paths import moved_to
 
 MAX_REJECTIONS_SHOWN = 3
 

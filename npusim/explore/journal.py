@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import IO
 
 from npusim import __version__
-from npusim.errors import NpusimError, error
-from npusim.explore.paths import files_of
+from npusim.errors import NpusimError
 from npusim.explore.points import Point, Trial, measure
 from npusim.explore.pool import Failure, Pool
 from npusim.files.plain import plain
+from npusim.files.writing import explained
 from npusim.hardware import load_hardware
+from npusim.runner.paths import files_of
 
 
 class Journal:
@@ -51,11 +52,9 @@ class Journal:
 @contextmanager
 def open_journal(pool: Pool, path: Path) -> Iterator[Journal]:
     """The file is removed once the work is done, and kept if the work is cut short."""
-    try:
+    with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         file = path.open("a+", encoding="ascii", errors="replace")
-    except OSError as failure:
-        raise error("input", f"cannot write '{path}': {str(failure.strerror).lower()}") from None
     with file:
         yield Journal(pool, file)
     path.unlink(missing_ok=True)
@@ -64,7 +63,7 @@ def open_journal(pool: Pool, path: Path) -> Iterator[Journal]:
 def _fingerprint(trial: Trial) -> str:
     """Changes with the run file, the chip, every file that they name, and a kernel's neighbouring modules."""
     document = trial.document
-    files = files_of(document)
+    files = [file for file in files_of(document) if file != document.path]
     files += [module for file in files if file.suffix == ".py" for module in sorted(file.parent.glob("*.py"))]
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
     chip = None

@@ -12,10 +12,10 @@ from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 from npusim.explore.sweeping import Sweep, as_text
 from npusim.files.plain import plain
 from npusim.isa.layouts import ceil_div
+from npusim.report import pictures
 
 MAX_NAMED_LINES = 10
 MAX_TICKS = 12
-MAX_LABEL = 48
 LOG_SPAN = 8
 """Values that span this factor or more get a logarithmic axis."""
 
@@ -101,5 +101,4 @@ def _short(key: str) -> str:
 
 
 def _label(value: Any) -> str:
-    text = as_text(plain(value)) or "default"
-    return text if len(text) <= MAX_LABEL else text[: MAX_LABEL - 1] + "…"
+    return pictures.label(as_text(plain(value)) or "default")

@@ -14,8 +14,9 @@ from npusim.explore.journal import Journal
 from npusim.explore.points import Point, Trial
 from npusim.explore.tuning import tune
 from npusim.files.documents import Document
+from npusim.files.escaping import csv_cell
 from npusim.files.plain import plain
-from npusim.files.safe import atomic_write, csv_cell
+from npusim.files.writing import atomic_write
 from npusim.runner.execution import Progress
 
 MAX_POINTS = 100_000

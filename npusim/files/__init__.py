@@ -1,1 +1,1 @@
-"""Reading and writing files: YAML that knows its lines, checked schemas, `.npy` arrays and safe saves."""
+"""Reading and writing files: YAML that knows its lines, checked schemas, `.npy` arrays and safe writing."""

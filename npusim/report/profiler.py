@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import csv
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterator
+from io import StringIO
 from typing import Any
 
 import numpy as np
 
-from npusim.files.safe import atomic_write, csv_cell
+from npusim.files.escaping import csv_cell
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import CoreId
@@ -25,15 +26,17 @@ _KB = 1024
 Row = dict[str, Any]
 
 
-def write_profile(timing: Timing, launch: LaunchTiming, folder: Path) -> None:
+def profile_files(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[str, str]]:
+    """Each file's name and text."""
     cores = sorted(launch.cores, key=lambda core: (core.group(timing.program.hardware), core))
     rows = [_core_row(timing, launch, core) for core in cores]
     for name, header in HEADERS.items():
-        with atomic_write(folder / name) as file:
-            writer = csv.DictWriter(file, header.split(","), restval="NA", extrasaction="ignore", lineterminator="\n")
-            writer.writeheader()
-            for row in [_basic_row(timing, launch)] if name == "OpBasicInfo.csv" else rows:
-                writer.writerow({k: f"{v:.6f}" if isinstance(v, float) else csv_cell(v) for k, v in row.items()})
+        text = StringIO()
+        writer = csv.DictWriter(text, header.split(","), restval="NA", extrasaction="ignore", lineterminator="\n")
+        writer.writeheader()
+        for row in [_basic_row(timing, launch)] if name == "OpBasicInfo.csv" else rows:
+            writer.writerow({k: f"{v:.6f}" if isinstance(v, float) else csv_cell(v) for k, v in row.items()})
+        yield name, text.getvalue()
 
 
 def _basic_row(timing: Timing, launch: LaunchTiming) -> Row:

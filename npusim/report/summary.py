@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+from npusim.errors import counted
 from npusim.hardware import load_hardware, preset_names
 from npusim.report.text import paragraphs, table, yaml_value
 
@@ -22,9 +23,9 @@ def summarise(result: "Result") -> str:
 def _title(result: "Result") -> list[str]:
     plan = result._plan
     if plan.file.steps:
-        return [f"{_count(len(result.steps), 'step')} on {result.hardware.name}, {plan.file.l2} L2"]
+        return [f"{counted(len(result.steps), 'step')} on {result.hardware.name}, {plan.file.l2} L2"]
     kinds = [core.kind for core in plan.steps[0].job.cores]
-    cores = [_count(kinds.count(kind), kind if kind == "core" else f"{kind} core") for kind in dict.fromkeys(kinds)]
+    cores = [counted(kinds.count(kind), kind if kind == "core" else f"{kind} core") for kind in dict.fromkeys(kinds)]
     lines = [f"{result.steps[0].name} on {result.hardware.name}, {' and '.join(cores)}"]
     lines[0] += ", warm L2" * (plan.file.l2 == "warm")
     for name, value in result.params.items():
@@ -102,7 +103,3 @@ def _verdict(check: "Check | None", timing_only: bool) -> str:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from base64 import b64encode
 from collections.abc import Iterable
-from io import BytesIO
+from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,6 +16,7 @@ from matplotlib.ticker import MaxNLocator
 from npusim.analysis.lanes import Lane, choose_cores, lanes_of, occupancy
 from npusim.errors import error
 from npusim.report.palette import PIPE_COLOURS, STALLED
+from npusim.report.pictures import label, render
 
 if TYPE_CHECKING:
     from npusim.runner import Result
@@ -24,6 +26,7 @@ _MOST_BARS = 250
 _BINS = 300
 _DETAIL_BARS = 100
 _HEIGHT = 0.76
+_NOTEBOOK_DPI = 88
 _LAUNCH_HATCH = "///"
 _MOSTLY_LAUNCH = 2 / 3
 _ROLES = {
@@ -40,9 +43,13 @@ _ROLES = {
 class _Timeline(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows a plain Figure only once pyplot has drawn something."""
-        picture = BytesIO()
-        self.savefig(picture, format="png")
-        return picture.getvalue()
+        return render(self)
+
+
+def notebook_html(result: Result) -> str:
+    """The summary and the picture."""
+    picture = b64encode(render(plot(result), dpi=_NOTEBOOK_DPI)).decode()
+    return f'<pre>{escape(result.summary())}</pre><img alt="timeline" src="data:image/png;base64,{picture}">'
 
 
 def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
@@ -59,8 +66,8 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     _draw(axes[0], lanes, *whole)
     if detail:
         axes[0].axvspan(*detail, facecolor="none", edgecolor="black", linewidth=1, zorder=5)
-        title = "The whole run: a lane's height is the share of time." if crowded else "The whole run."
-        axes[0].set_title(f"{title} The box is enlarged below.", size=9, loc="left")
+        caption = "The whole run: a lane's height is the share of time." if crowded else "The whole run."
+        axes[0].set_title(f"{caption} The box is enlarged below.", size=9, loc="left")
         _draw(axes[1], lanes, *detail)
     for launch in timing.launches:
         started = next(iter(launch.cores.values())).begin
@@ -72,9 +79,10 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     figures = (
         f"{result.cycles:,} cycles, {result.time_us:,.2f} µs, pipeline efficiency {result.pipeline_efficiency:.0%}"
     )
-    figure.suptitle(f"{name} on {result.hardware.name}: {figures}", x=0.01, ha="left", size=12, parse_math=False)
+    title = f"{label(name)} on {label(result.hardware.name)}: {figures}"
+    figure.suptitle(title, x=0.01, ha="left", size=12, parse_math=False)
     keys = {"busy (a colour for each pipe)": PIPE_COLOURS["m"], "stalled": STALLED, "idle": "white"}
-    handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=label) for label, colour in keys.items()]
+    handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=key) for key, colour in keys.items()]
     handles.append(Patch(facecolor="white", edgecolor="0.6", linewidth=0.5, hatch=_LAUNCH_HATCH, label="launch"))
     figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False, fontsize=9)
     return figure
@@ -136,5 +144,5 @@ def _mark_launches(axes: Axes, result: Result, window: tuple[float, float]) -> N
         axes.axvline(launch.begin, color="0.3", linewidth=0.6, linestyle=":")
         if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
             middles.append(middle)
-            names.append(step.name)
+            names.append(label(step.name))
     axes.secondary_xaxis("top").set_xticks(middles, names, size=8, rotation=30, ha="left", parse_math=False)

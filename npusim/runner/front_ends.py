@@ -6,7 +6,8 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from npusim.errors import Site, error
-from npusim.files.schema import describe, validate
+from npusim.files.schema import describe
+from npusim.files.validation import validate
 from npusim.hardware import Hardware
 from npusim.kernels import builtin
 from npusim.lang.job import Job

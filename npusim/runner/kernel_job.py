@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
-from npusim.files.schema import validate
+from npusim.files.validation import validate
 from npusim.hardware.model import Hardware
 from npusim.isa.views import View
 from npusim.lang.core import Core

@@ -1,6 +1,5 @@
 """What a run found."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -12,7 +11,6 @@ import numpy as np
 
 from npusim.errors import Diagnostic
 from npusim.files.plain import plain
-from npusim.files.safe import atomic_write, safe_name
 from npusim.isa.program import Program
 from npusim.runner import usage
 from npusim.runner.compare import Check
@@ -165,29 +163,18 @@ class Result:
         return plot(self, cores, window)
 
     def _repr_html_(self) -> str:
-        from npusim.report.saving import notebook_html
+        from npusim.report.timeline import notebook_html
 
         return notebook_html(self)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `result.json`, `timeline.png`, `trace.json`, the profiler's CSVs, and each tensor as `NAME.npy`.
 
-        A file is replaced only by a complete one.
+        The files take their places together, once all are complete. A file that the run read is never replaced.
         """
-        from npusim.report.saving import save_reports
+        from npusim.report.saving import save
 
-        folder = Path(folder)
-        taken: set[str] = set()
-        for name, values in self.tensors.items():
-            stem = safe_name(name)
-            while stem.lower() in taken:  # some file systems ignore letter case
-                stem += "_"
-            taken.add(stem.lower())
-            with atomic_write(folder / f"{stem}.npy", "wb") as file:
-                np.save(file, values, allow_pickle=False)
-        with atomic_write(folder / "result.json") as file:
-            file.write(json.dumps(self.to_dict(), indent=2, allow_nan=False) + "\n")
-        save_reports(self, folder)
+        save(self, Path(folder))
 
 
 def _to_grain(cycles: float) -> float:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from npusim.errors import Diagnostic, ProgramError, Site
+from npusim.errors import Diagnostic, ProgramError, Site, counted
 from npusim.isa.instruction import Instruction
 from npusim.isa.links import NEVER, Links, Meeting
 from npusim.isa.program import CoreId, Launch, Program, list_cores
@@ -138,12 +138,8 @@ class _StuckCore:
                 yield last.site, f"{WaitFlag(*flag).label} is left set ({self._balance(flag)})"
 
     def _balance(self, flag: tuple[str, str, int]) -> str:
-        return f"{_count(len(self._local.sets[flag]), 'set')}, {_count(len(self._local.waits[flag]), 'wait')}"
+        return f"{counted(len(self._local.sets[flag]), 'set')}, {counted(len(self._local.waits[flag]), 'wait')}"
 
 
 def _first_of(lines: list[str]) -> list[str]:
     return lines if len(lines) <= _MOST_LINES else [*lines[:_MOST_LINES], f"and {len(lines) - _MOST_LINES} more"]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

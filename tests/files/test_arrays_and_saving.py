@@ -1,11 +1,15 @@
 """`.npy` files in, and any file out."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
 from npusim.errors import InputError, Site
 from npusim.files.arrays import load_npy
-from npusim.files.safe import atomic_write, csv_cell, safe_name
+from npusim.files.escaping import csv_cell, safe_name
+from npusim.files.writing import atomic_write
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 
@@ -67,9 +71,22 @@ def test_formulas_become_text_and_numbers_stay():
     assert [csv_cell(cell) for cell in cells] == ["'=1+1", "'\t@SUM(A1)", "'-2+3", "-2.5", -3, "fp16"]
 
 
-def test_a_link_to_redirected_stdout_is_written_through_and_not_replaced(tmp_path, capfd):
-    link = tmp_path / "stdout"
-    link.symlink_to("/dev/fd/1")
-    with atomic_write(link) as file:
-        file.write("a,b\n")
-    assert link.is_symlink() and capfd.readouterr().out == "a,b\n"
+def test_a_link_to_redirected_stdout_is_written_through_and_not_replaced(tmp_path):
+    link, code = tmp_path / "link", "with atomic_write('link') as file: file.write('a,b')"
+    link.symlink_to("printed")
+    with open(tmp_path / "printed", "w") as printed:
+        command = [sys.executable, "-c", f"from npusim.files.writing import atomic_write\n{code}"]
+        subprocess.run(command, cwd=tmp_path, stdout=printed, check=True)
+    assert link.is_symlink() and link.read_text() == "a,b"
+
+
+def test_a_replaced_file_keeps_its_permissions_and_a_read_only_one_stays(tmp_path):
+    path = tmp_path / "a.txt"
+    path.touch(0o600)
+    with atomic_write(path) as file:
+        file.write("good")
+    assert path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o400)
+    with pytest.raises(InputError, match="read-only"), atomic_write(path):
+        pass
+    assert path.read_text() == "good"

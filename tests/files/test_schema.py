@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from npusim.errors import InputError, Site
-from npusim.files.schema import Count, Model, Size, validate
+from npusim.files.schema import Count, Model, Size
+from npusim.files.validation import validate
 
 
 class Inner(Model):

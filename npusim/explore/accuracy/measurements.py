@@ -12,7 +12,8 @@ from pydantic import Field, PositiveFloat, model_validator
 from npusim.errors import Site, error, suggest
 from npusim.files.documents import parse_value
 from npusim.files.reading import read_text
-from npusim.files.schema import Count, Model, validate
+from npusim.files.schema import Count, Model
+from npusim.files.validation import validate
 
 PUBLISHED = Path(__file__).with_name("published.csv")
 _YAML_COLUMNS = ("params", "busy_us")

@@ -21,8 +21,8 @@ _PLACES: dict[str, Any] = {
 
 
 def files_of(document: Document) -> list[Path]:
-    """The files that a run file names."""
-    found: list[Path] = []
+    """A run file, if there is one, and the files that it names."""
+    found = [document.path] if document.path else []
 
     def note(path: Path) -> str:
         found.append(path)

@@ -1,4 +1,4 @@
 # A sum across cores: each stores its partial result, and after one barrier core 0 adds them.
 hardware: ascend910b2
 kernel: reduce
-params: {op: sum, method: gather, size: 1000000}
+params: {op: sum, method: gather, shape: [1000000]}

@@ -1,4 +1,4 @@
 # A sum across cores in a tree: at each level, half of the cores hand their result to a neighbour.
 hardware: ascend910b2
 kernel: reduce
-params: {op: sum, method: tree, size: 1000000}
+params: {op: sum, method: tree, shape: [1000000]}

@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING
 from npusim.errors import Site, error, suggest
 
 if TYPE_CHECKING:
-    from npusim.lang.kernel import Kernel
+    from npusim import Kernel
 
 KERNELS = {
-    "quantize": "quantize:quantize",
-    "quantize_transpose": "quantize:quantize_transpose",
-    "dequantize": "dequantize:dequantize",
+    "quantize": "quantize.per_tensor:quantize",
+    "quantize_transpose": "quantize.per_tensor:quantize_transpose",
+    "dequantize": "quantize.dequantize:dequantize",
     "transpose": "transpose:transpose",
     "elementwise": "elementwise:elementwise",
     "matmul": "matmul.family:matmul",
     "batched_matmul": "matmul.family:batched_matmul",
     "grouped_matmul": "matmul.family:grouped_matmul",
     "quant_matmul": "matmul.family:quant_matmul",
-    "quantize_per_token": "matmul.quantizers:quantize_per_token",
-    "quantize_mx": "matmul.quantizers:quantize_mx",
+    "quantize_per_token": "quantize.per_token:quantize_per_token",
+    "quantize_mx": "quantize.mx:quantize_mx",
     "softmax": "normalise.kernels:softmax",
     "layernorm": "normalise.kernels:layernorm",
     "rmsnorm": "normalise.kernels:rmsnorm",

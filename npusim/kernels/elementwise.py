@@ -10,11 +10,11 @@ from pydantic import Field, model_validator
 import npusim as npu
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK_SCALED, DType, as_dtype
+from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.formats import epsilon, round_to, smallest
 from npusim.isa.layouts import spans
 from npusim.kernels.activations import ACTIVATIONS
-from npusim.kernels.transpose import TiledParams, default_tile, tile_choices
+from npusim.kernels.tiles import TiledParams, default_tile, tile_choices
 
 _HOST_CHUNK = 1 << 17
 
@@ -66,10 +66,10 @@ OPERATIONS = {
 
 
 class ElementwiseParams(TiledParams):
-    op: Literal[tuple(OPERATIONS)] = "add"  # type: ignore[valid-type]
+    op: Literal[tuple(OPERATIONS)] = Field("add", description=", ".join(OPERATIONS))  # type: ignore[valid-type]
     size: Count | None = Field(None, description="Elements in each tensor")
     shape: npu.Shape | None = Field(None, description="In place of size")
-    dtype: npu.TypeName = "fp16"
+    dtype: npu.TypeName = Field("fp16", description="Of x, y and z")
     l2_bypass: bool = Field(False, description="Whether the inputs are read without passing through L2")
 
     @model_validator(mode="after")
@@ -85,7 +85,7 @@ class ElementwiseParams(TiledParams):
         return self
 
 
-def _working_type(operation: Operation, dtype: DType, chip: Hardware) -> DType:
+def _working_type(operation: Operation, dtype: npu.DType, chip: Hardware) -> npu.DType:
     """The tensors' own type if the vector unit has the instruction for it, and otherwise fp32 for floats."""
     entry = chip.vector.ops.get(operation.instruction or "")
     direct = entry and (dtype.name in entry.cycles or "any" in entry.cycles)

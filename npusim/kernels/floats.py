@@ -1,7 +1,5 @@
 """What the kernels that compute in fp32 share."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from math import lcm
 from typing import Annotated
 
@@ -15,25 +13,18 @@ from npusim.isa.layouts import ceil_div, round_up
 
 FP32 = as_dtype("fp32")
 BLOCK_LANES = FP32.per_block
+SMALLEST_NORMAL = 2.0**-126
 LOWEST = -largest(FP32)
 """Where a running maximum starts. From -inf, a run of -inf values would give NaN as their difference from it."""
 
 
-def _float_type(name: str, subject: str = "the type") -> str:
+def _float_type(name: str) -> str:
     if name not in ("fp32", "fp16", "bf16"):
-        raise ValueError(f"{subject} is fp32, fp16 or bf16, not {name}")
+        raise ValueError(f"the type is fp32, fp16 or bf16, not {name}")
     return name
 
 
 FloatType = Annotated[npu.TypeName, AfterValidator(_float_type), Field(description="fp32, fp16 or bf16")]
-QuantizerInputType = Annotated[npu.TypeName, AfterValidator(lambda name: _float_type(name, "x"))]
-
-
-@lru_cache(4096)
-def matrix(buffer: npu.View, rows: int, columns: int, pitch: int = 0) -> npu.View:
-    """The start of a flat buffer as a matrix. By default its rows are as close together as they may be."""
-    pitch = pitch or round_up(columns, buffer.dtype.per_block)
-    return buffer[: rows * pitch].reshape(rows, pitch)[:, :columns]
 
 
 def repeat_lanes(chip: Hardware) -> int:
@@ -55,12 +46,3 @@ def reduction_room(chip: Hardware, columns: int) -> int:
     """Scratch elements for each row, so that a reduction of rows up to this long can take its quickest way."""
     half, lanes = round_up(folded_width(chip, columns), BLOCK_LANES), repeat_lanes(chip)
     return half + (max(lanes, round_up(half // 7, BLOCK_LANES)) if columns > lanes else 0) + BLOCK_LANES
-
-
-def largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
-    """The largest number up to `limit` that fits, or 0. Whatever is smaller than one that fits must fit too."""
-    low, high = 0, limit
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low

@@ -4,35 +4,25 @@ from math import inf, prod
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, model_validator
+from pydantic import Field
 
 import npusim as npu
-from npusim.files.schema import Count
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon
 from npusim.isa.layouts import ceil_div
 from npusim.kernels.floats import FP32, FloatType, reduction_room
-from npusim.kernels.transpose import TiledParams, default_tile, tile_choices
+from npusim.kernels.tiles import TiledParams, default_tile, tile_choices
 
 _COMBINE = {"sum": "add", "max": "max"}
 _IDENTITY = {"sum": 0.0, "max": -inf}
 
 
 class ReduceParams(TiledParams):
-    op: Literal["sum", "max"] = "sum"
+    op: Literal["sum", "max"] = Field("sum", description="sum or max")
     method: Literal["gather", "tree", "atomic"] = Field("gather", description="How the cores combine their results")
-    size: Count | None = Field(None, description="Elements in x")
-    shape: npu.Shape | None = Field(None, description="In place of size")
+    shape: npu.Shape = Field(description="Of x")
     dtype: FloatType = "fp16"
-
-    @model_validator(mode="after")
-    def _has_one_size(self) -> "ReduceParams":
-        if not self.size and not self.shape:
-            raise ValueError("'size' is missing")
-        if self.size and self.shape and self.size != prod(self.shape):
-            raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
-        return self
 
 
 def _own_share(core: npu.Core, x: npu.View, params: Any) -> npu.View:
@@ -92,23 +82,18 @@ def reduce(core: npu.Core, x: npu.View, y: npu.View, partials: npu.View | None, 
             (_gather if params.method == "gather" else _tree)(core, params.op, total, partials, y)
 
 
-@reduce.infer
-def _infer(x: Any, size: Any) -> dict[str, Any]:
-    return {"dtype": x.dtype, "shape": x.shape if size in (None, x.size) else None} if x else {}
-
-
 @reduce.defaults
 def _defaults(params: ReduceParams, chip: Hardware, cores: int) -> dict[str, int]:
-    size, dtype = params.size or prod(params.shape or ()), as_dtype(params.dtype)
+    dtype = as_dtype(params.dtype)
     each = params.stages * dtype.nbytes(1) + FP32.nbytes(1) * (dtype is not FP32) + 2.5  # the last is scratch
-    return {"size": size, "tile": default_tile(size, each, chip, cores)}
+    return {"tile": default_tile(prod(params.shape), each, chip, cores)}
 
 
 @reduce.tensors
 def _tensors(params: Any, cores: int) -> dict[str, Any]:
     atomic = params.method == "atomic"
     return {
-        "x": npu.Input(params.shape or params.size, params.dtype),
+        "x": npu.Input(params.shape, params.dtype),
         "y": npu.Output(1, FP32, initial=_IDENTITY[params.op] if atomic else None),
         "partials": None if atomic else npu.Workspace(cores, FP32),
     }

@@ -4,28 +4,28 @@ from collections.abc import Callable
 
 import npusim as npu
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType
 from npusim.isa.instruction import lacking
 
 
-def require_cube_type(chip: Hardware, dtype: DType) -> None:
-    if dtype.name not in chip.cube.k_per_cycle:
-        raise lacking(chip, f"{dtype} matmul", lambda other: dtype.name in other.cube.k_per_cycle)
+def require_cube_type(chip: Hardware, name: str) -> None:
+    if name not in chip.cube.k_per_cycle:
+        raise lacking(chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)
 
 
-def operand_elements(chip: Hardware, dtype: DType) -> int:
+def operand_elements(chip: Hardware, dtype: npu.DType) -> int:
     """The most that a tile of A or B may have."""
     return min(chip.buffers["l0a"], chip.buffers["l0b"]) // dtype.nbytes(2)
 
 
 def result_elements(chip: Hardware) -> int:
-    return chip.buffers["l0c"] // 8
+    """The most that each of two accumulators may have, at four bytes an element."""
+    return chip.buffers["l0c"] // (2 * 4)
 
 
 class TileProduct:
     """Double buffers in L0A, L0B and L0C, for tiles of up to [m, n, k]."""
 
-    def __init__(self, core: npu.Core, dtype: DType, m: int, n: int, k: int) -> None:
+    def __init__(self, core: npu.Core, dtype: npu.DType, m: int, n: int, k: int) -> None:
         self.core = core
         self._a, self._b = core.l0a.ring(2, (m, k), dtype, name="a"), core.l0b.ring(2, (k, n), dtype, name="b")
         self._c = core.l0c.ring(2, (m, n), "fp32" if dtype.is_float else "int32", name="c")

@@ -1,41 +1,29 @@
-"""Transposing a matrix in tiles, and the tiling that the quantizers share with it."""
+"""Transposing a matrix in tiles."""
 
 from math import prod
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 import npusim as npu
-from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK_SCALED, DType, as_dtype
+from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.layouts import FRACTAL, round_up
-
-PITCH_OVERHEAD = 1.25
-"""The most that `spread_pitch` adds."""
-
-_SMALLEST_TILE = 4096
-"""Below this many elements, a tile's fixed costs outweigh the use of more cores."""
-
-
-def _two_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    if len(shape) != 2:
-        raise ValueError(f"a matrix has two axes, but the shape is {list(shape)}")
-    return shape
-
-
-Matrix = Annotated[npu.Shape, AfterValidator(_two_axes)]
-
-
-class TiledParams(npu.Params):
-    tile: Count | None = Field(None, description="Elements in a tile")
-    stages: Count = Field(2, description="Tiles in flight; 2 is double buffering")
+from npusim.kernels.tiles import (
+    PITCH_OVERHEAD,
+    Matrix,
+    TiledParams,
+    default_tile,
+    spread_pitch,
+    square_tile,
+    tile_choices,
+)
 
 
 class TransposeParams(TiledParams):
-    shape: Matrix
-    dtype: npu.TypeName = "fp16"
+    shape: Matrix = Field(description="Of x: [rows, columns]")
+    dtype: npu.TypeName = Field("fp16", description="Any type of 1, 2 or 4 bytes")
 
     @field_validator("dtype")
     @classmethod
@@ -43,29 +31,6 @@ class TransposeParams(TiledParams):
         if name in BLOCK_SCALED or as_dtype(name).bits not in (8, 16, 32):
             raise ValueError(f"transpose takes elements of 1, 2 or 4 bytes, not {name}")
         return name
-
-
-def default_tile(size: int, bytes_per_element: float, chip: Hardware, cores: int, reserved: int = 0) -> int:
-    """The largest power of two that fits UB, or a smaller one that leaves each core a few tiles to overlap."""
-    fits = (chip.buffers["ub"] - reserved) / bytes_per_element
-    return 1 << int(max(1, min(fits, max(_SMALLEST_TILE, size / cores / 4)))).bit_length() - 1
-
-
-def tile_choices(tile: int) -> dict[str, list[int]]:
-    return {"tile": [tile, *(size for size in (tile // 2, tile * 2, tile // 4, tile * 4) if size)], "stages": [2, 3, 1]}
-
-
-def square_tile(shape: tuple[int, ...], elements: int, unit: int) -> tuple[int, int]:
-    """Sides that are multiples of `unit` and as equal as the matrix allows, so both loads and stores have long rows."""
-    sides = [unit, unit]
-    while 2 * prod(sides) <= elements and (short := [axis for axis in (1, 0) if sides[axis] < shape[axis]]):
-        sides[min(short, key=lambda axis: sides[axis])] *= 2
-    return min(sides[0], round_up(shape[0], unit)), min(sides[1], round_up(shape[1], unit))
-
-
-def spread_pitch(columns: int, dtype: DType) -> int:
-    """A row length that spreads a column of blocks over the banks of UB, as a transpose reads and writes them."""
-    return columns + dtype.per_block * (columns % (4 * dtype.per_block) == 0)
 
 
 @npu.kernel(params=TransposeParams)

@@ -36,7 +36,7 @@ def test_the_methods_on_textbook():
     """32 cores each load 256 fp32 (16 cycles) and reduce them. A copy of one value takes a cycle."""
 
     def cycles(method):
-        params = {"size": 32 * 256, "tile": 256, "dtype": "fp32", "method": method}
+        params = {"shape": 32 * 256, "tile": 256, "dtype": "fp32", "method": method}
         return npu.run({"hardware": "textbook", "kernel": "reduce", "params": params}, timing_only=True).cycles
 
     own = 16 + 1 + 1

@@ -48,7 +48,7 @@ VARIANTS = {
     "layernorm": LINES,
     "rmsnorm": LINES[:1],
     "batchnorm": [{"shape": [4, 6, 100]}],
-    "reduce": [{"tile": 512}, {"tile": 512, "method": "atomic"}],
+    "reduce": [{"shape": 5000, "tile": 512}, {"shape": 5000, "tile": 512, "method": "atomic"}],
     "conv2d": [IMAGES | {"padding": 1, "tile": [16, 4, 10], "channels_per_load": 16}],
     "flash_attention": [BLOCKS | {"batch": 1, "causal": True}, BLOCKS | {"seq": 131, "seq_kv": 64, "handover": "gm"}],
     "batched_matmul": [SMALL_TILES],

@@ -2,7 +2,8 @@
 
 import npusim as npu
 from npusim.isa.layouts import spans
-from npusim.kernels.attention.handover import L1_STAGES, PROBABILITIES, SCORES, WEIGHTED, Handover
+from npusim.kernels.attention.handover import PROBABILITIES, SCORES, WEIGHTED, Handover
+from npusim.kernels.attention.sizes import L1_STAGES
 from npusim.kernels.attention.work import Step
 from npusim.kernels.tile_product import TileProduct
 

@@ -11,12 +11,14 @@ from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon, smallest
 from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.attention.cube_side import CubeSide
-from npusim.kernels.attention.handover import Direct, Handover, Sizes, ThroughGm, tile_side
+from npusim.kernels.attention.handover import Direct, Handover, ThroughGm
+from npusim.kernels.attention.params import AttentionParams
+from npusim.kernels.attention.sizes import Sizes, tile_side
 from npusim.kernels.attention.vector_side import VectorSide
-from npusim.kernels.attention.work import AttentionParams, Work, deal, steps_of
+from npusim.kernels.attention.work import Work, deal, steps_of
 from npusim.kernels.tile_product import require_cube_type
 
-_WIDTHS = 1024, 512, 256, 128, 64, 32, 16
+_KEY_BLOCKS = 1024, 512, 256, 128, 64, 32, 16
 _HOST_SCORES = 1 << 20
 
 _LEAST_PER_BLOCK = 20
@@ -37,8 +39,8 @@ def flash_attention(
     partial_stats: Any,
     params: Any,
 ) -> None:
-    """o = softmax(q @ k.T / sqrt(dim)) @ v, a block of keys at a time, so that the scores are never all stored."""
-    require_cube_type(core.chip, q.dtype)
+    """o = softmax(scale * q @ k.T) @ v, a block of keys at a time, so that the scores are never all stored."""
+    require_cube_type(core.chip, q.dtype.name)
     work, sizes = Work.of(params), Sizes.of(params, core.chip)
     core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
     hands = deal(work, core.groups)
@@ -96,7 +98,7 @@ def _defaults(params: AttentionParams, chip: Hardware, cores: int) -> dict[str, 
     for block_q in heights:
         trials = [
             params.model_copy(update={**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": 1})
-            for block_kv in ([params.block_kv] if params.block_kv else _WIDTHS)
+            for block_kv in ([params.block_kv] if params.block_kv else _KEY_BLOCKS)
         ]
         if trial := next((each for each in trials if Sizes.of(each, chip).fit(chip, handover == "ub")), None):
             work = Work.of(trial)

@@ -8,7 +8,8 @@ from npusim.isa.formats import smallest
 from npusim.isa.layouts import round_up, spans
 from npusim.kernels.attention.handover import PROBABILITIES, SCORES, WEIGHTED, Direct, Handover
 from npusim.kernels.attention.work import Queries, Step, Task, lane_rows
-from npusim.kernels.floats import BLOCK_LANES, FP32, LOWEST, matrix, reduction_room
+from npusim.kernels.floats import BLOCK_LANES, FP32, LOWEST, reduction_room
+from npusim.kernels.tiles import matrix
 
 _MASK_GRAIN = 128
 """A mask covers whole runs of this many keys, so that few distinct instructions serve every strip."""

@@ -1,43 +1,20 @@
-"""Attention's parameters, and how its work is cut into tasks and dealt to the cores."""
+"""How attention's work is cut into tasks and dealt to the cores."""
 
 from collections.abc import Iterator
 from functools import lru_cache
 from heapq import heapreplace
 from itertools import product
-from typing import Annotated, Any, Literal, NamedTuple
-
-from pydantic import Field, model_validator
+from typing import Any, NamedTuple
 
 import npusim as npu
-from npusim.files.schema import Count
 from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.floats import BLOCK_LANES, FloatType
+from npusim.kernels.floats import BLOCK_LANES
 
 _MANY_ROUNDS = 8
+"""With this many tasks for each core, they even out by themselves."""
+
 _FIXED_KEYS, _FIXED_ROWS = 64, 64
-
-
-class AttentionParams(npu.Params):
-    batch: Count = 1
-    heads: Count = 1
-    kv_heads: Count | None = Field(None, description="Heads of k and v; by default as many as q has")
-    seq: Count = Field(description="Queries")
-    seq_kv: Count | None = Field(None, description="Keys; by default as many as queries")
-    dim: Count
-    causal: bool = Field(False, description="A query sees no later key. The last query lines up with the last key")
-    dtype: FloatType = "fp16"
-    scale: float | None = Field(None, gt=0, allow_inf_nan=False, description="Of the scores; by default 1 / sqrt(dim)")
-    block_q: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Queries in a task")
-    block_kv: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Keys in a step")
-    kv_splits: Count | None = Field(None, description="Tasks that share the keys of one block of queries")
-    lag: Annotated[Count, Field(le=14)] | None = Field(None, description="Steps by which the scores run ahead")
-    handover: Literal["gm", "ub"] | None = Field(None, description="Through a workspace, or the direct paths")
-
-    @model_validator(mode="after")
-    def _heads_form_groups(self) -> "AttentionParams":
-        if self.heads % (self.kv_heads or 1):
-            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
-        return self
+"""A step's fixed costs, as the keys and the rows that take as long. They only rank choices."""
 
 
 class Queries(NamedTuple):

@@ -43,7 +43,7 @@ class Block:
 
     def __init__(
         self,
-        core: "npu.Core",
+        core: npu.Core,
         plan: Plan,
         problems: Problems,
         store: Callable[[Task, list[Piece]], None],
@@ -54,7 +54,7 @@ class Block:
         self._plan, self._store, self._gate = plan, store, gate
         self._feeds = make_feeds(core, plan, problems)
         shape_a, layout_a = ((1, tiling.k0), "row") if spec.params.vector_mode else ((tiling.m0, tiling.k0), None)
-        shape_b = tiling.k0 // (2 if spec.params.sparse else 1), tiling.n0
+        shape_b = tiling.k0 // spec.compression, tiling.n0
         accumulators = tiling.l0c_stages * ceil_div(tiling.m, tiling.m0) * ceil_div(tiling.n, tiling.n0)
         self._l0a = core.l0a.ring(tiling.l0_stages, shape_a, spec.a, layout=layout_a, name="a_l0")
         self._l0b = core.l0b.ring(tiling.l0b_stages, shape_b, spec.b, name="b_l0")

@@ -7,21 +7,22 @@ from typing import Any
 
 from npusim.isa.layouts import ceil_div, round_up
 from npusim.kernels.matmul.estimate import estimate
+from npusim.kernels.matmul.refusals import check_spec
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling, notches
 
-WIDE_ROW = 512
+_WIDE_ROW = 512
 """Bytes in a row that GM delivers at full speed."""
 
-LONGEST_SIDE = 512
+_LONGEST_SIDE = 512
 """The largest m or n that is considered for a tile."""
 
 
 def choose(spec: Spec) -> dict[str, Any]:
     """A value for every parameter. Refuses a set of tiles that does not fit."""
-    spec.check()
+    check_spec(spec)
     params, chip = spec.params, spec.chip
-    tiling = best_tiling(spec)
+    tiling = _best_tiling(spec)
     tiling.check(spec)
     chosen = {
         **tiling.params(spec),
@@ -46,7 +47,7 @@ def usual_swizzle(spec: Spec) -> list[int]:
     return [3, int(max(spec.params.rows) <= spec.params.n)]
 
 
-def best_tiling(spec: Spec) -> Tiling:
+def _best_tiling(spec: Spec) -> Tiling:
     """The one with the lowest estimate among those that fit. If none does, one whose refusal says why."""
     given = spec.params.l1_tile or spec.params.l0_tile
     if given:
@@ -62,7 +63,7 @@ def tile_shapes(spec: Spec) -> list[tuple[int, int]]:
     for extent, multiple in zip(spec.extents, spec.multiples, strict=True):
         parts = [count for count in range(1, spec.cores + 1) if spec.cores % count == 0]
         even = [round_up(ceil_div(extent, count), multiple) for count in parts]
-        longest = min(even[0], LONGEST_SIDE)
+        longest = min(even[0], _LONGEST_SIDE)
         sides.append(sorted({*(side for side in even if side <= longest), *notches(multiple, longest)}))
     room = spec.chip.buffers["l0c"] // 4 // (spec.params.l0c_stages or 1)
     return [(m, n) for m, n in product(*sides) if m * n <= room] or [spec.multiples]
@@ -105,7 +106,7 @@ def _depths(spec: Spec) -> list[int]:
 
 
 def _wide_depth(spec: Spec) -> int:
-    return WIDE_ROW * 8 // max(spec.on_chip(spec.a).bits, spec.on_chip(spec.b).bits)
+    return _WIDE_ROW * 8 // max(spec.on_chip(spec.a).bits, spec.on_chip(spec.b).bits)
 
 
 def _is_long(spec: Spec, depth: int) -> bool:
@@ -117,7 +118,7 @@ def _l0_tile(spec: Spec, m: int, n: int, k: int, stages_a: int, stages_b: int) -
     """The whole of m and n if L0A and L0B allow, and then as much of k as they do."""
     buffers, unit = spec.chip.buffers, spec.k_multiple
     room_a = buffers["l0a"] * 8 // spec.on_chip(spec.a).bits // stages_a
-    room_b = buffers["l0b"] * 8 // spec.on_chip(spec.b).bits // stages_b * (2 if spec.params.sparse else 1)
+    room_b = buffers["l0b"] * 8 // spec.on_chip(spec.b).bits // stages_b * spec.compression
     m0, n0 = (
         extent if extent * unit <= room else _even_part(extent, room // unit, multiple)
         for extent, room, multiple in zip((m, n), (room_a, room_b), spec.multiples, strict=True)

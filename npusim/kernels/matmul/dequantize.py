@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import npusim as npu
-from npusim.isa.dtypes import DType, as_dtype
+from npusim.isa.dtypes import as_dtype
 from npusim.kernels.matmul.order import length
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.work import Tile
@@ -15,9 +15,9 @@ class Lookup:
     `table` is [groups, entries] in GM, and an entry serves `span` rows or columns.
     """
 
-    def __init__(self, core: "npu.Core", table: npu.View, size: int, dtype: DType, span: int = 1) -> None:
+    def __init__(self, core: npu.Core, name: str, table: npu.View, size: int, dtype: npu.DType, span: int = 1) -> None:
         self._core, self._table, self._span, self._dtype = core, table, span, dtype
-        self._ring = core.ub.ring(2, size, table.dtype, name=f"{table.tensor.name}_ub")
+        self._ring = core.ub.ring(2, size, table.dtype, name=f"{name}_ub")
         self._held: tuple[int, slice] | None = None
         self._values = self._ring[0]
 
@@ -47,17 +47,17 @@ class Lookup:
 class Dequantizer:
     """Σ (a - zero_a)(b - zero_b) · scale_a · scale_b, from Σ ab and the sums of A's rows and B's columns."""
 
-    def __init__(self, core: "npu.Core", spec: Spec, tensors: Mapping[str, npu.View], shape: tuple[int, int]) -> None:
+    def __init__(self, core: npu.Core, spec: Spec, tensors: Mapping[str, npu.View], shape: tuple[int, int]) -> None:
         self._core, self._group = core, spec.group
         self._blocks = [core.ub.alloc((shape[0], 8), "fp32", name="row_blocks") for _ in range(2)]
         self._tables = {}
         for side, operand in enumerate("ab"):
             span = spec.scale_span(operand)[side]
             for kind, dtype in (("scale", as_dtype("fp32")), ("zero", spec.accumulator), ("sum", spec.accumulator)):
-                if table := tensors.get(f"{kind}_{operand}"):
+                name = f"{kind}_{operand}"
+                if table := tensors.get(name):
                     table = table[None] if table.ndim == 1 else table.T if operand == "a" and kind != "sum" else table
-                    lookup = Lookup(core, table, shape[side], dtype, 1 if kind == "sum" else span)
-                    self._tables[f"{kind}_{operand}"] = lookup
+                    self._tables[name] = Lookup(core, name, table, shape[side], dtype, 1 if kind == "sum" else span)
 
     def remove_zero_points(self, values: npu.View, scratch: npu.View, strip: Tile, depth: slice) -> None:
         """Subtracts zero_a · Σb + zero_b · (Σa - k · zero_a), in the accumulator's type."""

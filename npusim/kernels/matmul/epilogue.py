@@ -6,7 +6,7 @@ from itertools import product
 import npusim as npu
 from npusim.isa.dtypes import as_dtype
 from npusim.isa.layouts import FRACTAL, round_up
-from npusim.kernels.matmul.convert import Converter, stops
+from npusim.kernels.convert import Converter, stops
 from npusim.kernels.matmul.dequantize import Dequantizer, Lookup
 from npusim.kernels.matmul.order import cut
 from npusim.kernels.matmul.plan import Plan
@@ -21,7 +21,7 @@ _SIDE_BYTES = 128
 class Finisher:
     """Works on strips of a tile in UB: scales, bias, addend, activation, ReLU, `out_scale`, the cast and the store."""
 
-    def __init__(self, core: "npu.Core", plan: Plan, problems: Problems, tensors: Mapping[str, npu.View]) -> None:
+    def __init__(self, core: npu.Core, plan: Plan, problems: Problems, tensors: Mapping[str, npu.View]) -> None:
         spec, tiling, ub = plan.spec, plan.tiling, core.ub
         self._core, self._spec, self._problems = core, spec, problems
         self._type = spec.accumulator if spec.is_exact else as_dtype("fp32")
@@ -35,9 +35,9 @@ class Finisher:
         self.total = ub.ring(1, shape, spec.accumulator, name="total") if plan.work.sums else self.incoming
         self._to_output = Converter(core, shape, self._type, spec.out)
         self._dequantizer = Dequantizer(core, spec, tensors, shape) if spec.quant else None
-        bias = tensors.get("bias")
-        self._bias = Lookup(core, bias[None], shape[1], self._type) if bias and not spec.bias_in_cube else None
-        self._scale = Lookup(core, scale[None], shape[1], self._type) if (scale := tensors.get("scale_c")) else None
+        bias, scale = None if spec.bias_in_cube else tensors.get("bias"), tensors.get("scale_c")
+        self._bias = Lookup(core, "bias", bias[None], shape[1], self._type) if bias else None
+        self._scale = Lookup(core, "scale_c", scale[None], shape[1], self._type) if scale else None
         if spec.params.epilogue == "add":
             self._addends = ub.ring(2, shape, spec.addend, name="addend")
 

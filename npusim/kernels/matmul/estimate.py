@@ -139,7 +139,7 @@ def _compute(spec: Spec, tiling: Tiling, m: float, n: float, step: float) -> flo
         path.startup + side * k0 * spec.on_chip(dtype).bits / 8 / path.bytes_per_cycle
         for path, side, dtype in ((to_a, m0, spec.a), (to_b, n0, spec.b))
     )
-    mmad = chip.cube.startup + m0 * n0 / FRACTAL**2 * k0 / spec.k_per_cycle / (1 + spec.params.sparse)
+    mmad = chip.cube.startup + m0 * n0 / FRACTAL**2 * k0 / spec.k_per_cycle / spec.compression
     round_trip = (loads + to_b.latency + mmad + chip.cube.latency) / min(tiling.l0_stages, tiling.l0b_stages)
     return parts * max(loads, mmad, round_trip) / k0
 

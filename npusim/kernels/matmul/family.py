@@ -48,7 +48,7 @@ def assemble(
             plans[:] = [plan]
         return plan
 
-    def body(core: "npu.Core", params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
+    def body(core: npu.Core, params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
         multiply(core, plan_of(params, core.chip, cores), tensors, policy)
 
     def units(params: CommonParams, chip: Hardware, cores: int | None = None) -> str:

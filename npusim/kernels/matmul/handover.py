@@ -15,7 +15,7 @@ from npusim.kernels.matmul.work import Task
 class Handover:
     """Slots that a cube core fills and its vector cores empty, each of them taking a band of the rows."""
 
-    def __init__(self, core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View]) -> None:
+    def __init__(self, core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View]) -> None:
         spec, tiling = plan.spec, plan.tiling
         self._core, self._unit_flag = core, HAND_OVER if spec.params.unit_flag else 0
         self._stages, self._band = spec.params.handover_stages or 1, tiling.rows_per_vector_core(spec)

@@ -10,8 +10,7 @@ from npusim.isa.layouts import ceil_div
 from npusim.kernels.matmul import sparse
 from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import Plan
-from npusim.kernels.matmul.spec import Spec
-from npusim.kernels.matmul.tile import INDEX_DEPTH
+from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 from npusim.lang.operands import Operand, Random
 
 Tensors = dict[str, Operand]

@@ -15,7 +15,7 @@ from npusim.kernels.matmul.prologue import Gate, rewrite
 from npusim.kernels.matmul.work import Task
 
 
-def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
+def multiply(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
     spec = plan.spec
     core.expect_instructions(plan.least_instructions)
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
@@ -43,7 +43,7 @@ def multiply(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View], poli
             handover.take(tasks[number], finisher)
 
 
-def _prologue(core: "npu.Core", plan: Plan, tensors: Mapping[str, npu.View]) -> None:
+def _prologue(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View]) -> None:
     """What must be in GM before the product starts."""
     if plan.spec.rewrites_b:
         if core.has_vector:
@@ -65,7 +65,7 @@ class Store:
 
     def __init__(
         self,
-        core: "npu.Core",
+        core: npu.Core,
         plan: Plan,
         problems: Problems,
         partial: npu.View | None,
@@ -119,7 +119,7 @@ class Store:
                 finisher.finish(values, task, rows, columns, rows)
 
 
-def _add_parts(core: "npu.Core", plan: Plan, partial: npu.View, finisher: Finisher) -> None:
+def _add_parts(core: npu.Core, plan: Plan, partial: npu.View, finisher: Finisher) -> None:
     """The vector cores share out the strips of every tile that was cut along K."""
     sums = plan.work.sums
     height = ceil_div(sum(tile.shape[0] for tile, _ in sums), core.count)

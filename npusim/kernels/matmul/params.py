@@ -89,8 +89,6 @@ class CommonParams(npu.Params):
 
 
 class MatmulParams(CommonParams):
-    """The parameters of `matmul`."""
-
     m: Count = Field(description="Rows of A and C")
 
     @property

@@ -12,7 +12,7 @@ from npusim.kernels.matmul.params import MatmulParams
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
 
-MAX_TASKS = 2**21
+_MOST_TASKS = 2**21
 """More would need more memory to list than any run that can finish."""
 
 _MOST_BANDS = 8
@@ -36,9 +36,9 @@ class Plan:
         spec, tiling, params = self.spec, self.tiling, self.spec.params
         step = tiling.step(spec)
         pieces = min(params.split_k, ceil_div(spec.k, step)) * spec.groups
-        if (count := spec.tile_count(tiling.m, tiling.n) * pieces) > MAX_TASKS:
+        if (count := spec.tile_count(tiling.m, tiling.n) * pieces) > _MOST_TASKS:
             needs = f"this run needs an estimated {self.least_instructions:,} instructions or more"
-            raise error("input", f"{needs}, in {count:,} tasks; the limit is {MAX_TASKS:,} tasks")
+            raise error("input", f"{needs}, in {count:,} tasks; the limit is {_MOST_TASKS:,} tasks")
         shares = work.shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
         if params.full_load != "none" and not params.grid:
             shares = work.in_runs(shares, max(1, spec.cores // params.split_k))

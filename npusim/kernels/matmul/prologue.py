@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import npusim as npu
 from npusim.isa.layouts import ceil_div, round_up
-from npusim.kernels.matmul.convert import Converter
+from npusim.kernels.convert import Converter
 from npusim.kernels.matmul.flags import BAND_READY, BAND_WRITTEN
 from npusim.kernels.matmul.plan import Plan
 
@@ -14,7 +14,7 @@ _BYTES_FOR_EACH = 12
 """UB for each element in flight: two sources, two results, and the types in between."""
 
 
-def rewrite(core: "npu.Core", plan: Plan, target: npu.View, source: npu.View) -> None:
+def rewrite(core: npu.Core, plan: Plan, target: npu.View, source: npu.View) -> None:
     """Every integer of 8 bits or fewer is exact in fp16 and bf16, so scales can wait for the epilogue.
 
     With several bands, each is announced once the next has been issued, so that waiting for it idles no pipe.
@@ -55,14 +55,14 @@ def _matrices(b: npu.View, first: int, stop: int, by_columns: bool) -> list[npu.
     return [part.T for part in parts] if by_columns else parts
 
 
-def _tile_shape(core: "npu.Core", matrices: list[npu.View]) -> tuple[int, int]:
+def _tile_shape(core: npu.Core, matrices: list[npu.View]) -> tuple[int, int]:
     """As large as UB allows, while every core still has a tile."""
     columns = min(round_up(matrices[0].shape[1], 64), _WIDEST)
     rows = min(core.ub.free // _BYTES_FOR_EACH // columns, ceil_div(sum(map(len, matrices)), core.count))
     return max(1, rows), columns
 
 
-def _announce(core: "npu.Core") -> None:
+def _announce(core: npu.Core) -> None:
     core.wait(BAND_WRITTEN, scope="all")
     core.signal(BAND_READY)
 
@@ -70,7 +70,7 @@ def _announce(core: "npu.Core") -> None:
 class Gate:
     """Holds a cube core's loads of B until the band that they read has been rewritten."""
 
-    def __init__(self, core: "npu.Core", plan: Plan) -> None:
+    def __init__(self, core: npu.Core, plan: Plan) -> None:
         self._core, self._ends, self._k, self._passed = core, plan.band_ends, plan.spec.k, 0
 
     def wait_for(self, problem: int, k: int) -> None:

@@ -11,7 +11,7 @@ from npusim.kernels.matmul.spec import Spec
 
 Arrays = Mapping[str, np.ndarray]
 
-_FP32_EPSILON = 2.0**-23
+_FP32_EPSILON = formats.epsilon("fp32")
 _SMALL = 2**27
 """Multiply-adds up to which the reference is worked in float64."""
 

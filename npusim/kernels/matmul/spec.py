@@ -4,17 +4,17 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from npusim.errors import error
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
-from npusim.isa.instruction import lacking
 from npusim.isa.layouts import FRACTAL, ceil_div, fractal_width, round_up
-from npusim.isa.operand_loads import require_sparse
 from npusim.kernels.activations import ACTIVATIONS, Activation
-from npusim.kernels.matmul.params import CommonParams, GroupedParams, QuantParams
+from npusim.kernels.matmul.params import CommonParams, QuantParams
 
 PAIRED_DEPTH = 64
 """The K that a pair of MX scales covers, and that a fractal of sparse weights does."""
+
+INDEX_DEPTH = 8
+"""The K that a byte of a sparse matrix's index covers: four kept values, with two bits each."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,11 @@ class Spec:
     @cached_property
     def block_scaled(self) -> bool:
         return self.params.dtype in BLOCK_SCALED
+
+    @cached_property
+    def compression(self) -> int:
+        """How much of K one stored row of B stands for."""
+        return 2 if self.params.sparse else 1
 
     @cached_property
     def accumulator(self) -> DType:
@@ -195,61 +200,3 @@ class Spec:
 
     def fractal_width(self, dtype: DType) -> int:
         return fractal_width("l1", self.on_chip(dtype))
-
-    def check(self) -> None:
-        """Refuse what no choice of tiles can mend."""
-        params = self.params
-        self._check_supported(params.dtype)
-        if not self.widens_b:
-            self._check_supported(self.name_b)
-            narrow_floats = all(each.is_float and each.bits <= 8 for each in (self.a, self.b))
-            if (self.a is not self.b and not narrow_floats) or self.block_scaled != (self.name_b in BLOCK_SCALED):
-                pairs = "one type, two of fp8, fp6 and fp4, two MX types, or fp16 or bf16 with integer weights"
-                raise error(
-                    "unsupported", f"the Cube cannot multiply {params.dtype} by {self.name_b}. It takes {pairs}"
-                )
-        if params.out_dtype in BLOCK_SCALED:
-            raise error("input", f"c cannot be {params.out_dtype}; chain quantize_mx to the matmul for that")
-        if self.quant and self.block_scaled:
-            raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
-        if params.sparse:
-            require_sparse(self.chip, self.name_b)
-        if params.sparse and (self.quant or self.block_scaled or self.widens_b):
-            raise error("input", "sparse weights go with plain operands of one type, without scales")
-        if params.repack_b and (params.layout_b == "nz" or params.sparse or self.block_scaled or self.b.bits == 6):
-            raise error("input", "repack_b takes a row or col B that is not sparse, block-scaled or FP6")
-        if params.vector_mode and (max(params.rows) > 1 or params.layout_a != "row" or self.block_scaled):
-            raise error("input", "vector_mode needs m = 1, layout_a: row and a type without MX scales")
-        zeros = self.quant.zero_points if self.quant else "none"
-        for name, dtype in (("a", self.a), ("b", self.stored_b)):
-            if zeros in (name, "both") and dtype.is_float:
-                raise error("input", f"zero_{name} goes with integers, but {name} is {dtype}")
-        if self.hands_over and params.handover == "ub" and not self.chip.path("l0c", "ub"):
-            raise lacking(self.chip, "path from L0C to UB", lambda other: other.path("l0c", "ub"))
-        if self.groups > 1 and (self.cuts_k or params.full_load != "none"):
-            raise error("input", "groups already cut K, so split_k, stream_k and full_load do not go with them")
-        self._check_cuts()
-
-    def _check_cuts(self) -> None:
-        """A part of a matrix in GM starts on a whole byte, and in NZ on a whole fractal."""
-        params = self.params
-        cuts = [("group_size", "k", self.group)] if self.groups > 1 else []
-        if params.grid:
-            sides = zip("mn", params.grid.block, (max(params.rows), params.n), strict=True)
-            cuts += [(f"{axis} of grid.block", axis, size) for axis, size, extent in sides if size < extent]
-        if isinstance(params, GroupedParams) and params.layout_a == "col":
-            cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
-        matrices = ("a", "mk", self.a, params.layout_a), ("b", "kn", self.b, self.layout_b)
-        for name, axes, dtype, layout in (*matrices, ("c", "mn", self.out, "row")):
-            contiguous = axes[0 if layout in ("col", "zn") else 1]
-            multiple = self.fractal_width(dtype) if layout in ("nz", "zn") else dtype.per_whole_bytes
-            for what, axis, size in cuts:
-                if axis == contiguous and size % multiple:
-                    cause = f"{name} is {dtype} in {layout} layout, which can be cut only at multiples of {multiple}"
-                    raise error("alignment", f"{what} is {size}, but {cause}")
-
-    def _check_supported(self, name: str) -> None:
-        if name not in self.chip.cube.k_per_cycle:
-            if name in ("int16", "int32"):  # what an array of NumPy's plain integers suggests
-                raise error("unsupported", f"{self.chip.name} has no {name} matmul. For 8-bit values, set dtype: int8")
-            raise lacking(self.chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)

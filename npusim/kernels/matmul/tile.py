@@ -10,17 +10,16 @@ from npusim.isa.layouts import spans
 from npusim.kernels.matmul.order import cut, length
 from npusim.kernels.matmul.plan import Plan
 from npusim.kernels.matmul.problem import Problems
+from npusim.kernels.matmul.spec import INDEX_DEPTH
 from npusim.kernels.matmul.work import Tile
-from npusim.lang.buffers import Ring
-
-INDEX_DEPTH = 8
-"""The K that a byte of a sparse matrix's index covers: four kept values, with two bits each."""
 
 
 class Feed:
     """One tensor's ring in L1. `source` cuts from GM what a tile needs of a range of K, `depth` deep at most."""
 
-    def __init__(self, ring: Ring, depth: int, source: Callable[[Tile, slice], npu.View], stays: bool = False) -> None:
+    def __init__(
+        self, ring: npu.Ring, depth: int, source: Callable[[Tile, slice], npu.View], stays: bool = False
+    ) -> None:
         self.ring, self.depth, self.source = ring, depth, source
         self.stays = stays  # whether what L1 holds may serve the next tile too
         self.last: npu.View | None = None  # in GM: what was last planned
@@ -37,10 +36,10 @@ class Load(NamedTuple):
     depth: slice
 
 
-def make_feeds(core: "npu.Core", plan: Plan, problems: Problems) -> dict[str, Feed]:
+def make_feeds(core: npu.Core, plan: Plan, problems: Problems) -> dict[str, Feed]:
     """Allocates L1. The small tensors come first, so that they never wait behind a large load."""
     spec, tiling, params = plan.spec, plan.tiling, plan.spec.params
-    m, n, stages, kept = tiling.m, tiling.n, tiling.l1_stages, 2 if params.sparse else 1
+    m, n, stages, per_row = tiling.m, tiling.n, tiling.l1_stages, spec.compression
     (depth_a, stages_a), (depth_b, stages_b) = tiling.held(spec, "a"), tiling.held(spec, "b")
     feeds = {}
 
@@ -70,7 +69,7 @@ def make_feeds(core: "npu.Core", plan: Plan, problems: Problems) -> dict[str, Fe
     layout_a = "row" if params.vector_mode else "zn" if params.layout_a == "col" else "nz"
     add("a", stages_a, (1 if params.vector_mode else m, depth_a), layout_a, depth_a, lambda tile, k: (tile.rows, k))
     layout_b = "zn" if params.layout_b == "col" else "nz"
-    add("b", stages_b, (depth_b // kept, n), layout_b, depth_b, lambda tile, k: (_per(kept, k), tile.columns))
+    add("b", stages_b, (depth_b // per_row, n), layout_b, depth_b, lambda tile, k: (_per(per_row, k), tile.columns))
     return feeds
 
 
@@ -98,13 +97,12 @@ def l0_cuts(plan: Plan, feeds: dict[str, Feed], shape: tuple[int, int], depth: s
         part = _per(per, slice(k.start - start, k.stop - start))
         return view[:, part] if name.startswith("a") else view[part]
 
-    sparse = plan.spec.params.sparse
     for k in cut(depth.start, depth.stop, plan.tiling.k0):
-        a, b = [held("a", k, 1)], [held("b", k, 2 if sparse else 1)]
+        a, b = [held("a", k, 1)], [held("b", k, plan.spec.compression)]
         if plan.spec.block_scaled:
             a.append(held("a_scales", k, mx.GROUP))
             b.append(held("b_scales", k, mx.GROUP))
-        if sparse:
+        if plan.spec.params.sparse:
             b.append(held("b_index", k, INDEX_DEPTH))
         for part, (rows, columns) in enumerate(l0_parts(plan, shape)):
             new_a = tuple(view[rows] for view in a) if columns.start == 0 else ()

@@ -7,7 +7,7 @@ from npusim.errors import error
 from npusim.hardware.model import Space
 from npusim.isa import mx
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
-from npusim.kernels.matmul.spec import PAIRED_DEPTH, Spec
+from npusim.kernels.matmul.spec import INDEX_DEPTH, PAIRED_DEPTH, Spec
 
 _BUFFERING = {1: "single buffered", 2: "double buffered"}
 
@@ -78,16 +78,15 @@ class Tiling(NamedTuple):
     def needs(self, spec: Spec) -> Iterator[Need]:
         params, a, b = spec.params, spec.on_chip(spec.a), spec.on_chip(spec.b)
         (depth_a, stages_a), (depth_b, stages_b) = self.held(spec, "a"), self.held(spec, "b")
-        kept = 2 if params.sparse else 1
         m, n = round_up(self.m, spec.multiples[0]), round_up(self.n, spec.multiples[1])
         yield Need("l1", "A", stages_a, m, depth_a, a.bits)
-        yield Need("l1", "B", stages_b, depth_b // kept, n, b.bits)
+        yield Need("l1", "B", stages_b, depth_b // spec.compression, n, b.bits)
         yield Need("l0a", "A", self.l0_stages, self.m0, self.k0, a.bits)
-        yield Need("l0b", "B", self.l0b_stages, self.k0 // kept, self.n0, b.bits)
+        yield Need("l0b", "B", self.l0b_stages, self.k0 // spec.compression, self.n0, b.bits)
         padded = round_up(self.m, self.m0), round_up(self.n, self.n0)
         yield Need("l0c", "the accumulator of an L1 tile", self.l0c_stages, *padded, 32)
         if params.sparse:
-            yield Need("l1", "B's index", stages_b, round_up(depth_b // 8, FRACTAL), n, 8)
+            yield Need("l1", "B's index", stages_b, round_up(depth_b // INDEX_DEPTH, FRACTAL), n, 8)
         if spec.block_scaled:
             yield Need("l1", "MX scales", self.l1_stages, self.m + self.n, self.k_scale // mx.GROUP, 8)
         if spec.bias_in_cube:

@@ -23,8 +23,8 @@ from npusim.kernels.normalise.plan import Problem, choose
 _HOST_CHUNK = 1 << 18
 
 
-class SoftmaxParams(npu.Params):
-    shape: npu.Shape
+class LineParams(npu.Params):
+    shape: npu.Shape = Field(description="Of x and y")
     dtype: FloatType = "fp16"
     tile: tuple[Count, Count] | None = Field(None, description="[lines, elements of each] in a tile")
     stages: Count | None = Field(None, description="Tiles in flight; with 3, a load, the work and a store overlap")
@@ -32,7 +32,7 @@ class SoftmaxParams(npu.Params):
     l2_bypass: bool | None = Field(None, description="Whether x, and what L2 cannot keep of y, go round L2")
 
 
-class NormParams(SoftmaxParams):
+class NormParams(LineParams):
     eps: float = Field(1e-5, ge=0, allow_inf_nan=False, description="Added to the variance")
 
 
@@ -45,11 +45,11 @@ class BatchNormParams(NormParams):
         return shape
 
 
-def _rows(params: SoftmaxParams, weights: int) -> Problem:
+def _rows(params: LineParams, weights: int) -> Problem:
     return Problem(1, prod(params.shape[:-1]), params.shape[-1], as_dtype(params.dtype), column_weights=weights)
 
 
-def _channels(params: SoftmaxParams) -> Problem:
+def _channels(params: LineParams) -> Problem:
     (batch, channels, *image), dtype = params.shape, as_dtype(params.dtype)
     if prod(image) == 1:
         return Problem(1, channels, batch, dtype, by_column=True, line_weights=2)
@@ -67,7 +67,7 @@ def _run(core: npu.Core, problem: Problem, params: Any, method: Any, x: npu.View
     Passes(core, problem, params, method).run(_arranged(problem, x), _arranged(problem, y), *rest)
 
 
-@npu.kernel(params=SoftmaxParams)
+@npu.kernel(params=LineParams)
 def softmax(core: npu.Core, x: npu.View, y: npu.View, exchange: npu.View | None, params: Any) -> None:
     """y = exp(x) / sum(exp(x)), along the last axis."""
     _run(core, _rows(params, 0), params, Softmax, x, y, exchange)
@@ -101,7 +101,7 @@ def _declare(kernel: npu.Kernel, describe: Callable[[Any], Problem], *weights: s
         return {"shape": x.shape, "dtype": x.dtype} if x else {"dtype": gamma and gamma.dtype}
 
     @kernel.defaults
-    def _defaults(params: SoftmaxParams, chip: Hardware, cores: int) -> dict[str, Any]:
+    def _defaults(params: LineParams, chip: Hardware, cores: int) -> dict[str, Any]:
         return choose(describe(params), chip, cores, params)
 
     @kernel.tensors

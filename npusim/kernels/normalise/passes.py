@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import npusim as npu
 from npusim.isa.layouts import ceil_div, spans
-from npusim.kernels.floats import FP32, matrix
+from npusim.kernels.floats import FP32
 from npusim.kernels.normalise.methods import Method, Standardise
 from npusim.kernels.normalise.plan import Problem
 from npusim.kernels.normalise.staging import Staging, Weights
+from npusim.kernels.tiles import matrix
 
 
 class Step(NamedTuple):
@@ -48,8 +49,12 @@ class Passes:
         if not bands:
             return
         per_line = problem.line_weights > 0
+        extent = self.tile[0] if per_line else self.tile[1]
         resident = not per_line and problem.chunk_count(self.tile) == 1
-        weights = [Weights(staging, vector, self.tile[not per_line], resident) for vector in vectors]
+        weights = [
+            Weights(staging, name, vector, extent, resident)
+            for name, vector in zip(("gamma", "beta"), vectors, strict=False)
+        ]
 
         def load(step: Step) -> list[Any]:
             slot = staging.load(self._cut(x, step), self.bypass)

@@ -8,9 +8,10 @@ from typing import Any
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import DType
 from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, largest_fitting, reduction_room, repeat_lanes
+from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, reduction_room, repeat_lanes
+from npusim.kernels.tiles import largest_fitting
 
-STATISTICS = 4
+_STATISTICS = 4
 """The most that a method keeps for each line."""
 
 _TILE_OVERHEAD = 3000
@@ -120,9 +121,9 @@ class Problem:
         narrow = stages * rows * pitch + 2 * weights * (self.line_weights > 0 or not whole)
         wide = self.work_size(chip, tile) * (self.dtype is not FP32) + self.scratch_size(chip, tile)
         wide += weights + tile[0] + self.work_size(chip, tile) * self.sums_by_tile(tile)
-        statistics = 1 + self.interleaves(chip, tile) if whole else STATISTICS
+        statistics = 1 + self.interleaves(chip, tile) if whole else _STATISTICS
         wide += self.statistic_size(tile[0]) * (statistics + 3 * team * (team > 1))
-        wide += bank_period(chip) * (STATISTICS + 3 if self.by_column else 2 * whole)  # to choose their bank groups
+        wide += bank_period(chip) * (_STATISTICS + 3 if self.by_column else 2 * whole)  # to choose their bank groups
         return chip.buffers["ub"] - self.dtype.nbytes(narrow) - FP32.nbytes(wide) - _SPARE_BYTES
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import npusim as npu
 from npusim.isa.layouts import round_up
-from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, folded_width, matrix
+from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, folded_width
 from npusim.kernels.normalise.plan import Problem, Tile
+from npusim.kernels.tiles import matrix
 
 Formula = Sequence[tuple[Any, ...]]
 """Steps such as ("div", 1.0, ...), in which ... is the value so far. The Scalar and vector units both run them."""
@@ -38,7 +39,7 @@ class Staging:
 
     def _alloc_after(self, last: npu.View, size: int, name: str) -> npu.View:
         """In the first bank group, so that a tile's rows keep their groups from one such buffer to another."""
-        address = round_up(last.address + last.tensor.nbytes, FP32.nbytes(bank_period(self.core.chip)))
+        address = round_up(last.address + FP32.nbytes(last.size), FP32.nbytes(bank_period(self.core.chip)))
         return self.core.ub.alloc(size, FP32, name=name, addr=address)
 
     def alloc_apart(self, size: int, name: str) -> npu.View:
@@ -158,8 +159,8 @@ class Staging:
 class Weights:
     """A vector such as gamma, in fp32. If every tile takes the whole of it, it is loaded once."""
 
-    def __init__(self, staging: Staging, vector: npu.View, extent: int, resident: bool) -> None:
-        self._core, self._vector, name = staging.core, vector.reshape(-1), vector.tensor.name
+    def __init__(self, staging: Staging, name: str, vector: npu.View, extent: int, resident: bool) -> None:
+        self._core, self._vector = staging.core, vector.reshape(-1)
         self._wide = staging.alloc_apart(extent, f"wide_{name}")
         self._slots = None if resident else self._core.ub.ring(2, extent, vector.dtype, name=f"part_{name}")
         if resident:

@@ -9,8 +9,8 @@ from pydantic import Field
 import npusim as npu
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import as_dtype
-from npusim.kernels.quantize import QuantizeParams, as_rows, levels, wide_tile
-from npusim.kernels.transpose import default_tile, tile_choices
+from npusim.kernels.quantize.per_tensor import QuantizeParams, as_rows, levels
+from npusim.kernels.tiles import default_tile, tile_choices, wide_tile
 
 
 class DequantizeParams(QuantizeParams):

@@ -11,11 +11,11 @@ from pydantic import AfterValidator, Field
 import npusim as npu
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK, DType, as_dtype
+from npusim.isa.dtypes import BLOCK, as_dtype
 from npusim.isa.formats import round_to
 from npusim.isa.layouts import round_up
-from npusim.kernels.floats import QuantizerInputType
-from npusim.kernels.transpose import (
+from npusim.kernels.floats import SMALLEST_NORMAL, FloatType
+from npusim.kernels.tiles import (
     PITCH_OVERHEAD,
     Matrix,
     TiledParams,
@@ -23,11 +23,9 @@ from npusim.kernels.transpose import (
     spread_pitch,
     square_tile,
     tile_choices,
+    wide_tile,
 )
-from npusim.lang.buffers import Ring
-from npusim.lang.scalar_ops import Scalar
 
-_SMALLEST_NORMAL = 2.0**-126
 _HOST_BLOCK = 256, 512
 """The host works in blocks that stay in its cache, transposed or not."""
 
@@ -39,13 +37,13 @@ def _code_bits(bits: int) -> int:
 
 
 class QuantizeParams(TiledParams):
-    shape: npu.Shape
-    dtype: QuantizerInputType = Field("fp16", description="fp32, fp16 or bf16")
+    shape: npu.Shape = Field(description="Of x")
+    dtype: FloatType = "fp16"
     bits: Annotated[Count, AfterValidator(_code_bits)] = Field(8, description="8 or 4")
 
 
 class QuantizeTransposeParams(QuantizeParams):
-    shape: Matrix
+    shape: Matrix = Field(description="Of x: [rows, columns]")
 
 
 def levels(bits: int) -> int:
@@ -56,12 +54,6 @@ def levels(bits: int) -> int:
 def as_rows(view: npu.View, bits: int) -> npu.View:
     """One long row, unless each row of 4-bit codes ends in half a byte."""
     return view.reshape(-1, view.shape[-1]) if bits == 4 and view.shape[-1] % 2 else view.reshape(1, -1)
-
-
-def wide_tile(shape: tuple[int, ...], elements: int, unit: int) -> tuple[int, int]:
-    """As much of a row as fits, and then as many rows."""
-    width = min(round_up(shape[1], unit), max(unit, elements // unit * unit))
-    return min(shape[0], max(1, elements // width)), width
 
 
 @lru_cache(64)
@@ -81,7 +73,7 @@ def _fold_max(core: npu.Core, values: npu.View) -> npu.View:
 
 
 def _find_absmax(
-    core: npu.Core, x: npu.View, partials: npu.View, slots: Ring, scratch: npu.View, tile: int
+    core: npu.Core, x: npu.View, partials: npu.View, slots: npu.Ring, scratch: npu.View, tile: int
 ) -> npu.View:
     """Every core ends with max|x| as one fp32 in UB.
 
@@ -109,26 +101,27 @@ def _find_absmax(
     return absmax
 
 
-def _reciprocal_or_zero(core: npu.Core, absmax: npu.View) -> Scalar:
+def _reciprocal_or_zero(core: npu.Core, absmax: npu.View) -> npu.Scalar:
     """A register that scales x to [-1, 1]. Where absmax is unusable it is zero, and then so is every code."""
     value = core.load(absmax)
-    return core.compute("select", (value >= _SMALLEST_NORMAL) & (value < inf), 1.0 / value, 0.0)
+    return core.compute("select", (value >= SMALLEST_NORMAL) & (value < inf), 1.0 / value, 0.0)
 
 
 def _quantize(
-    core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, p: QuantizeParams, turn: bool
+    core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any, transposed: bool
 ) -> None:
-    assert p.tile
     unit, half = q.dtype.per_block, as_dtype("fp16")
-    if not turn:
-        x, q = as_rows(x, p.bits), as_rows(q, p.bits)
-    height, width = (square_tile if turn else wide_tile)(x.shape, p.tile, unit)
-    turned = half.nbytes(width * spread_pitch(height, half)) if turn else 0
-    slots = core.ub.ring(p.stages, max(x.dtype.nbytes(height * width), turned), "uint8", name="x")
-    codes = core.ub.ring(p.stages, height * width, q.dtype, name="q")
+    if not transposed:
+        x, q = as_rows(x, params.bits), as_rows(q, params.bits)
+    height, width = (square_tile if transposed else wide_tile)(x.shape, params.tile, unit)
+    room = half.nbytes(width * spread_pitch(height, half)) if transposed else 0
+    slots = core.ub.ring(params.stages, max(x.dtype.nbytes(height * width), room), "uint8", name="x")
+    codes = core.ub.ring(params.stages, height * width, q.dtype, name="q")
     scratch = core.ub.alloc(height * width, "fp32", name="scaled")
-    if x.shape[1] % unit or (turn and x.shape[0] % unit):  # a ragged tile is computed whole, so it needs some values
-        for stage in range(p.stages):
+    if x.shape[1] % unit or (
+        transposed and x.shape[0] % unit
+    ):  # a ragged tile is computed whole, so it needs some values
+        for stage in range(params.stages):
             core.fill(slots[stage].reinterpret("int16"), 0)
 
     core.expect_instructions(x.size // (height * width) * 12)  # a tile is loaded twice, converted, stored and flagged
@@ -141,27 +134,27 @@ def _quantize(
     for rows, columns in reversed(list(core.my_tiles(x.shape, (height, width)))):
         part, slot = x[rows, columns], slots.next()
         h, w = part.shape
-        whole_h, whole_w = round_up(h, unit) if turn else h, round_up(w, unit)
+        whole_h, whole_w = round_up(h, unit) if transposed else h, round_up(w, unit)
         values, scaled = _part(slot, x.dtype, whole_h, whole_w), _part(scratch, "fp32", whole_h, whole_w)
         core.copy(values[:h, :w], part, pad=0)
         if x.dtype.name != "fp32":
             core.cast(scaled, values)
             values = scaled
         core.mul(scaled, values, reciprocal)
-        core.mul(scaled, scaled, levels(p.bits))
+        core.mul(scaled, scaled, levels(params.bits))
         # No real chip casts fp32 to int8. Rounding once, to int16, makes the way on through fp16 exact.
         rounded = _part(slot, "int16", whole_h, whole_w)
         core.cast(rounded, scaled)
-        halves = _part(scratch, half, whole_h, spread_pitch(whole_w, half) if turn else whole_w)[:, :whole_w]
+        halves = _part(scratch, half, whole_h, spread_pitch(whole_w, half) if transposed else whole_w)[:, :whole_w]
         core.cast(halves, rounded)
-        if turn:
-            halves = _transposed(core, slot, halves, h, q.dtype)
+        if transposed:
+            halves = _transpose(core, slot, halves, h, q.dtype)
         result = _part(codes.next(), q.dtype, *halves.shape)
         core.cast(result, halves)
-        _store_codes(core, q[columns, rows] if turn else q[rows, columns], result)
+        _store_codes(core, q[columns, rows] if transposed else q[rows, columns], result)
 
 
-def _transposed(core: npu.Core, slot: npu.View, halves: npu.View, rows: int, code: DType) -> npu.View:
+def _transpose(core: npu.Core, slot: npu.View, halves: npu.View, rows: int, code: npu.DType) -> npu.View:
     if rows % code.per_whole_bytes:  # this row becomes the zero that pads each row of codes
         core.fill(halves[rows], 0)
     height, width = halves.shape
@@ -179,7 +172,7 @@ def _store_codes(core: npu.Core, dst: npu.View, codes: npu.View) -> None:
 @npu.kernel(params=QuantizeParams)
 def quantize(core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any) -> None:
     """q = rint(L * x / max|x|), as int8 or packed int4."""
-    _quantize(core, x, q, absmax, partials, params, turn=False)
+    _quantize(core, x, q, absmax, partials, params, transposed=False)
 
 
 @npu.kernel(params=QuantizeTransposeParams)
@@ -187,7 +180,7 @@ def quantize_transpose(
     core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any
 ) -> None:
     """The codes of quantize, transposed on the way out."""
-    _quantize(core, x, q, absmax, partials, params, turn=True)
+    _quantize(core, x, q, absmax, partials, params, transposed=True)
 
 
 def _host_blocks(x: np.ndarray, q: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -200,9 +193,9 @@ def _host_blocks(x: np.ndarray, q: np.ndarray) -> Iterator[tuple[np.ndarray, np.
             yield round_to(x[block], "fp32"), q[block]
 
 
-def _add_hooks(kernel: npu.Kernel, turn: bool) -> None:
+def _add_hooks(kernel: npu.Kernel, transposed: bool) -> None:
     def as_matrices(x: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return (x, q.T) if turn else (x.reshape(1, -1), q.reshape(1, -1))
+        return (x, q.T) if transposed else (x.reshape(1, -1), q.reshape(1, -1))
 
     @kernel.defaults
     def _defaults(params: QuantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
@@ -215,16 +208,16 @@ def _add_hooks(kernel: npu.Kernel, turn: bool) -> None:
         width = as_dtype(dtype).bits
         return {
             "x": npu.Input(shape, dtype),
-            "q": npu.Output(shape[::-1] if turn else shape, f"int{bits}"),
+            "q": npu.Output(shape[::-1] if transposed else shape, f"int{bits}"),
             "absmax": npu.Output(1, "fp32"),
             "partials": npu.Workspace((cores, BLOCK * 8 // width), f"int{width}"),
         }
 
     @kernel.reference
     def _reference(x: np.ndarray, bits: int) -> dict[str, npu.Expect]:
-        q = np.zeros(x.shape[::-1] if turn else x.shape, np.int8)
+        q = np.zeros(x.shape[::-1] if transposed else x.shape, np.int8)
         absmax = np.max([np.abs(values).max() for values, _ in _host_blocks(*as_matrices(x, q))])
-        if _SMALLEST_NORMAL <= absmax < inf:
+        if SMALLEST_NORMAL <= absmax < inf:
             for values, codes in _host_blocks(*as_matrices(x, q)):
                 codes[...] = np.rint(np.float32(levels(bits)) * (values * (np.float32(1) / absmax)))
         return {"q": npu.Expect(q), "absmax": npu.Expect([absmax])}
@@ -245,5 +238,5 @@ def _add_hooks(kernel: npu.Kernel, turn: bool) -> None:
     kernel.tunable(tile_choices)
 
 
-_add_hooks(quantize, turn=False)
-_add_hooks(quantize_transpose, turn=True)
+_add_hooks(quantize, transposed=False)
+_add_hooks(quantize_transpose, transposed=True)

@@ -2,10 +2,10 @@
 
 import npusim as npu
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType, as_dtype
+from npusim.isa.dtypes import as_dtype
 
 
-def stops(chip: Hardware, source: DType, target: DType) -> list[DType]:
+def stops(chip: Hardware, source: npu.DType, target: npu.DType) -> list[npu.DType]:
     """The types to pass through. None of them rounds a value that the target holds, so it is rounded once."""
     route, at = [], source.name
     for via in ("fp16", "fp32") if target.is_float else ("int32", "fp16"):
@@ -19,7 +19,7 @@ def stops(chip: Hardware, source: DType, target: DType) -> list[DType]:
 class Converter:
     """Casts tiles of up to `shape` from one type to another."""
 
-    def __init__(self, core: "npu.Core", shape: tuple[int, int], source: DType, target: DType) -> None:
+    def __init__(self, core: npu.Core, shape: tuple[int, int], source: npu.DType, target: npu.DType) -> None:
         self._core = core
         self._stops = [core.ub.ring(1, shape, via, name=f"as_{via}") for via in stops(core.chip, source, target)]
 

@@ -99,7 +99,7 @@ class RaceFix:
     def _between_cores(self) -> str:
         earlier, later, chip = self._earlier, self._later, self._program.hardware
         if self._first.site == self._second.site and READ not in (earlier.touch.mode, later.touch.mode):
-            return "Give each core its own bytes, as core.my_tiles does, or combine them with atomics of one kind"
+            return "Give each core its own bytes, or combine them with atomics of one kind"
         signals = [found for _, found in self._beside(earlier, 1) if isinstance(found, Signal)]
         waits = [found for _, found in self._beside(later, -1) if isinstance(found, Wait)]
         for signal, wait in ((s, w) for s in signals for w in waits if s.id == w.id):

@@ -67,7 +67,7 @@ class MemoryCheck:
             for cell in self._cells.of[view]
         }
         self._racing: set[tuple[Tensor, str]] = set()
-        self.unordered_pipes: set[tuple[str, str]] = set()  # of the races within a core, earlier pipe first
+        self.racing_pipes: set[tuple[str, str]] = set()  # of the races within a core, earlier pipe first
 
     def run(self) -> None:
         private = {op: self._touches(op, shared=False) for op in self._kinds}
@@ -166,7 +166,7 @@ class MemoryCheck:
         if not one_pipe:
             self._racing.update((side.touch.view.tensor, side.touch.instruction.pipe) for side in (earlier, later))
         if earlier.core == later.core:
-            self.unordered_pipes.add((earlier.touch.instruction.pipe, later.touch.instruction.pipe))
+            self.racing_pipes.add((earlier.touch.instruction.pipe, later.touch.instruction.pipe))
         describe = partial(self._words.race, earlier, later)
         mended_by_compiler = one_pipe and pipes == {"v"}
         self._findings.add(

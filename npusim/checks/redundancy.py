@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 
 from npusim.checks.survey import survey
-from npusim.errors import Diagnostic
+from npusim.errors import Diagnostic, counted
 from npusim.isa.instruction import Instruction
 from npusim.isa.links import NEVER, Links
 from npusim.isa.program import Launch, Program
@@ -23,7 +23,7 @@ def redundant_sync(program: Program) -> list[Diagnostic]:
     baseline = survey(program)
     if baseline.has_errors:
         return []
-    groups = [ops for ops in sync_groups(program, _line) if not program.instructions[ops[0]].automatic]
+    groups = [ops for ops in _groups(program) if not program.instructions[ops[0]].automatic]
     counts = sum(map(program.counts, program.launches))
     removed: list[int] = []
     found = []
@@ -35,9 +35,9 @@ def redundant_sync(program: Program) -> list[Diagnostic]:
     return [diagnostic for _, diagnostic in sorted(found, key=lambda pair: pair[0])]
 
 
-def sync_groups(program: Program, name: Callable[[Instruction], Hashable]) -> list[list[int]]:
-    """The ids of sync instructions that can only be taken out together: those of one name, and their partners."""
-    names = {op: name(instruction) for op, instruction in enumerate(program.instructions) if instruction.is_sync}
+def _groups(program: Program) -> list[list[int]]:
+    """The ids of sync instructions that can only be taken out together: those of one line, and their partners."""
+    names = {op: _line(instruction) for op, instruction in enumerate(program.instructions) if instruction.is_sync}
     leaders = {each: each for each in names.values()}
 
     def leader(each: Hashable) -> Hashable:
@@ -90,7 +90,7 @@ def _describe(instructions: list[Instruction], runs: int) -> Diagnostic:
     message = [
         f"{_subject(instructions[0])} orders nothing that is not ordered without it",
         *(f"{site!s:{width}}  {op}" for site, op in lines),
-        f"Remove {'this line' if len(lines) == 1 else 'these lines'}, to save {runs:,} instruction{'s' * (runs > 1)}.",
+        f"Remove {'this line' if len(lines) == 1 else 'these lines'}, to save {counted(runs, 'instruction')}.",
     ]
     where = tuple(dict.fromkeys(str(site) for site, _ in lines))
     return Diagnostic("flag", "\n  ".join(message), where, "warning", runs)

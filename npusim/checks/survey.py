@@ -19,6 +19,6 @@ def survey(program: Program) -> Findings:
         ordering = Ordering(program, launch)
         memory = MemoryCheck(ordering, gm, findings)
         memory.run()
-        FlagCheck(ordering, findings, memory.unordered_pipes).run()
+        FlagCheck(ordering, findings, memory.racing_pipes).run()
     gm.check_outputs(findings)
     return findings

@@ -85,6 +85,16 @@ def round_to(values: ArrayLike, dtype: DType | str, mode: str = "rint") -> np.nd
     return decode(encode(values, dtype, mode), dtype)
 
 
+def round_to_whole(values: np.ndarray, mode: str) -> np.ndarray:
+    """Floats rounded to whole numbers, in their own type."""
+    if mode not in ("round", "odd"):
+        return getattr(np, mode)(values)
+    whole = np.trunc(values)
+    fraction = np.abs(values - whole)
+    outward = fraction >= 0.5 if mode == "round" else (fraction > 0) & (whole % 2 == 0)
+    return whole + np.copysign(outward, values)
+
+
 def round_hf32(values: ArrayLike, fraction_bits: int) -> np.ndarray:
     """fp32 values as the Cube sees them in hf32 mode: rounded to `fraction_bits`, ties to even."""
     values = np.asarray(values, np.float32)
@@ -269,15 +279,6 @@ def _to_float(values: np.ndarray, spec: _Float, mode: str, saturate: bool) -> np
     return codes
 
 
-def _round_to_whole(values: np.ndarray, mode: str) -> np.ndarray:
-    if mode not in ("round", "odd"):
-        return getattr(np, mode)(values)
-    whole = np.trunc(values)
-    fraction = np.abs(values - whole)
-    outward = fraction >= 0.5 if mode == "round" else (fraction > 0) & (whole % 2 == 0)
-    return whole + np.copysign(outward, values)
-
-
 def _to_integer(values: np.ndarray, dtype: DType, mode: str, saturate: bool) -> np.ndarray:
     low, high = _integer_range(dtype)
     storage = "int8" if dtype.name == "int4" else dtype.codes
@@ -286,7 +287,7 @@ def _to_integer(values: np.ndarray, dtype: DType, mode: str, saturate: bool) -> 
             limits = np.iinfo(values.dtype)
             values = np.clip(values, max(low, limits.min), min(high, limits.max))
         return values.astype(storage).view(dtype.codes)
-    whole = _round_to_whole(values, mode)
+    whole = round_to_whole(values, mode)
     if low <= float(whole.min(initial=0)) and float(whole.max(initial=0)) <= high:
         return whole.astype(storage).view(dtype.codes)
     whole = whole.astype(np.float64)

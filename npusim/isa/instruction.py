@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 from npusim.errors import NpusimError, Site, error
@@ -123,6 +124,7 @@ class Instruction:
         return self.pipe in chip.sync.unordered_pipes
 
     def arguments(self) -> dict[str, Any]:
+        """The arguments of the call that gives this instruction, defaults aside."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
 
@@ -147,12 +149,21 @@ def require_space(view: object, spaces: tuple[str, ...], what: str) -> None:
     if not isinstance(view, View):
         raise error("input", f"{what} must be a tensor or a slice of one, not {view!r}")
     if view.space not in spaces:
-        raise error("unsupported", f"{what} must be in {' or '.join(spaces).upper()}, not {view}")
+        raise error("unsupported", f"{what} must be in {' or '.join(map(str.upper, spaces))}, not {view}")
 
 
-def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object]) -> NpusimError:
+def require_scalar(value: Any, what: str) -> None:
+    if not isinstance(value, Register | Real):
+        advice = ". Load an element into a register first" if isinstance(value, View) else ""
+        raise error("input", f"{what} must be a number or a register, not {value!r}{advice}")
+    if isinstance(value, Integral) and not -(2**63) <= int(value) < 2**63:
+        raise error("input", f"{what} is {value}, which does not fit a register's 64 bits")
+
+
+def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object], remedy: str = "") -> NpusimError:
     """The refusal of something that a chip lacks, naming the presets that have it."""
     from npusim.hardware import load_hardware, preset_names
 
     others = [name for name in preset_names() if has(load_hardware(name))]
-    return error("unsupported", f"{chip.name} has no {what}. " + (f"These have: {', '.join(others)}." * bool(others)))
+    sentences = [f"{chip.name} has no {what}.", remedy, f"These have: {', '.join(others)}." if others else ""]
+    return error("unsupported", " ".join(filter(None, sentences)))

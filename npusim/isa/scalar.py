@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from npusim.errors import error, suggest
-from npusim.isa.instruction import SPACES_OF, Cost, Instruction, Memory, Register, require_space
+from npusim.isa.instruction import SPACES_OF, Cost, Instruction, Memory, Register, require_scalar, require_space
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
 
@@ -88,6 +88,7 @@ class Store(Instruction):
 
     def bind(self, chip: Hardware, kind: str) -> None:
         _check_element(self.dst, kind, self.op)
+        require_scalar(self.value, "the value of store")
 
     def cost(self, chip: Hardware) -> Cost:
         return _access_cost(self.dst, chip)
@@ -119,6 +120,8 @@ class Compute(Instruction):
             raise error("input", f"unknown scalar operation '{self.operation}'. {suggest(self.operation, OPERATIONS)}")
         if len(self.operands) != (count := OPERATIONS[self.operation][0]):
             raise error("input", f"scalar {self.operation} takes {count} operands, not {len(self.operands)}")
+        for operand in self.operands:
+            require_scalar(operand, f"an operand of scalar {self.operation}")
 
     def cost(self, chip: Hardware) -> Cost:
         return Cost(chip.scalar.arithmetic_cycles)

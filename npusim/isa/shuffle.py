@@ -40,6 +40,8 @@ class Shuffle(VectorInstruction):
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
         require_alignment(self.src, BLOCK, self.op)
+        if not isinstance(self, Reduce):  # which writes single elements, wherever they lie
+            require_alignment(self.dst, BLOCK, self.op)
         if self.src.dtype is not self.dst.dtype:
             raise error("unsupported", f"{self.op} needs one type, but got {self.src} and {self.dst}; use cast")
 
@@ -87,10 +89,6 @@ class Broadcast(Shuffle):
 
     op: ClassVar[str] = "broadcast"
 
-    def bind(self, chip: Hardware, kind: str) -> None:
-        super().bind(chip, kind)
-        require_alignment(self.dst, BLOCK, self.op)
-
     def execute(self, memory: Memory) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src)[:, None])
 
@@ -109,14 +107,9 @@ class Transpose(Shuffle):
     def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
         # A repeat takes one block from each of several rows, so the row pitch is its block stride.
         blocks = chip.vector.bytes_per_repeat // BLOCK
-        src, dst = (walk(view, view.dtype.per_block) for view in (self.src, self.dst))
-        return (banks.Walk(src.start, blocks, src.repeat_stride, 0),), banks.Walk(
-            dst.start, blocks, dst.repeat_stride, 0
-        )
-
-    def bind(self, chip: Hardware, kind: str) -> None:
-        super().bind(chip, kind)
-        require_alignment(self.dst, BLOCK, self.op)
+        by_rows = (walk(view, view.dtype.per_block) for view in (self.src, self.dst))
+        src, dst = (banks.Walk(rows.start, blocks, rows.repeat_stride, 0) for rows in by_rows)
+        return (src,), dst
 
     def execute(self, memory: Memory) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src).T.copy())

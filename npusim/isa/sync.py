@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from numbers import Integral
 from typing import TYPE_CHECKING, ClassVar
 
 from npusim.errors import error, suggest
@@ -26,8 +27,8 @@ def has_flags(chip: Hardware, kind: str, source: str, target: str) -> bool:
     return source != target and (source, target) not in missing and (target, source) not in missing
 
 
-def _require_id(value: int, limit: int, chip: Hardware, what: str) -> None:
-    if not isinstance(value, int) or not 0 <= value < limit:
+def _require_id(value: object, limit: int, chip: Hardware, what: str) -> None:
+    if not isinstance(value, Integral) or not 0 <= int(value) < limit:
         raise error("flag", f"flag id {value!r} does not exist: {chip.name} has {limit} ids {what}, 0 to {limit - 1}")
 
 
@@ -123,6 +124,8 @@ class CrossFlag(Instruction):
             raise error("input", f"unknown scope '{self.scope}'. {suggest(self.scope, SCOPES)}")
         if self.peer is not None and not chip.sync.cross_core_peers:
             raise lacking(chip, "flag between a cube core and one vector core", lambda c: c.sync.cross_core_peers)
+        if self.peer is not None and not chip.coupled and self.peer not in range(lanes := chip.vector_cores_per_cube):
+            raise error("input", f"peer is one of a group's vector cores, 0 to {lanes - 1}, not {self.peer!r}")
         self.pipe = self.queue
 
 

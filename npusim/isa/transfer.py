@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from npusim.errors import error
+from npusim.errors import error, suggest
 from npusim.isa import formats
 from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import (
@@ -22,6 +22,7 @@ from npusim.isa.instruction import (
     Register,
     lacking,
     require_alignment,
+    require_scalar,
     require_space,
 )
 from npusim.isa.layouts import FRACTAL, round_up
@@ -73,7 +74,8 @@ class Transfer(Instruction):
         source, target = self.src.space, self.dst.space
         path = chip.path(source, target)
         if path is None:
-            raise lacking(chip, f"path from {source.upper()} to {target.upper()}", lambda c: c.path(source, target))
+            what = f"path from {source.upper()} to {target.upper()}"
+            raise lacking(chip, what, lambda other: other.path(source, target), _detour(chip, source, target))
         return path
 
     def bind(self, chip: Hardware, kind: str) -> None:
@@ -88,6 +90,8 @@ class Transfer(Instruction):
                 require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
         if self.atomic is not None:
             require_space(self.dst, ("gm",), "the target of an atomic copy")
+            if self.atomic not in ATOMICS:
+                raise error("input", f"unknown atomic '{self.atomic}'. {suggest(self.atomic, ATOMICS)}")
 
             def has_atomic(other: Hardware) -> bool:
                 return self.atomic in other.atomic_ops and self.dst.dtype.name in other.atomic_types
@@ -145,6 +149,14 @@ class Copy(Transfer):
         widens_bias = dst.space == "bt" and src.dtype.is_float and dst.dtype.name == "fp32"
         if src.dtype.name != dst.dtype.name and not widens_bias:
             raise error("unsupported", f"a copy from {src} to {dst} cannot change the type; use cast")
+        if self.pad is not None:
+            require_scalar(self.pad, "pad")
+        if self.padding and dst.ndim > 1 and dst.shape[-2] > 1 and dst.strides[-2] < dst.dtype.per_block:
+            raise error(
+                "alignment",
+                f"the elements of {src} lie apart, and a load gives each a block of {BLOCK} bytes to itself. "
+                f"Load them into one column of a tensor of {dst.size}×{dst.dtype.per_block}.",
+            )
         if self.blocks and (length := dst.dtype.nbytes(dst.shape[-1])) % BLOCK:
             raise error(
                 "alignment",
@@ -213,8 +225,10 @@ class Drain(Transfer):
             require_space(self.scale, ("fb",), "a scale for each column")
             if self.scale.shape != self.src.shape[-1:]:
                 raise error("input", f"{self.scale} must hold one scale for each column of {self.src}")
-        if self.offset and (self.dst.dtype.bits != 8 or self.dst.dtype.is_float):
-            raise error("unsupported", "only an 8-bit integer result takes an offset")
+        elif self.scale is not None:
+            require_scalar(self.scale, "scale")
+        if self.offset and (self.scale is None or self.dst.dtype.bits != 8 or self.dst.dtype.is_float):
+            raise error("unsupported", "only a scaled 8-bit integer result takes an offset")
         require_unit_flag(self.unit_flag, chip)
 
     def cost(self, chip: Hardware) -> Cost:
@@ -234,6 +248,12 @@ class Drain(Transfer):
             if not self.dst.dtype.is_float and self.dst.dtype.bits == 8:
                 values = np.clip(np.rint(values), -256, 255) + self.offset
         self._deliver(memory, values)
+
+
+def _detour(chip: Hardware, source: str, target: str) -> str:
+    """Advice on the spaces that join two which have no path of their own."""
+    stops = [via.upper() for via in SPACES_OF["core"] if chip.path(source, via) and chip.path(via, target)]
+    return f"Copy through {' or '.join(stops)}." if stops else ""
 
 
 def require_unit_flag(value: int, chip: Hardware) -> None:

@@ -238,8 +238,7 @@ class Elementwise(VectorInstruction):
             values.append(self.relation)
         result = function.compute(*values)
         if self.function == "cast" and self.type_name == self.dst.dtype.name == "fp32":
-            whole = formats.encode(result, "int32", self.mode)
-            result = np.where(np.abs(result) < 2**23, whole.astype(np.float32), result)
+            result = formats.round_to_whole(result, self.mode)
         memory.write(self.dst, result, self.mode, self.saturate)
 
     def _fetch(self, memory: Memory, source: Operand) -> Any:

@@ -222,8 +222,9 @@ class View:
         shape, strides = _swap_last(self.shape), _swap_last(self.strides)
         return self.tensor.window(self.offset, shape, strides, self.dtype, TRANSPOSED[self.layout])
 
-    def transpose(self, *order: int) -> View:
+    def transpose(self, *axes: Any) -> View:
         """The same bytes with the axes in another order."""
+        order = as_shape(axes[0] if len(axes) == 1 else axes)
         if self.layout != "nd" or sorted(order) != list(range(self.ndim)):
             raise error("input", f"cannot put the axes of {self} in the order {order}")
         return self.as_strided(tuple(self.shape[a] for a in order), tuple(self.strides[a] for a in order))

@@ -25,6 +25,7 @@ Clock = tuple[int, ...]
 
 
 def synchronise(chip: Hardware, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> dict[CoreId, Stream]:
+    """The streams with flags and barriers put in. The new instructions are appended to `instructions`."""
     dependences = Dependences(instructions, streams)
     interned: dict[tuple[Any, ...], int] = {}
     done: dict[tuple[Any, ...], array[int]] = {}

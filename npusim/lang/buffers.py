@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from itertools import count
+from operator import index
 from traceback import walk_stack
 from typing import Any
 
@@ -97,7 +98,7 @@ class Buffer:
                 period = banks.groups * BLOCK
                 padding = (turn % 2 * period // 2 - addr) % period
                 addr, self._padding = addr + padding, self._padding + padding
-        elif addr < 0:
+        elif (addr := index(addr)) < 0:
             raise error("bounds", f"'{name}' cannot lie at the negative address {addr}")
         elif addr % (alignment := self._alignment(element, layout)):
             message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"

@@ -90,6 +90,7 @@ class Dependences:
         return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
 
     def within(self, stream: Stream, kind: str, through_gm: GmNeeds) -> list[Needs]:
+        """What each instruction of a stream needs, on the chip and through GM."""
         table = {op: self._access(op, kind) for op in set(stream.ops)}
         needs = [found for _, found in _scan(enumerate(map(table.__getitem__, stream.ops)))]
         for position, more in through_gm:

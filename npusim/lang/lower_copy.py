@@ -6,7 +6,7 @@ from typing import Any
 
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction, require_space
+from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import merge_axes, spans
 from npusim.isa.transfer import Copy, Drain
 from npusim.isa.views import View
@@ -15,17 +15,16 @@ from npusim.lang.lower_vector import lower_elementwise
 MAX_BURSTS = 4095
 MAX_MATRIX_ROWS = 16384
 MAX_MATRIX_PITCH = 65535
-_SPACES = ("gm", "l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
 
 
 def lower_copy(chip: Hardware, dst: View, src: View, *options: tuple[str, Any]) -> Iterator[Instruction]:
-    require_space(dst, _SPACES, "the target of a copy")
-    require_space(src, _SPACES, "the source of a copy")
     kind = Drain if src.space == "l0c" else Copy
     settings = dict(options)
     if foreign := [name for name in settings if name not in kind.__dataclass_fields__]:
         raise error("input", f"a copy out of {src.space.upper()} does not take '{foreign[0]}'")
     if dst.space == src.space == "ub":
+        if settings:
+            raise error("input", f"a copy within UB does not take '{next(iter(settings))}'")
         yield from lower_elementwise(chip, "copy", dst, (src,))
         return
     dst, src = _same_shape(dst, src)

@@ -8,7 +8,7 @@ from typing import Any
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa.dtypes import BLOCK
-from npusim.isa.instruction import Instruction, Operand, Register, require_space
+from npusim.isa.instruction import Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
 from npusim.isa.shuffle import Broadcast, Gather, Iota, Transpose, transpose_block
 from npusim.isa.vector import Elementwise, lanes
@@ -124,6 +124,9 @@ def lower_gather(chip: Hardware, dst: View, src: View, indices: View) -> Iterato
 
 
 def lower_iota(chip: Hardware, dst: View, start: Register | float, step: float) -> Iterator[Instruction]:
+    require_scalar(start, "the start of iota")
+    if not isinstance(step, Real):
+        raise error("input", f"the step of iota must be a number, not {step!r}")
     dst = plain_rows("iota", dst)[0].reshape(-1)
     parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
     if isinstance(start, Register) and len(parts) > 1:

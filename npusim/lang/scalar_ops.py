@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NoReturn
 
 from npusim.errors import error
-from npusim.isa.instruction import Register
+from npusim.isa.instruction import Register, require_space
 from npusim.isa.scalar import Compute, Load, Store
 from npusim.isa.views import View
 from npusim.lang.emitter import Emitter, single
@@ -43,8 +42,10 @@ class Scalar:
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __mod__ = _operator("floordiv"), _operator("mod")
-    __and__, __or__ = _operator("and"), _operator("or")
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
     __neg__, __abs__ = _operator("neg"), _operator("abs")
@@ -61,11 +62,10 @@ def operand(value: Any) -> Any:
 class ScalarOps(Emitter):
     """Loads, stores and arithmetic on single values. `into` names a register, for front ends that keep their own."""
 
-    @cached_property
-    def _free_registers(self) -> list[Register]:
-        return []
-
-    _register_count = 0
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._free_registers: list[Register] = []
+        self._register_count = 0
 
     def _result(self, into: Register | None) -> Scalar:
         if into is not None:
@@ -77,12 +77,14 @@ class ScalarOps(Emitter):
 
     def load(self, src: View, *, into: Register | None = None) -> Scalar:
         """Read one element of UB or GM."""
+        require_space(src, ("gm", "ub"), "the operand of load")
         result = self._result(into)
         self._emit((single, Load, src.form, result.register), src.gm_offset)
         return result
 
     def store(self, dst: View, value: Number) -> None:
         """Write one element of UB or GM."""
+        require_space(dst, ("gm", "ub"), "the operand of store")
         self._emit((single, Store, dst.form, operand(value)), dst.gm_offset)
 
     def compute(

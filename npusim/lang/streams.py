@@ -1,7 +1,7 @@
 """Hand-written instruction streams: each line of YAML is one call of the kernel language."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache
 from inspect import getmembers, isfunction, signature
@@ -10,6 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from npusim.errors import Site, error, suggest
+from npusim.files.documents import Locate
 from npusim.files.parsing import scalar
 from npusim.files.schema import describe
 from npusim.hardware import Hardware
@@ -18,10 +19,8 @@ from npusim.isa.program import CoreId
 from npusim.isa.views import View
 from npusim.lang.core import Core, Operations
 from npusim.lang.job import Job
-from npusim.lang.operands import TensorEntry
+from npusim.lang.tensor_entry import TensorEntry
 from npusim.lang.view_syntax import read_view
-
-Locate = Callable[..., Site]
 
 KEYS = {"source": "from", "target": "to"}
 """The parameters that a stream spells differently, since `from` is reserved in Python."""

@@ -56,6 +56,7 @@ class SyncOps(Emitter):
 
         Every launched core takes part, or only the `cube` or `vector` cores, or the listed `cores` of this one's kind.
         """
+        among = among and _name(among)
         members = None if cores is None else tuple(sorted(set(map(int, cores))))
         left_out = among in ("cube", "vector") and self._id.kind not in (among, "core")
         if left_out or (members is not None and self._id.index not in members):

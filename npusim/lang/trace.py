@@ -6,19 +6,18 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from traceback import walk_tb
-from typing import Any
 
 import numpy as np
 
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction
+from npusim.isa.instruction import SPACES_OF, Instruction, require_space
 from npusim.isa.program import CoreId, Launch, Program, Stream
 from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
 from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.core import Core
-from npusim.lang.emitter import Call, user_site
+from npusim.lang.emitter import KnownCalls, user_site
 
 MAX_INSTRUCTIONS = 50_000_000
 _MOST_GROWTH = 8
@@ -82,7 +81,7 @@ class LaunchTrace:
     def __init__(self, tracer: Tracer, cores: list[CoreId], auto_sync: bool, spread: bool) -> None:
         self.tracer, self.cores, self.auto_sync = tracer, cores, auto_sync
         self.tensors = TensorPool({t.name for launch in tracer.launches for t in launch.tensors}, spread)
-        self.calls: dict[str, dict[Any, Call]] = defaultdict(dict)
+        self.calls: dict[str, KnownCalls] = defaultdict(KnownCalls)
         self.traced = 0
         self._growth: dict[str, float] = {}
         self._earlier = sum(launch.instruction_count for launch in tracer.launches)
@@ -98,7 +97,7 @@ class LaunchTrace:
             raise error(
                 "input",
                 f"this run needs an estimated {total:,} instructions or more, and the limit is {limit:,}. "
-                "Raise it with --max-instructions, or with limits.instructions in the run file.",
+                "Raise limits.instructions",
             )
 
     def require_room_like(self, core: Core, instructions: int) -> None:
@@ -116,6 +115,7 @@ class LaunchTrace:
             self.require_room(int(instructions * self._growth[core._id.kind]))
 
     def peek(self, view: View) -> np.ndarray:
+        require_space(view, SPACES_OF["core"], "the operand of peek")
         tensor = view.tensor
         if tensor.space != "gm" or tensor.role != "input" or self.tracer.peek is None:
             raise error("unsupported", f"only an input is known at launch, so control flow cannot depend on {view}")

@@ -148,4 +148,4 @@ class VectorOps(Emitter):
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
-        self._emit((lower_iota, dst, operand(start), step))
+        self._emit((lower_iota, dst, operand(start), operand(step)))

@@ -1,24 +1,24 @@
 """The keys of one launch choose a front end, which gives a Job."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 
 from npusim.errors import Site, error
+from npusim.files.documents import Locate
 from npusim.files.schema import describe
 from npusim.files.validation import validate
 from npusim.hardware import Hardware
 from npusim.kernels import builtin
 from npusim.lang.job import Job
 from npusim.lang.kernel import Kernel
-from npusim.lang.operands import Outline, TensorEntry
+from npusim.lang.operands import Outline
+from npusim.lang.tensor_entry import TensorEntry
 from npusim.runner.inputs import Given, read_values
 from npusim.runner.kernel_job import kernel_job
 from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
 from npusim.runner.user_code import load_kernel
-
-Locate = Callable[..., Site]
 
 
 def argument_files(keys: LaunchKeys, folder: Path, where: Locate) -> dict[str, Given]:

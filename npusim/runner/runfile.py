@@ -8,7 +8,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, W
 
 from npusim.files.schema import Count, Model, Size
 from npusim.hardware import DEFAULT_PRESET
-from npusim.lang.operands import Shape, TensorEntry, TypeName
+from npusim.lang.operands import Shape, TypeName
+from npusim.lang.tensor_entry import TensorEntry
 from npusim.lang.trace import MAX_INSTRUCTIONS
 
 Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]

@@ -80,7 +80,7 @@ class _StuckCore:
             return self._at_meeting(instruction, self._meetings[position])
         if position in self._local.follows:
             other, does = ("FIX", "empty") if instruction.pipe == "m" else ("M", "fill")
-            fix = "Give unit_flag=3 to a tile's last mmad and to its copy out, and 2 to the mmads before."
+            fix = "Give unit_flag=3 to a tile's last mmad and 2 to those before. Issue its copy out after them, with 3."
             reason = f"waits under the unit flag for {other} to {does} its L0C blocks"
             return _Stop(instruction.pipe, reason, fix if self._local.follows[position] == NEVER else "")
         return _Stop(instruction.pipe, "waits for every pipe to drain")

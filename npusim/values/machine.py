@@ -45,6 +45,7 @@ class Machine:
     def run(
         self, launch: Launch, progress: Callable[[int], None] | None = None, order: Iterable[Run] | None = None
     ) -> None:
+        """Compute a launch's values, in `order` if one is given. `progress` is told of each batch of instructions."""
         program, chip = self._program, self._program.hardware
         sizes = launch.buffer_peaks()
         buffers: dict[tuple[CoreId, str], np.ndarray] = {}

@@ -73,6 +73,8 @@ class Window:
 
 
 class Windows(dict[View, Window]):
+    """The window of each form, made on first use."""
+
     def __missing__(self, form: View) -> Window:
         window = self[form] = Window(form)
         return window

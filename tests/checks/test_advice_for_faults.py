@@ -86,7 +86,7 @@ def test_cores_that_all_do_the_same_work_are_told_to_share_it():
         core.copy(t, x)
         core.copy(y, t)
 
-    assert "Give each core its own bytes" in only(run(body, ROWS, sync="auto", cores=2))
+    assert "Give each core its own bytes, or combine them" in only(run(body, ROWS, sync="auto", cores=2))
 
 
 @pytest.mark.parametrize(

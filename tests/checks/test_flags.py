@@ -79,6 +79,18 @@ def test_a_copy_out_under_the_unit_flag_hangs_if_no_mmad_hands_over():
     assert advice.startswith("Give unit_flag=3 to a tile's last mmad")
 
 
+def test_a_copy_out_that_is_issued_before_its_mmad_is_told_to_follow_it():
+    def body(core, y):
+        a, b = core.l0a.alloc((16, 16), "fp16"), core.l0b.alloc((16, 16), "fp16")
+        c = core.l0c.alloc((16, 16), "fp32")
+        core.copy(y, c, unit_flag=3)
+        core.mmad(c, a, b, unit_flag=3)
+
+    stop, advice = hang(body, tensors={"y": npu.Output((16, 16), "fp32")}, units="cube")
+    assert stop.startswith("copy  FIX waits under the unit flag")
+    assert "Issue its copy out after them" in advice
+
+
 def test_a_signal_that_nobody_takes_warns():
     def body(core):
         if core.has_cube:

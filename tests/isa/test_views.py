@@ -97,3 +97,9 @@ def test_views_share_a_cell_exactly_when_they_share_a_byte(space, seed):
         for other in views:
             shared = set(cells.of[one]) & set(cells.of[other])
             assert sum(cells.sizes[cell] for cell in shared) == (covered[one] & covered[other]).sum()
+
+
+def test_shapes_and_orders_are_taken_as_numpy_takes_them():
+    view = Tensor("t", "gm", (2, 3), as_dtype("fp32")).view
+    assert view.transpose((1, 0)) is view.transpose(1, 0) is view.as_strided([3, 2], [1, 3])
+    assert view.broadcast_to([4, 2, 3]).strides == (0, 3, 1)

@@ -157,3 +157,50 @@ def test_fixpipe_applies_relu_then_a_scale_of_ten_fraction_bits():
     scale = 1638 / 16384  # 0.1 is 1638.4 / 2¹⁴, and the rest is dropped
     expected = np.minimum(np.rint(np.maximum(a.astype(int) @ b, 0) * scale), 255) - 100
     assert np.array_equal(result.tensors["y"], np.minimum(expected, 127))
+
+
+def test_elements_that_lie_apart_are_loaded_into_a_column():
+    def column(core, a, y):
+        blocks = core.ub.alloc((5, 8), "fp32")
+        core.copy(blocks[:, 0], a[:, 3], pad=0)
+        core.copy(y, blocks[:, 0])
+
+    a = normal(5, 7)
+    assert np.array_equal(simulate(column, (5, "fp32"), a=a).tensors["y"], a[:, 3])
+
+
+def test_rounding_within_fp32_keeps_the_sign_of_zero():
+    a = np.float32([-0.25, 0.25, -1.5, 3e9, -np.inf])
+    y = in_ub(lambda core, y, a: core.cast(y, a), (5, "fp32"), a=a).tensors["y"]
+    assert y.tobytes() == np.float32([-0.0, 0.0, -2, 3e9, -np.inf]).tobytes()
+
+
+def test_lines_that_differ_only_in_an_equal_number_keep_their_own():
+    def reciprocals(core, y, a):
+        core.fill(y, 0.0)
+        core.fill(y, -0.0)
+        core.div(y, a, y)
+
+    assert in_ub(reciprocals, (1, "fp32"), a=np.float32([1])).tensors["y"][0] == -np.inf
+
+
+def test_a_number_may_stand_on_the_left_of_a_register():
+    def reflected(core, y, a):
+        five = core.load(a[0])
+        for place, value in enumerate((17 // five, 17 % five, 6 & five, 2 | five)):
+            core.store(y[place], value)
+
+    assert in_ub(reflected, (4, "int32"), a=np.int32([5])).tensors["y"].tolist() == [3, 2, 4, 7]
+
+
+def test_tasks_and_flag_ids_may_come_from_numpy():
+    def pick(core, a, b, y):
+        row = core.ub.alloc(8, "fp32")
+        for which in core.my_tasks(core.peek(b)):
+            core.signal(which, scope="all")
+            core.wait(which, scope="all")
+            core.copy(row, a[which])
+            core.copy(y, row)
+
+    a = normal(4, 8)
+    assert np.array_equal(simulate(pick, (8, "fp32"), a=a, b=np.int32([2])).tensors["y"], a[2])

@@ -16,7 +16,9 @@ from npusim.lang.operands import Operand
 from npusim.lang.pto import (  # noqa: F401  (importing them fills the table)
     channel_ops,
     control_ops,
+    cube_ops,
     elementwise_ops,
+    scalar_ops,
     shuffle_ops,
     sync_ops,
     transfer_ops,
@@ -133,7 +135,7 @@ class PtoKernel:
         name, kind = self.entry.parameters[index]
         if name in IDENTITIES:  # a stated index is that of the first block to run
             what, first = name.removeprefix(IDENTITY), self._stated.get("block_idx", 0)
-            value = control_ops.identity_value(run, what) + first * (what != "subblock_idx")
+            value = scalar_ops.identity_value(run, what) + first * (what != "subblock_idx")
             return max(value, self._stated[what]) if what == "block_num" else value
         if not isinstance(argument, str):
             return argument

@@ -50,6 +50,8 @@ class Entry:
 
 
 class Module:
+    """A file's functions by name, from whichever of its modules holds them."""
+
     def __init__(self, statements: list[Op], file: str) -> None:
         self.file = file
         self.functions: dict[str, Function] = {}

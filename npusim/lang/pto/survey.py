@@ -81,8 +81,9 @@ class _Loop(NamedTuple):
 
 
 class Survey:
+    """The facts about one entry. `scalars` holds the value of each of its arguments, where that is known."""
+
     def __init__(self, module: Module, entry: Entry, scalars: Sequence[Number | None]) -> None:
-        """`scalars` holds the value of each of the entry's arguments, where that is known."""
         self.module = module
         self.buffers: dict[int, Buffer] = {}
         self.lifetimes: dict[Op, Lifetime] = {}

@@ -1,0 +1,95 @@
+"""Ops on single values: who a block is, arithmetic, and loads and stores of one element."""
+
+from npusim.errors import error
+from npusim.isa.views import View
+from npusim.lang.pto import arithmetic
+from npusim.lang.pto.interpreter import Interpreter
+from npusim.lang.pto.syntax import Op
+from npusim.lang.pto.table import lowers
+from npusim.lang.pto.values import Number, Pointer, Tile
+from npusim.lang.scalar_ops import Scalar
+
+_ON_REGISTERS = {
+    **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},
+    "divf": "div",
+    "negf": "neg",
+    "floordivsi": "floordiv",
+    "andi": "and",
+    "ori": "or",
+    "maxsi": "max",
+    "minsi": "min",
+    "maximumf": "max",
+    "minimumf": "min",
+    "sitofp": "float",
+    "fptosi": "int",
+}
+_SAME_IN_A_REGISTER = ("index_cast", "extsi", "extf")
+
+
+@lowers("get_block_idx", "get_block_num", "get_subblock_idx", "get_subblock_num")
+def identity(run: Interpreter, op: Op) -> int:
+    return identity_value(run, op.name.removeprefix("pto.get_"))
+
+
+def identity_value(run: Interpreter, name: str) -> int:
+    subblocks = run.setup.subblocks if run.core.has_vector else 1
+    known = {"block_idx": run.block, "block_num": run.setup.blocks, "subblock_idx": run.subblock}
+    return known.get(name, subblocks)
+
+
+def calculate(run: Interpreter, op: Op) -> Number:
+    operands = run.get(op.operands)
+    if not any(isinstance(operand, Scalar) for operand in operands):
+        return arithmetic.evaluate(op, operands)
+    name = op.name.partition(".")[2]
+    if len(operands) != arithmetic.OPS[op.name][0] or not all(isinstance(operand, Number) for operand in operands):
+        raise error("input", f"{op.name} takes {arithmetic.OPS[op.name][0]} scalar operands")
+    if name in _SAME_IN_A_REGISTER:
+        return operands[0]
+    relation = "".join(op.words) if name in ("cmpi", "cmpf") else "u"
+    operation = _ON_REGISTERS.get(name) if relation.startswith("u") else relation[-2:]
+    if not operation:
+        raise error("unsupported", f"{op.name} is not supported on a value that is computed within the launch")
+    run.executed[op] += 1
+    return run.core.compute(operation, *operands)
+
+
+for _name, (_, _keywords) in arithmetic.OPS.items():
+    lowers(_name, keywords=_keywords)(calculate)
+
+
+@lowers("arith.select")
+def select(run: Interpreter, op: Op, condition: Number, a: object, b: object) -> object:
+    if isinstance(condition, Scalar) and isinstance(a, Number) and isinstance(b, Number):
+        return run.core.compute("select", condition, a, b)
+    return a if run.integers(op, op.operands[:1], 1, "condition")[0] else b
+
+
+@lowers("load_scalar")
+def load_scalar(run: Interpreter, op: Op, pointer: Pointer, index: int) -> Number:
+    element = pointer.advanced(index).view((1,), (1,))
+    loaded = run.core.load(element)
+    if element.tensor in run.written or element.tensor.role != "input":
+        return loaded
+    return run.core.peek(element).item()
+
+
+@lowers("store_scalar")
+def store_scalar(run: Interpreter, op: Op, value: Number, pointer: Pointer, index: int) -> None:
+    run.core.store(pointer.advanced(index).view((1,), (1,)), value)
+
+
+@lowers("tgetval")
+def get_element(run: Interpreter, op: Op, tile: Tile, index: int) -> Scalar:
+    return run.core.load(_element(tile, index))
+
+
+@lowers("tsetval")
+def set_element(run: Interpreter, op: Op, tile: Tile, index: int, value: Number) -> None:
+    run.core.store(_element(tile, index), value)
+
+
+def _element(tile: Tile, index: int) -> View:
+    """The index counts elements as they are stored."""
+    whole = tile.whole
+    return whole.tensor.window(whole.offset + index * whole.dtype.bits // 8, (1,), (1,), whole.dtype)

@@ -9,6 +9,7 @@ from pathlib import Path
 import npusim
 from npusim.cli.frame import COMMANDS
 from npusim.hardware import Hardware
+from npusim.kernels import KERNELS, builtin
 from npusim.runner.runfile import RunFile
 
 RECORD = Path(__file__).with_name("surface.txt")
@@ -37,20 +38,18 @@ def python_names(module):
         yield call(path, value) if inspect.isfunction(value) else path
         if module.__name__ == "npusim" and name in ("Input", "Output", "Workspace", "Prepared", "Expect", "Diagnostic"):
             yield call(path, value)
-        if module.__name__ == "npusim" and name == "Result":
-            yield from members(name, value)
 
 
 def members(name, value):
     chosen = CHOSEN_MEMBERS.get(name, "").split() or [member for member in dir(value) if not member.startswith("_")]
     for member in chosen:
         assert hasattr(value, member)
-        path, found = f"npusim.{name}.{member}", getattr(value if inspect.isclass(value) else type(value), member, None)
+        path, found = f"npusim.{name}.{member}", getattr(type(value), member, None)
         yield call(path, found) if inspect.isfunction(found) else path
 
 
-def language_members():
-    """Taken from the objects that a kernel is given, since their classes do not show attributes."""
+def object_members():
+    """Taken from the objects of a real run, since their classes do not show attributes."""
     objects = {}
 
     @npusim.kernel
@@ -59,7 +58,7 @@ def language_members():
         objects.update({"Kernel": look, "Core": core, "Core.ub": core.ub, "Ring": ring, "View": x, "DType": x.dtype})
 
     look.tensors(lambda: {"x": npusim.Input(8, "fp32")})
-    npusim.run({"kernel": look, "cores": 1}, timing_only=True)
+    objects["Result"] = npusim.run({"kernel": look, "cores": 1}, timing_only=True)
     return [line for name, value in objects.items() for line in members(name, value)]
 
 
@@ -78,9 +77,11 @@ def keys(label, model):
 
 
 def surface():
-    lines = {*language_members(), *keys("run file", RunFile), *keys("hardware file", Hardware)}
+    lines = {*object_members(), *keys("run file", RunFile), *keys("hardware file", Hardware)}
     for module in ("npusim", "npusim.gpu", "npusim.kernels.matmul"):
         lines.update(python_names(import_module(module)))
+    for name in KERNELS:
+        lines.update(f"kernel {name} takes {field.alias or key}" for key, field in builtin(name).parameters().items())
     for command in COMMANDS:
         lines.update(options(command))
     return lines
@@ -92,10 +93,10 @@ def test_the_surface_is_as_recorded():
     assert not found - recorded, "these would have to be kept for ever; if that is meant, record the surface again"
 
 
-def test_the_docs_name_every_member_of_the_language():
+def test_the_docs_name_every_member():
     text = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("language.md", "python.md"))
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
-    assert not {line.partition("(")[0].rpartition(".")[2] for line in language_members()} - words
+    assert not {line.partition("(")[0].rpartition(".")[2] for line in object_members()} - words
 
 
 if __name__ == "__main__":

@@ -15,12 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_set(parser)
     parser.add_argument("--set-b", action="append", default=[], metavar="KEY=VALUE", help="as --set, but for B alone")
     options.add_json(parser)
-    options.add_limits(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    both = options.overrides(args) | options.limits(args)
-    only_b = options.overrides(argparse.Namespace(set=args.set_b))
+    both, only_b = options.overrides(args), options.overrides(args, "--set-b")
     with progress_bar() as progress:
         a = runner.run(args.a, timing_only=True, overrides=both, progress=progress)
         b = runner.run(args.b or args.a, timing_only=True, overrides=both | only_b, progress=progress)

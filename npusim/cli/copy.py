@@ -6,7 +6,7 @@ import shlex
 from os.path import commonpath, lexists
 from pathlib import Path
 
-from npusim.cli.examples import examples, files_of
+from npusim.cli.examples import examples, needed_by
 from npusim.errors import error, suggest
 from npusim.files.bundled import CONFIGS
 from npusim.files.reading import read_text
@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
         contents = {main: _editable_preset(name).encode()}
         advice = f"Edit it, and name it in a run file as 'hardware: {main}'."
     elif name in known:
-        sources = files_of(known[name])
+        sources = needed_by(known[name])
         root = commonpath([source.parent for source in sources])
         targets = [folder / source.relative_to(root) for source in sources]
         main = targets[0] = targets[0].with_name(renamed.name) if renamed else targets[0]

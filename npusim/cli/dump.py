@@ -3,30 +3,34 @@
 import argparse
 import sys
 from collections.abc import Iterator
+from contextlib import nullcontext
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from npusim.cli import options
 from npusim.cli.output import prints_to_stderr
+from npusim.files.writing import atomic_write
 from npusim.hardware.changes import as_spec
 from npusim.lang.dump import dump_program, flow
 from npusim.lang.operands import Input
-from npusim.runner import Plan, load_plan
+from npusim.runner import Plan
 
 MAX_INLINE_ELEMENTS = 16384
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_file(parser)
-    options.add_limits(parser)
+    parser.add_argument("--out", type=Path, metavar="FILE", help="write this file, in place of printing")
 
 
 def execute(args: argparse.Namespace) -> int:
     with prints_to_stderr():
-        lines = dump(load_plan(args.file, options.overrides(args) | options.limits(args)))
-    sys.stdout.writelines(f"{line}\n" for line in lines)
+        lines = dump(Plan(options.load_document(args, args.out)))
+    with atomic_write(args.out) if args.out else nullcontext(sys.stdout) as file:
+        file.writelines(f"{line}\n" for line in lines)
     return 0
 
 

@@ -1,15 +1,14 @@
 """The bundled example programs, for `list` and `copy`."""
 
 import re
-from collections.abc import Iterator
 from pathlib import Path
 
 from npusim.files.bundled import PROGRAMS
 from npusim.files.documents import load_yaml
 from npusim.files.reading import read_text
+from npusim.runner.paths import files_of
 
 _IMPORT = re.compile(r"^(?:from|import) (\w+)", re.MULTILINE)
-_FILE_NAME = re.compile(r"(.+\.(?:py|pto|npy|yaml))(?::\w+)?")
 
 
 def examples() -> dict[str, Path]:
@@ -25,24 +24,11 @@ def headline(path: Path) -> str:
     return re.split(r"(?<=\.) (?=[A-Z0-9`])", text)[0].removesuffix(".")
 
 
-def files_of(example: Path) -> list[Path]:
-    """A run file, followed by the kernels, arrays and hardware files that it needs."""
-    needed = [example.resolve()]
+def needed_by(example: Path) -> list[Path]:
+    """A run file, followed by the files that it names and the neighbours that its kernels import."""
+    needed = list(dict.fromkeys(file.resolve() for file in files_of(load_yaml(example))))
     for path in needed:  # which grows as it goes
-        if path.suffix == ".yaml":
-            names = list(_file_names(load_yaml(path).data))
-        else:
-            names = [f"{module}.py" for module in _IMPORT.findall(read_text(path))] if path.suffix == ".py" else []
-        for name in names:
-            file = (path.parent / name).resolve()
-            if file.is_file() and file not in needed:
-                needed.append(file)
+        if path.suffix == ".py":
+            neighbours = (path.with_name(f"{module}.py") for module in _IMPORT.findall(read_text(path)))
+            needed.extend(file for file in neighbours if file.is_file() and file not in needed)
     return needed
-
-
-def _file_names(value: object) -> Iterator[str]:
-    if isinstance(value, dict | list):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _file_names(member)
-    elif isinstance(value, str) and (match := _FILE_NAME.fullmatch(value)):
-        yield match[1]

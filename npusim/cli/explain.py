@@ -1,6 +1,7 @@
 """`npusim explain`."""
 
 import argparse
+from pathlib import Path
 
 from npusim import runner
 from npusim.analysis.dataflow import dependence_graph
@@ -16,15 +17,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_file(parser)
     options.add_json(parser)
     parser.add_argument("--no-advice", action="store_true", help="try no changes; each costs one more simulation")
-    parser.add_argument("--html", metavar="FILE", help="also write a report with a timeline that zooms")
-    parser.add_argument("--graph", metavar="FILE", help="also write the data dependences, in Graphviz's DOT language")
-    options.add_limits(parser)
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with a timeline that zooms")
+    parser.add_argument("--graph", type=Path, metavar="FILE", help="also write the data dependences, for Graphviz")
 
 
 def execute(args: argparse.Namespace) -> int:
-    overrides = options.overrides(args) | options.limits(args)
+    document = options.load_document(args, args.html, args.graph)
     with progress_bar() as progress:
-        result = runner.run(args.file, timing_only=True, overrides=overrides, progress=progress)
+        result = runner.run(document, timing_only=True, progress=progress)
         result.diagnostics += check(result._program)
         why = Explanation(result, advise=not args.no_advice, progress=progress)
         answer = why.to_dict() if args.json else explanation_text(why)

@@ -13,7 +13,7 @@ from typing import NoReturn
 
 from npusim import __version__
 from npusim.cli.output import JsonReply, prints_to_stderr
-from npusim.errors import NpusimError, error, suggest
+from npusim.errors import InputError, NpusimError, error, suggest
 
 COMMANDS = {
     "run": "Simulate a run file, check it and print a summary",
@@ -49,9 +49,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         status = _answer(words)
         sys.stdout.flush()
-    except BrokenPipeError:
+    except OSError as failure:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
-        return BROKEN_PIPE
+        if isinstance(failure, BrokenPipeError):
+            return BROKEN_PIPE
+        print(_as_error(failure), file=sys.stderr)
+        return InputError.exit_status
     return status
 
 
@@ -86,12 +89,10 @@ def _as_error(cause: BaseException) -> NpusimError:
         raise cause
     if isinstance(cause, KeyboardInterrupt):
         return error("input", "interrupted")
-    if isinstance(cause, SystemExit):
-        return error("input", f"the kernel's code called exit({cause.code!r})")
     if isinstance(cause, MemoryError):
         return error("input", "this computer ran out of memory. Try --timing-only, or a smaller problem")
     if isinstance(cause, OSError):
-        return error("input", str(cause))
+        return error("input", str(cause) if cause.filename else f"input or output failed: {cause.strerror or cause}")
     fault = f"{type(cause).__name__}: {cause}"
     return error("input", f"npusim itself failed ({fault}). Set NPUSIM_DEBUG=1 to see where, and please report it")
 

@@ -1,17 +1,21 @@
 """Options that several subcommands share."""
 
 import argparse
+from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from npusim.errors import error
-from npusim.files.documents import parse_value
-from npusim.files.schema import Count, Size
+from npusim.files.documents import Document, parse_value
+from npusim.files.schema import Count
+from npusim.files.writing import check_outputs
+from npusim.runner import plan
+from npusim.runner.paths import files_of
 
 
 def add_run_file(parser: argparse.ArgumentParser) -> None:
-    """`FILE` and `--set`, which become `args.file` and `overrides(args)`."""
+    """`FILE` and `--set`, which `load_document` reads."""
     parser.add_argument("file", metavar="FILE", help="a run file")
     add_set(parser)
 
@@ -31,42 +35,29 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else on stdout")
 
 
-def add_limits(parser: argparse.ArgumentParser) -> None:
-    """`--max-instructions` and `--max-memory`, which become `limits(args)`."""
-    parser.add_argument("--max-instructions", type=count, metavar="N", help="the same as --set limits.instructions=N")
-    parser.add_argument("--max-memory", type=size, metavar="SIZE", help="the same as --set limits.memory=SIZE")
+def load_document(args: argparse.Namespace, *outputs: Path | None) -> Document:
+    """The run file after `--set`. Refuses `outputs` that would replace it, or a file that it names."""
+    document = plan.load_document(args.file, overrides(args))
+    if any(outputs):
+        check_outputs(outputs, files_of(document))
+    return document
 
 
-def limits(args: argparse.Namespace) -> dict[str, int]:
-    """The limits that were given, as overrides."""
-    given = {"limits.instructions": args.max_instructions, "limits.memory": args.max_memory}
-    return {key: value for key, value in given.items() if value is not None}
-
-
-def overrides(args: argparse.Namespace) -> dict[str, Any]:
-    """The values of `--set` by dotted key, in the order in which they apply."""
+def overrides(args: argparse.Namespace, option: str = "--set") -> dict[str, Any]:
+    """The values of `--set`, or of an option like it, by dotted key and in the order in which they apply."""
     values: dict[str, Any] = {}
-    for assignment in args.set:
+    for assignment in getattr(args, option.lstrip("-").replace("-", "_")):
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not (key and equals and text):
-            raise error("input", f"--set takes KEY=VALUE, such as params.m=512, but got '{assignment}'")
+            raise error("input", f"{option} takes KEY=VALUE, such as params.m=512, but got '{assignment}'")
         values.pop(key, None)
-        values[key] = parse_value(text, f"--set {key}")
+        values[key] = parse_value(text, f"{option} {key}")
     return values
 
 
 def count(text: str) -> int:
     """The `type` of an option that takes a positive whole number, such as `500` or `1e6`."""
-    return _convert(Count, text, "a positive whole number")
-
-
-def size(text: str) -> int:
-    """The `type` of an option that takes bytes, such as `8GB`."""
-    return _convert(Size, text, "a size, such as 8GB")
-
-
-def _convert(annotation: Any, text: str, expected: str) -> int:
     try:
-        return int(TypeAdapter(annotation).validate_python(text))
+        return TypeAdapter(Count).validate_python(text)
     except ValidationError:
-        raise argparse.ArgumentTypeError(f"'{text}' is not {expected}") from None
+        raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number") from None

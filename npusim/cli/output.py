@@ -20,6 +20,11 @@ if TYPE_CHECKING:
 PICTURE_TYPES = (".png", ".svg", ".pdf")
 QUIET_SECONDS = 1.0
 """Work that ends sooner than this shows no progress."""
+_UNFINISHED_RUN: dict[str, Any] = {
+    "format_version": 1,
+    **dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check")),
+    "pipes": {},
+}
 
 
 class JsonReply:
@@ -32,8 +37,7 @@ class JsonReply:
 
     def fail(self, diagnostics: Iterable[Diagnostic], of_run: bool) -> None:
         """Answer for a command that could not finish. A run keeps the keys that scripts expect of it."""
-        figures = dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check"))
-        self({**({**figures, "pipes": {}} if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
+        self({**(_UNFINISHED_RUN if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
 
 
 def save_picture(figure: "Figure", path: Path) -> None:

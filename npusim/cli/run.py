@@ -23,13 +23,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--lowering", action="store_true", help="also show the machine instructions that each .pto op became"
     )
-    options.add_limits(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
-    overrides = options.overrides(args) | options.limits(args)
     with progress_bar() as progress:
-        result = runner.run(args.file, timing_only=args.timing_only, overrides=overrides, progress=progress)
+        result = runner.run(options.load_document(args), timing_only=args.timing_only, progress=progress)
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
     figures, tables = {}, []

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from npusim.cli.options import add_json, add_run_file, count
+from npusim.cli.options import add_json, add_run_file, count, load_document
 from npusim.cli.output import PICTURE_TYPES, progress_bar, save_picture
-from npusim.cli.workers import add_workers, load_document, start_workers
+from npusim.cli.workers import add_workers, start_workers
 from npusim.errors import error
 from npusim.explore.sweeping import Sweep, as_text
 from npusim.explore.tuning import DEFAULT_BUDGET
@@ -40,14 +40,15 @@ def execute(args: argparse.Namespace) -> int:
     picture = args.plot or (args.out.with_suffix(".png") if args.out and args.out.suffix.lower() == ".csv" else None)
     if picture and picture.suffix.lower() not in PICTURE_TYPES:
         raise error("input", f"--plot must end in {', '.join(PICTURE_TYPES)}, but is '{picture}'")
-    sweep = Sweep(load_document(args, args.out, picture), _axes(args.over))
+    sweep = Sweep(load_document(args, args.out, picture).anchored(), _axes(args.over))
     budget = (args.budget or DEFAULT_BUDGET) if args.tune else None
     with start_workers(args, args.out) as journal, progress_bar() as progress:
         try:
             sweep.run(journal, args.values, budget, progress)
         finally:
             understood = any(point.status != "input" for point in sweep.points.values())
-            if args.out and understood:
+            # Part of a table is better than none, but not than an earlier one. The journal has the rows either way.
+            if args.out and understood and (len(sweep.points) == len(sweep.grid) or not args.out.exists()):
                 sweep.write_csv(args.out)
     if not understood:
         raise sweep.points[0].as_error()

@@ -6,14 +6,14 @@ from typing import Any
 
 import yaml
 
-from npusim.cli.options import add_json, add_run_file, count
+from npusim.cli.options import add_json, add_run_file, count, load_document
 from npusim.cli.output import progress_bar
-from npusim.cli.workers import add_workers, load_document, start_workers
+from npusim.cli.workers import add_workers, start_workers
 from npusim.explore.points import Point
-from npusim.explore.sweeping import as_text
 from npusim.explore.tuning import DEFAULT_BUDGET, Tuning, tune
 from npusim.files.plain import plain
 from npusim.files.writing import atomic_write
+from npusim.report.text import yaml_value
 from npusim.runner.paths import moved_to
 
 MAX_REJECTIONS_SHOWN = 3
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     out = args.out or Path(f"{Path(args.file).stem}.tuned.yaml")
-    document = load_document(args, out)
+    document = load_document(args, out).anchored()
     simulated = 0
 
     def on_point(point: Point) -> None:
@@ -43,17 +43,22 @@ def execute(args: argparse.Namespace) -> int:
 
     with start_workers(args, out) as journal, progress_bar() as progress:
         ((_, tuning),) = tune([document], journal, args.budget, not args.timing_only, on_point)
+        if tuning.best.ok:
+            _write(tuning, out)  # while the journal is still there, in case this fails
     if not tuning.best.ok:
         raise tuning.best.as_error()
-    with atomic_write(out) as file:
-        file.write(f"# Written by npusim tune: {tuning.best.cycles:,} cycles.\n")
-        data = plain(moved_to(tuning.document, out.parent))
-        yaml.safe_dump(data, file, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
     if args.json:
         args.reply(_as_json(tuning, out))
     else:
         print("\n".join(_summary(tuning, out, args.timing_only)))
     return 0
+
+
+def _write(tuning: Tuning, out: Path) -> None:
+    with atomic_write(out) as file:
+        file.write(f"# Written by npusim tune: {tuning.best.cycles:,} cycles.\n")
+        data = plain(moved_to(tuning.document, out.parent))
+        yaml.safe_dump(data, file, sort_keys=False, default_flow_style=None, allow_unicode=True, width=120)
 
 
 def _as_json(tuning: Tuning, out: Path) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def _summary(tuning: Tuning, out: Path, timing_only: bool) -> list[str]:
         else "Nothing to search: the kernel has no tunable parameter that the run file leaves unset."
     ]
     for settings, point in tuning.rejected[:MAX_REJECTIONS_SHOWN]:
-        lines += [f"Rejected {as_text(settings)}, though faster:", f"  {point.message.splitlines()[0]}"]
+        lines += [f"Rejected {yaml_value(settings)}, though faster:", f"  {point.message.splitlines()[0]}"]
     if len(tuning.rejected) > MAX_REJECTIONS_SHOWN:
         lines.append(f"Rejected {len(tuning.rejected) - MAX_REJECTIONS_SHOWN:,} more.")
     gain = f"  {before.cycles / best.cycles:.2f} times as fast" if before.cycles and best.cycles else ""
@@ -90,8 +95,8 @@ def _summary(tuning: Tuning, out: Path, timing_only: bool) -> list[str]:
         prefix = f"steps.{step}." if len(tuning.chosen) > 1 else ""
         for name, value in settings.items():
             was = before.params[step].get(name)
-            change = "" if was == value else f"  (was {as_text(was) or 'unset'})"
-            lines.append(f"  {prefix}{name}: {as_text(value)}{change}")
+            change = "" if was == value else f"  (was {'unset' if was is None else yaml_value(was)})"
+            lines.append(f"  {prefix}{name}: {yaml_value(value)}{change}")
     if timing_only:
         verdict = "Values were not checked."
     else:

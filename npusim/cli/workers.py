@@ -1,41 +1,21 @@
-"""What `tune` and `sweep` share: the run file, the workers and the journal."""
+"""What `tune` and `sweep` share: the workers and the journal."""
 
 import argparse
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 
-from npusim.cli.options import count, overrides
-from npusim.errors import NpusimError, Site, error
+from npusim.cli.options import count
+from npusim.errors import NpusimError
 from npusim.explore.journal import Journal, open_journal
 from npusim.explore.pool import open_pool
-from npusim.files.documents import Document, load_yaml
-from npusim.runner.runfile import split_pto
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
     group = parser.add_mutually_exclusive_group()
     group.add_argument("--workers", type=count, metavar="N", help="local processes (default: one for each core)")
     group.add_argument("--scheduler", metavar="ADDRESS", help="run on the Dask cluster with this scheduler")
-
-
-def load_document(args: argparse.Namespace, *outputs: Path | None) -> Document:
-    """The run file after `--set`. Its path is absolute, since a cluster's workers start in other folders."""
-    if pto := split_pto(args.file):
-        path = Path(pto[0])
-        document = Document({"kernel": Path(args.file).name}, lines=Site(str(path), 0))
-    else:
-        path, document = Path(args.file), load_yaml(args.file)
-    for output in filter(None, outputs):
-        if output.is_dir():
-            raise error("input", f"'{output}' is a folder; name the file to write")
-        if output.exists() and path.exists() and output.samefile(path):
-            raise error("input", f"writing '{output}' would replace the run file; choose another name")
-    for key, value in overrides(args).items():
-        document = document.override(key, value)
-    return replace(document, path=path.absolute())
 
 
 @contextmanager

@@ -126,7 +126,7 @@ class _DaskPool:
         try:
             from distributed import Client
         except ModuleNotFoundError:
-            raise error("input", "--scheduler needs Dask. Install it with: pip install 'npusim[cluster]'") from None
+            raise error("input", "--scheduler needs Dask. In npusim's folder, run: pip install '.[cluster]'") from None
         try:
             self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
         except (OSError, ValueError) as problem:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from itertools import pairwise
 from math import inf, nan
+from pathlib import Path
 from typing import Any
 
 from matplotlib import rc_context
@@ -16,6 +17,7 @@ from npusim.report import pictures
 
 MAX_NAMED_LINES = 10
 MAX_TICKS = 12
+MAX_LABEL = 48
 LOG_SPAN = 8
 """Values that span this factor or more get a logarithmic axis."""
 
@@ -81,7 +83,7 @@ def plot_sweep(sweep: Sweep) -> Figure:
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set(xlabel=key, ylabel="time (µs)")
-    axes.set_title(sweep.document.path.name if sweep.document.path else "", loc="left")
+    axes.set_title(Path(sweep.document.where().file).name, loc="left")
     axes.grid(color="0.92", axis="both" if numeric else "y")
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
@@ -101,4 +103,4 @@ def _short(key: str) -> str:
 
 
 def _label(value: Any) -> str:
-    return pictures.label(as_text(plain(value)) or "default")
+    return pictures.label(as_text(plain(value)) or "default", MAX_LABEL)

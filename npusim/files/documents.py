@@ -1,6 +1,6 @@
 """A YAML file as plain data that can say where each key was written."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -11,6 +11,9 @@ from npusim.files.parsing import MAX_DEPTH, Block, Lines, members_of, parse, sta
 from npusim.files.reading import read_text
 from npusim.files.schema import Key, describe
 
+Locate = Callable[..., Site]
+"""Takes a key path, such as `("buffers", "l1")`, as its arguments and returns where that key was written."""
+
 
 @dataclass(frozen=True)
 class Document:
@@ -19,6 +22,8 @@ class Document:
     data: dict[str, Any]
     path: Path | None = None
     lines: Lines = 0
+    directory: Path = Path()
+    """The working directory that `path` is relative to."""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Document":
@@ -28,7 +33,11 @@ class Document:
     @property
     def folder(self) -> Path:
         """What paths in the document are relative to."""
-        return self.path.parent if self.path else Path()
+        return self.directory / self.path.parent if self.path else self.directory
+
+    def anchored(self) -> "Document":
+        """A copy that means the same in any working directory, such as that of a cluster's worker."""
+        return replace(self, directory=self.directory.absolute())
 
     def where(self, *key_path: Key) -> Site:
         """The line of a key, or else of the nearest key that encloses it."""

@@ -11,6 +11,7 @@ import yaml
 from npusim.errors import NpusimError, Site, error
 
 MAX_DEPTH = 32
+MAX_CHARACTERS = 10_000
 MAX_ALIASED_VALUES = 1_000_000
 
 
@@ -24,6 +25,10 @@ class Block(NamedTuple):
 Lines = int | Site | Block
 
 _TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
+_TOO_LONG = f"this key or value is longer than {MAX_CHARACTERS:,} characters"
+_THOUSANDS = "a comma starts a new item here. Write a number without one, as 1024 or 1_024"
+_LAST_DIGITS = re.compile(r"\d,0\d\d")
+_COLON = re.compile(r"\s*:")
 _WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
 _WORDS_OF_FLOATS = {".inf": "inf", "+.inf": "inf", "-.inf": "-inf", ".nan": "nan"}
 _INTEGER = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
@@ -100,6 +105,8 @@ class _Builder:
             return self.anchored(event, depth)
         self.values += 1
         if kind is yaml.ScalarEvent:
+            if len(event.value) > MAX_CHARACTERS:
+                raise self.refuse(line, _TOO_LONG)
             if event.style or event.tag:
                 return event.value, line
             if event.value not in self.scalars:
@@ -139,8 +146,14 @@ class _Builder:
         members = {}
         while type(event := self.next_event()) is not yaml.SequenceEndEvent:
             item, members[len(items)] = self.value(event, depth)
+            if type(item) is int and item < 100 and self.follows_thousands(event):
+                raise self.refuse(event.start_mark.line + 1, _THOUSANDS)
             items.append(item)
         return items, members
+
+    def follows_thousands(self, event: Any) -> bool:
+        """Whether a number is the end of one such as 4,096, as its leading zero shows."""
+        return bool(_LAST_DIGITS.fullmatch(self.text, event.start_mark.index - 2, event.end_mark.index))
 
     def mapping(self, depth: int) -> tuple[Any, dict[Any, Lines]]:
         data: dict[str, Any] = {}
@@ -150,6 +163,8 @@ class _Builder:
             line = event.start_mark.line + 1
             if type(event) is not yaml.ScalarEvent:
                 raise self.refuse(line, "a key must be a plain name")
+            if len(event.value) > MAX_CHARACTERS:
+                raise self.refuse(line, _TOO_LONG)
             key = self.keys.setdefault(event.value, event.value)
             if not (key.isascii() or event.style) and (odd := _lookalike(key)):
                 raise self.refuse(line, f"this line holds {odd}")
@@ -159,14 +174,15 @@ class _Builder:
                 first = f", first on line {start(members[key])}" if self.numbered else ""
                 raise self.refuse(line, f"the key '{key}' is given twice{first}")
             data[key], lines = self.value(self.next_event(), depth)
-            if data[key] is None and not event.style and (":" in key or "=" in key):
-                raise self.refuse(
-                    line, f"'{key}' is read as one word. Write 'key: value', with a space after the colon"
-                )
+            if data[key] is None and not self.has_colon(event):
+                raise self.refuse(line, _without_value(key))
             members[key] = line if lines == line else _under_key(line, lines, data[key])
         if merge_line:
             self.merge(data, members, merge_line)
         return data, members
+
+    def has_colon(self, key_event: Any) -> bool:
+        return bool(_COLON.match(self.text, key_event.end_mark.index))
 
     def merge(self, data: dict[str, Any], members: dict[Any, Lines], line: int) -> None:
         sources = data.pop("<<")
@@ -197,6 +213,15 @@ class _Builder:
         if "flow" in context or "quoted" in context or "simple key" in context:  # noticed only further down
             return self.refuse(lines[-1], f"{message} {context} that starts here")
         return self.refuse(lines[0], f"{message}. Check the indentation, and the ': ' after each key")
+
+
+def _without_value(key: str) -> str:
+    """For a word alone between braces, which YAML would take as a key that is left empty."""
+    if key.isdecimal():
+        return _THOUSANDS
+    if ":" in key or "=" in key:
+        return f"'{key}' is read as one word. Write 'key: value', with a space after the colon"
+    return f"'{key}' has no value. Write 'key: value', or put quotes round text that holds a comma"
 
 
 def _lookalike(text: str) -> str | None:

@@ -27,8 +27,9 @@ def open_input(path: str | PathLike[str], where: Site | None = None) -> Iterator
 
 def _similar_file(path: Path) -> str:
     with suppress(OSError):
-        for name in get_close_matches(path.name, listdir(path.parent), n=1, cutoff=0.8):
-            return f". Did you mean '{path.with_name(name)}'?"
+        names = {name.lower(): name for name in listdir(path.parent)}
+        for nearest in get_close_matches(path.name.lower(), names, n=1, cutoff=0.8):
+            return f". Did you mean '{path.with_name(names[nearest])}'?"
     return ""
 
 

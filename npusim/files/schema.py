@@ -10,7 +10,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 
 Key = str | int
 
-_SIZE = re.compile(r"([-+]?[\d_]*\.?\d+(?:e[-+]?\d{1,2})?)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE)
+_SIZE = re.compile(
+    r"([-+]?(?:\d+(?:_\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,2})?)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE
+)
 
 
 def describe(value: object) -> str:
@@ -29,7 +31,7 @@ def _whole(value: object) -> object:
         return describe(value)
     if isinstance(value, Integral):
         return int(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+\.?\d*[eE]\+?\d{1,2}\s*", value):
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+(\.\d*)?[eE]\+?\d{1,2}\s*", value):
         return float(value)
     return value
 

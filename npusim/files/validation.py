@@ -11,9 +11,6 @@ from pydantic_core import ErrorDetails
 from npusim.errors import Diagnostic, InputError, Site, suggest
 from npusim.files.schema import BadEntry, Key, bare, describe
 
-Locate = Callable[..., Site | None]
-"""Takes a key path, such as `("buffers", "l1")`, as its arguments and returns where that key was written."""
-
 MAX_REPORTED = 10
 _EXPECTED = {
     "int": "a whole number",
@@ -31,11 +28,16 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def validate(
-    model_class: type[M], data: object, locate: Locate, prefix: tuple[Key, ...] = (), extra_keys: tuple[str, ...] = ()
+    model_class: type[M],
+    data: object,
+    locate: Callable[..., Site | None],
+    prefix: tuple[Key, ...] = (),
+    extra_keys: tuple[str, ...] = (),
 ) -> M:
     """Build a model, or raise an InputError that lists each mistake.
 
-    `prefix` is the key path of `data` itself. `extra_keys` are valid keys that the caller has already taken out.
+    `locate` gives the line of a key path. `prefix` is the key path of `data` itself.
+    `extra_keys` are valid keys that the caller has already taken out.
     """
     try:
         return model_class.model_validate(data)
@@ -130,7 +132,14 @@ def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str],
         if limit in limits:
             return f"{key} must be {words} {str(limits[limit]).removesuffix('.0')}, but is {describe(value)}"
     if expected := _EXPECTED.get(kind.partition("_")[0]):
-        listlike = isinstance(value, str) and re.match(r"\(\d|\d+\s*[x×,]\s*\d", value)
-        hint = ". A list is written in square brackets, as [4, 5]" if listlike else ""
-        return f"{key} must be {expected}, but is {describe(value)}{hint}"
+        return f"{key} must be {expected}, but is {describe(value)}{_spelling_hint(value)}"
+    if kind == "too_short" and not value:
+        return f"{key} is an empty list"
     return f"{key}: {detail['msg'][0].lower()}{detail['msg'][1:]}"
+
+
+def _spelling_hint(value: object) -> str:
+    text = value if isinstance(value, str) else ""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        return f". Write a number without commas, as {text.replace(',', '')}, and a list in square brackets"
+    return ". A list is written in square brackets, as [4, 5]" if re.match(r"\(\d|\d+\s*[x×,]\s*\d", text) else ""

@@ -5,8 +5,6 @@ from io import BytesIO
 
 from matplotlib.figure import Figure
 
-_MAX_LABEL = 48
-
 
 def render(figure: Figure, kind: str = "png", dpi: float | None = None) -> bytes:
     """The contents of a picture file. A character that the font lacks is drawn as a box, without a warning."""
@@ -17,6 +15,6 @@ def render(figure: Figure, kind: str = "png", dpi: float | None = None) -> bytes
     return picture.getvalue()
 
 
-def label(text: str) -> str:
+def label(text: str, most: int) -> str:
     """A user's text, short enough to leave room for the axes."""
-    return text if len(text) <= _MAX_LABEL else text[: _MAX_LABEL - 1] + "…"
+    return text if len(text) <= most else text[: most - 1] + "…"

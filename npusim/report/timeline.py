@@ -26,6 +26,7 @@ _MOST_BARS = 250
 _BINS = 300
 _DETAIL_BARS = 100
 _HEIGHT = 0.76
+_MAX_NAME = 24
 _NOTEBOOK_DPI = 88
 _LAUNCH_HATCH = "///"
 _MOSTLY_LAUNCH = 2 / 3
@@ -61,7 +62,8 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     crowded = None if window else _detail(lanes)
     detail = crowded or (None if window else _after_long_launch(result))
     panels, lane_inches = 1 + bool(detail), 0.34 * max(2, len(lanes))
-    figure = _Timeline(figsize=(11, 1.1 + panels * (lane_inches + 0.65)), layout="constrained")
+    margin_inches = 1.1 if len(timing.launches) == 1 else 2.1  # a chain's step names stand above the lanes
+    figure = _Timeline(figsize=(11, margin_inches + panels * (lane_inches + 0.65)), layout="constrained")
     axes = figure.subplots(panels, squeeze=False)[:, 0]
     _draw(axes[0], lanes, *whole)
     if detail:
@@ -79,7 +81,7 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     figures = (
         f"{result.cycles:,} cycles, {result.time_us:,.2f} µs, pipeline efficiency {result.pipeline_efficiency:.0%}"
     )
-    title = f"{label(name)} on {label(result.hardware.name)}: {figures}"
+    title = f"{label(name, _MAX_NAME)} on {label(result.hardware.name, _MAX_NAME)}: {figures}"
     figure.suptitle(title, x=0.01, ha="left", size=12, parse_math=False)
     keys = {"busy (a colour for each pipe)": PIPE_COLOURS["m"], "stalled": STALLED, "idle": "white"}
     handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=key) for key, colour in keys.items()]
@@ -144,5 +146,5 @@ def _mark_launches(axes: Axes, result: Result, window: tuple[float, float]) -> N
         axes.axvline(launch.begin, color="0.3", linewidth=0.6, linestyle=":")
         if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
             middles.append(middle)
-            names.append(label(step.name))
+            names.append(label(step.name, _MAX_NAME))
     axes.secondary_xaxis("top").set_xticks(middles, names, size=8, rotation=30, ha="left", parse_math=False)

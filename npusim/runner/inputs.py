@@ -9,6 +9,7 @@ import numpy as np
 
 from npusim.errors import Site, error
 from npusim.files.arrays import load_npy, native
+from npusim.files.parsing import scalar
 from npusim.isa.dtypes import TYPES, DType, type_name
 from npusim.isa.formats import largest, round_to
 from npusim.isa.layouts import spans
@@ -27,6 +28,8 @@ class Given(NamedTuple):
     values: np.ndarray
     dtype: str
     site: Site
+    typed: bool = False
+    """Written out as a list, where a whole number may stand for a float."""
 
     @property
     def outline(self) -> Outline:
@@ -35,11 +38,12 @@ class Given(NamedTuple):
 
 def read_values(name: str, source: object, folder: Path, site: Site) -> Given:
     """`source` is the path of a `.npy` file, an array, or nested lists."""
+    typed = isinstance(source, list)
     if isinstance(source, str | PathLike):
         values = load_npy(folder / source, site)
     else:
         try:
-            values = np.asarray(source)
+            values = np.asarray(_numbers(source) if typed else source)
         except (ValueError, TypeError, RuntimeError):
             values = np.array(None)
     if values.dtype.name.startswith(("bfloat", "float8_", "float6_", "float4_")):  # the types of ml_dtypes
@@ -48,7 +52,16 @@ def read_values(name: str, source: object, folder: Path, site: Site) -> Given:
         raise error("input", f"'{name}' must be the path of a .npy file, or an array of real numbers", site)
     if not values.size:
         raise error("input", f"'{name}' has no elements: its shape is {list(values.shape)}", site)
-    return Given(native(values), _NEAREST_TYPE.get(values.dtype.name) or type_name(values.dtype.name), site)
+    return Given(native(values), _NEAREST_TYPE.get(values.dtype.name) or type_name(values.dtype.name), site, typed)
+
+
+def _numbers(item: object) -> object:
+    """Nested lists with quoted numbers unquoted. Other text raises ValueError."""
+    if isinstance(item, list):
+        return [_numbers(member) for member in item]
+    if isinstance(item, str) and isinstance(item := scalar(item.strip()), str):
+        raise ValueError(item)
+    return item
 
 
 def shaped(name: str, given: Given, shape: tuple[int, ...]) -> np.ndarray:
@@ -75,6 +88,8 @@ def repeated(given: Given, shape: tuple[int, ...], layout: str) -> Given:
 def convert(name: str, given: Given, shape: tuple[int, ...], dtype: DType) -> tuple[np.ndarray, str | None]:
     """The given values as a tensor holds them, and a note if that took rounding."""
     values = shaped(name, given, shape)
+    if given.typed and dtype.is_float:
+        values = values.astype(np.float64)
     if (values.dtype.kind == "f") != dtype.is_float:
         wanted = "floats, such as float32" if dtype.is_float else "integers"
         message = f"'{name}' is {dtype}, but the values given are {values.dtype}. Give them as {wanted}"
@@ -85,7 +100,7 @@ def convert(name: str, given: Given, shape: tuple[int, ...], dtype: DType) -> tu
             message = f"'{name}' is {dtype}, which cannot hold its values, from {values.min()} to {values.max()}"
             raise error("input", message, given.site)
         return held, None
-    narrowed = values.dtype.itemsize > held.dtype.itemsize
+    narrowed = not given.typed and values.dtype.itemsize > held.dtype.itemsize
     if not narrowed and (held is values or np.array_equal(held, values, equal_nan=True)):
         return held, None
     note = f"input '{name}' was rounded to nearest even, from {values.dtype} to {dtype}"

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
+from npusim.files.documents import Locate
 from npusim.files.validation import validate
 from npusim.hardware.model import Hardware
 from npusim.isa.views import View
@@ -29,14 +30,14 @@ def kernel_job(
     cores: int | None,
     known: Mapping[str, Outline],
     declared: dict[str, Operand] | None,
-    where: Callable[..., Site],
+    where: Locate,
 ) -> Job:
     """`known` outlines the tensors whose values exist, and `declared` stands in for the kernel's `tensors` hook."""
     return _Resolver(kernel, hardware, cores, where).job(params, known, declared)
 
 
 class _Resolver:
-    def __init__(self, kernel: Kernel, hardware: Hardware, cores: int | None, where: Callable[..., Site]) -> None:
+    def __init__(self, kernel: Kernel, hardware: Hardware, cores: int | None, where: Locate) -> None:
         self.kernel, self.hardware, self.count, self.where = kernel, hardware, cores, where
         self.built_in = Path((site_of(kernel.body) or Site("", 0)).file).is_relative_to(_LIBRARY)
         self.scope: dict[str, Any] = {"chip": hardware}

@@ -8,7 +8,6 @@ _VIEWS = (
     "A view is a place on the chip, and holds no values while the kernel's Python runs. "
     "Work on it with the core's calls, such as core.add(dst, a, b), core.fill(dst, 0) or core.copy(dst, src)."
 )
-_ARRAYS = "An instruction takes views and numbers. Bring an array in as an npu.Input or npu.Prepared tensor."
 
 
 def hint(failure: BaseException) -> str | None:
@@ -17,9 +16,5 @@ def hint(failure: BaseException) -> str | None:
         if isinstance(failure.obj, Core):
             return suggest(failure.name, (name for name in dir(failure.obj) if not name.startswith("_")))
         return _VIEWS if isinstance(failure.obj, View) else None
-    if isinstance(failure, TypeError):
-        if f"'{View.__name__}'" in str(failure) or f"type {View.__name__} " in str(failure):
-            return _VIEWS
-        if "unhashable type: 'numpy.ndarray'" in str(failure):
-            return _ARRAYS
-    return None
+    names_a_view = f"'{View.__name__}'" in str(failure) or f"type {View.__name__} " in str(failure)
+    return _VIEWS if isinstance(failure, TypeError) and names_a_view else None

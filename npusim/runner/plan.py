@@ -1,5 +1,6 @@
 """A run file, read and resolved: the chip, the launches and their tensors. Nothing is traced until it is asked for."""
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -41,18 +42,25 @@ class Step:
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Plan":
-    """Read a run file, or a dict with the same keys. `overrides` maps dotted keys to new values."""
+    """Read and resolve a run."""
+    return Plan(load_document(source, overrides))
+
+
+def load_document(source: Source, overrides: Mapping[str, Any] | None = None) -> Document:
+    """Read a run file, a `.pto` file, or a dict with a run file's keys. `overrides` maps dotted keys to new values."""
     if isinstance(source, Mapping):
         source = Document.from_dict(source)
     elif split_pto(source):
         source = Document({"kernel": str(source)}, lines=Site(str(source), 0))
     elif isinstance(source, str | PathLike):
+        if re.search(r"\.py(:\w+)?$", str(source)):
+            raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: file.py:function' in it")
         source = load_yaml(source)
     elif not isinstance(source, Document):
         raise error("input", f"a run is the path of a YAML file or a dict, not {describe(source)}")
     for key, value in (overrides or {}).items():
         source = source.override(key, value)
-    return Plan(source)
+    return source
 
 
 class Plan:
@@ -136,19 +144,16 @@ class Plan:
         for local, values in argument_files(keys, self.document.folder, where).items():
             given.setdefault(binds[local].tensor if local in binds else prefix + local, values)
 
-        existing = {
-            **{key: each.outline for key, each in given.items()},
-            **{k: s.outline for k, s in self.shared.items()},
-        }
+        existing = {key: each.outline for key, each in (given | self.shared).items()}
         known = {key.removeprefix(prefix): each.outline for key, each in given.items() if key.startswith(prefix)}
         for local, bind in binds.items():
             if bind.tensor in existing:
                 known[local] = outline_through(bind, existing[bind.tensor], where("bind", local))
         job = load_job(keys, self.hardware, self.document.folder, known, outer, where)
-        for local in written.keys() - job.tensors.keys():
-            raise error(
-                "input", f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}", where("bind", local)
-            )
+        for local in written:
+            if local not in job.tensors:
+                message = f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}"
+                raise error("input", message, where("bind", local))
         self.notes += job.notes
         if keys.sync == "manual" and job.sync == "auto":
             self.notes.append(f"{job.name} chooses automatic sync for itself, so 'sync: manual' has no effect")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from os import fspath
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from npusim.errors import NpusimError, Site, error
+from npusim.files.documents import Locate
 from npusim.files.schema import describe
 from npusim.hardware import Hardware
 from npusim.isa.dtypes import DType, as_dtype
@@ -30,7 +31,7 @@ def pto_job(
     hardware: Hardware,
     folder: Path,
     known: Mapping[str, Outline],
-    where: Callable[..., Site],
+    where: Locate,
 ) -> PtoJob:
     """`declared` holds the entries of `args` that are tensors, and `known` outlines those whose values exist."""
     file, function = split_pto(keys.kernel) or (fspath(keys.kernel), None)

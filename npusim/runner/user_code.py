@@ -17,6 +17,8 @@ from npusim.runner.misuse import hint
 
 _PACKAGE = Path(__file__).parent.parent
 _MAX_FRAMES = 8
+_neighbours: set[str] = set()
+"""The modules that the last kernel file imported from its own folder. The next may have others of the same names."""
 
 
 def load_kernel(path: Path, function: str, where: Site) -> Kernel:
@@ -25,13 +27,8 @@ def load_kernel(path: Path, function: str, where: Site) -> Kernel:
     module = ModuleType(f"npusim_user_{crc32(bytes(path.resolve())):08x}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # pydantic and dataclasses look a class's module up
-    folder = str(path.resolve().parent)
-    sys.path.insert(0, folder)
-    try:
-        with guarded(where):
-            exec(compile(text, path, "exec", dont_inherit=True), vars(module))
-    finally:
-        sys.path.remove(folder)
+    with _importing_from(path.resolve().parent), guarded(where):
+        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
     kernels = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
     if function in kernels:
         return kernels[function]
@@ -40,6 +37,22 @@ def load_kernel(path: Path, function: str, where: Site) -> Kernel:
     advice = suggest(function, kernels) if kernels else "It has no function marked @npu.kernel."
     problem = f"{path.name} has no kernel '{function}'" if function else f"name a kernel, as {path.name}:function"
     raise error("input", f"{problem}. {advice}", where)
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    while _neighbours:
+        sys.modules.pop(_neighbours.pop(), None)
+    before = set(sys.modules)
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+        for name in sys.modules.keys() - before:
+            package = name.partition(".")[0]
+            if package not in before and ((folder / package).is_dir() or (folder / f"{package}.py").is_file()):
+                _neighbours.add(name)
 
 
 @contextmanager

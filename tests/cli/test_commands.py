@@ -1,6 +1,7 @@
 """The command line, as a user meets it."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -84,13 +85,18 @@ def test_more_cores_than_tiles_leaves_the_spare_ones_idle(cli):
         (["run"], 2, "required: FILE"),
         (["run", "run.yaml", "--timing"], 2, "Did you mean '--timing-only'?"),
         (["run", "runs.yaml"], 2, "Did you mean 'run.yaml'?"),
+        (["run", "RUN.yaml"], 2, "Did you mean 'run.yaml'?"),
+        (["run", "mine.py:add"], 2, "is not a run file"),
+        (["run", "run.yaml", "--set", "steps=[]"], 2, "steps is an empty list"),
+        (["run", "run.yaml", "--set", "params.size=4,096"], 2, "without commas, as 4096"),
+        (["compare", "run.yaml", "--set-b", "seed"], 2, "--set-b takes KEY=VALUE"),
         (["run", "."], 2, "cannot read '.'"),
         (["run", "run.yaml", "--set", "params.size"], 2, "--set takes KEY=VALUE"),
         (["run", "run.yaml", "--set", "params.sise=4"], 2, "Did you mean 'size'?"),
         (["run", "run.yaml", "--set", "hardware.memory.hbm_gbps=0"], 2, "must be more than 0"),
-        (["run", "run.yaml", "--max-instructions", "2"], 2, "the limit is 2"),
-        (["run", "run.yaml", "--max-memory", "1MB"], 2, "the limit is 1 MB"),
-        (["run", "run.yaml", "--max-memory", "much"], 2, "not a size"),
+        (["run", "run.yaml", "--set", "limits.instructions=2"], 2, "the limit is 2"),
+        (["run", "run.yaml", "--set", "limits.memory=1MB"], 2, "the limit is 1 MB"),
+        (["run", "run.yaml", "--set", "limits.memory=much"], 2, "not a size"),
         (["run", "run.yaml", "--save", "run.yaml"], 2, "cannot write"),
         (["run", "run.yaml", "--set", "params.size=1e7", "--set", "params.tile=1e6"], 1, "UB overflows"),
         (["list", "kernel"], 2, "Did you mean 'kernels'?"),
@@ -131,6 +137,36 @@ def test_a_reader_that_goes_away_ends_it_quietly():
     with subprocess.Popen([*NPUSIM, "dump", "run.yaml"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
+@pytest.mark.parametrize("words", [["run", "--json"], ["run"], ["dump"], ["dump", "--out", "good.yaml"]], ids=" ".join)
+def test_a_full_disk_is_a_message_and_leaves_the_good_file(folder, words):
+    import resource
+
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+
+    (folder / "good.yaml").write_text("good")
+    with open("printed", "w") as printed:
+        command = [sys.executable, "-B", "-m", "npusim", *words, "run.yaml"]
+        done = subprocess.run(command, stdout=printed, stderr=subprocess.PIPE, text=True, preexec_fn=fill)
+    assert done.returncode == 2 and re.fullmatch(r"error: .*file too large\n", done.stderr, re.IGNORECASE)
+    assert (folder / "good.yaml").read_text() == "good" and not list(folder.glob(".*"))
+
+
+@pytest.mark.parametrize("target", ["mine.yaml", "mine.py"])
+@pytest.mark.parametrize("command", ["explain --html", "explain --graph", "dump --out", "tune --out", "sweep --out"])
+def test_no_output_replaces_a_file_that_the_run_reads(cli, kernel, folder, command, target):
+    file, (name, option) = kernel("pass"), command.split()
+    before = (folder / target).read_text()
+    status, _, err = cli(name, file, option, target, *["--over=seed=1"] * (name == "sweep"))
+    assert (status, (folder / target).read_text()) == (2, before) and "a file that the run reads" in err
+
+
+def test_dump_writes_what_it_would_print(cli, folder):
+    assert cli("dump", "run.yaml", "--out", "new/dump.yaml") == (0, "", "")
+    assert (folder / "new/dump.yaml").read_text() == cli("dump", "run.yaml")[1]
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -115,6 +115,7 @@ def test_each_point_is_tuned_as_tune_would(capsys):
         (["--over", "params.tile=[1,2"], "--over params.tile"),
         (["--over", "seed=1", "--over", "seed=2"], "names seed twice"),
         (["--over", "seed=1", "--plot", "x.gif"], "--plot must end in"),
+        (["--over", "params.tile=1,024"], "a number without one"),
         (["--over", "seed=1", "--budget", "3"], "add --tune"),
     ],
 )
@@ -143,6 +144,21 @@ def test_ctrl_c_keeps_finished_points_and_the_same_command_resumes(start, tmp_pa
     Path("table.txt.journal").write_text(journal)
     Path("double.py").write_text(Path("double.py").read_text().replace("stages=1", "stages=2 "))
     assert int(sweep(*words)[0]["cycles"]) < int(kept[0]["cycles"])  # an edited kernel is run again
+
+
+def test_ctrl_c_leaves_an_earlier_table_whole(start, tmp_path):
+    Path("table.txt").write_text("old\n1\n")
+    command = ["-m", "npusim", "sweep", "double.yaml", "--over", 'params.gate="",gate', "--workers", "1"]
+    process = start(*command, "--out", "table.txt", preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    wait_for(lambda: list(tmp_path.glob("gate.*")))
+    process.send_signal(signal.SIGINT)
+    assert process.wait() == 130 and read("table.txt") == [{"old": "1"}]
+    assert '"ok"' in Path("table.txt.journal").read_text()
+
+
+def test_the_plot_cannot_replace_the_table(capsys):
+    assert sweep("--over", "seed=1", "--plot", "both.png", out="both.png", status=2) is None
+    assert "both named 'both.png'" in capsys.readouterr().err
 
 
 def test_dask_gives_the_same_table_though_a_worker_is_killed_midway(start, tmp_path):

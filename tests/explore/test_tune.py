@@ -96,7 +96,7 @@ def test_each_step_of_a_chain_is_tuned(tmp_path, capsys):
 def test_bad_input_is_named_and_the_run_file_is_never_replaced(tmp_path, capsys):
     path = write_run(tmp_path)
     assert "Did you mean 'size'" in tune(capsys, path, "--set", "params.sise=4", status=2)["diagnostics"][0]["message"]
-    assert "would replace the run file" in tune(capsys, path, "--out", path, status=2)["diagnostics"][0]["message"]
+    assert "a file that the run reads" in tune(capsys, path, "--out", path, status=2)["diagnostics"][0]["message"]
     assert sorted(file.name for file in tmp_path.iterdir()) == ["double.py", "double.yaml"]
 
 

@@ -74,6 +74,11 @@ def test_a_block_of_one_line_keeps_its_own_line(load):
     assert load("params:\n\n  m: 1\n").where("params", "m").line == 3
 
 
+def test_empty_values_and_lists_without_spaces_are_taken_as_written(load):
+    text = '名😀:\r\n"b" :\r\nc: {d: , e: ~}\r\nf: [4,96,0,100, 007]\r\n'
+    assert load(text).data == {"名😀": None, "b": None, "c": {"d": None, "e": None}, "f": [4, 96, 0, 100, 7]}
+
+
 def test_anchors_and_merge_keys_work(load):
     assert load("a: &t {x: 1, y: 2}\nb: {<<: *t, y: 3}\n").data["b"] == {"x": 1, "y": 3}
 
@@ -88,6 +93,11 @@ def test_anchors_and_merge_keys_work(load):
         ("a:\u00a01\nb: 2\n", 1, "no-break space"),
         ("```yaml\na: 1\n```\n", 1, "Markdown fence"),
         ("a: {m:512}\n", 1, "space after the colon"),
+        ("名: 1\r\na: {m: 1,024}\n", 2, "a number without one"),
+        ("名: 1\r\na: [4,096, 8]\n", 2, "a number without one"),
+        ("a: {m: 1, causal}\n", 1, "'causal' has no value"),
+        pytest.param("a: 1\nb: " + "1" * 10_001, 2, "longer than 10,000", id="a long value"),
+        pytest.param("? " + "a" * 10_001 + "\n: 1", 1, "longer than 10,000", id="a long key"),
         ("a:\n  - {op: copy, src: x[0]}\n", 2, "needs quotes"),
         ("a: [1, 2\nb: 3\nc: 4\n", 1, "not valid YAML"),
         ('a: "C:\\Users\\x.npy"\n', 1, "single quotes"),

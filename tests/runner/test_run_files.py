@@ -91,6 +91,30 @@ def test_integers_must_fit():
     assert "'q' is int4, which cannot hold its values, from 7 to 8" in refusal(keys)
 
 
+@pytest.mark.parametrize("values", ["[1000, -2]", "[1e3, -2]", "['1000', '-2.0']", "[1000.0, -2.0]"])
+def test_a_list_holds_floats_however_they_are_spelt(tmp_path, values):
+    relu = "kernel: elementwise\nparams: {op: relu, dtype: fp16}"
+    (tmp_path / "run.yaml").write_text(f"{relu}\ninputs: {{x: {values}}}")
+    result = npu.run(tmp_path / "run.yaml")
+    assert (result.tensors["z"].tolist(), result.notes) == ([1000, 0], [])
+
+
+def test_a_list_is_said_to_be_rounded_when_it_is():
+    result = npu.run({"kernel": "elementwise", "params": {"op": "relu", "dtype": "fp16"}, "inputs": {"x": [2049]}})
+    assert result.tensors["z"].tolist() == [2048] and "rounded to nearest even" in result.notes[0]
+
+
+def test_each_kernel_file_imports_its_own_neighbours(tmp_path):
+    for count in (1, 2):
+        folder = tmp_path / str(count)
+        folder.mkdir()
+        (folder / "settings.py").write_text(f"COUNT = {count}")
+        body = "def k(core):\n    for _ in range(settings.COUNT):\n        core.barrier()"
+        (folder / "k.py").write_text(f"import npusim as npu, settings\n@npu.kernel(sync='manual')\n{body}")
+        tensors = {"x": {"shape": 4, "dtype": "fp16", "init": "zeros"}}
+        assert npu.run({"kernel": f"{folder / 'k.py'}:k", "cores": 1, "tensors": tensors}).instructions == count
+
+
 def test_nothing_to_run():
     assert "nothing to run" in refusal({"hardware": "textbook"})
     assert "Did you mean 'transpose'?" in refusal({"kernel": "transpoze"})

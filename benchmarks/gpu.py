@@ -5,7 +5,10 @@ python benchmarks/gpu.py [SIZE ...]
 
 import argparse
 import sys
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import torch
@@ -15,20 +18,39 @@ from triton.language.extra import libdevice
 
 from npusim import gpu
 
+ROUNDS = 5
+QUEUED_CALLS = 50
 
-class Comparison(NamedTuple):
-    """Our time must be at most `limit` times the rival's."""
+Work = Callable[[], object]
 
-    subject: str
-    ours: float
-    rival: str
-    theirs: float
+
+class Rival(NamedTuple):
+    """Our time must be at most `limit` times the rival's, which is that of `work` times `scale`."""
+
+    name: str
+    work: Work
     limit: float | None
+    scale: float = 1
 
 
-def microseconds(work: Callable[[], object]) -> float:
-    """The median of many runs, each after L2 has been flushed. Compiling and autotuning come before."""
-    return 1000 * triton.testing.do_bench(work, warmup=50, rep=300, return_mode="median")
+def gpu_microseconds(works: list[Work]) -> list[float]:
+    """The median of many runs of each, with L2 flushed before every run.
+
+    They take turns, because a card slows down as it draws more power. Compiling and tuning come before.
+    """
+    rounds = [[1000 * triton.testing.do_bench(work, return_mode="median") for work in works] for _ in range(ROUNDS)]
+    return [median(times) for times in zip(*rounds, strict=True)]
+
+
+def host_microseconds(work: Work) -> float:
+    """How long a call takes to queue its kernels and return."""
+    times = []
+    for _ in range(QUEUED_CALLS):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    torch.cuda.synchronize()
+    return 1e6 * median(times)
 
 
 @triton.autotune(
@@ -66,32 +88,23 @@ def compiled_method(x: torch.Tensor, transposed: bool) -> tuple[torch.Tensor, to
     return q.T.contiguous() if transposed else q, absmax
 
 
-def compare_quantizer(x: torch.Tensor, transposed: bool, copy: float) -> Iterator[Comparison]:
-    quantizer = gpu.quantize_global_transpose if transposed else gpu.quantize_global
-    ours = (quantizer.__name__, microseconds(lambda: quantizer(x)))
-    floor = copy * (2 * x.nbytes + x.numel()) / (2 * x.nbytes)
-    yield Comparison(*ours, "abs().max(), kernel", microseconds(lambda: original_method(x, transposed)), 1 / 1.5)
-    yield Comparison(*ours, "torch.compile", microseconds(lambda: compiled_method(x, transposed)), 1)
-    yield Comparison(*ours, "two reads, one write", floor, 1.15 if len(x) >= 8192 else None)
-
-
-def compare(size: int) -> Iterator[Comparison]:
+def contests(size: int) -> Iterator[tuple[str, Work, list[Rival]]]:
     x, y = torch.randn((2, size, size), dtype=torch.float16, device="cuda")
-    copy = microseconds(x.clone)
-    for transposed in (False, True):
-        yield from compare_quantizer(x, transposed, copy)
-    yield Comparison("transpose", microseconds(lambda: gpu.transpose(x)), "copy", copy, 1.15)
-    cublas = microseconds(lambda: x @ y)
-    yield Comparison("matmul fp16", microseconds(lambda: gpu.matmul(x, y)), "cuBLAS", cublas, 1 / 0.9)
+    floor = Rival(
+        "two reads, one write", x.clone, 1.15 if size >= 8192 else None, (2 * x.nbytes + x.numel()) / (2 * x.nbytes)
+    )
+    for quantizer, transposed in [(gpu.quantize_global, False), (gpu.quantize_global_transpose, True)]:
+        original = Rival("abs().max(), kernel", partial(original_method, x, transposed), 1 / 1.5)
+        compiled = Rival("torch.compile", partial(compiled_method, x, transposed), 1)
+        yield quantizer.__name__, partial(quantizer, x), [original, compiled, floor]
+    yield "transpose", lambda: gpu.transpose(x), [Rival("copy", x.clone, 1.15)]
+    yield "matmul fp16", lambda: gpu.matmul(x, y), [Rival("cuBLAS", lambda: x @ y, 1 / 0.9)]
 
     a, b = gpu.quantize_global(x)[0], gpu.quantize_global_transpose(y)[0].T
     scale_a, scale_b = torch.rand((2, size), device="cuda") / 127
-    fused = microseconds(lambda: gpu.matmul(a, b, scale_a=scale_a, scale_b=scale_b))
-    separate = microseconds(lambda: (torch._int_mm(a, b) * scale_b * scale_a[:, None]).half())
-    yield Comparison("matmul int8, dequantized", fused, "_int_mm, scaling", separate, 1)
-    yield Comparison(
-        "matmul int8, dequantized", fused, "_int_mm alone", microseconds(lambda: torch._int_mm(a, b)), None
-    )
+    separate = Rival("_int_mm, scaling", lambda: (torch._int_mm(a, b) * scale_b * scale_a[:, None]).half(), 1)
+    alone = Rival("_int_mm alone", lambda: torch._int_mm(a, b), None)
+    yield "matmul int8, dequantized", lambda: gpu.matmul(a, b, scale_a=scale_a, scale_b=scale_b), [separate, alone]
 
 
 def main() -> int:
@@ -102,14 +115,19 @@ def main() -> int:
         print("No GPU was found, so nothing was timed.", file=sys.stderr)
         return 2
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    print(f"{'size':>5}  {'':26}{'µs':>8}  {'beside':22}{'µs':>8}{'ratio':>7}  target")
+    print(f"{'':30}{'GPU µs':>9}{'host µs':>9}{'ratio':>7}  target")
     missed = False
     for size in sizes:
-        for subject, ours, rival, theirs, limit in compare(size):
-            met = limit is None or ours <= limit * theirs
-            target = f"at most {limit:.2f}: {'met' if met else 'MISSED'}" if limit else ""
-            print(f"{size:5}  {subject:26}{ours:8.1f}  {rival:22}{theirs:8.1f}{ours / theirs:7.2f}  {target}")
-            missed |= not met
+        for subject, work, rivals in contests(size):
+            ours, *others = gpu_microseconds([work, *(rival.work for rival in rivals)])
+            print(f"{f'{size} {subject}':30}{ours:9.1f}{host_microseconds(work):9.0f}")
+            for rival, measured in zip(rivals, others, strict=True):
+                theirs = measured * rival.scale
+                met = rival.limit is None or ours <= rival.limit * theirs
+                target = f"at most {rival.limit:.2f}: {'met' if met else 'MISSED'}" if rival.limit else ""
+                times = f"{theirs:9.1f}{host_microseconds(rival.work):9.0f}"
+                print(f"     {rival.name:25}{times}{ours / theirs:7.2f}  {target}")
+                missed |= not met
     return int(missed)
 
 

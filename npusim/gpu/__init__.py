@@ -5,6 +5,7 @@ Importing this needs neither torch nor Triton. CPU tensors run in Triton's inter
 
 from __future__ import annotations
 
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -66,6 +67,7 @@ def matmul(
     return _load("npusim.gpu.gemm").matmul(a, b, bias, scale_a, scale_b, out_dtype)
 
 
+@cache
 def _load(name: str) -> ModuleType:
     try:
         return import_module(name)
@@ -73,5 +75,5 @@ def _load(name: str) -> ModuleType:
         package = (missing.name or "").partition(".")[0]
         if package not in ("torch", "triton"):
             raise
-        message = f"npusim.gpu needs {package}, which is not installed. Install it with: pip install 'npusim[gpu]'"
+        message = f"npusim.gpu needs {package}, which is not installed. In a clone of npusim, run: pip install '.[gpu]'"
         raise ModuleNotFoundError(message, name=package) from None

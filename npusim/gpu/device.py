@@ -10,14 +10,19 @@ INTERPRETED = tl.constexpr(launch.INTERPRETED)
 
 
 @triton.jit
-def tile_indices(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
-    """A tile's row and column indices, in 64 bits. Tiles go down GROUP rows of tiles, then across."""
+def tile_place(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
+    """How many tiles lie above a tile, and to its left. Tiles go down GROUP rows of tiles, then across."""
     tiles_down = tl.cast((rows - 1) // ROWS + 1, tl.int32)
     per_group = GROUP * tl.cast((columns - 1) // COLUMNS + 1, tl.int32)
     first = tile // per_group * GROUP
     height = tl.minimum(tiles_down - first, GROUP)
-    down = first + tile % per_group % height
-    across = tile % per_group // height
+    return first + tile % per_group % height, tile % per_group // height
+
+
+@triton.jit
+def tile_indices(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
+    """A tile's row and column indices, in 64 bits."""
+    down, across = tile_place(tile, rows, columns, ROWS, COLUMNS, GROUP)
     return down.to(tl.int64) * ROWS + tl.arange(0, ROWS), across.to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
 
 

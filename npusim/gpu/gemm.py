@@ -1,34 +1,81 @@
 # mypy: allow-untyped-defs
 """Matrix multiplication, with bias and dequantization fused into its epilogue."""
 
+from functools import cache
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from npusim.gpu.device import INTERPRETED, narrow, store_tile, tile_indices, widen
-from npusim.gpu.launch import FLOATS, check_dtype, checked, launch
+from npusim.gpu.arguments import FLOATS, check_dtype, checked
+from npusim.gpu.device import INTERPRETED, narrow, store_tile, tile_indices, tile_place, widen
+from npusim.gpu.launch import ALIGNMENT, launch, run_fastest
 from npusim.gpu.transposition import transpose
 from npusim.isa.layouts import ceil_div
 
 
-def _config(rows: int, columns: int, depth: int, warps: int, stages: int) -> triton.Config:
-    return triton.Config({"ROWS": rows, "COLUMNS": columns, "DEPTH": depth}, num_warps=warps, num_stages=stages)
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
 
 
-CONFIGS = {
+TILES = {
     size: [
-        _config(128, 256, 128 // size, warps=8, stages=3),
-        _config(128, 256, 128 // size, warps=8, stages=4),
-        _config(256, 128, 128 // size, warps=8, stages=4),
-        _config(128, 128, 128 // size, warps=4, stages=3),
-        _config(64, 64, 128 // size, warps=4, stages=4),
+        Tile(128, 256, 128 // size, warps=8, stages=3),
+        Tile(128, 256, 128 // size, warps=8, stages=4),
+        Tile(256, 128, 128 // size, warps=8, stages=4),
+        Tile(128, 128, 128 // size, warps=4, stages=3),
+        Tile(64, 64, 128 // size, warps=4, stages=4),
     ]
     for size in (1, 2)
-} | {4: [_config(128, 128, 16, warps=8, stages=3), _config(64, 64, 32, warps=4, stages=3)]}
-"""By element size. The autotuner passes over those that a card's shared memory cannot hold."""
+} | {4: [Tile(128, 128, 16, warps=8, stages=3), Tile(64, 64, 32, warps=4, stages=3)]}
+"""By element size. Tuning passes over those that a card's shared memory cannot hold."""
+
+GROUP = 8
 
 REPACK_FROM = 512
 """int8 tensor cores read both operands along K. An operand that is used by this many lines is worth rearranging."""
+
+
+@triton.jit
+def multiply_add(left, right, total):
+    if INTERPRETED and left.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
+        left, right = widen(left), widen(right)
+    return tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
+
+
+@triton.jit
+def strided_product(
+    total, a, b, row, column, m, n, k, a_strides, b_strides, DEPTH: tl.constexpr, WHOLE_STEPS: tl.constexpr
+):
+    """Adds a tile of `a @ b` to `total`, through pointers."""
+    depth = tl.arange(0, DEPTH).to(tl.int64)
+    a += row[:, None] * a_strides[0] + depth[None, :] * a_strides[1]
+    b += depth[:, None] * b_strides[0] + column[None, :] * b_strides[1]
+    for start in range(0, k, DEPTH):
+        a_inside, b_inside = (row < m)[:, None], (column < n)[None, :]
+        if not WHOLE_STEPS:
+            a_inside &= (depth < k - start)[None, :]
+            b_inside &= (depth < k - start)[:, None]
+        total = multiply_add(tl.load(a, a_inside, other=0), tl.load(b, b_inside, other=0), total)
+        a += DEPTH * tl.cast(a_strides[1], tl.int64)
+        b += DEPTH * tl.cast(b_strides[0], tl.int64)
+    return total
+
+
+@triton.jit
+def described_product(total, a, b, top, left, k, DEPTH: tl.constexpr, A_BY_ROWS: tl.constexpr, B_BY_ROWS: tl.constexpr):
+    """The same through tensor descriptors, which fill with zeros beyond the edges."""
+    for start in range(0, k, DEPTH):
+        a_tile = a.load([top, start]) if A_BY_ROWS else a.load([start, top]).T
+        b_tile = b.load([start, left]) if B_BY_ROWS else b.load([left, start]).T
+        total = multiply_add(a_tile, b_tile, total)
+    return total
 
 
 @triton.jit
@@ -47,31 +94,27 @@ def matmul_kernel(
     bias_stride,
     scale_a_stride,
     scale_b_stride,
+    INTEGER: tl.constexpr,
+    DESCRIBED: tl.constexpr,
+    A_BY_ROWS: tl.constexpr,
+    B_BY_ROWS: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    GROUP: tl.constexpr,
 ):
-    row, column = tile_indices(tl.program_id(0), m, n, ROWS, COLUMNS, 8)
-    depth = tl.arange(0, DEPTH).to(tl.int64)
-    a += row[:, None] * a_strides[0] + depth[None, :] * a_strides[1]
-    b += depth[:, None] * b_strides[0] + column[None, :] * b_strides[1]
-    total = tl.zeros((ROWS, COLUMNS), tl.int32 if a.dtype.element_ty == tl.int8 else tl.float32)
-    for start in range(0, k, DEPTH):
-        a_inside, b_inside = (row < m)[:, None], (column < n)[None, :]
-        if not WHOLE_STEPS:
-            a_inside &= (depth < k - start)[None, :]
-            b_inside &= (depth < k - start)[:, None]
-        left, right = tl.load(a, a_inside, other=0), tl.load(b, b_inside, other=0)
-        if INTERPRETED and left.dtype == tl.bfloat16:  # the interpreter would multiply the raw bits
-            left, right = widen(left), widen(right)
-        total = tl.dot(left, right, total, input_precision="ieee", out_dtype=total.dtype)
-        a += DEPTH * tl.cast(a_strides[1], tl.int64)
-        b += DEPTH * tl.cast(b_strides[0], tl.int64)
+    row, column = tile_indices(tl.program_id(0), m, n, ROWS, COLUMNS, GROUP)
+    total = tl.zeros((ROWS, COLUMNS), tl.int32 if INTEGER else tl.float32)
+    if DESCRIBED:
+        down, across = tile_place(tl.program_id(0), m, n, ROWS, COLUMNS, GROUP)
+        total = described_product(total, a, b, down * ROWS, across * COLUMNS, k, DEPTH, A_BY_ROWS, B_BY_ROWS)
+    else:
+        total = strided_product(total, a, b, row, column, m, n, k, a_strides, b_strides, DEPTH, WHOLE_STEPS)
 
     if bias is not None:
         addend = tl.load(bias + column * bias_stride, column < n)[None, :]
-        total += addend if total.dtype == tl.int32 else widen(addend)
+        total += addend if INTEGER else widen(addend)
     if scale_b is not None:
         total = widen(total) * widen(tl.load(scale_b + column * scale_b_stride, column < n))[None, :]
     if scale_a is not None:
@@ -93,7 +136,7 @@ def matmul(
     b = checked("b", b, [a.dtype], beside=a)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"a must be [m, k] and b [k, n], but they are {list(a.shape)} and {list(b.shape)}")
-    (m, k), n = a.shape, b.shape[1]
+    m, n = a.shape[0], b.shape[1]
     integer = a.dtype == torch.int8
     vectors = (
         _vector("bias", bias, n, (torch.int32,) if integer else FLOATS, a),
@@ -111,17 +154,46 @@ def matmul(
         a = transpose(a.T)
     if integer and b.stride(0) != 1 and m >= REPACK_FROM:
         b = transpose(b).T
-    configs = CONFIGS[a.element_size()]
-    launch(
-        matmul_kernel,
-        lambda config: ceil_div(m, config["ROWS"]) * ceil_div(n, config["COLUMNS"]),
-        configs,
-        (m.bit_length(), n.bit_length(), k.bit_length(), a.stride(1) == 1, b.stride(1) == 1, a.dtype),
-        *(a, b, c, *vectors, m, n, k, a.stride(), b.stride()),
-        *(0 if vector is None else vector.stride(0) for vector in vectors),
-        WHOLE_STEPS=all(k % config.kwargs["DEPTH"] == 0 for config in configs),
-    )
+    _multiply(a, b, c, vectors)
     return c
+
+
+def _multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, vectors: tuple[torch.Tensor | None, ...]) -> None:
+    (m, k), n, device = a.shape, b.shape[1], a.device
+    described = _has_copy_engine(device) and _describable(a) and _describable(b)
+    strides = (a.stride(), b.stride(), *(0 if vector is None else vector.stride(0) for vector in vectors))
+    flags = (a.dtype == torch.int8, described, a.stride(1) == 1, b.stride(1) == 1)
+    # Triton 3.6's interpreter can loop only up to a constant.
+    args = (c, *vectors, m, n, tl.constexpr(k) if INTERPRETED else k, *strides, *flags)
+
+    def run(tile: Tile) -> None:
+        rows, columns, depth, warps, stages = tile
+        operands = (_describe(a, rows, depth), _describe(b, depth, columns)) if described else (a, b)
+        programs = ceil_div(m, rows) * ceil_div(n, columns)
+        constants = (k % depth == 0, rows, columns, depth, GROUP)
+        launch(matmul_kernel, device, programs, *operands, *args, *constants, num_warps=warps, num_stages=stages)
+
+    run_fastest(run, TILES[a.element_size()], device, matmul_kernel.fn, described, a, b, c, *vectors, m, n, k, strides)
+
+
+@cache
+def _has_copy_engine(device: torch.device) -> bool:
+    """Hopper's TMA fetches a whole tile on one instruction. The interpreter imitates it."""
+    return bool(INTERPRETED) or torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def _describable(x: torch.Tensor) -> bool:
+    """Whether x is for the tensor cores, and is made of aligned, contiguous lines that 32 bits can count."""
+    lines = x if x.stride(1) == 1 else x.T
+    (count, length), (pitch, step), size = lines.shape, lines.stride(), x.element_size()
+    aligned = x.data_ptr() % ALIGNMENT == 0 and pitch * size % ALIGNMENT == 0
+    return size < 4 and step == 1 and aligned and 0 < length <= pitch < 2**31 and 0 < count < 2**31
+
+
+def _describe(x: torch.Tensor, rows: int, columns: int) -> TensorDescriptor:
+    if x.stride(1) == 1:
+        return TensorDescriptor.from_tensor(x, [rows, columns])
+    return TensorDescriptor.from_tensor(x.T, [columns, rows])
 
 
 def _vector(

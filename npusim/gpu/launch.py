@@ -1,81 +1,93 @@
-"""Checks on arguments, and the one place where a Triton kernel is launched."""
+"""Launches a Triton kernel, and chooses among its tiles.
 
-from collections.abc import Callable, Collection, Hashable
-from typing import Any
+Both are remembered here, because Triton's own dispatch and autotuner cost tens of microseconds on every call.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from math import inf
+from types import NoneType
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+Tile = TypeVar("Tile")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 ALIGNMENT = 16
 """Triton notes which addresses and integers are multiples of this."""
 
-_tuners: dict[Hashable, Any] = {}
+REMEMBERED = 4096
+"""How many different calls each cache holds, so that ever-changing shapes do not fill the memory."""
+
+_binaries: dict[Hashable, Any] = {}
+_winners: dict[Hashable, Any] = {}
 
 
-def checked(name: str, tensor: object, dtypes: Collection[torch.dtype] = (), beside: Any = None) -> torch.Tensor:
-    """The argument, once it is known to be a tensor that a kernel can read on the device of `beside`."""
-    if not isinstance(tensor, torch.Tensor):
-        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
-        raise TypeError(f"{name} must be a plain dense tensor")
-    if dtypes:
-        check_dtype(name, tensor.dtype, dtypes)
-    if beside is not None and tensor.device != beside.device:
-        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {beside.device}")
-    check_device(name, tensor)
-    return tensor.detach().resolve_conj().resolve_neg()
-
-
-def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype]) -> None:
-    if dtype not in allowed:
-        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {dtype}")
-
-
-def check_device(name: str, tensor: torch.Tensor) -> None:
-    if tensor.is_cuda or (INTERPRETED and tensor.is_cpu):
+def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **options: int) -> None:
+    """Runs instances of a kernel. `args` include the constants, and `options` are Triton's."""
+    if INTERPRETED:
+        # The interpreter computes in NumPy, which warns of infinities and NaNs that a GPU passes over.
+        with np.errstate(all="ignore"):
+            kernel[(programs,)](*args)
         return
-    remedy = "Move it to the GPU with .cuda()" if torch.cuda.is_available() else "No GPU was found"
-    raise RuntimeError(
-        f"{name} is on {tensor.device}, and Triton runs on a GPU. {remedy}. "
-        "To run CPU tensors in Triton's interpreter, set TRITON_INTERPRET=1 before Triton is imported."
-    )
+    call = (kernel.fn, device, *map(_signature, args), *options.items())
+    with torch.cuda.device(device.index):
+        binary = _binaries.get(call)
+        if binary is None:
+            if len(_binaries) >= REMEMBERED:
+                _binaries.clear()
+            # A fused multiply-add skips a rounding, which would move ties.
+            binary = _binaries[call] = kernel.warmup(*args, grid=(programs,), enable_fp_fusion=False, **options)
+        binary[programs, 1, 1](*args)
 
 
-def launch(
-    kernel: Any,
-    programs: Callable[[dict[str, int]], int],
-    configs: list[triton.Config],
-    problem: Hashable,
-    *args: Any,
-    **constants: Any,
-) -> None:
-    """Runs `programs(config)` instances of a kernel, with the config that is fastest for this kind of `problem`."""
-    # A fused multiply-add skips a rounding, which would move ties.
-    constants["enable_fp_fusion"] = False
-    if INTERPRETED or len(configs) == 1:
-        constants |= configs[0].all_kwargs()
-    else:
-        key = (kernel.__name__, args[0].device, problem, _variant(args), *constants.values())
-        if key not in _tuners:
-            _tuners[key] = triton.autotune(configs, key=[])(kernel)
-        kernel = _tuners[key]
-    # The interpreter computes in NumPy, which warns of infinities and NaNs that a GPU passes over.
-    with torch.cuda.device_of(args[0]), np.errstate(all="ignore"):
-        kernel[lambda config: (programs(config),)](*args, **constants)
+def run_fastest(run: Callable[[Tile], None], tiles: Sequence[Tile], device: torch.device, *problem: Any) -> None:
+    """Runs with the tile that is fastest for this kind of problem. The first problem of a kind times them all."""
+    if INTERPRETED or len(tiles) == 1:
+        run(tiles[0])
+        return
+    kind = (device, _kind(tuple(map(_signature, problem))))
+    if kind not in _winners:
+        with torch.cuda.device(device.index):
+            _winners[kind] = min(tiles, key=lambda tile: _time_if_it_fits(partial(run, tile)))
+    run(_winners[kind])
 
 
-def _variant(argument: object) -> Hashable:
-    """What Triton compiles a kernel afresh for.
+def microseconds(work: Callable[[], object]) -> float:
+    """The median of many runs, each after L2 has been flushed."""
+    return 1000 * triton.testing.do_bench(work, return_mode="median")
 
-    Aligned loads are pipelined and need several times the shared memory, so a config that won on ragged sizes may
-    not fit the card on round ones.
-    """
-    if isinstance(argument, tuple):
-        return tuple(map(_variant, argument))
+
+def _time_if_it_fits(work: Callable[[], None]) -> float:
+    try:
+        return microseconds(work)
+    except triton.OutOfResources:
+        return inf
+
+
+def _signature(argument: Any) -> Hashable:
+    """All of an argument that compiled code can depend on."""
+    if type(argument) in (int, bool, tuple, NoneType):  # the commonest, and isinstance is slow on torch.Tensor
+        return argument
     if isinstance(argument, torch.Tensor):
         return argument.dtype, argument.data_ptr() % ALIGNMENT == 0
-    return (argument == 1, argument % ALIGNMENT == 0) if isinstance(argument, int) else argument
+    if isinstance(argument, TensorDescriptor):
+        return argument.base.dtype, tuple(argument.block_shape)
+    return argument
+
+
+@lru_cache(REMEMBERED)
+def _kind(signature: Hashable) -> Hashable:
+    """Keeps of each integer its power-of-two range and its alignment.
+
+    Aligned loads are pipelined and need several times the shared memory, so a tile that won on ragged sizes may
+    not fit the card on round ones.
+    """
+    if isinstance(signature, tuple):
+        return tuple(map(_kind, signature))
+    return (signature.bit_length(), signature % ALIGNMENT == 0) if isinstance(signature, int) else signature

@@ -5,14 +5,15 @@ import torch
 import triton
 import triton.language as tl
 
+from npusim.gpu.arguments import FLOATS, check_dtype, check_transposable, checked
 from npusim.gpu.device import load_tile, narrow, store_tile, tile_indices, widen
-from npusim.gpu.launch import FLOATS, check_dtype, checked, launch
-from npusim.gpu.tiling import in_index_order, in_memory_order, launch_over
+from npusim.gpu.launch import launch
+from npusim.gpu.tiling import in_index_order, in_memory_order, launch_over, long_tile
 from npusim.isa.layouts import ceil_div
 
 CODE_TYPES = {8: torch.int8, 4: torch.uint8}
 
-PARTIALS = tl.constexpr(512)
+PARTIALS = 512
 """The most programs that search for the maximum: enough to fill a GPU, and few enough for every tile to reduce."""
 
 SMALLEST_NORMAL = tl.constexpr(0x00800000)
@@ -29,10 +30,12 @@ def absmax_kernel(
 ):
     # Magnitudes are compared as integers, which puts NaN above infinity; a float maximum would drop it.
     largest = tl.zeros((ROWS, COLUMNS), tl.int32)
-    for tile in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    tile = tl.program_id(0)
+    while tile < tiles:
         row, column = tile_indices(tile, rows, columns, ROWS, COLUMNS, GROUP)
         values = widen(load_tile(x, row, column, rows, columns, sizes, strides))
         largest = tl.maximum(largest, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        tile += tl.num_programs(0)
     tl.store(partials + tl.program_id(0), tl.max(largest))
 
 
@@ -43,11 +46,12 @@ def quantize_kernel(
     absmax,
     partials,
     partial_count,
+    PARTIALS: tl.constexpr,
+    BITS: tl.constexpr,
     rows,
     columns,
     sizes,
     strides,
-    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -79,11 +83,11 @@ def dequantize_kernel(
     absmax,
     x,
     width,
+    BITS: tl.constexpr,
     rows,
     columns,
     sizes,
     strides,
-    BITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -101,20 +105,18 @@ def quantize(x: torch.Tensor, bits: int, transposed: bool) -> tuple[torch.Tensor
     x = checked("x", x, FLOATS)
     _check_bits(bits)
     if transposed:
-        if x.ndim < 2:
-            raise ValueError(f"x needs two axes to transpose, but its shape is {tuple(x.shape)}")
+        check_transposable(x)
         x = x.mT
     shape = x.shape
     if bits == 4:
         x = torch.atleast_1d(x)
         shape = torch.Size((*x.shape[:-1], ceil_div(x.shape[-1], 2)))
-    q = x.new_empty(shape, dtype=CODE_TYPES[bits])
     if not x.numel():
-        return q, x.new_zeros(1, dtype=torch.float32)
+        return x.new_empty(shape, dtype=CODE_TYPES[bits]), x.new_zeros(1, dtype=torch.float32)
     partials = _partial_maxima(x)
-    absmax = x.new_empty(1, dtype=torch.float32)
-    matrix = in_index_order(x, keep_rows=bits == 4 and x.shape[-1] % 2 == 1)
-    launch_over(matrix, quantize_kernel, x, q, absmax, partials, len(partials), BITS=int(bits))
+    q, absmax = x.new_empty(shape, dtype=CODE_TYPES[bits]), x.new_empty(1, dtype=torch.float32)
+    matrix = in_index_order(x.shape, x.stride(), keep_rows=bits == 4 and x.shape[-1] % 2 == 1)
+    launch_over(matrix, quantize_kernel, x, q, absmax, partials, partials.numel(), PARTIALS, int(bits))
     return q, absmax
 
 
@@ -140,18 +142,19 @@ def dequantize(
     x = q.new_empty((*q.shape[:-1], columns) if q.ndim or bits == 4 else (), dtype=dtype)
     if x.numel():
         padding = row_bytes * per_byte - columns
-        matrix = in_index_order(q, keep_rows=padding > 0)
-        launch_over(matrix, dequantize_kernel, q, absmax, x, matrix.columns * per_byte - padding, BITS=int(bits))
+        matrix = in_index_order(q.shape, q.stride(), keep_rows=padding > 0)
+        launch_over(matrix, dequantize_kernel, q, absmax, x, matrix.columns * per_byte - padding, int(bits))
     return x
 
 
 def _partial_maxima(x: torch.Tensor) -> torch.Tensor:
     """The bits of each program's largest magnitude. With no atomics, nothing has to be zeroed first."""
-    matrix = in_memory_order(x)
-    config = matrix.long_tile()
-    tiles = matrix.tiles(config.kwargs)
-    partials = x.new_empty(min(tiles, PARTIALS.value), dtype=torch.int32)
-    launch(absmax_kernel, lambda _: len(partials), [config], None, x, partials, tiles, *matrix)
+    matrix = in_memory_order(x.shape, x.stride())
+    tile = long_tile(matrix.columns)
+    tiles = matrix.tiles(tile)
+    programs = min(tiles, PARTIALS)
+    partials = x.new_empty(programs, dtype=torch.int32)
+    launch(absmax_kernel, x.device, programs, x, partials, tiles, *matrix, *tile[:3], num_warps=tile.warps)
     return partials
 
 

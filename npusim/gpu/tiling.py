@@ -1,21 +1,32 @@
 """Sees a tensor of any shape and strides as a matrix, without copying it, and cuts that into tiles."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import torch
 import triton
 
-from npusim.gpu.launch import launch
+from npusim.gpu.launch import REMEMBERED, launch, run_fastest
 from npusim.isa.layouts import ceil_div
 
-TILE_ELEMENTS = 8192
+
+class Tile(NamedTuple):
+    """Tiles go down `group` rows of tiles, then across."""
+
+    rows: int
+    columns: int
+    group: int
+    warps: int
+
+
+LONG_TILE_ELEMENTS = 8192
 TRANSPOSING = [
-    triton.Config({"ROWS": 128, "COLUMNS": 128, "GROUP": 8}, num_warps=8),
-    triton.Config({"ROWS": 64, "COLUMNS": 128, "GROUP": 8}, num_warps=4),
-    triton.Config({"ROWS": 64, "COLUMNS": 256, "GROUP": 8}, num_warps=8),
-    triton.Config({"ROWS": 64, "COLUMNS": 64, "GROUP": 8}, num_warps=4),
+    Tile(128, 128, 8, warps=8),
+    Tile(64, 128, 8, warps=4),
+    Tile(64, 256, 8, warps=8),
+    Tile(64, 64, 8, warps=4),
 ]
 """Tiles for a source that is read down its columns and written along its rows: long enough both ways to coalesce."""
 
@@ -28,33 +39,42 @@ class Matrix(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def tiles(self, config: dict[str, int]) -> int:
-        return ceil_div(self.rows, config["ROWS"]) * ceil_div(self.columns, config["COLUMNS"])
-
-    def long_tile(self) -> triton.Config:
-        """A tile that follows the rows as far as it can."""
-        columns = min(TILE_ELEMENTS, max(16, triton.next_power_of_2(self.columns)))
-        return triton.Config({"ROWS": TILE_ELEMENTS // columns, "COLUMNS": columns, "GROUP": 1}, num_warps=8)
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
 
 
-def in_index_order(x: torch.Tensor, keep_rows: bool = False) -> Matrix:
+@lru_cache(REMEMBERED)
+def in_index_order(shape: tuple[int, ...], strides: tuple[int, ...], keep_rows: bool = False) -> Matrix:
     """The elements in the order of a contiguous copy. With `keep_rows`, the columns are exactly the last axis."""
-    axes = list(zip(x.shape, x.stride(), strict=True))[::-1]
+    axes = list(zip(shape, strides, strict=True))[::-1]
     return _matrix(axes[:1] + _merged(axes[1:]) if keep_rows else _merged(axes))
 
 
-def in_memory_order(x: torch.Tensor) -> Matrix:
+@lru_cache(REMEMBERED)
+def in_memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix:
     """The elements in the order that is quickest to read, leaving out what broadcasting repeats."""
-    axes = [(size, stride) for size, stride in zip(x.shape, x.stride(), strict=True) if stride]
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if stride]
     return _matrix(_merged(sorted(axes, key=lambda axis: axis[1])))
 
 
-def launch_over(matrix: Matrix, kernel: Any, *args: Any, **constants: Any) -> None:
-    """Runs one instance of a kernel for each tile. The matrix's fields follow `args`."""
+@lru_cache(REMEMBERED)
+def long_tile(columns: int) -> Tile:
+    """A tile that follows rows of this length as far as it can."""
+    columns = min(LONG_TILE_ELEMENTS, max(16, triton.next_power_of_2(columns)))
+    return Tile(LONG_TILE_ELEMENTS // columns, columns, 1, warps=8)
+
+
+def launch_over(matrix: Matrix, kernel: Any, source: torch.Tensor, *args: Any) -> None:
+    """Runs one instance of a kernel for each tile. The matrix's fields follow `args`, and then the tile's."""
+    device = source.device
+
+    def run(tile: Tile) -> None:
+        launch(kernel, device, matrix.tiles(tile), source, *args, *matrix, *tile[:3], num_warps=tile.warps)
+
     transposing = matrix.rows > 1 and 0 < matrix.strides[1] < matrix.strides[0]
-    configs = TRANSPOSING if transposing else [matrix.long_tile()]
-    problem = (matrix.rows.bit_length(), matrix.columns.bit_length())
-    launch(kernel, matrix.tiles, configs, problem, *args, *matrix, **constants)
+    run_fastest(
+        run, TRANSPOSING if transposing else [long_tile(matrix.columns)], device, kernel.fn, source, args[0], matrix
+    )
 
 
 def _merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:

@@ -5,8 +5,8 @@ import torch
 import triton
 import triton.language as tl
 
+from npusim.gpu.arguments import check_transposable, checked
 from npusim.gpu.device import load_tile, store_tile, tile_indices
-from npusim.gpu.launch import checked
 from npusim.gpu.tiling import in_index_order, launch_over
 
 WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,12 +20,11 @@ def copy_kernel(x, y, rows, columns, sizes, strides, ROWS: tl.constexpr, COLUMNS
 
 def transpose(x: torch.Tensor) -> torch.Tensor:
     x = checked("x", x)
-    if x.ndim < 2:
-        raise ValueError(f"x needs two axes to transpose, but its shape is {tuple(x.shape)}")
+    check_transposable(x)
     if x.element_size() not in WORDS:
         raise TypeError(f"x must have elements of at most 8 bytes, not {x.dtype}")
     words = x.view(WORDS[x.element_size()]).mT
     y = words.new_empty(words.shape)
     if y.numel():
-        launch_over(in_index_order(words), copy_kernel, words, y)
+        launch_over(in_index_order(words.shape, words.stride()), copy_kernel, words, y)
     return y.view(x.dtype)

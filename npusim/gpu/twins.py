@@ -1,13 +1,12 @@
 """The GPU's side of a mirrored run: the simulator's arrays as torch tensors, the matching call, and its timing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import torch
-import triton
 
 from npusim import gpu
-from npusim.gpu.launch import INTERPRETED
+from npusim.gpu.launch import INTERPRETED, microseconds
 from npusim.isa import formats
 from npusim.isa.dtypes import as_dtype
 from npusim.lang.job import Job
@@ -69,14 +68,9 @@ def device_name() -> str | None:
     return None if INTERPRETED else torch.cuda.get_device_name()
 
 
-def microseconds(work: Callable[[], object]) -> float:
-    """The median of many runs, each after L2 has been flushed."""
-    return 1000 * triton.testing.do_bench(work, return_mode="median")
-
-
 def copy_peak() -> float:
     """The GB/s, read and written, of a large copy."""
-    source = torch.zeros(PEAK_COPY_BYTES, dtype=torch.uint8, device=DEVICE)
+    source = torch.randint(256, (PEAK_COPY_BYTES,), dtype=torch.uint8, device=DEVICE)
     return 2 * PEAK_COPY_BYTES / microseconds(source.clone) / 1e3
 
 

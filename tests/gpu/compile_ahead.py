@@ -1,43 +1,46 @@
 """Compiles what the mirror would launch on a card that is not there, and prints the results as JSON.
 
 Run as `python compile_ahead.py CAPABILITY CASE...`, without TRITON_INTERPRET. Calls go through the public functions,
-so Triton specialises each kernel on the same arguments as it would on a GPU. `all` takes every case and config.
+so Triton specialises each kernel on the same arguments as it would on a GPU. `all` takes every case and tile.
 """
 
 import json
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.compiler import CompiledKernel
 
 from npusim import gpu
-from npusim.gpu import launch
+from npusim.gpu import arguments, launch
 
 capability, names = int(sys.argv[1]), sys.argv[2:]
 target = GPUTarget("cuda", capability, 32)
 triton.runtime.driver.set_active(
     SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
 )
-compiled, run = [], JITFunction.run
+compiled = []
 
 
-def compile_only(kernel, *args, **options):
-    binary = run(kernel, *args, **options | {"warmup": True})
-    compiled.append({"kernel": kernel.__name__, "ptx": binary.asm["ptx"], "shared": binary.metadata.shared})
+def record(binary, grid):
+    compiled.append({"kernel": binary.name, "ptx": binary.asm["ptx"], "shared": binary.metadata.shared})
+    return lambda *args: None
 
 
-def try_config(call, quantiles):
+def try_tile(work):
     if names == ["all"]:
-        call()
-    return [1.0] * len(quantiles)
+        work()
+    return 1.0
 
 
-JITFunction.run = compile_only
-triton.runtime.driver.active.get_benchmarker = lambda: try_config
-launch.check_device = lambda name, tensor: None
+CompiledKernel.__getitem__ = record
+launch.microseconds = try_tile
+arguments.check_device = lambda name, tensor: None
+torch.cuda.device = nullcontext
+torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
 
 
 def empty(dtype, *shape):

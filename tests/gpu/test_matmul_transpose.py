@@ -1,10 +1,8 @@
-from collections import defaultdict
-
 import numpy as np
 import pytest
 
 from npusim import gpu
-from tests.support.mirror import FLOATS, host, random, same_bits, tensor, torch
+from tests.support.mirror import FLOATS, host, needs_gpu, random, same_bits, tensor, torch
 
 pytestmark = pytest.mark.usefixtures("guard_bytes")
 
@@ -24,6 +22,15 @@ def test_small_integers_multiply_exactly_and_round_once(m, n, k, dtype):
     exact = host(a).astype(np.int64) @ host(b).astype(np.int64)
     c = gpu.matmul(a.to(dtype), b.to(dtype))
     assert same_bits(c, tensor(exact, torch.int32 if dtype == torch.int8 else dtype))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+@pytest.mark.parametrize(("m", "n", "k"), [(4096, 4096, 2048), (3001, 2999, 1001)])
+def test_enough_tiles_to_fill_a_card(m, n, k, dtype):
+    a, b = (random(shape, torch.int8, seed) // 8 for seed, shape in enumerate([(m, k), (k, n)]))
+    c = gpu.matmul(a.to(dtype), b.to(dtype))
+    assert same_bits(c, (a.double() @ b.double()).to(c.dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -52,37 +59,23 @@ def test_scenario_20_strided_operands(dtype, monkeypatch):
         np.testing.assert_array_equal(host(gpu.matmul(a, b)), host(a).astype(np.int32) @ host(b).astype(np.int32))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.int8])
+@pytest.mark.parametrize(("a_by_rows", "b_by_rows"), [(True, True), (True, False), (False, True), (False, False)])
+def test_ragged_views_of_aligned_lines(a_by_rows, b_by_rows, dtype):
+    """These go through Hopper's copy engine, which must not read what lies beside the view."""
+    x, y = (random((272, 272), torch.int8, seed).to(dtype) // 16 for seed in range(2))
+    a, b = (x if a_by_rows else x.T)[:130, :133], (y if b_by_rows else y.T)[:133, :259]
+    np.testing.assert_array_equal(host(gpu.matmul(a, b, out_dtype=torch.float32)), host(a.float()) @ host(b.float()))
+
+
 @pytest.mark.parametrize("dtype", [torch.int8, torch.float16, torch.float32])
-def test_every_autotuned_tile(dtype, monkeypatch):
-    from npusim.gpu.gemm import CONFIGS
+@pytest.mark.parametrize(("n", "k"), [(65, 20), (80, 32)])
+def test_every_tuned_tile(n, k, dtype, monkeypatch):
+    from npusim.gpu.gemm import TILES
 
-    choices = CONFIGS[dtype.itemsize]
-    assert len({str(choice) for choice in choices}) == len(choices)
-    a, b = random((257, 20), torch.int8) // 16, random((20, 65), torch.int8, seed=1) // 16
-    for choice in choices:
-        monkeypatch.setitem(CONFIGS, dtype.itemsize, [choice])
+    tiles = TILES[dtype.itemsize]
+    assert len(set(tiles)) == len(tiles)
+    a, b = random((257, k), torch.int8) // 16, random((k, n), torch.int8, seed=1) // 16
+    for tile in tiles:
+        monkeypatch.setitem(TILES, dtype.itemsize, [tile])
         np.testing.assert_array_equal(host(gpu.matmul(a.to(dtype), b.to(dtype))), host(a).astype(np.int32) @ host(b))
-
-
-def test_a_tile_tuned_on_ragged_operands_is_not_reused_on_aligned_ones(monkeypatch):
-    # On sm_89, which has 99 KB of shared memory, one tile takes 64 KB at 4097³ and 144 KB at 4096³.
-    from npusim.gpu import launch
-
-    tunings = []
-
-    def autotune(configs, key):
-        tunings.append(configs)
-        return lambda kernel: defaultdict(lambda: lambda *args, **constants: None)
-
-    monkeypatch.setattr(launch.triton, "autotune", autotune)
-    monkeypatch.setattr(launch, "INTERPRETED", False)
-    monkeypatch.setattr(launch, "check_device", lambda name, tensor: None)
-    monkeypatch.setattr(launch, "_tuners", {})
-
-    def tunings_after(side, start=0):
-        a = torch.zeros(start + side * side, dtype=torch.float16)[start:].view(side, side)
-        gpu.matmul(a, a)
-        return len(tunings)
-
-    assert [tunings_after(33), tunings_after(35), tunings_after(32), tunings_after(48)] == [1, 1, 2, 2]
-    assert tunings_after(32, start=1) == 3

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from npusim import gpu
-from tests.support.mirror import FLOATS, host, numpy_codes, packed, random, same_bits, tensor, torch
+from tests.support.mirror import FLOATS, host, needs_gpu, numpy_codes, packed, random, same_bits, tensor, torch
 
 pytestmark = pytest.mark.usefixtures("guard_bytes")
 both_widths = pytest.mark.parametrize("bits", [8, 4])
@@ -34,6 +34,15 @@ def test_any_shape(shape, bits):
 @pytest.mark.parametrize("shape", [(1, 7), (131, 129), (3, 5, 18)])
 def test_transposed_in_every_type(shape, dtype, bits):
     check(random(shape, dtype), bits, transposed=True, dtype=dtype)
+
+
+@needs_gpu
+@both_widths
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("shape", [(4096, 2048), (3001, 2999)])
+def test_enough_tiles_to_fill_a_card(shape, dtype, bits):
+    for transposed in (False, True):
+        check(random(shape, dtype), bits, transposed, dtype)
 
 
 def test_codes_worked_by_hand():
@@ -84,9 +93,7 @@ def test_the_ends_of_the_range(largest, code, dtype):
 
 
 def test_more_tiles_than_partial_maxima(monkeypatch):
-    import triton.language as tl
-
-    monkeypatch.setattr("npusim.gpu.quantizers.PARTIALS", tl.constexpr(2))
+    monkeypatch.setattr("npusim.gpu.quantizers.PARTIALS", 2)
     x = random(5 * 8192 - 3)
     x[-1] = -50
     assert check(x, 8)[1].item() == 50
@@ -106,13 +113,12 @@ def test_scenario_20_random_views_give_the_bytes_of_a_copy(seed, bits):
     assert same_bits(gpu.transpose(x), x.mT)
 
 
-@pytest.mark.parametrize("config", range(4))
-def test_every_autotuned_tile_across_two_groups(config, monkeypatch):
-    from npusim.gpu import tiling
+def test_every_tuned_tile_across_two_groups(monkeypatch):
+    from npusim.gpu.tiling import TRANSPOSING
 
-    assert len({str(choice) for choice in tiling.TRANSPOSING}) == len(tiling.TRANSPOSING) == 4
-    choice = tiling.TRANSPOSING[config]
-    monkeypatch.setattr(tiling, "TRANSPOSING", [choice])
-    x = random((choice.kwargs["COLUMNS"] + 1, 8 * choice.kwargs["ROWS"] + 1), torch.float16)
-    q, _ = gpu.quantize_global_transpose(x, 4)
-    np.testing.assert_array_equal(host(q), packed(numpy_codes(host(x).T, 4)[0]))
+    assert len(set(TRANSPOSING)) == len(TRANSPOSING)
+    for tile in TRANSPOSING:
+        monkeypatch.setattr("npusim.gpu.tiling.TRANSPOSING", [tile])
+        x = random((tile.columns + 1, tile.group * tile.rows + 1), torch.float16)
+        q, _ = gpu.quantize_global_transpose(x, 4)
+        np.testing.assert_array_equal(host(q), packed(numpy_codes(host(x).T, 4)[0]))

@@ -14,6 +14,7 @@ needs_triton = pytest.mark.skipif(
     not (find_spec("torch") and find_spec("triton")), reason="the mirror needs the gpu extra"
 )
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+MATMUL_INSTRUCTIONS = {80: ["cp.async.cg.shared.global", "mma.sync"], 90: ["cp.async.bulk.tensor", "wgmma.mma_async"]}
 CASES = ["quantize", "quantize_transpose", "quantize_4", "dequantize", "transpose", "matmul_fp16", "matmul_int8"]
 
 
@@ -41,8 +42,8 @@ def test_the_ptx_rounds_as_defined_and_moves_16_bytes_at_a_time(capability):
     for name in ("quantize", "quantize_transpose", "dequantize", "transpose"):
         assert {"ld.global.v4.b32", "st.global.v4.b32"} <= ops[name]
     for name in ("matmul_fp16", "matmul_int8"):
-        assert "cp.async.cg.shared.global" in ops[name]
-        assert any(op.startswith("wgmma.mma_async" if capability == 90 else "mma.sync") for op in ops[name])
+        for wanted in MATMUL_INSTRUCTIONS[capability]:
+            assert any(op.startswith(wanted) for op in ops[name])
     assert max(kernel["shared"] for kernel in kernels.values()) <= SHARED_MEMORY[capability]
 
 
@@ -56,7 +57,7 @@ def test_scenario_18_a_missing_package_is_named_on_use_not_on_import(missing):
         "gpu.transpose(None)",
     )
     assert process.stdout == "None None\n"
-    assert f"needs {missing}, which is not installed. Install it with: pip install 'npusim[gpu]'" in process.stderr
+    assert f"needs {missing}, which is not installed. In a clone of npusim, run: pip install '.[gpu]'" in process.stderr
 
 
 @needs_triton

@@ -80,7 +80,12 @@ class ElementwiseParams(TiledParams):
             raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
         if self.dtype in BLOCK_SCALED:
             raise ValueError(f"elementwise takes plain types, not {self.dtype}")
-        if not as_dtype(self.dtype).is_float and (self.op == "div" or not OPERATIONS[self.op].exact):
+        dtype = as_dtype(self.dtype)
+        row = self.shape[-1] if self.shape and len(self.shape) > 1 else None
+        for name, count in (("a row", row), ("a tile", self.tile)):
+            if count and count % (unit := dtype.per_whole_bytes):
+                raise ValueError(f"{name} of {dtype} fills whole bytes only at multiples of {unit}, not {count}")
+        if not dtype.is_float and (self.op == "div" or not OPERATIONS[self.op].exact):
             raise ValueError(f"{self.op} needs a float type, not {self.dtype}")
         return self
 

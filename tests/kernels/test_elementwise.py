@@ -83,3 +83,9 @@ def test_a_tile_that_does_not_fit_is_refused():
         run(op="add", size=10**6, dtype="fp32", tile=48000, stages=1)
     assert refusal.value.diagnostics[0].kind == "capacity"
     assert run(op="add", size=10**6, dtype="fp32", tile=16384, stages=1).buffers["ub"].used == 196608
+
+
+@pytest.mark.parametrize(("params", "what"), [({"shape": [3, 17]}, "a row"), ({"size": 400, "tile": 101}, "a tile")])
+def test_part_of_a_byte_is_refused_by_its_parameter(params, what):
+    with pytest.raises(npu.InputError, match=f"{what} of fp4_e2m1 fills whole bytes only at multiples of 2"):
+        run("textbook", op="add", dtype="fp4_e2m1", **params)

@@ -232,3 +232,12 @@ def test_the_chip_quantizes_to_mx_as_the_host_does(hardware, name, rule):
     np.testing.assert_array_equal(tensors["scales"], scales)
     if name == "fp4_e2m1":
         assert tensors["elements"][:2, :8].tolist() == [[6, 0, 1, 1, 2, 2, 4, 4], [6, 3, 0.5, 0, 0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("hardware", ["ascend910", "ascend910b2", "textbook"])
+@pytest.mark.parametrize("out_dtype", ["fp32", "fp16"])
+@pytest.mark.parametrize("split_k", [1, 2])
+def test_a_float_addend_keeps_its_fraction_beside_an_integer_product(hardware, out_dtype, split_k):
+    inputs = {"a": np.ones((2, 64), np.int8), "b": np.ones((64, 3), np.int8), "addend": np.full((2, 3), 0.25)}
+    params = {"out_dtype": out_dtype, "split_k": split_k, "l1_tile": [16, 32, 32]}
+    assert (run(params, hardware=hardware, inputs=inputs).tensors["c"] == 64.25).all()

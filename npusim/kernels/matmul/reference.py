@@ -28,7 +28,7 @@ def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
     for name in ("bias", "addend"):
         if name in arrays:
             c = c + arrays[name]
-            slack = slack + _FP32_EPSILON * np.abs(arrays[name], dtype=np.float32) * spec.accumulator.is_float
+            slack = slack + _FP32_EPSILON * np.abs(arrays[name], dtype=np.float32) * (not spec.is_exact)
     if spec.activation:
         low, c, high = (spec.activation.reference(c + shift * slack) for shift in (-1, 0, 1))
         slack = slack + np.maximum(np.abs(high - c), np.abs(low - c)) + 16 * _FP32_EPSILON * (1 + np.abs(c))

@@ -16,6 +16,8 @@ PAIRED_DEPTH = 64
 INDEX_DEPTH = 8
 """The K that a byte of a sparse matrix's index covers: four kept values, with two bits each."""
 
+_WIDE_FLOATS = ("fp16", "bf16", "fp32")
+
 
 @dataclass(frozen=True)
 class Spec:
@@ -136,7 +138,7 @@ class Spec:
     @cached_property
     def addend(self) -> DType:
         """The type of what the add epilogue adds."""
-        return self.out if self.out.name in ("fp16", "bf16", "fp32") else as_dtype("int32" if self.is_exact else "fp32")
+        return self.out if self.out.name in _WIDE_FLOATS else as_dtype("int32" if self.is_exact else "fp32")
 
     @cached_property
     def drain_finishes(self) -> bool:
@@ -167,7 +169,8 @@ class Spec:
     @cached_property
     def is_exact(self) -> bool:
         """Whether every step up to the output is integer arithmetic."""
-        return not (self.a.is_float or self.quant or self.params.out_scale or self.activation)
+        adds_floats = self.params.epilogue == "add" and self.out.name in _WIDE_FLOATS
+        return not (self.a.is_float or self.quant or self.params.out_scale or self.activation or adds_floats)
 
     @cached_property
     def cuts_k(self) -> bool:

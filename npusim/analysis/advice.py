@@ -113,9 +113,11 @@ def _core_trials(result: Result, number: int, prefix: str, given: int | None) ->
     in_step = f" in step {plan.steps[number].name}" if prefix else ""
     if given is not None:
         yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core{in_step}, not on {given}")
-    at_work, launched = metrics.cores_at_work(result._program.launches[number])
+    at_work, launched = metrics.cores_at_work(result._timing, result._program.launches[number])
     if 0 < at_work < launched:
         change = f"set cores={at_work}{in_step}, since launching the other {launched - at_work} only costs time"
+        if at_work == 1 and not _all_built_in(plan):
+            change += " (to give them work instead, loop over core.my_tiles)"
         yield "idle cores", partial(_on_cores, plan, prefix, at_work, change)
     launch = result._timing.launches[number]
     if next(iter(launch.cores.values())).begin - launch.begin > _LONG_LAUNCH * launch.cycles:

@@ -6,6 +6,7 @@ from collections import Counter
 
 from npusim.analysis import metrics
 from npusim.analysis.critical import LAUNCH, Leg, by_pipe
+from npusim.analysis.waste import WAITING, waste
 from npusim.errors import Site
 from npusim.runner import Result
 
@@ -19,7 +20,8 @@ _UNITS = {
     "fix": "FixPipe (results out of L0C)",
 }
 _SATURATED = 0.8
-_WASTEFUL = 0.5
+_MOSTLY_LAUNCH = 0.8
+"""Beyond this share of a run, no flaw in the rest of it is worth naming."""
 
 
 def bottleneck(result: Result, path: list[Leg], roofline: metrics.Roofline) -> str:
@@ -27,24 +29,26 @@ def bottleneck(result: Result, path: list[Leg], roofline: metrics.Roofline) -> s
     launching = pipes.pop(LAUNCH, 0)
     if not pipes:
         return "The run has nothing to do."
-    if launching > result.cycles / 2:
-        share = f"{launching / result.cycles:.0%} of the critical path"
-        if len(result.steps) > 1:
-            return (
-                f"The {len(result.steps)} launches themselves are {share}: the kernels are too short to pay for them."
-            )
-        return f"The launch itself is {share}: the kernel is too short to pay for it."
-
     pipe, cycles = next(iter(pipes.items()))
-    lead = (
-        f"{_UNITS[pipe.partition('.')[2]]} is {cycles / result.cycles:.0%} of the critical path, {_place(path, pipe)}"
-    )
+    unit, wasted = _UNITS[pipe.partition(".")[2]], waste(result._timing, path, pipe)
+    if launching > result.cycles / 2:
+        flawed = bool(wasted) and WAITING not in wasted and launching < _MOSTLY_LAUNCH * result.cycles
+        return _launch(result, launching) + f" {unit} takes longest after it. {wasted}" * flawed
+
+    lead = f"{unit} is {cycles / result.cycles:.0%} of the critical path, {_place(path, pipe)}"
     # No unit can work during the launch, so it would make every one of them look idle.
     working, span = result.cycles - launching, "the run after its launch" if launching else "the run"
     roof, least = roofline.roof
     if roof in ("hbm", "l2") and least >= _SATURATED * working:
         return f"{lead}, and {roof.upper()} bandwidth is the limit: its traffic needs {least / working:.0%} of {span}."
-    return " ".join(filter(None, [f"{lead}, {_reason(result, pipe, working, span)}.", _waste(result, pipe)]))
+    return " ".join(filter(None, [f"{lead}, {_reason(result, pipe, working, span)}.", wasted]))
+
+
+def _launch(result: Result, cycles: float) -> str:
+    share = f"{cycles / result.cycles:.0%} of the critical path"
+    if len(result.steps) > 1:
+        return f"The {len(result.steps)} launches themselves are {share}: the kernels are too short to pay for them."
+    return f"The launch itself is {share}: the kernel is too short to pay for it."
 
 
 def _place(path: list[Leg], pipe: str) -> str:
@@ -58,7 +62,7 @@ def _place(path: list[Leg], pipe: str) -> str:
 
 def _reason(result: Result, pipe: str, working: float, span: str) -> str:
     launches = result._program.launches
-    at_work, launched = metrics.cores_at_work(launches[0])
+    at_work, launched = metrics.cores_at_work(result._timing, launches[0])
     if (balance := metrics.balance(result._timing)) is not None and balance < _SATURATED:
         if len(launches) == 1 and at_work < _SATURATED * launched:
             return f"and only {at_work} of the {launched} cores {'has' if at_work == 1 else 'have'} any work"
@@ -70,18 +74,3 @@ def _reason(result: Result, pipe: str, working: float, span: str) -> str:
     if len(launches) == 1 and launched < _SATURATED * available:
         return f"and it is busy for {busy:.0%} of {span}, on only {launched} of the chip's {available} cores"
     return f"and it is busy for {busy:.0%} of {span}, so it sets the pace"
-
-
-def _waste(result: Result, pipe: str) -> str:
-    """A unit can be busy and yet get little done."""
-    timing, unit = result._timing, pipe.partition(".")[2]
-    if unit == "v":
-        share, words = metrics.lane_use(timing), "Its instructions fill only {:.0%} of its lanes."
-    elif unit == "m":
-        share, words = metrics.cube_use(timing), "Only {:.0%} of its work counts, and the rest is padding."
-    elif unit in ("mte2", "mte3"):
-        share = metrics.path_use(timing, pipe)
-        words = "Its copies reach only {:.0%} of their best rate: they are short, scattered or waiting for memory."
-    else:
-        return ""
-    return words.format(share) if share is not None and share < _WASTEFUL else ""

@@ -94,20 +94,28 @@ def l2_hit_rate(timing: Timing) -> float | None:
 
 
 def balance(timing: Timing) -> float | None:
-    """The mean time that the launched cores work, over the longest. A core with nothing to do counts as zero."""
+    """The mean time that the launched cores work, over the longest. Waiting at a barrier for others is not work."""
     mean = longest = 0.0
     for launch in timing.launches:
         lead = next(iter(launch.cores)).kind
-        spans = [times.finish - times.begin for core, times in launch.cores.items() if core.kind == lead]
+        spans = [_working_time(launch, core) for core in launch.cores if core.kind == lead]
         mean, longest = mean + sum(spans) / len(spans), longest + max(spans)
     return _share(mean, longest)
 
 
-def cores_at_work(launch: Launch) -> tuple[int, int]:
-    """How many cores have any instructions, and how many are launched. In a mixed launch, of the cube cores."""
+def _working_time(launch: LaunchTiming, core: CoreId) -> float:
+    times = launch.cores[core]
+    barriers = [at for at, meeting in launch.links.meetings[core].items() if meeting.flag is None]
+    drained = np.maximum.accumulate(np.concatenate([[times.begin], times.end]))
+    waiting = times.end[barriers] - np.maximum(times.start[barriers], drained[barriers])
+    return float(times.finish - times.begin - waiting.sum())
+
+
+def cores_at_work(timing: Timing, launch: Launch) -> tuple[int, int]:
+    """How many cores have any work, and how many are launched. In a mixed launch, of the cube cores."""
     lead = next(iter(launch.streams)).kind
-    lengths = [len(stream.ops) for core, stream in launch.streams.items() if core.kind == lead]
-    return sum(map(bool, lengths)), len(lengths)
+    working = [bool(timing.is_work[stream.ids].any()) for core, stream in launch.streams.items() if core.kind == lead]
+    return sum(working), len(working)
 
 
 class Roofline(NamedTuple):

@@ -29,7 +29,7 @@ def _(shape=(4096, 1024)):
 
 
 @npu.kernel
-def exp_flat(core, x, y, chunk=8192, piece=8192, lockstep=False, alone=False):
+def exp_flat(core, x, y, chunk=8192, piece=8192, lockstep=False, alone=False, meet=False):
     ring = core.ub.ring(2, chunk, "fp32")
     for part in core.tiles(x.size * (core.index == 0), chunk) if alone else core.my_tiles(x.size, chunk):
         tile = ring.next(part)
@@ -43,6 +43,8 @@ def exp_flat(core, x, y, chunk=8192, piece=8192, lockstep=False, alone=False):
         core.copy(y[part], tile)
         if lockstep:
             core.barrier()
+    if meet:
+        core.sync_all()
 
 
 @exp_flat.tensors
@@ -149,12 +151,56 @@ SENTENCES = {
     "fill only 3% of its lanes": flat(size=8192, piece=8),
     "copies reach only 4% of their best rate": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
     "The launch itself is": flat(LAUNCH, size=8192),
+    "only 1 of the 8 cores has any work": flat({"cube_cores": 8}, alone=True, meet=True),
+    # Each call takes 19 cycles to start and 1 to stream.
+    "start-up and latency take 95% of its busy time": flat({"vector.startup": 19}, piece=256),
+    "average 256 elements": flat({"vector.startup": 19}, piece=256),
+    "average 256 bytes, too few to pay": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
+    "takes longest after it. Its instructions are too short": flat(
+        {"launch.cycles": 9000, "vector.startup": 19}, piece=256
+    ),
 }
 
 
 @pytest.mark.parametrize("words", SENTENCES)
 def test_the_bottleneck_is_given_its_true_reason(words):
     assert words in explained(SENTENCES[words]).bottleneck
+
+
+def test_a_sound_kernel_is_told_of_no_flaw():
+    assert explained(flat()).bottleneck.endswith("so it sets the pace.")
+    assert explained(flat({"launch.cycles": 9000})).bottleneck.endswith("too short to pay for it.")
+
+
+def test_narrow_tiles_are_blamed_for_their_rows():
+    @npu.kernel
+    def columns(core, x):
+        ring = core.ub.ring(2, (1024, 8), "fp32")
+        for part in core.my_tiles(x.shape, (1024, 8)):
+            core.copy(ring.next(*part), x[part])
+
+    columns.tensors(lambda: {"x": npu.Input((1024, 64), "fp32")})
+    run = flat({"memory.line": 512, "paths.gm_to_ub.burst_cycles": 4}) | {"kernel": columns}
+    assert "take rows of 32 bytes, where GM moves lines of 512" in explained(run).bottleneck
+
+
+@pytest.mark.parametrize(("by_element", "words"), [(True, "works on single elements"), (False, "mostly issues")])
+def test_a_busy_scalar_unit_is_told_what_keeps_it(by_element, words):
+    @npu.kernel
+    def zeros(core, x):
+        tile = core.ub.alloc(x.shape, "fp32")
+        for row in tile:
+            core.store(row[0], 0) if by_element else core.fill(row, 0)
+
+    zeros.tensors(lambda: {"x": npu.Input((64, 8), "fp32")})
+    chip = {"scalar.ub_access_cycles": 10} if by_element else {"scalar.issue_cycles": 10}
+    assert words in explained(flat(chip) | {"kernel": zeros}).bottleneck
+
+
+def test_waiting_at_a_barrier_is_not_work():
+    why = explained(flat({"cube_cores": 8, "launch.cycles_per_core": 100}, alone=True, meet=True))
+    assert why.shares["balance"] == 1 / 8
+    assert "core.my_tiles" in next(each.change for each in why.advice if each.topic == "idle cores")
 
 
 def test_copies_that_get_their_share_of_the_bandwidth_are_not_called_slow():

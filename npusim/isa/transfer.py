@@ -132,6 +132,7 @@ class Copy(Transfer):
             return ()
         used = round_up(dst.shape[-1], dst.dtype.per_whole_bytes)
         spare = -dst.dtype.nbytes(used) % BLOCK * 8 // dst.dtype.bits
+        spare -= spare % dst.dtype.per_whole_bytes  # a block may end within a group of 6-bit codes
         start = dst.offset + dst.dtype.nbytes(used)
         return (dst.tensor.window(start, (*dst.shape[:-1], spare), dst.strides, dst.dtype),) if spare else ()
 

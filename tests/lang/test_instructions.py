@@ -204,3 +204,18 @@ def test_tasks_and_flag_ids_may_come_from_numpy():
 
     a = normal(4, 8)
     assert np.array_equal(simulate(pick, (8, "fp32"), a=a, b=np.int32([2])).tensors["y"], a[2])
+
+
+@pytest.mark.parametrize("pad", [None, 0])
+@pytest.mark.parametrize("size", [4, 10, 44, 4000])
+def test_a_row_of_six_bit_codes_may_end_off_a_block(size, pad):
+    @npu.kernel
+    def through_ub(core, x, y):
+        t = core.ub.alloc(x.shape, x.dtype)
+        core.copy(t, x, pad=pad)
+        core.copy(y, t)
+
+    through_ub.tensors(lambda: {"x": npu.Input((3, size), "fp6_e3m2"), "y": npu.Output((3, size), "fp6_e3m2")})
+    result = npu.run({"hardware": "textbook", "kernel": through_ub, "cores": 1})
+    assert result.diagnostics == []
+    assert np.array_equal(result.tensors["y"], result.tensors["x"])

@@ -89,3 +89,9 @@ def test_a_tile_that_does_not_fit_is_refused():
 def test_part_of_a_byte_is_refused_by_its_parameter(params, what):
     with pytest.raises(npu.InputError, match=f"{what} of fp4_e2m1 fills whole bytes only at multiples of 2"):
         run("textbook", op="add", dtype="fp4_e2m1", **params)
+
+
+@pytest.mark.parametrize("size", [17, 4000, 9001])
+def test_fp6_whose_tiles_end_off_a_block(size):
+    result = run("textbook", op="add", dtype="fp6_e3m2", size=size)
+    assert result.check.passed and not result.diagnostics

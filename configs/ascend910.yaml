@@ -16,7 +16,7 @@ vector_cores_per_cube: 0  # documented: basic architecture
 buffers: {l1: 1MB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 256KB, bt: 0, fb: 0}  # documented: chip file
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
-paths:  # start-ups and latencies are assumed: as on A2
+paths:  # start-ups and latencies are assumed: near mskpp's for A2
   gm_to_l1: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 160}  # vendor model: chip file, L2 read rate
   gm_to_ub: {pipe: mte2, bytes_per_cycle: 110, startup: 20, latency: 195}  # vendor model: chip file, L2 read rate
   l1_to_l0a: {pipe: mte1, bytes_per_cycle: 512, startup: 2, latency: 20}   # vendor model: chip file
@@ -39,8 +39,8 @@ cube:
   k_per_cycle: {fp16: 16, int8: 32}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
-  startup: 9         # assumed: as on A2
-  latency: 23        # assumed: as on A2
+  startup: 9         # assumed: a few cycles to fill the array
+  latency: 23        # assumed: mskpp's for A2
   barrier_below: 10  # documented: Mmad
 
 fixpipe:  # There is no FixPipe: the vector unit converts while it copies L0C to UB. assumed: A2's fp16 outputs
@@ -52,7 +52,7 @@ vector:
   bytes_per_repeat: 256  # documented: SIMD model
   max_repeats: 255       # documented: SIMD model
   startup: 2             # assumed: as on A2
-  latency: 20            # assumed: as on A2
+  latency: 20            # assumed: about as on A2
   ops:  # cycles a repeat. assumed: as on A2
     add: &basic {cycles: {fp16: 1, fp32: 1, int16: 1, int32: 1}}
     sub: *basic
@@ -120,4 +120,4 @@ sync:
 
 launch:
   cycles: 1700         # documented: execution sample, 1.7 microseconds in all
-  cycles_per_core: 16  # assumed: as on A2
+  cycles_per_core: 16  # assumed: Graph Engine's for A2

@@ -18,61 +18,62 @@ buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 128KB, ub: 192KB, bt: 1KB, fb: 2
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
 paths:
-  gm_to_l1: &cube_load  # fitted, but for the start-up, which is assumed
+  gm_to_l1: &cube_load  # fitted, but for the rate
     pipe: mte2
-    bytes_per_cycle: 208.3
-    startup: 20
-    latency: 214.8
-    burst_cycles: 1.314
-    outstanding: 91.27
-    same_address: 0.6296
-    nd_to_nz: {row_cycles: 1.51, outstanding: 53.48, unaligned_bytes_per_cycle: 15.11}
+    bytes_per_cycle: 256  # vendor model: mskpp, the port's width
+    startup: 14.99
+    latency: 175.2
+    outstanding: 60.98
+    bypass_conflict: 1.18
+    unaligned_nd_to_nz: 16.19
   gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
   gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}  # assumed: as into L0A
-  gm_to_ub:  # fitted
+  gm_to_ub:  # fitted, but for the rate
     pipe: mte2
-    bytes_per_cycle: 120.1
-    startup: 16.09
-    latency: 194.7
-    burst_cycles: 1.314
-    outstanding: 81.98
-    same_address: 0.6296
+    bytes_per_cycle: 128  # vendor model: mskpp, the port's width
+    startup: 14.99
+    latency: 273.5
+    outstanding: 60.98
+    bypass_conflict: 1.18
   # The start-up into L0 is what a published stream of loads shows: 65.15 cycles for 16 KB.
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 98.57}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 98.57}  # documented rate; the rest as into L0A
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 93.91}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 93.91}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
   l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: as from UB
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 82.78, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.02, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 81.19, startup: 135, latency: 37.03}  # fitted
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.15, startup: 126.3, latency: 40.15}  # fitted
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
 
 memory:
   l2_size: 192MB  # documented: chip file
-  clock_mhz: 1800  # assumed: the memory system does not slow down with the cores
+  clock_mhz: 1800  # assumed: the memory system and the launch do not slow down with the cores
   line: 512  # vendor model: PyPTO's cache
+  min_request: 128  # documented: hardware constraints
+  straddle_cost: 1  # assumed: a line costs the same however little of it is used
+  written_share: 0.12  # assumed: the 8192^3 matmuls lose their operands from L2 if it is much more
+  hbm_page: 4KB  # assumed: a page of 1 or 2 KB in each of a few channels
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured
-  l2_gbps: 4283  # fitted
-  hbm_gbps: 1499  # fitted
-  hbm_latency: 229.8  # fitted
-  l2_queueing: 110.3  # fitted
-  hbm_queueing: 581.6  # fitted
-  straddle_cost: 0.9742  # fitted
-  hbm_min_access: 208.4  # fitted
-  written_share: 0.1208  # fitted
-  l2_conflict: 1.183  # fitted
-  hbm_conflict: 0.6626  # fitted
+  l2_gbps: 4901  # fitted
+  hbm_gbps: 1502  # fitted
+  hbm_latency: 154.8  # fitted
+  hbm_page_latency: 175.5  # fitted
+  same_address_latency: 37.81  # fitted
+  l2_queueing: 249.7  # fitted
+  hbm_queueing: 472.5  # fitted
+  l2_conflict: 0.9181  # fitted
+  hbm_conflict: 0.6789  # fitted
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
-  latency: 60.13        # fitted
+  latency: 59.15     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -89,7 +90,7 @@ vector:
   bytes_per_repeat: 256  # documented: SIMD model
   max_repeats: 255       # documented: SIMD model
   startup: 2             # vendor model: mskpp, 3 cycles for one repeat in a stream
-  latency: 18            # fitted
+  latency: 18            # documented: bank conflict sample, 22 cycles round an add
   ops:  # cycles a repeat. documented: vector performance table; latencies are from timings of single instructions
     add: &basic {cycles: &number {fp16: 1, fp32: 1, int16: 1, int32: 1}, latency: 2}
     sub: *basic
@@ -141,8 +142,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 3.005    # fitted
-  ub_access_cycles: 7.358   # fitted
+  arithmetic_cycles: 2.971  # fitted
+  ub_access_cycles: 7.369   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -151,7 +152,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 4.013        # fitted
+  barrier_cycles: 3.931    # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -163,8 +164,8 @@ sync:
   centralised_core_cycles: 50  # assumed
 
 launch:  # fitted
-  cycles: 1773
-  cycles_per_core: 54.99
-  mixed_cycles: 1537
-  cold_cycles: 5309
-  cold_cycles_per_core: 224.1
+  cycles: 2039
+  cycles_per_core: 48.44
+  mixed_cycles: 1274
+  cold_cycles: 8078
+  cold_cycles_per_core: 106.1

@@ -11,4 +11,4 @@ cube_cores: 20   # documented: chip file
 memory:
   l2_size: 96MB  # documented: chip file
   l2_gbps: 3700  # assumed: the 910B2's rate for each core
-  hbm_gbps: 878.7  # fitted
+  hbm_gbps: 806.2  # fitted

@@ -21,27 +21,25 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1:  # fitted, where no other origin is given
     pipe: mte2
-    bytes_per_cycle: 159.1
-    startup: 20  # assumed: as on A2
-    latency: 597.9
-    burst_cycles: 0.3  # assumed: less than into UB
-    outstanding: 897.2
-    same_address: 1.237
-    nd_to_nz: {row_cycles: 0.9755, outstanding: 897.2, unaligned_bytes_per_cycle: 32.05}
+    bytes_per_cycle: 146.3
+    startup: 20  # assumed: about as on A2
+    latency: 511.4
+    outstanding: 308.5
+    bypass_conflict: 1.27
+    unaligned_nd_to_nz: 32.39
   gm_to_ub:  # fitted, where no other origin is given
     pipe: mte2
     bytes_per_cycle: 61  # vendor model: mskpp, one core's peak
-    startup: 35.47
+    startup: 35.12
     latency: 300  # assumed: between mskpp's 200 and what loads into L1 show
-    burst_cycles: 0.6063
-    outstanding: 447.2
-    same_address: 0.05682
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.68}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.68}  # documented rate; the rest as into L0A
+    outstanding: 179.7
+    bypass_conflict: 0.1232
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
   l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 85.67, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.77, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
@@ -53,16 +51,20 @@ atomic_ops: [add, max, min]
 memory:
   l2_size: 128MB  # documented: chip file
   clock_mhz: 1650  # assumed: as on A2
-  hbm_min_access: 128  # assumed: a sector
   line: 128  # documented: the sector
+  max_request: 256  # fitted: the best of one, two and four sectors
+  min_request: 128  # assumed: a sector
+  hbm_page: 4KB  # assumed: as on A2
   load_window: 8192  # assumed: as on A2
   written_share: 0.12  # assumed: as on A2
-  l2_gbps: 4196  # fitted
-  hbm_gbps: 1611  # fitted
-  hbm_latency: 129.4  # fitted
-  l2_queueing: 57.57  # fitted
-  hbm_queueing: 468  # fitted
-  straddle_cost: 0.3582  # fitted
+  l2_gbps: 4296  # fitted
+  hbm_gbps: 1642  # fitted
+  hbm_latency: 197.5  # fitted
+  hbm_page_latency: 180.8  # fitted
+  same_address_latency: 50.51  # fitted
+  l2_queueing: 58.92  # fitted
+  hbm_queueing: 888.7  # fitted
+  straddle_cost: 0.4693  # fitted
 
 cube:
   k_per_cycle:  # documented: cube performance table
@@ -71,7 +73,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 88.47        # fitted
+  latency: 45.85     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -143,8 +145,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 3    # assumed: as on A2
-  ub_access_cycles: 7.3   # assumed: as on A2
+  arithmetic_cycles: 3    # assumed: about as on A2
+  ub_access_cycles: 7.3   # assumed: about as on A2
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -166,4 +168,4 @@ sync:
 
 launch:
   cycles: 1300  # documented: copy and add samples, under a microsecond
-  cold_cycles: 2724  # fitted
+  cold_cycles: 2626  # fitted

@@ -1,7 +1,7 @@
 """`npusim calibrate`."""
 
 import argparse
-from os.path import isfile, realpath, relpath
+from os.path import isfile, relpath
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.parameters import named_parameters, preset_parameters
 from npusim.explore.accuracy.prediction import Prediction
 from npusim.explore.accuracy.scoring import Errors, Scored, Scores
-from npusim.files.writing import atomic_write
+from npusim.files.writing import atomic_write, check_outputs
 from npusim.hardware import DEFAULT_PRESET, load_hardware
 from npusim.report.text import paragraphs, table
 
@@ -48,7 +48,7 @@ def execute(args: argparse.Namespace) -> int:
         base = _one_chip(rows)
         rows = [row.model_copy(update={"hardware": base}) for row in rows]
         parameters = named_parameters(load_hardware(base), args.fit)
-        _check_target(args.out, base, str(rows[0].file))
+        check_outputs([args.out], [Path(base), rows[0].file])
     with measured.predicting(args) as predictor:
         if args.leave_one_out:
             held = leave_one_source_out(rows, parameters, predictor, args.steps, args.shorten_above)
@@ -70,13 +70,6 @@ def _one_chip(rows: list[Measurement]) -> str:
         found = f"the rows name {', '.join(chip or 'none' for chip in chips)}"
         raise error("input", f"--fit changes one chip, but {found}. Give --hardware, or pick rows with --only")
     return chips[0] or DEFAULT_PRESET
-
-
-def _check_target(out: Path | None, *inputs: str) -> None:
-    if out and out.is_dir():
-        raise error("input", f"'{out}' is a folder; name the file to write")
-    if out and any(isfile(path) and realpath(path) == realpath(out) for path in inputs):
-        raise error("input", f"writing '{out}' would replace a file that the fit reads; choose another name")
 
 
 def _report_held_out(

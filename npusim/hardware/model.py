@@ -11,14 +11,6 @@ Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
 Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
 
 
-class NdToNz(Model):
-    """A load that turns plain rows into fractals."""
-
-    row_cycles: NonNegativeFloat = Field(0, description="In place of the path's burst_cycles")
-    outstanding: PositiveFloat | None = Field(None, description="In place of the path's own")
-    unaligned_bytes_per_cycle: PositiveFloat | None = Field(None, description="If the pitch is no multiple of 32 bytes")
-
-
 class Path(Model):
     """A route for copies, named like `gm_to_l1`."""
 
@@ -28,12 +20,13 @@ class Path(Model):
         0, description="Cycles for which each instruction holds the pipe besides its data"
     )
     latency: NonNegativeFloat = Field(0, description="Cycles until the data lands, which later instructions overlap")
-    burst_cycles: NonNegativeFloat = Field(0, description="For each run of consecutive bytes in GM")
     outstanding: PositiveFloat | None = Field(None, description="Requests to GM in flight; null hides all latency")
-    same_address: NonNegativeFloat = Field(
-        0, description="Extra HBM time, as a share, when a transfer past L2 meets another to the same bytes"
+    bypass_conflict: NonNegativeFloat = Field(
+        0, description="Extra HBM time, as a share, when a load past L2 meets another of the same bytes"
     )
-    nd_to_nz: NdToNz | None = None
+    unaligned_nd_to_nz: PositiveFloat | None = Field(
+        None, description="Bytes a cycle, if rows that become fractals lie no multiple of 32 bytes apart"
+    )
 
 
 class Memory(Model):
@@ -42,11 +35,15 @@ class Memory(Model):
     l2_size: Size = 0
     l2_gbps: PositiveFloat | None = None
     hbm_gbps: PositiveFloat | None = None
-    clock_mhz: PositiveFloat | None = Field(None, description="Counts cycles here and on paths to GM; null: the cores'")
+    clock_mhz: PositiveFloat | None = Field(None, description="Also counts GM paths and launch; null: the cores'")
     hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
-    line: PositiveInt = Field(1, description="The bytes that a miss fetches, and the most that one request moves")
+    hbm_page: Size = Field(0, description="Bursts this far apart each open a page of HBM; 0 for never")
+    hbm_page_latency: NonNegativeFloat = Field(0, description="What opening a page adds to a miss")
+    line: PositiveInt = Field(1, description="A miss fetches a multiple of these bytes")
+    max_request: Size = Field(0, description="The most bytes that one request moves, if that is more than a line")
+    min_request: Size = Field(0, description="A request costs a path, and HBM past L2, at least these bytes")
+    same_address_latency: NonNegativeFloat = Field(0, description="Added for each other load of the same bytes")
     straddle_cost: NonNegativeFloat = Field(0, description="In lines, for each extra line that unaligned bursts touch")
-    hbm_min_access: NonNegativeFloat = Field(0, description="A request past L2 costs at least these bytes")
     written_share: float = Field(
         1, ge=0, description="A full L2 evicts written data first while it fills more than this"
     )
@@ -56,6 +53,10 @@ class Memory(Model):
     channel_span: Size = Field(0, description="Bursts this far apart crowd into the same channels; 0 for never")
     l2_conflict: NonNegativeFloat = Field(0, description="The extra load, as a share, that such bursts put on L2")
     hbm_conflict: NonNegativeFloat = Field(0, description="The same for HBM")
+
+    def requests(self, burst: int) -> int:
+        """How many a run of so many bytes needs."""
+        return -(-burst // max(self.line, self.max_request))
 
 
 class Cube(Model):

@@ -30,9 +30,10 @@ class Walk(NamedTuple):
 
 @lru_cache(maxsize=65536)
 def cycles_per_repeat(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeats: int) -> float:
-    """The mean cycles that the banks need for a repeat. The pattern is periodic, so a few repeats tell."""
-    sampled = range(min(repeats, _SAMPLED_REPEATS))
-    return sum(_repeat_cycles(banks, reads, write, repeat) for repeat in sampled) / len(sampled)
+    """The mean cycles that the banks need for a repeat. After the first the pattern is periodic, so a few tell."""
+    first = _repeat_cycles(banks, reads, write, 0)
+    later = [_repeat_cycles(banks, reads, write, repeat) for repeat in range(1, min(repeats, 1 + _SAMPLED_REPEATS))]
+    return (first + (repeats - 1) * sum(later) / len(later)) / repeats if later else first
 
 
 def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeat: int) -> float:
@@ -47,5 +48,5 @@ def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, re
     cycles = max(ceil_div(most([group for group, _ in read]), banks.reads_per_group), most(read))
     cycles = max(cycles, most([group for group, _ in written]))
     # Writes trail reads by one repeat, which is why working in place is free.
-    trailing = {bank(block) for block in write.at(repeat - 1)} if write else set()
+    trailing = {bank(block) for block in write.at(repeat - 1)} if write and repeat else set()
     return max(cycles, 1 + banks.read_write_cycles) if trailing.intersection(read) else cycles

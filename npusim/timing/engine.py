@@ -42,7 +42,7 @@ def launch_cycles(chip: Hardware, launch: Launch, warm: bool = True) -> float:
     costs, cores = chip.launch, len(launch.streams)
     cold = 0 if warm else costs.cold_cycles + costs.cold_cycles_per_core * cores
     mixed = costs.mixed_cycles if len({core.kind for core in launch.streams}) > 1 else 0
-    return on_tick(costs.cycles + costs.cycles_per_core * cores + mixed + cold)
+    return on_tick((costs.cycles + costs.cycles_per_core * cores + mixed + cold) * chip.memory_cycle)
 
 
 def meeting_cycles(chip: Hardware, meeting: Meeting) -> float:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from itertools import compress
 from math import exp
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,8 +19,14 @@ from npusim.timing.cache import Cache, lines_of
 from npusim.timing.record import TICKS, on_tick
 from npusim.timing.requests import Route, route, straddling
 
-Footprint = tuple[tuple[int, ...], int, float]
-"""A place's cells in L2, their bytes, and its requests for each one that aligned bursts would need."""
+
+class Footprint(NamedTuple):
+    """What a place in GM touches."""
+
+    cells: tuple[int, ...]  # of L2
+    size: int  # their bytes
+    split: float  # its requests for each one that aligned bursts would need
+    loads: list[float]  # when each of the latest loads of it ends
 
 
 class SharedMemory:
@@ -28,15 +35,14 @@ class SharedMemory:
     def __init__(self, program: Program, warm: bool) -> None:
         self._chip = chip = program.hardware
         memory, self.warm = chip.memory, warm
-        self._window, self._line, self._smallest = memory.load_window, memory.line, memory.hbm_min_access
-        self._hbm_latency, self._l2_queueing, self._hbm_queueing = (
-            cycles * chip.memory_cycle for cycles in (memory.hbm_latency, memory.l2_queueing, memory.hbm_queueing)
-        )
+        self._window, self._smallest = memory.load_window, memory.min_request
+        self._same_address = memory.same_address_latency * chip.memory_cycle
+        self._l2_queueing = memory.l2_queueing * chip.memory_cycle
+        self._hbm_queueing = memory.hbm_queueing * chip.memory_cycle
         self._l2_full, self._hbm_full = 1 + memory.l2_conflict, 1 + memory.hbm_conflict
         self._hbm_byte = 1 / chip.bytes_per_cycle(memory.hbm_gbps)
         self._l2_free = self._hbm_free = self._l2_load = self._hbm_load = self._time = 0.0
         self._hbm_read = self._hbm_written = 0
-        self._uncached_until: dict[View, float] = {}
         self._reads: dict[View, Footprint] = {}
         self._writes: dict[View, Footprint] = {}
         self._cache = self._survey(program)
@@ -54,8 +60,10 @@ class SharedMemory:
 
     def transfer(self, route: Route, place: View, now: float) -> tuple[float, float, int, float]:
         """When the pipe is free, when the data has landed, the bytes that hit L2, and the cycles lost to sharing."""
-        nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, least, same, l2_crowd, hbm_crowd = route
-        cells, size, split = (self._writes if write else self._reads)[place]
+        nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, least, l2_crowd = route[:10]
+        cells, size, split, loads = (self._writes if write else self._reads)[place]
+        if loads:
+            loads[:] = [end for end in loads if end > now]
         cache, missing, ready = self._cache, 0, 0.0
         if cached:
             arrival = cache.arrival
@@ -71,25 +79,25 @@ class SharedMemory:
             hbm_cycles = demand * self._hbm_byte
             if demand > size:  # HBM may see a shared line twice, but this core asks for it once
                 demand = min(demand, max(size, nbytes * split))
+            misses = demand / route.miss_bytes
         else:
-            hit, fetched = 0, nbytes
-            demand = max(nbytes, requests * self._smallest) * split
-            hbm_cycles = demand * self._hbm_byte
-            if self._uncached_until.get(place, 0.0) > now:
-                hbm_cycles *= 1 + same
+            hit, fetched, misses = 0, nbytes, requests * split
+            hbm_cycles = max(nbytes, requests * self._smallest) * split * self._hbm_byte
+            if loads:
+                hbm_cycles *= 1 + route.bypass_conflict
 
         window = self._window
         fading = exp((self._time - now) / window)
         l2_load, hbm_load = self._l2_load * fading, self._hbm_load * fading
         queued = self._l2_queueing * (l2_load if l2_load < self._l2_full else self._l2_full) ** 2
+        queued += self._same_address * len(loads)
         lost = requests * exposed * queued
         latency += queued
         if fetched:
-            misses = demand / self._line * exposed
             queued = self._hbm_queueing * (hbm_load if hbm_load < self._hbm_full else self._hbm_full) ** 2
-            hold += misses * self._hbm_latency
-            lost += misses * queued
-            latency += self._hbm_latency + queued
+            hold += misses * exposed * route.miss_latency
+            lost += misses * exposed * queued
+            latency += route.miss_latency + queued
         free = now + hold + lost
         if least > hold:
             hold, free = least, max(free, now + least)
@@ -102,23 +110,22 @@ class SharedMemory:
             free = served
         if hbm_cycles:
             self._hbm_free = served = (self._hbm_free if self._hbm_free > now else now) + hbm_cycles
-            hbm_load += hbm_cycles * hbm_crowd / window
+            hbm_load += hbm_cycles * route.hbm_crowding / window
             if served > free:
                 free = served
-        if not cached:
-            self._uncached_until[place] = free
-        elif (missing or cache.overflows) and (evicted := cache.touch(cells, free, write)):
+        if cached and (missing or cache.overflows) and (evicted := cache.touch(cells, free, write)):
             # A line is free for new data only when its old data has gone to HBM.
             self._hbm_free = served = max(self._hbm_free, now) + evicted * self._hbm_byte
             hbm_load += evicted * self._hbm_byte / window
             self._hbm_written += evicted
             free = max(free, served)
         self._time, self._l2_load, self._hbm_load = now, l2_load + l2_cycles * l2_crowd / window, hbm_load
+        free = round(free * TICKS) / TICKS
         if write:
             self._hbm_written += fetched
         else:
             self._hbm_read += fetched
-        free = round(free * TICKS) / TICKS
+            loads.append(free)
         return free, free + round(latency * TICKS) / TICKS, hit, free - now - round(hold * TICKS) / TICKS
 
     def _survey(self, program: Program) -> Cache:
@@ -131,14 +138,14 @@ class SharedMemory:
                 is_store = stores[stream.ids[program.gm_positions(stream)]]
                 read.update(dict.fromkeys(compress(stream.places, (~is_store).tolist())))
                 written.update(dict.fromkeys(compress(stream.places, is_store.tolist())))
-        capacity, line = self._chip.memory.l2_size, self._line
+        capacity, line = self._chip.memory.l2_size, self._chip.memory.line
         read_lines = [lines_of(place, line) for place in read]
         written_bytes = [lines_of(place, 1) for place in written]
         cache = Cache(capacity, self._chip.memory.written_share, read_lines + written_bytes if capacity else [])
         for footprints, places, touched in ((self._reads, read, read_lines), (self._writes, written, written_bytes)):
             for place, lines in zip(places, touched, strict=True):
                 split = 1 + self._chip.memory.straddle_cost * straddling(place, line)
-                footprints[place] = cache.cells.get(lines, ()), lines.pattern.nbytes, split
+                footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
         return cache
 
     def _warm_up(self, program: Program) -> None:
@@ -154,4 +161,4 @@ class SharedMemory:
                 op, place = accesses[number]
                 if isinstance(instruction := program.instructions[op], Transfer) and not instruction.bypass:
                     write = instruction.dst.space == "gm"
-                    self._cache.touch((self._writes if write else self._reads)[place][0], 0.0, write)
+                    self._cache.touch((self._writes if write else self._reads)[place].cells, 0.0, write)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
-from npusim.hardware.model import Hardware
+from npusim.hardware.model import Hardware, Memory
 from npusim.isa.dtypes import BLOCK
-from npusim.isa.layouts import Pattern, ceil_div
+from npusim.isa.layouts import Pattern, ceil_div, round_up
 from npusim.isa.transfer import Transfer
 from npusim.isa.views import View
 
@@ -24,39 +24,52 @@ class Route(NamedTuple):
     exposed: float  # the part of a request's delay that holds the pipe: 1 / the requests in flight
     l2_cycles: float  # for which it occupies L2
     least: float  # the hold that unaligned rows need, which hides that of their misses
-    same_address: float
     l2_crowding: float  # the load that it is felt as, for each cycle of service
     hbm_crowding: float
+    miss_bytes: float  # what a request that misses fetches
+    miss_latency: float  # what a quiet HBM adds
+    bypass_conflict: float
 
 
 def route(instruction: Transfer, chip: Hardware) -> Route:
     cost, path, memory, form = instruction.cost(chip), instruction.path(chip), chip.memory, instruction.gm
     assert form is not None
     write = instruction.dst.space == "gm"
-    width, bursts = form.pattern.width, form.pattern.runs
-    burst_cycles, outstanding, least = path.burst_cycles, path.outstanding, 0.0
-    if path.nd_to_nz and not write and form.layout == "nd" and instruction.dst.layout != "nd":
+    width, bursts, least = form.pattern.width, form.pattern.runs, 0.0
+    if not write and form.layout == "nd" and instruction.dst.layout != "nd":
         # The conversion takes a row at a time, even of a matrix whose rows join up.
         along = form.shape[-1 if instruction.dst.layout in ("nz", "zz") else -2]
         width, bursts = form.dtype.nbytes(along), form.size // max(1, along)
-        burst_cycles, outstanding = path.nd_to_nz.row_cycles, path.nd_to_nz.outstanding
-        if (rate := path.nd_to_nz.unaligned_bytes_per_cycle) and any(s % BLOCK for _, s in form.pattern.steps):
-            least = instruction.nbytes / rate * chip.memory_cycle
+        if path.unaligned_nd_to_nz and any(pitch % BLOCK for _, pitch in form.pattern.steps):
+            least = instruction.nbytes / path.unaligned_nd_to_nz
+    requests, exposed = bursts * memory.requests(width), 1 / path.outstanding if path.outstanding else 0.0
+    # Little's law: a full window of requests takes one latency, however few bytes each moves.
+    each = max(path.latency * exposed, memory.min_request / path.bytes_per_cycle)
+    pages = _pages_opened(form.pattern, memory)
     crowding = _crowding(form.pattern, memory.line, memory.channel_span) ** 2
     return Route(
         nbytes=instruction.nbytes,
-        hold=cost.hold + bursts * burst_cycles * chip.memory_cycle,
+        hold=max(cost.hold, (path.startup + requests * each) * chip.memory_cycle),
         latency=cost.latency,
         write=write,
         cached=memory.l2_size > 0 and not instruction.bypass,
-        requests=bursts * ceil_div(width, memory.line),
-        exposed=1 / outstanding if outstanding else 0.0,
+        requests=requests,
+        exposed=exposed,
+        miss_bytes=round_up(width, memory.line) / memory.requests(width) if width else memory.line,
+        miss_latency=(memory.hbm_latency + pages * memory.hbm_page_latency) * chip.memory_cycle,
         l2_cycles=instruction.nbytes / chip.bytes_per_cycle(memory.l2_gbps),
-        least=least,
-        same_address=path.same_address,
+        least=least * chip.memory_cycle,
+        bypass_conflict=path.bypass_conflict,
         l2_crowding=1 + memory.l2_conflict * crowding,
         hbm_crowding=1 + memory.hbm_conflict * crowding,
     )
+
+
+def _pages_opened(pattern: Pattern, memory: Memory) -> float:
+    """The share of misses that are the first of a burst, and that find another page of HBM open."""
+    if not pattern.steps or not pattern.width or not memory.hbm_page:
+        return 0.0
+    return min(1, pattern.steps[0][1] / memory.hbm_page) / memory.requests(pattern.width)
 
 
 def _crowding(pattern: Pattern, line: int, span: int) -> float:

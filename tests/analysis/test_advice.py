@@ -180,7 +180,7 @@ def test_narrow_tiles_are_blamed_for_their_rows():
             core.copy(ring.next(*part), x[part])
 
     columns.tensors(lambda: {"x": npu.Input((1024, 64), "fp32")})
-    run = flat({"memory.line": 512, "paths.gm_to_ub.burst_cycles": 4}) | {"kernel": columns}
+    run = flat({"memory.line": 512, "memory.min_request": 256}) | {"kernel": columns}
     assert "take rows of 32 bytes, where GM moves lines of 512" in explained(run).bottleneck
 
 

@@ -103,9 +103,45 @@ def test_a_miss_fetches_whole_lines_that_the_next_tiles_hit():
     assert traffic(run(chip, [[tile(8, start, 128) for start in range(0, 640, 128)]])) == (8 * 1024, 0)
 
 
-def test_each_burst_costs():
-    assert run({"paths.gm_to_ub.burst_cycles": 3}, [[tile(16, 0, 64)]]).cycles == 16 + 16 * 3
-    assert run({"paths.gm_to_ub.burst_cycles": 3}, [[tile(2, 0, 4096)]]).cycles == 128 + 3
+@pytest.mark.parametrize(("outstanding", "hold"), [(4, 8 * 200 // 4), (32, 64)])
+def test_hits_too_come_no_faster_than_a_window_for_each_latency(outstanding, hold):
+    chip = {**L2, "memory.line": 512, "paths.gm_to_ub": {"latency": 200, "outstanding": outstanding}}
+    assert run(chip, [[load(0)]], l2="warm").cycles == hold + 200
+
+
+def test_a_short_request_costs_as_much_as_the_smallest():
+    chip = {"memory.line": 512, "memory.min_request": 128}
+    assert [run(chip, [[tile(16, 0, width)]]).cycles for width in (64, 128, 256)] == [32, 32, 64]
+    assert run({**chip, "memory.hbm_gbps": 16}, [[tile(16, 0, 64)]]).cycles == 16 * 128 // 16
+
+
+@pytest.mark.parametrize(("width", "requests"), [(128, 4), (256, 4), (512, 8)])
+def test_a_request_may_move_several_lines(width, requests):
+    """Each request holds the pipe for half of its own 100 cycles, and half of the miss's 60."""
+    memory = {"l2_size": 64 * KB, "line": 128, "max_request": 256, "hbm_latency": 60}
+    result = run({"memory": memory, "paths.gm_to_ub": {"latency": 100, "outstanding": 2}}, [[tile(4, 0, width)]])
+    assert (result.cycles, traffic(result)) == (requests * (50 + 30) + 160, (4 * width, 0))
+
+
+def test_each_short_request_past_l2_waits_for_hbm():
+    chip = {**L2, "memory.line": 512, "memory.hbm_latency": 200, "paths.gm_to_ub.outstanding": 4}
+    assert run(chip, [[tile(8, 0, 64) | {"bypass": True}]]).cycles == 8 + 8 * 200 // 4 + 200
+
+
+@pytest.mark.parametrize(
+    ("page", "width", "added"), [(4096, 512, 100), (8192, 512, 50), (4096, 2048, 25), (4096, 4096, 0), (0, 512, 0)]
+)
+def test_the_first_line_of_a_burst_may_have_to_open_a_page(page, width, added):
+    chip = {**L2, "memory.line": 512, "memory.hbm_page": page, "memory.hbm_page_latency": 100}
+    assert run(chip, [[tile(4, 0, width)]]).cycles == 4 * width // 64 + added
+    assert run(chip, [[tile(4, 0, width)]], l2="warm").cycles == 4 * width // 64
+
+
+def test_loads_of_the_same_bytes_take_turns_only_while_they_overlap():
+    chip = {**L2, "memory.same_address_latency": 30}
+    assert run(chip, [[load(0)]] * 3, l2="warm").cycles == 64 + 2 * 30
+    assert run(chip, [[load(core)] for core in range(3)], l2="warm").cycles == 64
+    assert run(chip, [[load(0), load(1)], [load(1), load(0)]], l2="warm").cycles == 2 * 64
 
 
 def test_a_burst_across_a_line_boundary_costs_another_line():
@@ -113,14 +149,15 @@ def test_a_burst_across_a_line_boundary_costs_another_line():
     assert [run(chip, [[tile(4, start, 512)]]).cycles for start in (512, 32)] == [128, 256]
 
 
-def test_conversion_costs_by_the_row_and_more_if_rows_are_unaligned():
-    chip = {"paths.gm_to_l1.nd_to_nz": {"row_cycles": 2, "unaligned_bytes_per_cycle": 16}}
+def test_conversion_asks_by_the_row_and_is_slower_if_rows_are_unaligned():
+    """At a pitch of 512 the rows join up, and would be 8 requests if they were not converted."""
+    chip = {"memory.line": 1024, "memory.min_request": 1024, "paths.gm_to_l1.unaligned_nd_to_nz": 16}
     stream = [[{"op": "copy", "dst": "fractals", "src": "x[:16, :512]"}]]
-    assert [run(chip, stream, (16, pitch)).cycles for pitch in (512, 544, 513)] == [128 + 32, 128 + 32, 512]
+    assert [run(chip, stream, (16, pitch)).cycles for pitch in (512, 544, 513)] == [16 * 16, 16 * 16, 8192 // 16]
 
 
 def test_cores_that_bypass_to_one_address_collide():
-    chip = {**L2, "memory.hbm_gbps": 32, "paths.gm_to_ub.same_address": 0.5}
+    chip = {**L2, "memory.hbm_gbps": 32, "paths.gm_to_ub.bypass_conflict": 0.5}
     assert [run(chip, [[load(0, bypass=True)], [load(row, bypass=True)]]).cycles for row in (1, 0)] == [256, 320]
 
 
@@ -136,6 +173,11 @@ def test_latency_grows_with_load_and_with_bursts_in_one_channel(pitch, load_felt
 def test_the_memory_clock_keeps_a_load_as_long_in_time():
     chip = {"memory.clock_mhz": 1000, "memory.hbm_latency": 36}
     assert [run({**chip, "clock_mhz": mhz}, [[load(0)]]).cycles for mhz in (500, 1000, 2000)] == [50, 100, 200]
+
+
+def test_the_memory_clock_counts_the_launch_too():
+    chip = {"memory.clock_mhz": 1000, "launch.cycles": 136}
+    assert [run({**chip, "clock_mhz": mhz}, [[load(0)]]).cycles for mhz in (500, 1000, 2000)] == [100, 200, 400]
 
 
 def test_a_cold_launch_costs_more():

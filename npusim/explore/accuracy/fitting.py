@@ -18,15 +18,17 @@ NOISE = 0.02
 PARTIAL_WEIGHT, BUSY_WEIGHT = 0.3, 0.3
 DIGITS = 4
 
-_PROBE = 0.05  # wide enough to see past the steps that ties and rounding put into a time
-_DAMPINGS = (0.003, 0.1, 3.0)
-_LONGEST_STEP, _SETTLED = 0.8, 0.01
+_PULL = 0.06  # a source's rows share an error of the model that is some times the noise, so a prior counts for more
+_PROBE = 0.15  # wide enough to see past the jitter that ties among cores put into a time
+_DAMPINGS = (0.003, 0.05, 0.5, 5.0)
+_MOVES = 2  # for each set of slopes, which cost far more
+_LONGEST_STEP, _SETTLED = 0.8, 0.002
 
 
 class Parameter(NamedTuple):
     """One figure, held by each of `keys` on the `chips` named, or on all if none is.
 
-    It is drawn gently towards `prior`: to be a factor of e^`spread` away costs as much as an error of NOISE in a row.
+    It is drawn gently towards `prior`: to be a factor of e^`spread` away costs as much as an error of 5% in a row.
     """
 
     keys: tuple[str, ...]
@@ -60,7 +62,7 @@ class Problem:
     ) -> None:
         self.rows, self.parameters, self._predictor, self._limit = rows, parameters, predictor, limit
         self._priors = np.log([parameter.prior for parameter in parameters])
-        self._pull = NOISE / np.array([parameter.spread for parameter in parameters]) ** 2
+        self._pull = _PULL / np.array([parameter.spread for parameter in parameters]) ** 2
         # The rows of a group share their faults, so a large group counts for less than its size.
         sizes = Counter(row.group for row in rows)
         shares = [
@@ -93,18 +95,26 @@ class Problem:
         point = np.log([parameter.start for parameter in self.parameters])
         (before,) = self.predict([point])
         current, slopes = before, np.zeros((1, len(point)))
-        for _ in range(steps):
-            errors, loss = self._errors(current), self._loss(point, current)
-            probed = self.predict(list(point + _PROBE * np.eye(len(point))))
-            slopes = np.column_stack([(self._errors(each) - errors) / _PROBE for each in probed])
-            tries = [point + self._step(point, errors, slopes, damping) for damping in _DAMPINGS]
-            best, predictions = min(zip(tries, self.predict(tries), strict=True), key=lambda pair: self._loss(*pair))
-            gain = loss - self._loss(best, predictions)
-            if gain > 0:
-                point, current = best, predictions
-            if gain <= _SETTLED * loss:
+        for step in range(steps):
+            loss, found = self._loss(point, current), self._slopes(point, current, _PROBE * (-1) ** step)
+            # Once the long steps are over, slopes from both sides and from nearby points average their noise away.
+            slopes = (slopes + found) / 2 if step > 1 else found
+            for _ in range(_MOVES):
+                point, current = self._move(point, current, slopes)
+            if step and loss - self._loss(point, current) <= _SETTLED * loss:
                 break
         return Fit(values_at(point), before, current, np.abs(slopes).max(axis=0).tolist())
+
+    def _slopes(self, point: np.ndarray, current: list[Prediction], probe: float) -> np.ndarray:
+        probed = self.predict(list(point + probe * np.eye(len(point))))
+        return np.column_stack([(_logs(each) - _logs(current)) / probe for each in probed])
+
+    def _move(
+        self, point: np.ndarray, current: list[Prediction], slopes: np.ndarray
+    ) -> tuple[np.ndarray, list[Prediction]]:
+        """The best of staying, and of a step with each damping."""
+        tries = [point + self._step(point, self._errors(current), slopes, damping) for damping in _DAMPINGS]
+        return min([(point, current), *zip(tries, self.predict(tries), strict=True)], key=lambda at: self._loss(*at))
 
     def _changes(self, row: Measurement, point: np.ndarray) -> tuple[tuple[str, float], ...]:
         pairs = zip(self.parameters, values_at(point), strict=True)

@@ -15,7 +15,7 @@ from npusim.files.validation import validate
 from npusim.hardware import Hardware, load_hardware
 
 PRESET_FIT = Path(__file__).with_name("presets.yaml")
-USER_SPREAD = 2.0
+USER_SPREAD = 3.5
 
 
 class Figure(Model):

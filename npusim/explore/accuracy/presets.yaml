@@ -12,32 +12,24 @@ families:
   - chips: [ascend910b2, ascend910b1, ascend910b3, ascend910b4]
     figures:
       memory.hbm_latency: {prior: 150}  # PyPTO
+      memory.hbm_page_latency: {prior: 100}
+      memory.same_address_latency: {prior: 50}  # PyPTO's hit, which requests to one address take in turn
       memory.l2_queueing: {prior: 100}
       memory.hbm_queueing: {prior: 200}
-      memory.straddle_cost: {prior: 1}
-      memory.hbm_min_access: {prior: 128}  # the smallest request
-      memory.written_share: {prior: 0.125}
       memory.l2_conflict: {prior: 0.5}
       memory.hbm_conflict: {prior: 0.5}
-      paths.gm_to_l1.bytes_per_cycle: {prior: 200, spread: 0.1}  # mskpp: 163 achieved, through a port of 256
-      paths.gm_to_l1.latency: {prior: 160, spread: 0.5}          # mskpp
-      paths.gm_to_l1.outstanding: {prior: 64}
-      paths.gm_to_l1.same_address: {prior: 0.4, also: [paths.gm_to_ub.same_address]}
-      paths.gm_to_l1.nd_to_nz.row_cycles: {prior: 2}
-      paths.gm_to_l1.nd_to_nz.outstanding: {prior: 64}
-      paths.gm_to_l1.nd_to_nz.unaligned_bytes_per_cycle: {prior: 32}  # a block a cycle
-      paths.gm_to_ub.bytes_per_cycle: {prior: 110, spread: 0.3}  # mskpp
-      paths.gm_to_ub.startup: {prior: 20}
+      paths.gm_to_l1.startup: {prior: 20, also: [paths.gm_to_ub.startup]}
+      paths.gm_to_l1.outstanding: {prior: 64, also: [paths.gm_to_ub.outstanding]}
+      paths.gm_to_l1.bypass_conflict: {prior: 0.4, also: [paths.gm_to_ub.bypass_conflict]}
+      paths.gm_to_l1.unaligned_nd_to_nz: {prior: 32}  # a block a cycle
+      paths.gm_to_l1.latency: {prior: 160, spread: 0.5}  # mskpp
       paths.gm_to_ub.latency: {prior: 195, spread: 0.5}  # mskpp
-      paths.gm_to_ub.burst_cycles: {prior: 1, also: [paths.gm_to_l1.burst_cycles]}
-      paths.gm_to_ub.outstanding: {prior: 64}
       paths.ub_to_gm.bytes_per_cycle: {prior: 64, spread: 0.3}  # mskpp
       paths.ub_to_gm.startup: {prior: 50}
       paths.ub_to_gm.latency: {prior: 90}  # with the start-up, mskpp
       paths.l0c_to_gm.bytes_per_cycle: {prior: 123, spread: 0.3}  # mskpp
       paths.l1_to_l0a.latency: {prior: 30, also: [paths.l1_to_l0b.latency]}
       cube.latency: {prior: 23}  # mskpp
-      vector.latency: {prior: 20, spread: 0.3}  # the manual's bank conflict sample
       sync.barrier_cycles: {prior: 2}
       scalar.arithmetic_cycles: {prior: 2}
       scalar.ub_access_cycles: {prior: 10}
@@ -51,19 +43,19 @@ families:
       memory.hbm_gbps: {prior: 1600, spread: 0.3}  # nominal
       memory.l2_gbps: {prior: 5200, spread: 0.3}   # nominal
       memory.hbm_latency: {prior: 300}
+      memory.hbm_page_latency: {prior: 100}
+      memory.same_address_latency: {prior: 50}
       memory.l2_queueing: {prior: 100}
       memory.hbm_queueing: {prior: 200}
       memory.straddle_cost: {prior: 1}
       paths.gm_to_l1.bytes_per_cycle: {prior: 121, spread: 0.3}  # mskpp
       paths.gm_to_l1.latency: {prior: 200}
-      paths.gm_to_l1.same_address: {prior: 0.4}
-      paths.gm_to_l1.nd_to_nz.row_cycles: {prior: 1}
-      paths.gm_to_l1.nd_to_nz.outstanding: {prior: 256, also: [paths.gm_to_l1.outstanding]}
-      paths.gm_to_l1.nd_to_nz.unaligned_bytes_per_cycle: {prior: 32}
+      paths.gm_to_l1.outstanding: {prior: 128}  # as many bytes as on A2
+      paths.gm_to_l1.bypass_conflict: {prior: 0.4}
+      paths.gm_to_l1.unaligned_nd_to_nz: {prior: 32}
       paths.gm_to_ub.startup: {prior: 20}
-      paths.gm_to_ub.burst_cycles: {prior: 1}
-      paths.gm_to_ub.outstanding: {prior: 256}
-      paths.gm_to_ub.same_address: {prior: 0.4}
+      paths.gm_to_ub.outstanding: {prior: 128}
+      paths.gm_to_ub.bypass_conflict: {prior: 0.4}
       paths.l0c_to_gm.bytes_per_cycle: {prior: 94, spread: 0.3}  # mskpp
       paths.l1_to_l0a.latency: {prior: 30, also: [paths.l1_to_l0b.latency]}
       cube.latency: {prior: 23}

@@ -23,6 +23,7 @@ class Fetch(NamedTuple):
     cycles: float  # if they hit in a quiet L2
     least: float  # what rows that start off a block take, however they hit
     waits: float  # how many times the delay of a request holds the pipe
+    opening: float  # what opening pages of HBM adds to a miss
     nbytes: float  # as L2 feels them
     unique: float  # the bytes of the whole operand that HBM delivers
 
@@ -63,7 +64,7 @@ def estimate(spec: Spec, tiling: Tiling, split_k: int | None = None, stream_k: b
         miss_delay = memory.hbm_latency + memory.hbm_queueing * (hbm / (total + memory.load_window)) ** 2
         load = 0.0
         for fetch, share, volume in zip(fetches, loaded, volumes, strict=True):
-            delay = (l2_delay + miss_delay * min(1, fetch.unique / volume)) * chip.memory_cycle
+            delay = (l2_delay + (miss_delay + fetch.opening) * min(1, fetch.unique / volume)) * chip.memory_cycle
             load += share * max(fetch.least, fetch.cycles + fetch.waits * delay)
         latency = _path(chip, "gm", "l1").latency + memory.hbm_latency
         pipes = load, compute + spec.groups * store / k * (tiling.l0c_stages == 1), stores
@@ -76,7 +77,8 @@ def estimate(spec: Spec, tiling: Tiling, split_k: int | None = None, stream_k: b
 
 def _vector_launch(spec: Spec) -> float:
     launch, cores = spec.chip.launch, spec.cores * spec.chip.vector_cores_per_cube
-    return launch.mixed_cycles + cores * (launch.cycles_per_core + launch.cold_cycles_per_core) if cores else 0
+    cycles = launch.mixed_cycles + cores * (launch.cycles_per_core + launch.cold_cycles_per_core)
+    return cycles * spec.chip.memory_cycle if cores else 0
 
 
 def _stored(spec: Spec, tiling: Tiling, split_k: int) -> float:
@@ -114,19 +116,18 @@ def _fetch(
     path, memory = _path(spec.chip, "gm", "l1"), spec.chip.memory
     depth = min(depth, spec.group)
     nbytes, steps = side * dtype.bits / 8, ceil_div(spec.k, depth) / spec.k
-    row_cycles, outstanding, least, split = path.burst_cycles, path.outstanding, 0.0, 1.0
-    if layout in ("nz", "zn"):
-        rows, requests = side / FRACTAL * steps, nbytes / memory.line
-    else:
+    requests, least, split, pages = nbytes / max(memory.line, memory.max_request), 0.0, 1.0, 0.0
+    if layout not in ("nz", "zn"):
         width, pitch = map(dtype.nbytes, (depth, spec.k) if along_k else (min(full, extent), extent))
-        rows = side * steps if along_k else 1
-        requests, split = rows * ceil_div(width, memory.line), _straddling(spec.chip, width, pitch)
-        if path.nd_to_nz:
-            row_cycles, outstanding = path.nd_to_nz.row_cycles, path.nd_to_nz.outstanding
-            least = nbytes / (path.nd_to_nz.unaligned_bytes_per_cycle or inf) if pitch % BLOCK else 0
-    cycles = path.startup * steps + nbytes / path.bytes_per_cycle + rows * row_cycles * spec.chip.memory_cycle
+        per_row = memory.requests(width)
+        requests, split = (side * steps if along_k else 1) * per_row, _straddling(spec.chip, width, pitch)
+        least = nbytes / (path.unaligned_nd_to_nz or inf) if pitch % BLOCK else 0
+        pages = min(1, pitch / (memory.hbm_page or inf)) / per_row if width < pitch else 0
+    waits = requests / (path.outstanding or inf)
+    port = max(nbytes, requests * memory.min_request) / path.bytes_per_cycle
+    cycles = (path.startup * steps + max(port, waits * path.latency)) * spec.chip.memory_cycle
     whole = count * dtype.nbytes(extent * spec.k)
-    return Fetch(cycles, least, requests / (outstanding or inf), nbytes * split, whole * split)
+    return Fetch(cycles, least, waits, pages * memory.hbm_page_latency, nbytes * split, whole * split)
 
 
 def _compute(spec: Spec, tiling: Tiling, m: float, n: float, step: float) -> float:

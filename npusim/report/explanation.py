@@ -37,7 +37,9 @@ def explanation_text(why: Explanation) -> str:
 
 def _advice(why: Explanation) -> list[str]:
     if not why.advice:
-        further = " `npusim tune` searches further." * any(step.params for step in why.result.steps)
+        further = " `npusim tune` searches all that a kernel marks as tunable." * any(
+            step.params for step in why.result.steps
+        )
         return [f"None of the changes that were tried gains 2% or more.{further}"]
     return ["advice, each simulated on its own"] + [
         f"  {rank}. {advice.topic}: {advice.change}. That takes {advice.cycles:,} cycles, {advice.gain:.1%} fewer."

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from npusim.cli.options import add_json, add_run_file, overrides
 from npusim.cli.output import progress_bar
 from npusim.gpu.mirror import Agreement, Mirroring, Speed, mirror
+from npusim.report.text import table
 from npusim.runner import load_plan
 
 
@@ -42,15 +43,13 @@ def _report(both: Mirroring) -> list[str]:
         [f"{both.result.hardware.name} (simulated)", *_figures(both.on_npu, both.unit)],
         [both.device or "Triton's interpreter", *_figures(both.on_gpu, both.unit)],
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    table = ["   ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]) for name, *cells in rows]
     footnote = (
         "The GPU's peak was measured just now, on a large copy or library matmul."
         if both.on_gpu
         else "No GPU was used: the interpreter compared values and timed nothing."
     )
     verdicts = [f"{name}: {_verdict(output)}" for name, output in both.outputs.items()]
-    return [*both.result.notes, *verdicts, "", *table, "", footnote, *map(str, both.diagnostics)]
+    return [*both.result.notes, *verdicts, "", *table(rows, "<>>>>"), "", footnote, *map(str, both.diagnostics)]
 
 
 def _verdict(output: Agreement) -> str:

@@ -13,6 +13,9 @@ from npusim.errors import NpusimError, Site, error
 MAX_DEPTH = 32
 MAX_CHARACTERS = 10_000
 MAX_ALIASED_VALUES = 1_000_000
+FREE_VALUES = 500_000
+CHARACTERS_PER_VALUE = 6
+"""What each further value must bring. Instructions have more, and denser text would cost more than any real file."""
 
 
 class Block(NamedTuple):
@@ -26,6 +29,7 @@ Lines = int | Site | Block
 
 _TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
 _TOO_LONG = f"this key or value is longer than {MAX_CHARACTERS:,} characters"
+_TOO_DENSE = f"this file holds more than {FREE_VALUES:,} short values. Put a large array in a .npy file"
 _THOUSANDS = "a comma starts a new item here. Write a number without one, as 1024 or 1_024"
 _LAST_DIGITS = re.compile(r"\d,0\d\d")
 _COLON = re.compile(r"\s*:")
@@ -78,6 +82,7 @@ class _Builder:
         self.keys: dict[str, str] = {}  # long streams repeat a few keys, which then share their memory
         self.anchors: dict[str, tuple[Any, Lines, int, int]] = {}
         self.values = self.aliased_values = self.deepest = 0
+        self.allowed_values = FREE_VALUES
 
     def refuse(self, line: int, message: str) -> NpusimError:
         return error("input", message, Site(self.file, line if self.numbered else 0))
@@ -104,6 +109,10 @@ class _Builder:
         if event.anchor:
             return self.anchored(event, depth)
         self.values += 1
+        if self.values > self.allowed_values:
+            self.allowed_values = FREE_VALUES + self.aliased_values + event.end_mark.index // CHARACTERS_PER_VALUE
+            if self.values > self.allowed_values:
+                raise self.refuse(line, _TOO_DENSE)
         if kind is yaml.ScalarEvent:
             if len(event.value) > MAX_CHARACTERS:
                 raise self.refuse(line, _TOO_LONG)

@@ -160,18 +160,27 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_limits_refuse_quickly_under_a_cap_on_memory_and_time(tmp_path):
-    for name, text in {"laughs": LAUGHS, "deep": "a: " + "[" * 1_000_000, "tower": TOWER}.items():
+    dense = "a: [" + "[]," * 5_000_000 + "]"
+    for name, text in {"laughs": LAUGHS, "deep": "a: " + "[" * 1_000_000, "tower": TOWER, "dense": dense}.items():
         (tmp_path / name).write_text(text)
     with open(tmp_path / "huge", "wb") as file:
         file.truncate(2**32)
-    paths = [tmp_path / name for name in ("laughs", "deep", "tower", "huge")]
+    paths = [tmp_path / name for name in ("laughs", "deep", "tower", "dense", "huge")]
     printed = subprocess.check_output([sys.executable, "-c", CAPPED, *paths], text=True).splitlines()
     assert printed == [
         "error: laughs:7: aliases expand to more than 1,000,000 values",
         "error: deep:1: lists and mappings are nested more than 32 deep",
         "error: tower:32: lists and mappings are nested more than 32 deep",
-        f"error: '{paths[3]}' is larger than the limit of 128 MB",
+        "error: dense:1: this file holds more than 500,000 short values. Put a large array in a .npy file",
+        f"error: '{paths[4]}' is larger than the limit of 128 MB",
     ]
+
+
+def test_the_limit_on_values_grows_with_a_stream_of_instructions(load, monkeypatch):
+    monkeypatch.setattr("npusim.files.parsing.FREE_VALUES", 10)
+    assert len(load("core0:\n" + "- {op: add, dst: t, a: t, b: t}\n" * 100).data["core0"]) == 100
+    with pytest.raises(InputError, match="short values"):
+        load("x:\n" + "- 1\n" * 100)
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

@@ -91,6 +91,15 @@ def test_refusals(params, kind, words):
     assert refusal.value.diagnostics[0].kind == kind
 
 
+@pytest.mark.parametrize(
+    "setting", [{"sparse": True}, {"prequantized": "a"}, {"scale_rule": "floor"}, {"l1_k_scale": 256}], ids=str
+)
+def test_quant_matmul_has_no_parameters_for_sparse_or_mx_operands(setting):
+    assert chosen({}, kernel="quant_matmul").keys().isdisjoint(setting)
+    with pytest.raises(npu.InputError, match="unknown key"):
+        plan(setting, kernel="quant_matmul")
+
+
 def test_inputs_that_disagree_on_k_are_refused():
     with pytest.raises(npu.InputError, match="a has 3 columns and b has 4 rows"):
         run({}, inputs={"a": np.ones((2, 3)), "b": np.ones((4, 5))})

@@ -47,7 +47,7 @@ def _sizes(model: type[CommonParams], given: Outlines) -> dict[str, int]:
 def _types(model: type[CommonParams], given: Outlines, written: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     a, b = _operand(given, "a"), _operand(given, "b")
-    if ready := [name for name in "ab" if f"{name}_elements" in given]:
+    if model is not QuantParams and (ready := [name for name in "ab" if f"{name}_elements" in given]):
         found["prequantized"] = "both" if len(ready) == 2 else ready[0]
         found["dtype"] = f"mx{given[f'{ready[0]}_elements'].dtype}"
         if "b" in ready and b:

@@ -1,6 +1,6 @@
 """The parameters of the matmul kernels. None stands for a default that depends on the shape, type and chip."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
@@ -122,6 +122,12 @@ class GroupedParams(CommonParams):
 
 
 class QuantParams(MatmulParams):
+    # Sparse and MX operands take no further scales, so these are constants here, and no parameters.
+    sparse: ClassVar = False  # type: ignore[misc]
+    prequantized: ClassVar = "none"  # type: ignore[misc]
+    scale_rule: ClassVar = "floor"  # type: ignore[misc]
+    l1_k_scale: ClassVar = None  # type: ignore[misc]
+
     dtype: npu.TypeName = Field("int8", description="The type of A")
     scaling: Literal["per_tensor", "per_token", "per_group", "per_block"] = Field(
         "per_token", description="Which elements share a scale"

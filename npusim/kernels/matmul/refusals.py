@@ -21,7 +21,7 @@ def check_spec(spec: Spec) -> None:
         raise error("input", f"c cannot be {params.out_dtype}; chain quantize_mx to the matmul for that")
     if spec.quant and spec.block_scaled:
         raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
-    if params.sparse and (spec.quant or spec.block_scaled or spec.widens_b):
+    if params.sparse and (spec.block_scaled or spec.widens_b):
         raise error("input", "sparse weights go with plain operands of one type, without scales")
     if params.repack_b and (params.layout_b == "nz" or params.sparse or spec.block_scaled or spec.b.bits == 6):
         raise error("input", "repack_b takes a row or col B that is not sparse, block-scaled or FP6")

@@ -18,12 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    a_file, b_file = options.run_file(args.a), options.run_file(args.b or args.a)
     both, only_b = options.overrides(args), options.overrides(args, "--set-b")
     with progress_bar() as progress:
-        a = runner.run(args.a, timing_only=True, overrides=both, progress=progress)
-        b = runner.run(args.b or args.a, timing_only=True, overrides=both | only_b, progress=progress)
+        a = runner.run(a_file, timing_only=True, overrides=both, progress=progress)
+        b = runner.run(b_file, timing_only=True, overrides=both | only_b, progress=progress)
     if args.json:
         args.reply(Comparison(a, b).to_dict())
     else:
-        print(comparison_text(Comparison(a, b), (args.a, args.b or args.a)))
+        print(comparison_text(Comparison(a, b), (a_file, b_file)))
     return 0

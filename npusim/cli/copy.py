@@ -6,7 +6,7 @@ import shlex
 from os.path import commonpath, lexists
 from pathlib import Path
 
-from npusim.cli.examples import examples, needed_by
+from npusim.cli.examples import example_name, examples, needed_by
 from npusim.errors import error, suggest
 from npusim.files.bundled import CONFIGS
 from npusim.files.reading import read_text
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    name = args.name.lower().removeprefix("programs/").removeprefix("configs/").removesuffix(".yaml")
+    name = example_name(args.name).removeprefix("configs/")
     known = examples()
     renamed = args.destination if args.destination.suffix.lower() in (".yaml", ".yml") else None
     folder = renamed.parent if renamed else args.destination

@@ -17,6 +17,11 @@ def examples() -> dict[str, Path]:
     return {name: found[name] for name in sorted(found, key=lambda name: (name.rpartition("/")[0], name))}
 
 
+def example_name(written: str) -> str:
+    """The name in `Matmul` or `programs/matmul.yaml`."""
+    return written.lower().removeprefix("programs/").removesuffix(".yaml")
+
+
 def headline(path: Path) -> str:
     """The first sentence of the comment that opens a file."""
     comment = re.match(r"(#.*\n)*", read_text(path))

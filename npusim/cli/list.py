@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from npusim.cli import options
 from npusim.cli.examples import examples, headline
 from npusim.errors import error, suggest
-from npusim.hardware import DEFAULT_PRESET, presets
+from npusim.hardware import DEFAULT_PRESET, preset_names, presets
 from npusim.kernels import KERNELS, builtin
 
 WIDTH = 120
@@ -37,6 +37,8 @@ def execute(args: argparse.Namespace) -> int:
         sections = {"kernels": (lambda: {topic: _kernel(topic)}, _show_parameters)}
     elif topic in sections:
         sections = {topic: sections[topic]}
+    elif topic and topic in (*preset_names(), *examples()):
+        raise error("input", f"'{topic}' is described by its own file, which 'npusim copy {topic}' writes out")
     elif topic:
         raise error("input", f"cannot list '{args.topic}'. {suggest(topic, [*sections, *KERNELS])}")
     if args.json:

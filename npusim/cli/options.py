@@ -1,11 +1,13 @@
 """Options that several subcommands share."""
 
 import argparse
+from os.path import isfile
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from npusim.cli.examples import example_name, examples
 from npusim.errors import error
 from npusim.files.documents import Document, parse_value
 from npusim.files.schema import Count
@@ -37,10 +39,17 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 def load_document(args: argparse.Namespace, *outputs: Path | None) -> Document:
     """The run file after `--set`. Refuses `outputs` that would replace it, or a file that it names."""
-    document = plan.load_document(args.file, overrides(args))
+    document = plan.load_document(run_file(args.file), overrides(args))
     if any(outputs):
         check_outputs(outputs, files_of(document))
     return document
+
+
+def run_file(name: str) -> str:
+    """A run file's name from the command line. An example that has not been copied out is refused with the way."""
+    if not isfile(name) and (example := example_name(name)) in examples():
+        raise error("input", f"there is no file '{name}'. 'npusim copy {example}' writes out the example of that name")
+    return name
 
 
 def overrides(args: argparse.Namespace, option: str = "--set") -> dict[str, Any]:

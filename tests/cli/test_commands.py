@@ -224,3 +224,18 @@ def test_schemas_accept_the_bundled_files_and_refuse_misspellings(cli, kind, fil
     validator = jsonschema.Draft202012Validator(schema)
     assert [(path.name, fault.message) for path in files for fault in validator.iter_errors(load_yaml(path).data)] == []
     assert not any(map(validator.is_valid, wrong))
+
+
+@pytest.mark.parametrize(
+    ("words", "name"),
+    [
+        ("run matmul", "matmul"),
+        ("explain programs/faults/race.yaml", "faults/race"),
+        ("compare run.yaml softmax.yaml", "softmax"),
+        ("list textbook", "textbook"),
+        ("list faults/race", "faults/race"),
+    ],
+)
+def test_a_bundled_file_that_is_not_here_is_pointed_to(cli, words, name):
+    status, _, err = cli(*words.split())
+    assert status == 2 and f"'npusim copy {name}'" in err

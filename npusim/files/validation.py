@@ -69,6 +69,16 @@ def is_table_entry(model_class: type[BaseModel], path: tuple[Key, ...]) -> bool:
     return get_origin(_follow(model_class, path)[1]) is dict
 
 
+def homes_of(model_class: Any, key: Key) -> list[str]:
+    """The sections of a model that have this key."""
+    homes = []
+    for name, annotation in _fields(model_class).items():
+        inner = bare(annotation)
+        if key in (get_args(bare(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)):
+            homes.append(name)
+    return homes
+
+
 def _fields(annotation: Any) -> dict[str, Any]:
     """A model's annotations by key, and nothing for any other type."""
     fields = getattr(annotation, "model_fields", {})
@@ -100,12 +110,7 @@ def _misplaced(detail: ErrorDetails, path: tuple[Key, ...], parent: Any) -> str 
     """For an unknown key that is right one level down, as `hbm_gbps` is within `memory`."""
     if detail["type"] != "extra_forbidden":
         return None
-    homes = []
-    for name, annotation in _fields(parent).items():
-        inner = bare(annotation)
-        keys = get_args(bare(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)
-        if path[-1] in keys:
-            homes.append(f"'{dotted((*path[:-1], name, path[-1]))}'")
+    homes = [f"'{dotted((*path[:-1], name, path[-1]))}'" for name in homes_of(parent, path[-1])]
     return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(homes)}?" if homes else None
 
 

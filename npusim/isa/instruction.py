@@ -165,5 +165,6 @@ def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object], remedy
     from npusim.hardware import load_hardware, preset_names
 
     others = [name for name in preset_names() if has(load_hardware(name))]
-    sentences = [f"{chip.name} has no {what}.", remedy, f"These have: {', '.join(others)}." if others else ""]
+    subject = f"this variant of {chip.name}" if chip.name in others else chip.name
+    sentences = [f"{subject} has no {what}.", remedy, f"These have: {', '.join(others)}." if others else ""]
     return error("unsupported", " ".join(filter(None, sentences)))

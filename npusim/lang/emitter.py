@@ -54,6 +54,7 @@ class KnownCalls:
     def __init__(self) -> None:
         self.by_line: dict[Hashable, Call] = {}
         self.lowered: dict[Hashable, list[tuple[Instruction, View | None]]] = {}  # whatever the line
+        self.flags_dropped = False
         self.code: dict[int, CodeType] = {}  # kept alive, so that the ids in `by_line` are not reused
 
 
@@ -119,6 +120,7 @@ class Emitter:
         """A call's instructions, checked against the chip. Each comes with its GM operand, and keeps only the form."""
         for part, instruction in enumerate(call[0](self.chip, *call[1:])):
             if self._auto_sync and isinstance(instruction, Flag):
+                self._calls.flags_dropped = True
                 continue
             instruction.bind(self.chip, self._id.kind)
             instruction.part = part

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Literal, TypeVar, overload
 
-from pydantic import create_model
+from pydantic import BaseModel, create_model
 from pydantic.fields import FieldInfo
 
 from npusim.errors import Site, error, suggest
-from npusim.files.schema import Count, Model
+from npusim.files.schema import Count, Model, describe
 from npusim.lang.operands import Shape, TypeName
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,6 +39,11 @@ class Kernel:
     """
 
     def __init__(self, body: Callable[..., None], units: Units, sync: Sync, params: type[Params] | None) -> None:
+        _require_function(body, "@npu.kernel")
+        if inspect.isgeneratorfunction(body) or inspect.iscoroutinefunction(body):
+            raise error("input", "a kernel cannot use yield or async, which keep its calls from running", site_of(body))
+        if params is not None and not (isinstance(params, type) and issubclass(params, BaseModel)):
+            raise error("input", f"params takes a subclass of npu.Params, not {describe(params)}", site_of(body))
         for option, value, valid in (("units", units, UNITS), ("sync", sync, SYNC_MODES)):
             if not callable(value) and value not in valid:
                 raise error("input", f"unknown {option} '{value}'. {suggest(value, valid)}", site_of(body))
@@ -107,6 +112,7 @@ class Kernel:
         yield from (option for option in (self.units, self.sync) if callable(option))
 
     def _add(self, role: str, hook: Function) -> Function:
+        _require_function(hook, f"@{self.name}.{role}")
         self.hooks[role] = hook
         self.__dict__.pop("model", None)
         return hook
@@ -139,13 +145,21 @@ def kernel(
 
 def arguments_of(function: Callable[..., Any], skip: bool = False) -> list[inspect.Parameter]:
     """The arguments that can be passed by name, less the first if `skip`."""
-    arguments = list(inspect.signature(function).parameters.values())[skip:]
+    try:
+        arguments = list(inspect.signature(function).parameters.values())[skip:]
+    except ValueError:  # a built-in such as `dict` names none
+        return []
     return [each for each in arguments if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
 def site_of(function: Callable[..., Any]) -> Site | None:
     code = getattr(inspect.unwrap(function), "__code__", None)
     return Site(code.co_filename, code.co_firstlineno) if code else None
+
+
+def _require_function(function: object, decorator: str) -> None:
+    if not callable(function):
+        raise error("input", f"{decorator} goes above a function, but was given {describe(function)}")
 
 
 def _type_of(argument: inspect.Parameter) -> Any:

@@ -56,6 +56,7 @@ class Tracer:
         self.hardware, self.peek, self.max_instructions = hardware, peek, max_instructions
         self.instructions: list[Instruction] = []
         self.launches: list[Launch] = []
+        self.flags_dropped: set[str] = set()  # the launches whose own flags automatic sync replaced
 
     def launch(self, name: str, body: Callable[[Core], None], cores: list[CoreId], sync: str = "auto") -> None:
         known = len(self.instructions)
@@ -68,6 +69,8 @@ class Tracer:
             streams = trace.run(body)
         if trace.auto_sync:
             streams = synchronise(self.hardware, self.instructions, streams)
+        if any(calls.flags_dropped for calls in trace.calls.values()):
+            self.flags_dropped.add(name)
         trace.require_room(sum(map(len, streams.values())))
         self.launches.append(Launch(name, streams, list(trace.tensors.known.values())))
 

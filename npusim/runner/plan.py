@@ -23,6 +23,7 @@ from npusim.lang.trace import Tracer
 from npusim.runner.front_ends import argument_files, load_job
 from npusim.runner.host import Host
 from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
+from npusim.runner.misplaced import refuse_misplaced_keys
 from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
 from npusim.runner.sharing import Binding, Shared, outline_through, share
 from npusim.runner.user_code import guarded
@@ -32,13 +33,17 @@ Source = str | PathLike[str] | Mapping[str, Any] | Document
 
 @dataclass
 class Step:
-    """One launch. `site` is the line that a user would change: its parameters, or else its kernel."""
+    """One launch. `site` is the line that a user would change: its parameters, or else its kernel.
+
+    `note_on_flags` is given if automatic sync turns out to replace hand-placed flags.
+    """
 
     name: str
     job: Job
     bindings: dict[str, Binding]
     site: Site
     built_in: bool
+    note_on_flags: str | None
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Plan":
@@ -63,11 +68,20 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     return source
 
 
+def _note_on_flags(keys: LaunchKeys, name: str) -> str | None:
+    """Whoever hunts a hang must learn that their flags did not run. A .pto kernel has notes of its own."""
+    if keys.sync == "auto" or split_pto(keys.kernel):
+        return None
+    remedy = "add 'sync: manual'" if keys.kernel is None else 'write @npu.kernel(sync="manual")'
+    return f"automatic sync replaced the flags written in {name}. To run them, {remedy}"
+
+
 class Plan:
     """Everything that a run file says, checked. `shared` holds the run's tensors by name."""
 
     def __init__(self, document: Document) -> None:
         self.document = document
+        refuse_misplaced_keys(document)
         self.file = validate(RunFile, document.data, document.where)
         self.hardware = load_hardware(self.file.hardware, document, ("hardware",))
         self.steps: list[Step] = []
@@ -116,6 +130,8 @@ class Plan:
                     if binding.name in self.tensors
                 }
                 tracer.launch(step.name, partial(trace_core, step.job, views), step.job.cores, step.job.sync)
+            if step.name in tracer.flags_dropped and step.note_on_flags and step.note_on_flags not in self.notes:
+                self.notes.append(step.note_on_flags)
         return tracer.finish(list(self.tensors.values()))
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, Given]:
@@ -158,7 +174,10 @@ class Plan:
         if keys.sync == "manual" and job.sync == "auto":
             self.notes.append(f"{job.name} chooses automatic sync for itself, so 'sync: manual' has no effect")
 
-        site = where("params" if keys.params else "kernel" if keys.kernel is not None else "streams")
+        built_in = isinstance(keys.kernel, str) and keys.kernel.strip().lower() in KERNELS
+        # Parameters that are all from --set have no line, and a fault in a user's code is not the option's.
+        at_params = keys.params and (built_in or where("params").line)
+        site = where("params" if at_params else "kernel" if keys.kernel is not None else "streams")
         bindings = {}
         for local, operand in job.tensors.items():
             bind = binds.get(local) or Bind(tensor=prefix + local)
@@ -167,8 +186,7 @@ class Plan:
                 bindings[local] = self.shared[local].binding
             else:
                 bindings[local] = share(self.shared, local, operand, bind, named_at)
-        built_in = isinstance(keys.kernel, str) and keys.kernel.strip().lower() in KERNELS
-        self.steps.append(Step(name or job.name, job, bindings, site, built_in))
+        self.steps.append(Step(name or job.name, job, bindings, site, built_in, _note_on_flags(keys, name or job.name)))
 
     def _where(self, path: tuple[Key, ...], *keys: Key) -> Site:
         """A key of a step. A tensor that the step does not declare is the chain's, and so are the inputs."""

@@ -5,6 +5,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import groupby
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
@@ -77,7 +78,7 @@ def guarded(where: Site, lead: bool = False) -> Iterator[None]:
     except MemoryError:
         raise
     except (Exception, SystemExit) as failure:
-        frames = _authors_frames(failure)[-_MAX_FRAMES:]
+        frames = [frame for frame, _ in groupby(_authors_frames(failure))][-_MAX_FRAMES:]  # a recursion shows once
         lines = [f"{type(failure).__name__}: {failure}", *(f"  {site}  {text}" for site, text in frames)]
         lines += [f"  {advice}"] if (advice := hint(failure)) else []
         raise error("input", "\n".join(lines), where if lead or not frames else frames[-1][0]) from None

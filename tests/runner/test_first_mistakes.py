@@ -5,6 +5,7 @@ import pytest
 
 import npusim as npu
 from npusim.errors import Site
+from npusim.files.bundled import CONFIGS
 
 
 def assign(core, t):
@@ -39,6 +40,11 @@ def test_numpy_habits_are_told_what_to_write(mistake):
     [
         ({"hardware": {"hbm_gbps": 800}}, "Did you mean 'memory.hbm_gbps'"),
         ({"hardware": {"l1": "1MB"}}, "Did you mean 'buffers.l1'"),
+        ({"clock_mhz": 1000}, "Did you mean 'hardware.clock_mhz'"),
+        ({"buffers": {"l1": "1MB"}}, "Did you mean 'hardware.buffers.l1'"),
+        ({"hbm_gbps": 800}, "Did you mean 'hardware.memory.hbm_gbps'"),
+        ({"stages": 2}, "Did you mean 'params.stages'"),
+        ({"name": "mine"}, "unknown key 'name'. Choose from"),
         ({"params": {"shape": "(4, 5)"}}, "square brackets"),
         ({"params": {"shape": "4x5"}}, "square brackets"),
     ],
@@ -46,6 +52,78 @@ def test_numpy_habits_are_told_what_to_write(mistake):
 def test_a_misplaced_key_or_a_python_tuple_is_told_its_spelling(keys, advice):
     with pytest.raises(npu.InputError, match=advice):
         npu.run({"kernel": "softmax", "params": {"shape": [4, 5]}} | keys)
+
+
+@pytest.mark.parametrize("preset", ["ascend910b2", "ascend910b3"])
+def test_a_hardware_file_is_not_taken_for_a_run_file(preset):
+    with pytest.raises(npu.InputError) as refusal:
+        npu.run(CONFIGS / f"{preset}.yaml")
+    (found,) = refusal.value.diagnostics
+    assert found.message == f"this is a hardware file. Name it in a run file, as 'hardware: {preset}.yaml'"
+
+
+def test_a_variant_is_not_listed_as_having_what_it_lacks():
+    with pytest.raises(npu.ProgramError, match="this variant of ascend910b2 has no path from GM to UB"):
+        npu.run({"hardware": {"paths.gm_to_ub": None}, "kernel": "softmax", "params": {"shape": [4, 5]}})
+
+
+def unprimed(core):
+    core.wait_flag("mte3", "mte2", 0)
+
+
+@pytest.mark.parametrize("form", ["kernel", "streams"])
+def test_flags_that_automatic_sync_replaces_are_noted_unless_it_was_asked_for(form):
+    kernel = npu.kernel(unprimed)
+    kernel.tensors(dict)
+    streams = {"vector0": [{"op": "wait_flag", "from": "mte3", "to": "mte2", "id": 0}]}
+    run, name, remedy = {
+        "kernel": ({"kernel": kernel}, "unprimed", 'write @npu.kernel(sync="manual")'),
+        "streams": ({"streams": streams}, "streams", "add 'sync: manual'"),
+    }[form]
+    assert npu.run(run).notes == [f"automatic sync replaced the flags written in {name}. To run them, {remedy}"]
+    assert npu.run(run | {"sync": "auto"}).notes == []
+
+
+def generator(core):
+    yield
+
+
+async def coroutine(core):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("declare", "words"),
+    [
+        (lambda: npu.kernel(generator), "cannot use yield or async"),
+        (lambda: npu.kernel(coroutine), "cannot use yield or async"),
+        (lambda: npu.kernel("cube"), "@npu.kernel goes above a function, but was given 'cube'"),
+        (lambda: npu.kernel(params={"size": 4})(unprimed), "subclass of npu.Params, not a mapping"),
+        (lambda: npu.kernel(unprimed).tensors({}), "@unprimed.tensors goes above a function, but was given a mapping"),
+    ],
+)
+def test_a_kernel_that_is_declared_wrongly_is_refused_at_once(declare, words):
+    with pytest.raises(npu.InputError, match=words):
+        declare()
+
+
+def test_a_recursion_shows_its_line_once():
+    def endless(core):
+        endless(core)
+
+    kernel = npu.kernel(endless)
+    kernel.tensors(dict)
+    with pytest.raises(npu.InputError, match="RecursionError") as refusal:
+        npu.run({"kernel": kernel})
+    assert str(refusal.value).count("in endless") == 1
+
+
+def test_a_fault_in_a_users_kernel_is_not_blamed_on_an_option(tmp_path):
+    source = "import npusim\n@npusim.kernel\ndef idle(core, y, tile=1): pass\n"
+    (tmp_path / "k.py").write_text(source + "idle.tensors(lambda: {'y': npusim.Output(8, 'fp32')})\n")
+    (tmp_path / "run.yaml").write_text("hardware: textbook\nkernel: k.py:idle\n")
+    (unwritten,) = npu.run(tmp_path / "run.yaml", overrides={"params.tile": 2}).diagnostics
+    assert unwritten.where == ("run.yaml:2",)
 
 
 def test_a_notebook_cell_is_not_named_by_its_hash():

@@ -2,7 +2,15 @@
 
 from typing import Literal, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    field_validator,
+)
 
 from npusim.files.schema import BadEntry, Model, Size
 from npusim.hardware.names import OpName, PathName, TypeName, TypeNameOrAny
@@ -39,7 +47,7 @@ class Memory(Model):
     hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
     hbm_page: Size = Field(0, description="Bursts this far apart each open a page of HBM; 0 for never")
     hbm_page_latency: NonNegativeFloat = Field(0, description="What opening a page adds to a miss")
-    line: PositiveInt = Field(1, description="A miss fetches a multiple of these bytes")
+    line: Size = Field(1, gt=0, description="A miss fetches a multiple of these bytes")
     max_request: Size = Field(0, description="The most bytes that one request moves, if that is more than a line")
     min_request: Size = Field(0, description="A request costs a path, and HBM past L2, at least these bytes")
     same_address_latency: NonNegativeFloat = Field(0, description="Added for each other load of the same bytes")
@@ -191,6 +199,16 @@ class Hardware(Model):
             if not (table[space] or space in ("bt", "fb")) or table[space] > 2**30:
                 raise BadEntry(space, f"must be from 1 byte to 1 GB, but is {table[space]}")
         return table
+
+    @field_validator("memory")
+    @classmethod
+    def _sizes_its_requests(cls, memory: Memory, info: ValidationInfo) -> Memory:
+        """By default each byte is a request, so a cost for each would slow a chip a hundredfold."""
+        costs = ["memory.min_request"] if memory.min_request > 1 else []
+        costs += [f"paths.{name}.outstanding" for name, path in info.data.get("paths", {}).items() if path.outstanding]
+        if costs and max(memory.line, memory.max_request) == 1:
+            raise BadEntry("line", f"is 1, so {costs[0]} would count every byte as a request. Give a line, such as 512")
+        return memory
 
     @property
     def coupled(self) -> bool:

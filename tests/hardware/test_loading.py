@@ -122,6 +122,19 @@ def test_a_mistake_is_placed_in_the_file_that_holds_it(load, lines, message):
     assert message in diagnostic.message
 
 
+@pytest.mark.parametrize("key", ["memory.min_request", "paths.gm_to_ub.outstanding"])
+def test_a_cost_for_each_request_needs_a_size_of_request(key):
+    with pytest.raises(InputError, match=f"memory.line is 1, so {key} would count every byte"):
+        load_hardware({"base": "ascend910", key: 64})
+    for size in ("memory.line", "memory.max_request"):
+        assert load_hardware({"base": "ascend910", key: 64, size: "1KB"}).memory.requests(2049) == 3
+
+
+def test_a_line_holds_at_least_a_byte():
+    with pytest.raises(InputError, match=r"memory\.line must be more than 0"):
+        load_hardware({"base": "textbook", "memory.line": 0})
+
+
 def test_a_misspelt_preset_gets_the_nearest(load):
     with pytest.raises(InputError, match=r"run.yaml:2: unknown hardware 'acsend950pr'. Did you mean 'ascend950pr'"):
         load("seed: 0\nhardware: acsend950pr")

@@ -1,7 +1,7 @@
 """`npusim calibrate`."""
 
 import argparse
-from os.path import isfile, relpath
+from os.path import isabs, relpath
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.parameters import named_parameters, preset_parameters
 from npusim.explore.accuracy.prediction import Prediction
 from npusim.explore.accuracy.scoring import Errors, Scored, Scores
-from npusim.files.writing import atomic_write, check_outputs
-from npusim.hardware import DEFAULT_PRESET, load_hardware
+from npusim.files.writing import atomic_write
+from npusim.hardware import load_hardware
 from npusim.report.text import paragraphs, table
 
 UNDETERMINED = 0.01
@@ -40,15 +40,20 @@ def execute(args: argparse.Namespace) -> int:
     rows, left_out = [row for row in listed if not row.skip], {row.id: row.skip for row in listed if row.skip}
     if not any(row.fit for row in rows):
         raise error("input", "there is nothing to fit to: every row has a 'skip', or 'fit' set to no")
+    rows = [row.model_copy(update={"hardware": row.runs_on()}) for row in rows]
     if args.presets:
         parameters = [each for each in preset_parameters() if any(map(each.applies_to, rows))]
-        if not parameters:
+        fitted = {chip for each in parameters for chip in each.chips}
+        left_out |= {row.id: "its chip is no preset with fitted figures" for row in rows if row.hardware not in fitted}
+        rows = [row for row in rows if row.hardware in fitted]
+        if not any(row.fit for row in rows):
             raise error("input", "--presets needs rows whose hardware is a preset with fitted figures")
+        outputs = {str(row.hardware): args.out / f"{row.hardware}.yaml" for row in rows if row.fit and args.out}
     else:
         base = _one_chip(rows)
-        rows = [row.model_copy(update={"hardware": base}) for row in rows]
         parameters = named_parameters(load_hardware(base), args.fit)
-        check_outputs([args.out], [Path(base), rows[0].file])
+        outputs = {base: args.out} if args.out else {}
+    measured.check_writes(list(outputs.values()), listed)
     with measured.predicting(args) as predictor:
         if args.leave_one_out:
             held = leave_one_source_out(rows, parameters, predictor, args.steps, args.shorten_above)
@@ -56,20 +61,23 @@ def execute(args: argparse.Namespace) -> int:
         rows = [row for row in rows if row.fit]
         fit = Problem(rows, parameters, predictor, args.shorten_above).solve(args.steps)
     _report_fit(args, rows, parameters, fit, left_out)
-    if args.out and args.presets:
-        for chip in dict.fromkeys(str(row.hardware) for row in rows):
-            _write(args.out / f"{chip}.yaml", chip, parameters, fit)
-    elif args.out:
-        _write(args.out, base, parameters, fit)
+    for chip, path in outputs.items():
+        _write(path, chip, parameters, fit)
+    if not outputs:
+        print("Nothing was written. --out saves these figures.")
     return 0
 
 
 def _one_chip(rows: list[Measurement]) -> str:
-    chips = list(dict.fromkeys(row.chip for row in rows))
-    if len(chips) > 1 or (chips == [None] and any(row.run for row in rows)):
-        found = f"the rows name {', '.join(chip or 'none' for chip in chips)}"
+    for row in rows:
+        if not row.hardware:
+            message = f"--fit needs a preset or a hardware file, but {row.run} describes its chip in place"
+            raise error("input", f"{message}. Move those keys to a file, or give --hardware", row.site)
+    chips = list(dict.fromkeys(str(row.hardware) for row in rows))
+    if len(chips) > 1:
+        found = f"the rows name {', '.join(chips)}"
         raise error("input", f"--fit changes one chip, but {found}. Give --hardware, or pick rows with --only")
-    return chips[0] or DEFAULT_PRESET
+    return chips[0]
 
 
 def _report_held_out(
@@ -118,7 +126,7 @@ def _report_fit(
 def _write(path: Path, base: str, parameters: list[Parameter], fit: Fit) -> None:
     own = [pair for pair in zip(parameters, fit.values, strict=True) if not pair[0].chips or base in pair[0].chips]
     values = {key: value for parameter, value in own for key in parameter.keys}
-    named = Path(relpath(base, path.absolute().parent)).as_posix() if isfile(base) else base
+    named = Path(relpath(base, path.absolute().parent)).as_posix() if isabs(base) else base
     with atomic_write(path) as file:
         file.write("# Written by `npusim calibrate`. The figures below are fitted, and the rest are the base's.\n")
         keys = {"format_version": 1, "base": named, "measured": True, **values}

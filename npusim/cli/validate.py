@@ -27,6 +27,7 @@ def execute(args: argparse.Namespace) -> int:
     rows = [row for row in measured.rows(args) if not args.quick or row.time_us <= QUICK_US]
     if not rows:
         raise error("input", f"--quick leaves no rows: all took over {QUICK_US} microseconds")
+    measured.check_writes([plot] if plot else [], rows)
     with measured.predicting(args) as predictor:
         scores = score(rows, predictor, args.shorten_above)
     if args.json:

@@ -1,11 +1,15 @@
 import json
+from pathlib import Path
 
 import pytest
 
 import npusim as npu
 from npusim.cli import main
 from npusim.explore.accuracy.measurements import read_measurements
-from npusim.explore.accuracy.prediction import Request, predict
+from npusim.explore.accuracy.plot import plot_scores
+from npusim.explore.accuracy.prediction import Prediction, Request, predict
+from npusim.explore.accuracy.scoring import Scored, Scores
+from npusim.files.bundled import CONFIGS
 from npusim.hardware import load_hardware
 
 HEADER = "id,source,kernel,cores,params,time_us\n"
@@ -112,6 +116,8 @@ def test_a_spreadsheets_file_reads_like_a_clean_one():
         ("kernel,params,time_us\nmatmul,{m: 1, n: 2},3\n", [], "double quotes"),
         ("id,kernel,time_us\na,matmul,3\na,matmul,4\n", [], "two rows have the id 'a'"),
         ("time_us\n3\n", [], "needs a 'kernel' or a 'run'"),
+        (",kernel,time_us\n0,matmul,3\n", [], "column 1 has no name"),
+        ("kernel,time_us\nmatmul,3\n", ["--fit", "memory.max_request"], "Set it in a hardware file"),
         ("", [], "no measurements"),
         ("kernel,time_us\nmatmul,3\n", ["--fit", "memory.hbm_gbs"], "memory.hbm_gbps"),
         ("kernel,time_us\nmatmul,3\n", ["--fit", "cube_cores"], "not a rate or a time"),
@@ -124,6 +130,71 @@ def test_a_spreadsheets_file_reads_like_a_clean_one():
 def test_bad_input_is_named(capsys, text, words, message):
     assert main(["calibrate", save(text), "--workers", "1", "--fit", "launch.cycles", *words]) == 2
     assert message in capsys.readouterr().err
+
+
+def lab():
+    """Rows that reach one chip in three ways. Each is 33 cycles of work after a launch of 1,000."""
+    Path("lab/runs").mkdir(parents=True)
+    save("base: textbook\n", "lab/root.yaml")
+    save("base: root.yaml\nlaunch.cycles: 700\n", "lab/chip.yaml")
+    save("hardware: ../chip.yaml\nkernel: elementwise\nparams: {op: relu, size: 512}\n", "lab/runs/relu.yaml")
+    save("from npusim.kernels.elementwise import elementwise as mine\n", "lab/own.py")
+    rows = ["runs/relu.yaml,,", ",elementwise,./chip.yaml", ",own.py:mine,chip.yaml"]
+    lines = "".join(f'{row},1,"{{op: relu, size: 512}}",1.033\n' for row in rows)
+    return save("run,kernel,hardware,cores,params,time_us\n" + lines, "lab/mine.csv")
+
+
+def test_a_chip_is_the_same_however_a_row_names_it(capsys):
+    assert reply(capsys, "calibrate", lab(), "--fit", "launch.cycles", "--out", "fit.yaml")[0] == 0
+    assert load_hardware("fit.yaml").launch.cycles == pytest.approx(1000, rel=0.01)
+    assert "base: lab/chip.yaml" in Path("fit.yaml").read_text(encoding="utf-8")
+
+
+def test_a_chip_described_in_a_run_file_is_not_silently_replaced(capsys):
+    file = lab()
+    save("hardware: {base: textbook, clock_mhz: 5}\nkernel: elementwise\n", "lab/runs/relu.yaml")
+    assert main(["calibrate", file, "--fit", "launch.cycles"]) == 2
+    assert "describes its chip in place" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("out", ["own.py", "runs/relu.yaml", "chip.yaml", "root.yaml", "mine.csv/fit.yaml"])
+def test_a_fit_that_could_not_be_saved_or_would_replace_an_input_never_starts(capsys, out):
+    assert main(["calibrate", lab(), "--fit", "launch.cycles", "--out", f"lab/{out}"]) == 2
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "would replace" in printed.err or "is not a folder" in printed.err
+
+
+def test_a_fit_never_replaces_a_preset(capsys):
+    """The row cannot run, so a fault here writes nothing."""
+    assert main(["calibrate", save("kernel,time_us\nmatmul,3\n"), "--presets", "--out", str(CONFIGS)]) == 2
+    assert "would replace" in capsys.readouterr().err
+
+
+def test_presets_writes_only_the_chips_that_it_fitted(capsys):
+    chips = {"default": "", "capitals": "Ascend910B3", "unfitted": "ascend910c"}
+    rows = "".join(f"{name},{chip},elementwise,{{size: 64}},9\n" for name, chip in chips.items())
+    file = save("id,hardware,kernel,params,time_us\n" + rows)
+    _, found = reply(capsys, "calibrate", file, "--presets", "--steps", "1", "--out", "out")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["ascend910b2.yaml", "ascend910b3.yaml"]
+    assert list(found["left_out"]) == ["unfitted"]
+
+
+def test_names_of_rows_and_pipes_may_be_in_any_letter_case(capsys):
+    """1 KB take 16 cycles to load."""
+    row = 'Relu,textbook,elementwise,1,"{op: relu, size: 512}",{Core.MTE2: 0.016},0.033\n'
+    file = save("id,hardware,kernel,cores,params,busy_us,time_us\n" + row)
+    _, found = reply(capsys, "validate", file, "--only", "RELU", "--plot", "none")
+    assert found["rows"][0]["busy_us"] == {"core.mte2": 0.016}
+
+
+@pytest.mark.parametrize("times", [(3, 3), (11, 12), (2, 60), (10, 50), (2, 900), (0.03, 1e6)])
+def test_the_plot_numbers_its_axes_over_any_range(times):
+    rows = read_measurements(save("kernel,group,time_us\n" + "".join(f"matmul,{'g' * 300},{t}\n" for t in times)))
+    left, right = plot_scores(Scores([Scored(row, Prediction(row.time_us, {}, False)) for row in rows], {})).axes
+    low, high = left.get_xlim()
+    assert 2 <= sum(low <= tick <= high for tick in left.get_xticks()) <= 10
+    assert len(right.get_yticklabels()[0].get_text()) == 40
 
 
 def test_a_shortened_run_is_marked_and_stays_close():

@@ -3,17 +3,18 @@
 import csv
 import io
 from collections.abc import Iterator
-from os.path import isfile
+from os.path import abspath, isfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
 from npusim.errors import Site, error, suggest
-from npusim.files.documents import parse_value
+from npusim.files.documents import Document, load_yaml, parse_value
 from npusim.files.reading import read_text
 from npusim.files.schema import Count, Model
 from npusim.files.validation import validate
+from npusim.hardware import DEFAULT_PRESET, preset_names
 
 PUBLISHED = Path(__file__).with_name("published.csv")
 _YAML_COLUMNS = ("params", "busy_us")
@@ -61,9 +62,27 @@ class Measurement(Columns):
 
     @property
     def chip(self) -> str | None:
-        """A preset, or a path that holds in any working directory."""
-        path = self.file.absolute().parent / (self.hardware or "")
-        return str(path) if isfile(path) else self.hardware
+        """The row's own `hardware`, as `chip_name` spells it."""
+        return self.hardware and chip_name(self.hardware, self.file.parent)
+
+    def run_file(self) -> Document:
+        return load_yaml(self.file.parent / self.run, self.site) if self.run else Document.from_dict({})
+
+    def runs_on(self) -> str | None:
+        """Its own chip, its run file's or the default. None if the run file describes one in place."""
+        if self.chip:
+            return self.chip
+        document = self.run_file()
+        spec = document.data.get("hardware", DEFAULT_PRESET)
+        return chip_name(spec, document.folder) if isinstance(spec, str) else None
+
+
+def chip_name(spec: str, folder: Path) -> str:
+    """One spelling for each chip: a preset's name, or a path that holds in any working directory."""
+    if (name := spec.strip().lower()) in preset_names():
+        return name
+    path = abspath(folder / spec)
+    return path if isfile(path) or Path(spec).suffix else spec
 
 
 def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
@@ -72,6 +91,8 @@ def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
         site = Site(str(path), line)
         for column in cells.keys() & _YAML_COLUMNS:
             cells[column] = parse_value(cells[column], f"{site}, column {column}")
+        if isinstance(busy := cells.get("busy_us"), dict):
+            cells["busy_us"] = {str(pipe).lower(): time for pipe, time in busy.items()}
         columns = validate(Columns, {"id": f"line {line}", **cells}, lambda *keys, site=site: site)
         if columns.id in rows:
             raise error("input", f"two rows have the id '{columns.id}'", rows[columns.id].site, site)
@@ -94,7 +115,9 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     first, header = rows[0][0], [name.lower() for name in rows[0][1]]
     while not header[-1]:
         header.pop()
-    for name in header:
+    for number, name in enumerate(header, 1):
+        if not name:
+            raise error("input", f"column {number} has no name. Call it 'id', or remove it", Site(str(path), first))
         if name not in Columns.model_fields:
             advice = "Separate columns with commas." if {";", "\t"} & set(name) else suggest(name, Columns.model_fields)
             raise error("input", f"unknown column '{name}'. {advice}", Site(str(path), first))
@@ -109,10 +132,10 @@ def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 def select(rows: list[Measurement], names: list[str]) -> list[Measurement]:
     """The rows whose id, group, set or source starts with one of the names. With no names, all."""
-    labels = [(row.id, row.group, row.set, row.source) for row in rows]
+    labels = [[label.lower() for label in (row.id, row.group, row.set, row.source)] for row in rows]
     for name in names:
-        if not any(label.startswith(name) for own in labels for label in own):
+        if not any(label.startswith(name.lower()) for own in labels for label in own):
             groups = sorted({label for own in labels for label in own[1:]})
             raise error("input", f"no measurement is named '{name}'. {suggest(name, groups)}")
-    prefixes = tuple(names) or ("",)
+    prefixes = tuple(map(str.lower, names)) or ("",)
     return [row for row, own in zip(rows, labels, strict=True) if any(label.startswith(prefixes) for label in own)]

@@ -54,7 +54,8 @@ def named_parameters(chip: Hardware, names: Sequence[str]) -> list[Parameter]:
     for name in names:
         key, equals, text = (part.strip() for part in name.partition("="))
         if (key := key.lower()) not in values:
-            raise error("input", f"'{key}' is not a rate or a time of {chip.name}. {suggest(key, values)}")
+            advice = "Set it in a hardware file, or sweep it." if _has_key(chip, key) else suggest(key, values)
+            raise error("input", f"'{key}' is not a rate or a time of {chip.name}. {advice}")
         if key in parameters:
             raise error("input", f"'{key}' is named twice")
         start = (
@@ -64,6 +65,15 @@ def named_parameters(chip: Hardware, names: Sequence[str]) -> list[Parameter]:
             raise error("input", f"a fit scales a figure, so give '{key}' a start above zero, as in --fit {key}=10")
         parameters[key] = Parameter((key,), start, start, USER_SPREAD)
     return list(parameters.values())
+
+
+def _has_key(chip: Hardware, key: str) -> bool:
+    node = chip.model_dump()
+    for name in key.split("."):
+        if not isinstance(node, dict) or name not in node:
+            return False
+        node = node[name]
+    return not isinstance(node, dict)
 
 
 def real_figures(node: Any, prefix: str = "") -> dict[str, float]:

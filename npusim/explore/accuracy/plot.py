@@ -2,13 +2,16 @@
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
+from npusim.errors import counted
 from npusim.explore.accuracy.scoring import Scores
 from npusim.report.palette import PIPE_COLOURS
 
 BAND = 5
 """Per cent either way that is shaded."""
+
+_LONGEST_NAME = 40
 
 
 @rc_context({"text.parse_math": False})  # a $ in a user's name stays a $
@@ -29,7 +32,7 @@ def plot_scores(scores: Scores) -> Figure:
             "mec": colour,
             "mfc": colour if members[0].row.complete else "none",
         }
-        label = f"{kind}: {summary.rows} rows, mean error {summary.mean:.1%}"
+        label = f"{_short(kind)}: {counted(summary.rows, 'row')}, mean error {summary.mean:.1%}"
         times.plot([e.row.time_us for e in members], [e.predicted.time_us for e in members], label=label, **style)
         errors.plot([100 * e.error for e in members], [groups.index(e.row.group) for e in members], **style)
 
@@ -37,18 +40,27 @@ def plot_scores(scores: Scores) -> Figure:
     ends = min(every) / 1.5, max(every) * 1.5
     times.plot(ends, ends, color="0.6", lw=0.8, zorder=1)
     times.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (µs)", ylabel="predicted (µs)")
-    plain = FuncFormatter(lambda value, _: f"{value:,.10g}")
+    # Powers of ten alone would leave a narrow range with one number, or none.
+    span = ends[1] / ends[0]
+    multiples = range(1, 10) if span < 5 else (1, 2, 5) if span < 1000 else (1,)
     for axis in (times.xaxis, times.yaxis):
-        axis.set_major_formatter(plain)
-        axis.set_minor_formatter(plain if ends[1] < 10 * ends[0] else NullFormatter())
+        axis.set_major_locator(LogLocator(subs=multiples))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
+        axis.set_minor_formatter(NullFormatter())
     times.tick_params(labelsize=8)
     times.legend(loc="upper left", frameon=False)
     errors.axvspan(-BAND, BAND, color="0.92", zorder=0)
     errors.axvline(0, color="0.6", lw=0.8, zorder=1)
-    errors.set_yticks(range(len(groups)), groups, fontsize=8)
+    errors.set_yticks(range(len(groups)), map(_short, groups), fontsize=8)
     errors.set(ylim=(len(groups) - 0.4, -0.6), xlabel=f"predicted over measured (%); ±{BAND}% is shaded")
     for axes in (times, errors):
         axes.grid(color="0.95")
         axes.set_axisbelow(True)
         axes.spines[["top", "right"]].set_visible(False)
     return figure
+
+
+def _short(name: str) -> str:
+    """Both ends are kept, since names that start alike differ at the end."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"

@@ -11,7 +11,6 @@ from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.probes import PROBES
 from npusim.explore.accuracy.shortening import MAX_INSTRUCTIONS, shortened
 from npusim.explore.pool import Failure, Pool
-from npusim.files.documents import Document, load_yaml
 from npusim.hardware import Hardware, load_hardware
 from npusim.isa.program import Program
 from npusim.runner import load_plan
@@ -48,11 +47,10 @@ class Traced(NamedTuple):
 
 
 def trace(row: Measurement, limit: int) -> Traced:
-    folder = row.file.parent
-    document = load_yaml(folder / row.run, row.site) if row.run else Document.from_dict({})
+    document = row.run_file()
     kernel: Any = row.kernel
     if kernel and (":" in kernel or kernel.lower().endswith((".py", ".pto"))):
-        kernel = str(folder.absolute() / kernel)
+        kernel = str(row.file.absolute().parent / kernel)
     columns = {"kernel": PROBES.get(kernel, kernel), "hardware": row.chip, "cores": row.cores, "l2": row.l2}
     columns |= {"hardware.clock_mhz": row.clock_mhz, **{f"params.{key}": value for key, value in row.params.items()}}
     for key, value in columns.items():

@@ -40,7 +40,7 @@ paths:
   l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 93.91}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
-  l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: as from UB
+  l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: about as from UB
   l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.02, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.15, startup: 126.3, latency: 40.15}  # fitted

@@ -10,5 +10,5 @@ clock_mhz: 1500  # documented: chip file
 cube_cores: 20   # documented: chip file
 memory:
   l2_size: 96MB  # documented: chip file
-  l2_gbps: 3700  # assumed: the 910B2's rate for each core
+  l2_gbps: 3700  # assumed: the 910B2's, scaled by the cores (4084) and partly by the clock (3403)
   hbm_gbps: 806.2  # fitted

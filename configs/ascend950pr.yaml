@@ -34,6 +34,7 @@ paths:
     latency: 300  # assumed: between mskpp's 200 and what loads into L1 show
     outstanding: 179.7
     bypass_conflict: 0.1232
+  # The start-up into L0 is assumed: as on A2.
   l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; fitted latency
   l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed

@@ -13,7 +13,7 @@ from npusim.errors import NpusimError, Site, error
 MAX_DEPTH = 32
 MAX_CHARACTERS = 10_000
 MAX_ALIASED_VALUES = 1_000_000
-FREE_VALUES = 500_000
+FREE_VALUES = 200_000
 CHARACTERS_PER_VALUE = 6
 """What each further value must bring. Instructions have more, and denser text would cost more than any real file."""
 

@@ -8,10 +8,12 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from npusim.errors import Diagnostic, InputError, Site, suggest
+from npusim.errors import Diagnostic, InputError, Site, error, suggest
 from npusim.files.schema import BadEntry, Key, bare, describe
 
 MAX_REPORTED = 10
+_MAX_EXAMINED = 10_000
+"""The details of a mistake take a kilobyte, and a wrong file can hold millions."""
 _EXPECTED = {
     "int": "a whole number",
     "float": "a number",
@@ -42,6 +44,9 @@ def validate(
     try:
         return model_class.model_validate(data)
     except ValidationError as failure:
+        if failure.error_count() > _MAX_EXAMINED:
+            message = f"{dotted(prefix) or 'the file'} holds {failure.error_count():,} mistakes, too many to list"
+            raise error("input", message, locate(*prefix)) from None
         details = failure.errors(include_url=False)
     # A misspelt key also leaves the right one missing, which would be the same mistake told twice.
     misspelt = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}

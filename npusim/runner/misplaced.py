@@ -1,7 +1,7 @@
 """Keys at the top of a run file that belong to the chip or to the kernel."""
 
 from npusim.files.documents import Document
-from npusim.files.validation import homes_of
+from npusim.files.validation import MAX_REPORTED, homes_of
 from npusim.hardware import Hardware
 from npusim.kernels import KERNELS, builtin
 from npusim.runner.runfile import RunFile
@@ -11,7 +11,8 @@ _CHIP_KEYS = {"base", *Hardware.model_fields} - {"name", "description"}  # those
 
 def refuse_misplaced_keys(document: Document) -> None:
     """Say where such a key goes. Other unknown keys are left to validation."""
-    unknown = [key for key in map(str, document.data) if key not in RunFile.model_fields]
+    valid = RunFile.model_fields
+    unknown = [key for key in map(str, document.data) if key not in valid][:MAX_REPORTED]
     runs_nothing = document.data.keys().isdisjoint(("kernel", "streams", "steps", "hardware"))
     if document.path and runs_nothing and any(_home(key, document).startswith("hardware.") for key in unknown):
         raise document.error(f"this is a hardware file. Name it in a run file, as 'hardware: {document.path.name}'")

@@ -171,7 +171,7 @@ def test_limits_refuse_quickly_under_a_cap_on_memory_and_time(tmp_path):
         "error: laughs:7: aliases expand to more than 1,000,000 values",
         "error: deep:1: lists and mappings are nested more than 32 deep",
         "error: tower:32: lists and mappings are nested more than 32 deep",
-        "error: dense:1: this file holds more than 500,000 short values. Put a large array in a .npy file",
+        "error: dense:1: this file holds more than 200,000 short values. Put a large array in a .npy file",
         f"error: '{paths[4]}' is larger than the limit of 128 MB",
     ]
 

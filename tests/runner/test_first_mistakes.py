@@ -62,6 +62,15 @@ def test_a_hardware_file_is_not_taken_for_a_run_file(preset):
     assert found.message == f"this is a hardware file. Name it in a run file, as 'hardware: {preset}.yaml'"
 
 
+@pytest.mark.parametrize(
+    ("keys", "holder"),
+    [({"params": {"shape": [[]] * 20_000}}, "params"), (dict.fromkeys(map(str, range(20_000))), "the file")],
+)
+def test_a_flood_of_mistakes_is_only_counted(keys, holder):
+    with pytest.raises(npu.InputError, match=f"{holder} holds 20,000 mistakes"):
+        npu.run({"kernel": "softmax"} | keys)
+
+
 def test_a_variant_is_not_listed_as_having_what_it_lacks():
     with pytest.raises(npu.ProgramError, match="this variant of ascend910b2 has no path from GM to UB"):
         npu.run({"hardware": {"paths.gm_to_ub": None}, "kernel": "softmax", "params": {"shape": [4, 5]}})

@@ -4,7 +4,7 @@ import re
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, WithJsonSchema
+from pydantic import BeforeValidator, Field, GetPydanticSchema, NonNegativeFloat, NonNegativeInt, WithJsonSchema
 
 from npusim.files.schema import Count, Model, Size
 from npusim.hardware import DEFAULT_PRESET
@@ -23,9 +23,15 @@ def split_pto(kernel: object) -> tuple[str, str | None] | None:
     return (match[1], match[2]) if match else None
 
 
-def _short_form(key: str, schema: Any) -> BeforeValidator:
+def _short_form(key: str) -> BeforeValidator:
     """Lets a mapping be written as the value of its one required key."""
-    return BeforeValidator(lambda v: v if isinstance(v, dict) else {key: v}, json_schema_input_type=schema)
+    return BeforeValidator(lambda v: v if isinstance(v, dict) else {key: v})
+
+
+# With a model in `json_schema_input_type`, some releases of pydantic lose its definition.
+_OR_TEXT = GetPydanticSchema(
+    get_pydantic_json_schema=lambda schema, describe: {"anyOf": [{"type": "string"}, describe(schema)]}
+)
 
 
 class Limits(Model):
@@ -79,7 +85,7 @@ class StepKeys(LaunchKeys):
     """One launch of a chain."""
 
     name: str | None = Field(None, description="By default, the kernel's")
-    bind: dict[str, Annotated[Bind, _short_form("tensor", str | Bind)]] | None = None
+    bind: dict[str, Annotated[Bind, _short_form("tensor"), _OR_TEXT]] | None = None
 
 
 class RunFile(LaunchKeys):
@@ -92,6 +98,6 @@ class RunFile(LaunchKeys):
     steps: list[StepKeys] | None = Field(None, min_length=1)
     l2: Literal["cold", "warm"] = Field("cold", description="warm is a second launch over the same buffers")
     inputs: dict[str, Values] | None = Field(None, description="Inputs that are not given are random")
-    expect: dict[str, Annotated[Expected, _short_form("file", str | Expected)]] | None = None
+    expect: dict[str, Annotated[Expected, _short_form("file"), _OR_TEXT]] | None = None
     seed: NonNegativeInt = 0
     limits: Limits = Field(default_factory=Limits)

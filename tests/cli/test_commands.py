@@ -239,3 +239,12 @@ def test_schemas_accept_the_bundled_files_and_refuse_misspellings(cli, kind, fil
 def test_a_bundled_file_that_is_not_here_is_pointed_to(cli, words, name):
     status, _, err = cli(*words.split())
     assert status == 2 and f"'npusim copy {name}'" in err
+
+
+@pytest.mark.parametrize(
+    ("expect", "bind", "valid"),
+    [("y.npy", "x", True), ({"file": "y.npy"}, {"tensor": "x"}, True), (1, "x", False), ("y.npy", {}, False)],
+)
+def test_the_schema_has_the_short_and_the_long_forms(cli, expect, bind, valid):
+    validator = jsonschema.Draft202012Validator(json.loads(cli("schema", "run")[1]))
+    assert validator.is_valid({"steps": [{"kernel": "softmax", "bind": {"x": bind}}], "expect": {"y": expect}}) == valid

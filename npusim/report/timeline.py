@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from base64 import b64encode
 from collections.abc import Iterable
+from functools import partial
 from html import escape
 from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.legend_handler import HandlerTuple
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
@@ -71,9 +73,9 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
         caption = "The whole run: a lane's height is the share of time." if crowded else "The whole run."
         axes[0].set_title(f"{caption} The box is enlarged below.", size=9, loc="left")
         _draw(axes[1], lanes, *detail)
-    for launch in timing.launches:
-        started = next(iter(launch.cores.values())).begin
-        axes[0].axvspan(launch.begin, started, facecolor="none", edgecolor="0.8", hatch=_LAUNCH_HATCH, linewidth=0)
+    launching = [(launch.begin, next(iter(launch.cores.values())).begin) for launch in timing.launches]
+    for span in launching:
+        axes[0].axvspan(*span, facecolor="none", edgecolor="0.8", hatch=_LAUNCH_HATCH, linewidth=0)
     if len(timing.launches) > 1:
         _mark_launches(axes[0], result, whole)
     axes[-1].set_xlabel("cycles")
@@ -83,11 +85,25 @@ def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple
     )
     title = f"{label(name, _MAX_NAME)} on {label(result.hardware.name, _MAX_NAME)}: {figures}"
     figure.suptitle(title, x=0.01, ha="left", size=12, parse_math=False)
-    keys = {"busy (a colour for each pipe)": PIPE_COLOURS["m"], "stalled": STALLED, "idle": "white"}
-    handles = [Patch(facecolor=colour, edgecolor="0.6", linewidth=0.5, label=key) for key, colour in keys.items()]
-    handles.append(Patch(facecolor="white", edgecolor="0.6", linewidth=0.5, hatch=_LAUNCH_HATCH, label="launch"))
-    figure.legend(handles=handles, loc="outside lower right", ncols=4, frameon=False, fontsize=9)
+    _add_legend(figure, lanes, any(start > begin for begin, start in launching))
     return figure
+
+
+def _add_legend(figure: Figure, lanes: list[Lane], has_launch: bool) -> None:
+    """Only what the picture holds: the key for busy has the colours of these lanes."""
+    swatch = partial(Patch, edgecolor="0.6", linewidth=0.5)
+    colours = dict.fromkeys(PIPE_COLOURS[lane.pipe] for lane in lanes)
+    keys = {
+        "busy": tuple(Patch(facecolor=colour) for colour in colours),
+        "stalled": swatch(facecolor=STALLED),
+        "idle": swatch(facecolor="white"),
+        "launch": swatch(facecolor="white", hatch=_LAUNCH_HATCH) if has_launch else None,
+    }
+    labels, handles = zip(*(key for key in keys.items() if key[1]), strict=True)
+    side_by_side = {tuple: HandlerTuple(ndivide=None, pad=0)}
+    figure.legend(
+        handles, labels, handler_map=side_by_side, loc="outside lower right", ncols=4, frameon=False, fontsize=9
+    )
 
 
 def _bars_within(lane: Lane, first: float, last: float) -> np.ndarray:

@@ -5,12 +5,14 @@ import shutil
 
 import numpy as np
 import pytest
+from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
 import npusim as npu
 from npusim.analysis.lanes import all_cores, lanes_of, occupancy
 from npusim.cli import main
 from npusim.report import trace
+from npusim.report.palette import PIPE_COLOURS
 from tests.support.examples import PROGRAMS, timed
 
 HOSTILE = "</script><img src=x onerror=window.hacked=1>=cmd$^$"
@@ -59,8 +61,17 @@ def test_an_instruction_far_shorter_than_a_pixel_still_shows():
     params = {"op": "relu", "size": 20 * 1024, "tile": 1024, "dtype": "fp32"}
     result = npu.run({"hardware": chip, "kernel": "elementwise", "params": params, "cores": 1}, timing_only=True)
     red, green, blue, _ = imread(io.BytesIO(result.plot()._repr_png_())).transpose(2, 0, 1)
-    vector_columns = ((green - red > 0.1) & (green > blue)).any(axis=0)
+    vector_columns = ((green - red > 0.1) & (green > blue))[: -len(red) // 8].any(axis=0)  # above the legend
     assert np.count_nonzero(np.diff(vector_columns.astype(int)) == 1) == 20
+
+
+@pytest.mark.parametrize(("launch", "more"), [(0, []), (100, ["launch"])])
+def test_the_legend_has_only_what_is_drawn(launch, more):
+    chip = {"base": "textbook", "launch.cycles": launch}
+    figure = npu.run({"hardware": chip, "kernel": "elementwise", "params": {"size": 4096}}, timing_only=True).plot()
+    (legend,) = figure.legends
+    assert [text.get_text() for text in legend.get_texts()] == ["busy", "stalled", "idle", *more]
+    assert to_hex(legend.get_patches()[0].get_facecolor()) == PIPE_COLOURS["mte2"].lower()
 
 
 def test_a_short_kernel_is_enlarged_beside_its_launch():

@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from npusim.cli.examples import example_name, examples
 from npusim.errors import error
 from npusim.files.documents import Document, parse_value
 from npusim.files.schema import Count
@@ -47,7 +46,11 @@ def load_document(args: argparse.Namespace, *outputs: Path | None) -> Document:
 
 def run_file(name: str) -> str:
     """A run file's name from the command line. An example that has not been copied out is refused with the way."""
-    if not isfile(name) and (example := example_name(name)) in examples():
+    if isfile(name):
+        return name
+    from npusim.cli.examples import example_name, examples
+
+    if (example := example_name(name)) in examples():
         raise error("input", f"there is no file '{name}'. 'npusim copy {example}' writes out the example of that name")
     return name
 

@@ -23,7 +23,6 @@ from npusim.lang.trace import Tracer
 from npusim.runner.front_ends import argument_files, load_job
 from npusim.runner.host import Host
 from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
-from npusim.runner.misplaced import refuse_misplaced_keys
 from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
 from npusim.runner.sharing import Binding, Shared, outline_through, share
 from npusim.runner.user_code import guarded
@@ -81,7 +80,10 @@ class Plan:
 
     def __init__(self, document: Document) -> None:
         self.document = document
-        refuse_misplaced_keys(document)
+        if not document.data.keys() <= RunFile.model_fields.keys():
+            from npusim.runner.misplaced import refuse_misplaced_keys
+
+            refuse_misplaced_keys(document)
         self.file = validate(RunFile, document.data, document.where)
         self.hardware = load_hardware(self.file.hardware, document, ("hardware",))
         self.steps: list[Step] = []

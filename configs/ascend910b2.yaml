@@ -21,29 +21,29 @@ paths:
   gm_to_l1: &cube_load  # fitted, but for the rate
     pipe: mte2
     bytes_per_cycle: 256  # vendor model: mskpp, the port's width
-    startup: 14.99
-    latency: 175.2
-    outstanding: 60.98
-    bypass_conflict: 1.18
-    unaligned_nd_to_nz: 16.19
+    startup: 14.84
+    latency: 158.8
+    outstanding: 53.9
+    bypass_conflict: 1.634
+    unaligned_nd_to_nz: 16.21
   gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
   gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}  # assumed: as into L0A
   gm_to_ub:  # fitted, but for the rate
     pipe: mte2
     bytes_per_cycle: 128  # vendor model: mskpp, the port's width
-    startup: 14.99
-    latency: 273.5
-    outstanding: 60.98
-    bypass_conflict: 1.18
+    startup: 14.84
+    latency: 249.6
+    outstanding: 53.9
+    bypass_conflict: 1.634
   # The start-up into L0 is what a published stream of loads shows: 65.15 cycles for 16 KB.
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 93.91}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 93.91}  # documented rate; the rest as into L0A
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 95.17}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 95.17}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
   l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: about as from UB
   l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.02, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.15, startup: 126.3, latency: 40.15}  # fitted
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.25, startup: 125.9, latency: 41.91}  # fitted
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
@@ -58,22 +58,22 @@ memory:
   hbm_page: 4KB  # assumed: a page of 1 or 2 KB in each of a few channels
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured
-  l2_gbps: 4901  # fitted
-  hbm_gbps: 1502  # fitted
-  hbm_latency: 154.8  # fitted
-  hbm_page_latency: 175.5  # fitted
-  same_address_latency: 37.81  # fitted
-  l2_queueing: 249.7  # fitted
-  hbm_queueing: 472.5  # fitted
-  l2_conflict: 0.9181  # fitted
-  hbm_conflict: 0.6789  # fitted
+  l2_gbps: 4803  # fitted
+  hbm_gbps: 1494  # fitted
+  hbm_latency: 147.3  # fitted
+  hbm_page_latency: 148.8  # fitted
+  same_address_latency: 50.9  # fitted
+  l2_queueing: 200.9  # fitted
+  hbm_queueing: 373.9  # fitted
+  l2_conflict: 0.9526  # fitted
+  hbm_conflict: 0.7209  # fitted
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
-  latency: 59.15     # fitted
+  latency: 59.24     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -142,8 +142,8 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 2.971  # fitted
-  ub_access_cycles: 7.369   # fitted
+  arithmetic_cycles: 3.012  # fitted
+  ub_access_cycles: 7.351   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
@@ -152,7 +152,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 3.931    # fitted
+  barrier_cycles: 3.976    # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -164,8 +164,8 @@ sync:
   centralised_core_cycles: 50  # assumed
 
 launch:  # fitted
-  cycles: 2039
-  cycles_per_core: 48.44
-  mixed_cycles: 1274
-  cold_cycles: 8078
-  cold_cycles_per_core: 106.1
+  cycles: 1936
+  cycles_per_core: 56.35
+  mixed_cycles: 1372
+  cold_cycles: 7683
+  cold_cycles_per_core: 111.5

@@ -11,4 +11,4 @@ cube_cores: 20   # documented: chip file
 memory:
   l2_size: 96MB  # documented: chip file
   l2_gbps: 3700  # assumed: the 910B2's, scaled by the cores (4084) and partly by the clock (3403)
-  hbm_gbps: 806.2  # fitted
+  hbm_gbps: 806.6  # fitted

@@ -7,9 +7,10 @@ from collections import Counter
 from npusim.analysis import metrics
 from npusim.analysis.critical import Leg
 from npusim.errors import Site, counted
+from npusim.isa.dtypes import BLOCK
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
-from npusim.timing import Timing
+from npusim.timing import Timing, requests
 
 _WASTEFUL = 0.5
 _SMALL = 0.25
@@ -74,6 +75,8 @@ def _copies(timing: Timing, legs: list[Leg], pipe: str) -> str:
         cause = f"those at {site} average {counted(nbytes, 'byte')}, too few to pay for a copy's start-up and latency"
     elif width < nbytes and width <= _SMALL * chip.memory.line:
         cause = f"those at {site} take rows of {counted(width, 'byte')}, where GM moves lines of {chip.memory.line:,}"
+    elif any(requests.route(each, chip).least > each.cost(chip).hold for each, _ in own):
+        cause = f"those at {site} turn rows into fractals, which is slow unless the rows start on {BLOCK} bytes"
     else:
         cause = WAITING
     return f"Its copies reach only {share:.0%} of their best rate: {cause}."

@@ -1,19 +1,15 @@
 """A chip as data. Times are in cycles, sizes in bytes, and `gbps` is 10⁹ bytes a second."""
 
-from typing import Literal, get_args
+from typing import Annotated, Literal, get_args
 
-from pydantic import (
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationInfo,
-    field_validator,
-)
+from pydantic import Field, NonNegativeInt, PositiveInt, ValidationInfo, field_validator
 
 from npusim.files.schema import BadEntry, Model, Size
 from npusim.hardware.names import OpName, PathName, TypeName, TypeNameOrAny
+
+# The bounds lie far beyond any chip, and keep every time finite.
+NonNegative = Annotated[float, Field(ge=0, le=10**12)]
+Positive = Annotated[float, Field(ge=0.001, le=10**12)]
 
 Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
 Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
@@ -23,16 +19,14 @@ class Path(Model):
     """A route for copies, named like `gm_to_l1`."""
 
     pipe: Pipe
-    bytes_per_cycle: PositiveFloat
-    startup: NonNegativeFloat = Field(
-        0, description="Cycles for which each instruction holds the pipe besides its data"
-    )
-    latency: NonNegativeFloat = Field(0, description="Cycles until the data lands, which later instructions overlap")
-    outstanding: PositiveFloat | None = Field(None, description="Requests to GM in flight; null hides all latency")
-    bypass_conflict: NonNegativeFloat = Field(
+    bytes_per_cycle: Positive
+    startup: NonNegative = Field(0, description="Cycles for which each instruction holds the pipe besides its data")
+    latency: NonNegative = Field(0, description="Cycles until the data lands, which later instructions overlap")
+    outstanding: Positive | None = Field(None, description="Requests to GM in flight; null hides all latency")
+    bypass_conflict: NonNegative = Field(
         0, description="Extra HBM time, as a share, when a load past L2 meets another of the same bytes"
     )
-    unaligned_nd_to_nz: PositiveFloat | None = Field(
+    unaligned_nd_to_nz: Positive | None = Field(
         None, description="Bytes a cycle, if rows that become fractals lie no multiple of 32 bytes apart"
     )
 
@@ -41,26 +35,26 @@ class Memory(Model):
     """What the cores share. A bandwidth of null is unlimited."""
 
     l2_size: Size = 0
-    l2_gbps: PositiveFloat | None = None
-    hbm_gbps: PositiveFloat | None = None
-    clock_mhz: PositiveFloat | None = Field(None, description="Also counts GM paths and launch; null: the cores'")
-    hbm_latency: NonNegativeFloat = Field(0, description="What a miss adds to a path's latency")
+    l2_gbps: Positive | None = None
+    hbm_gbps: Positive | None = None
+    clock_mhz: Positive | None = Field(None, description="Also counts GM paths and launch; null: the cores'")
+    hbm_latency: NonNegative = Field(0, description="What a miss adds to a path's latency")
     hbm_page: Size = Field(0, description="Bursts this far apart each open a page of HBM; 0 for never")
-    hbm_page_latency: NonNegativeFloat = Field(0, description="What opening a page adds to a miss")
+    hbm_page_latency: NonNegative = Field(0, description="What opening a page adds to a miss")
     line: Size = Field(1, gt=0, description="A miss fetches a multiple of these bytes")
     max_request: Size = Field(0, description="The most bytes that one request moves, if that is more than a line")
     min_request: Size = Field(0, description="A request costs a path, and HBM past L2, at least these bytes")
-    same_address_latency: NonNegativeFloat = Field(0, description="Added for each other load of the same bytes")
-    straddle_cost: NonNegativeFloat = Field(0, description="In lines, for each extra line that unaligned bursts touch")
+    same_address_latency: NonNegative = Field(0, description="Added for each other load of the same bytes")
+    straddle_cost: NonNegative = Field(0, description="In lines, for each extra line that unaligned bursts touch")
     written_share: float = Field(
         1, ge=0, description="A full L2 evicts written data first while it fills more than this"
     )
-    l2_queueing: NonNegativeFloat = Field(0, description="What full load adds to latency; it grows as load squared")
-    hbm_queueing: NonNegativeFloat = Field(0, description="The same for a miss")
-    load_window: PositiveFloat = Field(8192, description="The cycles over which load is averaged")
+    l2_queueing: NonNegative = Field(0, description="What full load adds to latency; it grows as load squared")
+    hbm_queueing: NonNegative = Field(0, description="The same for a miss")
+    load_window: Positive = Field(8192, description="The cycles over which load is averaged")
     channel_span: Size = Field(0, description="Bursts this far apart crowd into the same channels; 0 for never")
-    l2_conflict: NonNegativeFloat = Field(0, description="The extra load, as a share, that such bursts put on L2")
-    hbm_conflict: NonNegativeFloat = Field(0, description="The same for HBM")
+    l2_conflict: NonNegative = Field(0, description="The extra load, as a share, that such bursts put on L2")
+    hbm_conflict: NonNegative = Field(0, description="The same for HBM")
 
     def requests(self, burst: int) -> int:
         """How many a run of so many bytes needs."""
@@ -73,14 +67,14 @@ class Cube(Model):
     k_per_cycle: dict[TypeName, PositiveInt] = Field(description="By input type; a type that is absent is refused")
     a_layout: Literal["zz", "nz"] = Field("zz", description="The layout of L0A")
     max_extent: PositiveInt = Field(4095, description="The largest m, n or k of one instruction")
-    startup: NonNegativeFloat = 0
-    latency: NonNegativeFloat = 0
+    startup: NonNegative = 0
+    latency: NonNegative = 0
     barrier_below: NonNegativeInt = Field(0, description="Accumulating into fewer fractals than this needs a barrier")
     unit_flag: bool = False
     unpacked_types: list[TypeName] = Field([], description="Sub-byte types that take a whole byte on chip")
     unpack_alignment: PositiveInt = Field(1, description="A load that unpacks starts at a multiple of these bytes")
     unpack_row_multiple: PositiveInt = Field(1, description="Its rows lie a multiple of these elements apart")
-    scale_bytes_per_cycle: PositiveFloat | None = Field(None, description="MX scales from L1; by default as the data")
+    scale_bytes_per_cycle: Positive | None = Field(None, description="MX scales from L1; by default as the data")
     sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
     vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
     hf32_fraction_bits: int = Field(10, ge=10, le=23, description="What the Cube keeps of an hf32 input")
@@ -89,7 +83,7 @@ class Cube(Model):
 class FixPipe(Model):
     """Conversions on the way out of L0C, by accumulator type."""
 
-    elements_per_cycle: PositiveFloat | None = None
+    elements_per_cycle: Positive | None = None
     casts: dict[TypeName, list[TypeName]]
     scaled_casts: dict[TypeName, list[TypeName]] = Field({})
     scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
@@ -98,10 +92,8 @@ class FixPipe(Model):
 class VectorOp(Model):
     """A vector operation."""
 
-    cycles: dict[TypeNameOrAny, PositiveFloat] = Field(
-        description="Per repeat, by type; a type that is absent is refused"
-    )
-    latency: NonNegativeFloat = Field(0, description="Added to the unit's own")
+    cycles: dict[TypeNameOrAny, Positive] = Field(description="Per repeat, by type; a type that is absent is refused")
+    latency: NonNegative = Field(0, description="Added to the unit's own")
 
 
 class Banks(Model):
@@ -111,7 +103,7 @@ class Banks(Model):
     banks_per_group: PositiveInt
     bank_stride: Size = Field(description="Bytes after which addresses move to a group's next bank")
     reads_per_group: PositiveInt = Field(1, description="Blocks that a group reads in a cycle, from different banks")
-    read_write_cycles: NonNegativeFloat = Field(0, description="What a read and a write in one bank add to a repeat")
+    read_write_cycles: NonNegative = Field(0, description="What a read and a write in one bank add to a repeat")
 
 
 class Vector(Model):
@@ -119,8 +111,8 @@ class Vector(Model):
 
     bytes_per_repeat: PositiveInt = Field(multiple_of=32)
     max_repeats: PositiveInt = 255
-    startup: NonNegativeFloat = 0
-    latency: NonNegativeFloat = Field(0, description="Cycles to drain, which independent instructions overlap")
+    startup: NonNegative = 0
+    latency: NonNegative = Field(0, description="Cycles to drain, which independent instructions overlap")
     ops: dict[OpName, VectorOp]
     casts: dict[TypeName, list[TypeName]]
     banks: Banks | None = None
@@ -129,11 +121,11 @@ class Vector(Model):
 class Scalar(Model):
     """The unit that issues every instruction, in order."""
 
-    issue_cycles: NonNegativeFloat = 0
-    sync_issue_cycles: NonNegativeFloat = Field(0, description="To issue a flag or a barrier")
-    arithmetic_cycles: NonNegativeFloat = 0
-    ub_access_cycles: NonNegativeFloat = 0
-    gm_access_cycles: NonNegativeFloat = 0
+    issue_cycles: NonNegative = 0
+    sync_issue_cycles: NonNegative = Field(0, description="To issue a flag or a barrier")
+    arithmetic_cycles: NonNegative = 0
+    ub_access_cycles: NonNegative = 0
+    gm_access_cycles: NonNegative = 0
     queue_depth: PositiveInt = 32
     cache_line: PositiveInt = 64
 
@@ -143,28 +135,28 @@ class Sync(Model):
 
     flag_ids: int = Field(ge=2, description="For each ordered pair of pipes")
     reserved_flag_ids: NonNegativeInt = Field(0, description="The highest ids, which automatic sync leaves alone")
-    flag_cycles: NonNegativeFloat = 0
-    barrier_cycles: NonNegativeFloat = 0
+    flag_cycles: NonNegative = 0
+    barrier_cycles: NonNegative = 0
     unordered_pipes: list[Pipe] = Field([], description="Pipes whose dependent instructions need a barrier")
     missing_cube_pairs: list[tuple[Pipe, Pipe]] = Field([], description="Pipes of a cube core with no flags between")
     cross_core_ids: PositiveInt = 16
     cross_core_limit: PositiveInt = Field(15, description="The largest count that a cross-core flag holds")
-    cross_core_cycles: NonNegativeFloat = 0
+    cross_core_cycles: NonNegative = 0
     cross_core_wait: Literal["scalar", "pipe"] = Field("scalar", description="What a cross-core wait blocks")
     cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
     all_core_barrier: Literal["tree", "centralised"] = "tree"
-    tree_level_cycles: NonNegativeFloat = 0
-    centralised_core_cycles: NonNegativeFloat = 0
+    tree_level_cycles: NonNegative = 0
+    centralised_core_cycles: NonNegative = 0
 
 
 class Launch(Model):
     """What passes before a core's first instruction."""
 
-    cycles: NonNegativeFloat = 0
-    cycles_per_core: NonNegativeFloat = 0
-    mixed_cycles: NonNegativeFloat = Field(0, description="If both cube and vector cores are launched")
-    cold_cycles: NonNegativeFloat = Field(0, description="Unless l2 is warm: code and page tables are fetched")
-    cold_cycles_per_core: NonNegativeFloat = 0
+    cycles: NonNegative = 0
+    cycles_per_core: NonNegative = 0
+    mixed_cycles: NonNegative = Field(0, description="If both cube and vector cores are launched")
+    cold_cycles: NonNegative = Field(0, description="Unless l2 is warm: code and page tables are fetched")
+    cold_cycles_per_core: NonNegative = 0
 
 
 class Hardware(Model):
@@ -174,7 +166,7 @@ class Hardware(Model):
     name: str
     description: str = ""
     measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
-    clock_mhz: PositiveFloat
+    clock_mhz: Positive
     cube_cores: PositiveInt = Field(le=1024)
     vector_cores_per_cube: NonNegativeInt = Field(le=16, description="0 for coupled cores, which hold both units")
     buffers: dict[Space, Size]

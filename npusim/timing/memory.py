@@ -76,10 +76,9 @@ class SharedMemory:
             hit = nbytes - nbytes * missing // size if missing else nbytes
             fetched = 0 if write else missing
             demand = fetched * split
-            hbm_cycles = demand * self._hbm_byte
-            if demand > size:  # HBM may see a shared line twice, but this core asks for it once
+            if demand > size:  # the footprint may already count the lines that the bursts straddle
                 demand = min(demand, max(size, nbytes * split))
-            misses = demand / route.miss_bytes
+            hbm_cycles, misses = demand * self._hbm_byte, demand / route.miss_bytes
         else:
             hit, fetched, misses = 0, nbytes, requests * split
             hbm_cycles = max(nbytes, requests * self._smallest) * split * self._hbm_byte

@@ -44,7 +44,7 @@ class CoreTimes:
     end: np.ndarray
     freed: np.ndarray  # when the transfer let the next instruction of its pipe start
     hit_bytes: np.ndarray
-    contended: np.ndarray  # the cycles that other cores' traffic added
+    contended: np.ndarray  # the cycles that the load on L2 and HBM added
 
     @property
     def finish(self) -> float:

@@ -184,6 +184,12 @@ def test_narrow_tiles_are_blamed_for_their_rows():
     assert "take rows of 32 bytes, where GM moves lines of 512" in explained(run).bottleneck
 
 
+@pytest.mark.parametrize(("k", "blamed"), [(1001, True), (1008, False)])
+def test_unaligned_rows_are_blamed_for_a_slow_conversion(k, blamed):
+    run = {"kernel": "matmul", "params": {"m": 256, "n": 256, "k": k}, "cores": 1, "l2": "warm"}
+    assert ("slow unless the rows start on 32 bytes" in explained(run).bottleneck) == blamed
+
+
 @pytest.mark.parametrize(("by_element", "words"), [(True, "works on single elements"), (False, "mostly issues")])
 def test_a_busy_scalar_unit_is_told_what_keeps_it(by_element, words):
     @npu.kernel

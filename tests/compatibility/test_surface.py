@@ -77,7 +77,7 @@ def keys(label, model):
 
 
 def surface():
-    lines = {*object_members(), *keys("run file", RunFile), *keys("hardware file", Hardware)}
+    lines = {*object_members(), *keys("run file", RunFile), *keys("hardware file", Hardware), "hardware file key base"}
     for module in ("npusim", "npusim.gpu", "npusim.kernels.matmul"):
         lines.update(python_names(import_module(module)))
     for name in KERNELS:

@@ -103,7 +103,7 @@ def test_set_wins_over_a_dotted_key_of_the_file():
     [
         ("clock_mz: 1", "unknown key 'clock_mz'. Did you mean 'clock_mhz'?"),
         ("buffers: {l0cc: 1KB}", "unknown key 'buffers.l0cc'. Did you mean 'l0c'?"),
-        ("memory.hbm_gbps: 0", "memory.hbm_gbps must be more than 0, but is 0"),
+        ("memory.hbm_gbps: 0", "memory.hbm_gbps must be at least 0.001, but is 0"),
         ("buffers.ub: 0", "buffers.ub must be from 1 byte to 1 GB, but is 0"),
         ("cube_cores: -4", "cube_cores must be more than 0, but is -4"),
         ("cube.startup:", "cube.startup must be a number, but is empty"),
@@ -128,6 +128,12 @@ def test_a_cost_for_each_request_needs_a_size_of_request(key):
         load_hardware({"base": "ascend910", key: 64})
     for size in ("memory.line", "memory.max_request"):
         assert load_hardware({"base": "ascend910", key: 64, size: "1KB"}).memory.requests(2049) == 3
+
+
+@pytest.mark.parametrize(("key", "value"), [("launch.cycles", 1e300), ("paths.gm_to_ub.bytes_per_cycle", 1e-300)])
+def test_a_figure_that_would_make_times_endless_is_refused(key, value):
+    with pytest.raises(InputError, match=key):
+        load_hardware({key: value})
 
 
 def test_a_line_holds_at_least_a_byte():

@@ -92,6 +92,11 @@ def test_the_default_tile_is_near_the_best_of_the_usual_ones(hardware, m, n, k):
     assert cycles(sizes, hardware=hardware) < 1.05 * best
 
 
+def test_shuffle_k_stays_on_where_only_one_address_is_contended():
+    run = {"hardware": {"memory.l2_gbps": None}, "kernel": "matmul", "params": {"m": 256, "n": 256, "k": 512}}
+    assert npu.run(run, timing_only=True).steps[0].params["shuffle_k"]
+
+
 def test_shuffle_k_starts_each_core_at_its_own_step():
     launch = traced({"m": 128, "n": 1024, "k": 768, **TILE, "shuffle_k": True}, cores=4).launches[0]
     assert [stream.places[0].offset for stream in launch.streams.values()] == [0, 512, 1024, 0]

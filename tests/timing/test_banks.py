@@ -59,7 +59,7 @@ def test_the_allocator_keeps_two_sources_apart_and_independent_adds_overlap():
             if dependent:
                 core.barrier("v")
 
-    adds.tensors(lambda: {})
+    adds.tensors(dict)
     chip = {"base": "ascend910b2", "sync.barrier_cycles": 0}
 
     def cycles(count, dependent):

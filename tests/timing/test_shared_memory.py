@@ -149,6 +149,12 @@ def test_a_burst_across_a_line_boundary_costs_another_line():
     assert [run(chip, [[tile(4, start, 512)]]).cycles for start in (512, 32)] == [128, 256]
 
 
+@pytest.mark.parametrize(("start", "width"), [(0, 544), (32, 512), (0, 1024)])
+def test_a_miss_pays_once_for_each_line_that_it_touches(start, width):
+    chip = {**L2, "memory.line": 512, "memory.straddle_cost": 1, "memory.hbm_gbps": 16}
+    assert run(chip, [[tile(4, start, width)]]).cycles == 4 * 1024 // 16
+
+
 def test_conversion_asks_by_the_row_and_is_slower_if_rows_are_unaligned():
     """At a pitch of 512 the rows join up, and would be 8 requests if they were not converted."""
     chip = {"memory.line": 1024, "memory.min_request": 1024, "paths.gm_to_l1.unaligned_nd_to_nz": 16}

@@ -31,7 +31,7 @@ def choose(spec: Spec) -> dict[str, Any]:
         "out_dtype": spec.out.name,
         "unit_flag": chip.cube.unit_flag and tiling.l0c_stages == 1,
         "preload": True,
-        "shuffle_k": chip.memory.l2_gbps is not None and not spec.overlaps_widening,
+        "shuffle_k": bool(chip.memory.l2_gbps or chip.memory.same_address_latency) and not spec.overlaps_widening,
         "vector_mode": max(params.rows) == 1 and params.layout_a == "row" and _has_vector_mode(spec),
     }
     if spec.hands_over:

@@ -3,7 +3,6 @@
 The matmul is double buffered with hand-placed flags, on 24 cores of four pipes: about 380,000 instructions.
 """
 
-import statistics
 import time
 from collections import defaultdict
 
@@ -48,7 +47,7 @@ def unit(env, instructions, flags):
             yield env.timeout(operand)
 
 
-def once():
+def t0():
     env = simpy.Environment()
     for core in range(CORES):
         pipes, flags = defaultdict(list), defaultdict(lambda: simpy.Store(env))
@@ -59,10 +58,6 @@ def once():
     start = time.perf_counter()
     env.run()
     return time.perf_counter() - start
-
-
-def t0():
-    return statistics.median(once() for _ in range(3))
 
 
 if __name__ == "__main__":

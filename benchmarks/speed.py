@@ -49,20 +49,26 @@ def measure_t0():
 
 
 def print_targets(repeats):
-    unit = measure_t0()
-    print(f"T0 = {unit:.2f} s; medians of {repeats}\n")
+    """T0 is measured between the runs, since a shared machine's speed drifts."""
+    units = [measure_t0()]
     print("| Run | Seconds | T0 | Target | MiB | Target | Met |\n|---|--:|--:|--:|--:|--:|---|")
     met = True
     with tempfile.TemporaryDirectory() as folder:
         for label, run, options, most_time, most_memory in ROWS:
             file = Path(folder, "run.yaml")
             file.write_text(json.dumps(run))
-            runs = [whole_process([sys.executable, "-m", "npusim", "run", str(file), *options]) for _ in range(repeats)]
-            seconds, memory = statistics.median(run[0] for run in runs), max(run[1] for run in runs)
-            good = seconds <= most_time * unit and memory <= (most_memory or memory)
+            runs = []
+            for _ in range(repeats):
+                seconds, memory = whole_process([sys.executable, "-m", "npusim", "run", str(file), *options])
+                units.append(measure_t0())
+                runs.append((seconds, seconds / statistics.fmean(units[-2:]), memory))
+            times, ratios, memories = zip(*runs, strict=True)
+            seconds, ratio, memory = statistics.median(times), statistics.median(ratios), max(memories)
+            good = ratio <= most_time and memory <= (most_memory or memory)
             met &= good
-            figures = f"{seconds:.2f} | {seconds / unit:.2f} | {most_time} | {memory:.0f} | {most_memory or ''}"
+            figures = f"{seconds:.2f} | {ratio:.2f} | {most_time} | {memory:.0f} | {most_memory or ''}"
             print(f"| {label} | {figures} | {'yes' if good else 'NO'} |", flush=True)
+    print(f"\nMedians of {repeats}. T0 was {min(units):.2f} to {max(units):.2f} s.")
     return met
 
 

@@ -93,7 +93,7 @@ def test_more_cores_than_tiles_leaves_the_spare_ones_idle(cli):
         (["run", "."], 2, "cannot read '.'"),
         (["run", "run.yaml", "--set", "params.size"], 2, "--set takes KEY=VALUE"),
         (["run", "run.yaml", "--set", "params.sise=4"], 2, "Did you mean 'size'?"),
-        (["run", "run.yaml", "--set", "hardware.memory.hbm_gbps=0"], 2, "must be more than 0"),
+        (["run", "run.yaml", "--set", "hardware.memory.hbm_gbps=0"], 2, "must be at least 0.001"),
         (["run", "run.yaml", "--set", "limits.instructions=2"], 2, "the limit is 2"),
         (["run", "run.yaml", "--set", "limits.memory=1MB"], 2, "the limit is 1 MB"),
         (["run", "run.yaml", "--set", "limits.memory=much"], 2, "not a size"),

@@ -21,11 +21,11 @@ import numpy as np
 import npusim
 from npusim.errors import NpusimError
 from npusim.files.reading import read_text
-from npusim.lang.pto.kernel import load_module
-from npusim.lang.pto.module import IDENTITY, Entry, Module
-from npusim.lang.pto.survey import Survey
-from npusim.lang.pto.syntax import parse
-from npusim.lang.pto.types import ScalarType, WindowType
+from npusim.frontends.pto.kernel import load_module
+from npusim.frontends.pto.module import IDENTITY, Entry, Module
+from npusim.frontends.pto.survey import Survey
+from npusim.frontends.pto.syntax import parse
+from npusim.frontends.pto.types import ScalarType, WindowType
 from npusim.runner import load_plan
 
 

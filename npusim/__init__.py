@@ -4,8 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from npusim.dtypes import DType
     from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError
-    from npusim.isa.dtypes import DType
     from npusim.isa.views import View
     from npusim.lang.buffers import Ring
     from npusim.lang.core import Core
@@ -42,7 +42,7 @@ __all__ = [
 # Names are imported on first use, so that `npusim --help` does not wait for NumPy and pydantic.
 _HOMES = {
     "errors": ("Diagnostic", "InputError", "NpusimError", "ProgramError"),
-    "isa.dtypes": ("DType",),
+    "dtypes": ("DType",),
     "isa.views": ("View",),
     "lang.buffers": ("Ring",),
     "lang.core": ("Core",),

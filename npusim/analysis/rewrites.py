@@ -11,9 +11,9 @@ from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
+from npusim.dtypes import BLOCK
 from npusim.errors import Site
 from npusim.isa.cells import Cells
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import round_up
 from npusim.isa.program import Launch, Program, Stream

@@ -6,8 +6,8 @@ from collections import Counter
 
 from npusim.analysis import metrics
 from npusim.analysis.critical import Leg
+from npusim.dtypes import BLOCK
 from npusim.errors import Site, counted
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
 from npusim.timing import Timing, requests

@@ -13,8 +13,8 @@ import numpy as np
 from npusim.cli import options
 from npusim.cli.output import prints_to_stderr
 from npusim.files.writing import atomic_write
+from npusim.frontends.streams.dump import dump_program, flow
 from npusim.hardware.changes import as_spec
-from npusim.lang.dump import dump_program, flow
 from npusim.lang.operands import Input
 from npusim.runner import Plan
 

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from npusim import gpu
+from npusim.dtypes import as_dtype
 from npusim.gpu.launch import INTERPRETED, microseconds
 from npusim.isa import formats
-from npusim.isa.dtypes import as_dtype
 from npusim.lang.job import Job
 from npusim.lang.operands import Input
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import BeforeValidator
 
+from npusim.dtypes import BLOCK_SCALED, TYPES, type_name
 from npusim.errors import InputError
-from npusim.isa.dtypes import BLOCK_SCALED, TYPES, type_name
 
 PATHS = (
     *("gm_to_l1", "gm_to_l0a", "gm_to_l0b", "gm_to_ub"),

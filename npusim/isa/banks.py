@@ -6,7 +6,7 @@ from collections import Counter
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from npusim.isa.dtypes import BLOCK
+from npusim.dtypes import BLOCK
 from npusim.isa.layouts import ceil_div
 
 if TYPE_CHECKING:

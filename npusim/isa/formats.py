@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npusim.dtypes import DType, as_dtype
 from npusim.errors import error, suggest
-from npusim.isa.dtypes import DType, as_dtype
 
 ROUND_MODES = ("rint", "floor", "ceil", "round", "trunc", "odd")
 """Ties to even, down, up, ties away from zero, toward zero, and to the odd neighbour when inexact."""

@@ -7,7 +7,7 @@ ZN and NN hold the same bytes as NZ and ZZ of the transpose. A fractal view's st
 from math import lcm, prod
 from typing import NamedTuple
 
-from npusim.isa.dtypes import BLOCK, DType
+from npusim.dtypes import BLOCK, DType
 
 FRACTAL = 16
 TRANSPOSED = {"nd": "nd", "nz": "zn", "zn": "nz", "zz": "nn", "nn": "zz"}

@@ -5,9 +5,9 @@ from math import frexp
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npusim.dtypes import DType
 from npusim.errors import error, suggest
 from npusim.isa import formats
-from npusim.isa.dtypes import DType
 
 GROUP = 32
 """Elements to a scale."""

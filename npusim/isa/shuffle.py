@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
 from npusim.isa import banks, formats
-from npusim.isa.dtypes import BLOCK, DType
 from npusim.isa.instruction import Memory, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
 from npusim.isa.vector import VectorInstruction, lanes, walk

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
 from npusim.isa import formats
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import (
     OTHER_UNITS,
     PIPES_OF,

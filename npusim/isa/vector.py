@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
 from npusim.isa import banks, formats
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import (
     OTHER_UNITS,
     PIPES_OF,

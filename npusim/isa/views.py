@@ -8,9 +8,9 @@ from math import prod
 from operator import index as as_index
 from typing import Any
 
+from npusim.dtypes import DType, as_dtype
 from npusim.errors import Site, error, suggest
 from npusim.isa import layouts
-from npusim.isa.dtypes import DType, as_dtype
 from npusim.isa.layouts import FRACTAL, LAYOUTS, TRANSPOSED, Axes, Pattern, Shape
 
 

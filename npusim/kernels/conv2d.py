@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.errors import error
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon, smallest
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up, spans
 from npusim.kernels.tile_product import TileProduct, operand_elements, require_cube_type, result_elements

@@ -1,8 +1,8 @@
 """Casts in UB between types that the chip may not convert directly."""
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 
 
 def stops(chip: Hardware, source: npu.DType, target: npu.DType) -> list[npu.DType]:

@@ -8,9 +8,9 @@ import numpy as np
 from pydantic import Field, model_validator
 
 import npusim as npu
+from npusim.dtypes import BLOCK_SCALED, as_dtype
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.formats import epsilon, round_to, smallest
 from npusim.isa.layouts import spans
 from npusim.kernels.activations import ACTIVATIONS

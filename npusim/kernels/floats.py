@@ -6,8 +6,8 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import largest
 from npusim.isa.layouts import ceil_div, round_up
 

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon
 from npusim.isa.layouts import ceil_div
 from npusim.kernels.floats import FP32, FloatType, reduction_room

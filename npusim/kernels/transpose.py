@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field, field_validator
 
 import npusim as npu
+from npusim.dtypes import BLOCK_SCALED, as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.layouts import FRACTAL, round_up
 from npusim.kernels.tiles import (
     PITCH_OVERHEAD,

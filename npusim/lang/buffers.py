@@ -12,10 +12,10 @@ from operator import index
 from traceback import walk_stack
 from typing import Any
 
+from npusim.dtypes import BLOCK, DType, as_dtype, unpacked
 from npusim.errors import NpusimError, Site, error
 from npusim.hardware.model import Hardware
 from npusim.isa import layouts
-from npusim.isa.dtypes import BLOCK, DType, as_dtype, unpacked
 from npusim.isa.layouts import Shape, round_up
 from npusim.isa.views import Tensor, View, as_shape, show_shape
 from npusim.lang.emitter import user_site

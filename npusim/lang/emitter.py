@@ -24,7 +24,7 @@ Call = tuple[array, list[tuple[View, dict[int, View]]]]
 """What a call became: instruction ids, and each one's GM operand for a call at offset 0, with its known moves."""
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_INTERNAL = tuple(os.path.join(_PACKAGE, part) for part in ("lang", "isa", "errors.py"))
+_INTERNAL = tuple(os.path.join(_PACKAGE, part) for part in ("lang", "isa", "frontends", "dtypes.py", "errors.py"))
 
 
 def user_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:

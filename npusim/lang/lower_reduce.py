@@ -6,9 +6,9 @@ folding them in half, or by reducing each of their 32-byte blocks to one value.
 
 from collections.abc import Iterator
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.isa.shuffle import Reduce, rows_are_blocks

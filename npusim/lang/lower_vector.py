@@ -5,9 +5,9 @@ from itertools import product
 from numbers import Real
 from typing import Any
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.instruction import Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
 from npusim.isa.shuffle import Broadcast, Gather, Iota, Transpose, transpose_block

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import BeforeValidator, Field
 
+from npusim.dtypes import as_dtype, type_name
 from npusim.errors import NpusimError, error, suggest
 from npusim.files.schema import Count
-from npusim.isa.dtypes import as_dtype, type_name
 from npusim.isa.layouts import LAYOUTS
 
 

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 from pydantic import Field, PositiveFloat, model_validator
 
+from npusim.dtypes import as_dtype
 from npusim.files.schema import Model, Size
-from npusim.isa.dtypes import as_dtype
 from npusim.lang.operands import Input, Operand, Output, Shape, TypeName, Workspace
 
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from npusim.errors import Site, error
-from npusim.lang.pto.kernel import PtoJob
+from npusim.frontends.pto.kernel import PtoJob
 from npusim.report.text import table
 
 if TYPE_CHECKING:

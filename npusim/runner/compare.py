@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from npusim.dtypes import DType
 from npusim.errors import Diagnostic, Site, error
-from npusim.isa.dtypes import DType
 from npusim.isa.formats import epsilon, round_to, smallest
 from npusim.isa.layouts import spans
 from npusim.lang.operands import Expect

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import Diagnostic, Site, error, suggest
+from npusim.frontends.user_code import guarded
 from npusim.isa.program import Program
 from npusim.lang.operands import Expect
 from npusim.runner.compare import Check, compare, usual_tolerance
 from npusim.runner.host import LazyArrays
 from npusim.runner.plan import Plan, Step
-from npusim.runner.user_code import guarded
 from npusim.values import Machine
 
 

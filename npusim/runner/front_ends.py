@@ -9,6 +9,8 @@ from npusim.errors import Site, error
 from npusim.files.documents import Locate
 from npusim.files.schema import describe
 from npusim.files.validation import validate
+from npusim.frontends.python import kernel_job
+from npusim.frontends.user_code import load_kernel
 from npusim.hardware import Hardware
 from npusim.kernels import builtin
 from npusim.lang.job import Job
@@ -16,9 +18,7 @@ from npusim.lang.kernel import Kernel
 from npusim.lang.operands import Outline
 from npusim.lang.tensor_entry import TensorEntry
 from npusim.runner.inputs import Given, read_values
-from npusim.runner.kernel_job import kernel_job
 from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
-from npusim.runner.user_code import load_kernel
 
 
 def argument_files(keys: LaunchKeys, folder: Path, where: Locate) -> dict[str, Given]:
@@ -45,7 +45,7 @@ def load_job(
     if keys.kernel is None:
         raise error("input", "there is nothing to run. Give 'kernel', 'streams' or 'steps'", where())
     if split_pto(keys.kernel):
-        from npusim.runner.pto_job import pto_job
+        from npusim.frontends.pto.arguments import pto_job
 
         _refuse(keys, ("params", "tensors"), "a .pto kernel, which takes 'args'", where)
         return pto_job(keys, _tensor_arguments(keys, where), hardware, folder, known, where)
@@ -82,7 +82,7 @@ def _python_kernel(spec: object, folder: Path, site: Site) -> Kernel:
 def _stream_job(
     keys: LaunchKeys, hardware: Hardware, known: Mapping[str, Outline], outer: Mapping[str, TensorEntry], where: Locate
 ) -> Job:
-    from npusim.lang.streams import stream_job
+    from npusim.frontends.streams.reader import stream_job
 
     entries = {**outer, **(keys.tensors or {})}
     job = stream_job(entries, keys.streams or {}, hardware, where)

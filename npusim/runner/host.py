@@ -6,11 +6,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npusim.errors import Site, error
+from npusim.frontends.user_code import guarded
 from npusim.lang.job import Job
 from npusim.lang.operands import Input, Prepared
 from npusim.runner.inputs import generator, random_values, rounded
 from npusim.runner.sharing import Binding, Shared
-from npusim.runner.user_code import guarded
 
 
 class LazyArrays(Mapping[str, np.ndarray]):

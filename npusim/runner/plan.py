@@ -12,6 +12,7 @@ from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe
 from npusim.files.validation import validate
+from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.program import Program, Stream
 from npusim.isa.views import Tensor, View
@@ -25,7 +26,6 @@ from npusim.runner.host import Host
 from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
 from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
 from npusim.runner.sharing import Binding, Shared, outline_through, share
-from npusim.runner.user_code import guarded
 
 Source = str | PathLike[str] | Mapping[str, Any] | Document
 

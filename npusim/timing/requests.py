@@ -5,8 +5,8 @@ from __future__ import annotations
 from math import gcd
 from typing import NamedTuple
 
+from npusim.dtypes import BLOCK
 from npusim.hardware.model import Hardware, Memory
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.layouts import Pattern, ceil_div, round_up
 from npusim.isa.transfer import Transfer
 from npusim.isa.views import View

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from npusim.dtypes import TYPES, DType
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
-from npusim.isa.dtypes import TYPES, DType
 from npusim.isa.instruction import Register
 from npusim.isa.views import View
 

@@ -9,8 +9,8 @@ import pytest
 from npusim import ProgramError, timing
 from npusim.checks import check
 from npusim.checks.ordering import Ordering
+from npusim.dtypes import as_dtype
 from npusim.hardware import load_hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.instruction import PIPES_OF
 from npusim.isa.sync import has_flags
 from npusim.isa.views import Tensor

@@ -8,9 +8,9 @@ from npusim.cli import main
 from npusim.cli.examples import examples
 from npusim.errors import ProgramError
 from npusim.files.documents import load_yaml, parse_value
+from npusim.frontends.streams.dump import flow
 from npusim.hardware import load_hardware
 from npusim.hardware.changes import as_spec
-from npusim.lang.dump import flow
 from npusim.runner import load_plan
 
 SMALL = {name: path for name, path in examples().items() if not name.startswith(("large/", "faults/"))}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from gfloat import formats as oracle
 
+from npusim.dtypes import as_dtype
 from npusim.errors import InputError
 from npusim.isa import formats, mx
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.views import Tensor
 
 pytestmark = pytest.mark.filterwarnings("error:::npusim")

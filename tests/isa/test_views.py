@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from npusim import ProgramError
+from npusim.dtypes import as_dtype
 from npusim.isa.cells import Cells
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.views import Tensor
 from npusim.values.memory import Window
 

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import pytest
 
+from npusim.dtypes import as_dtype
 from npusim.errors import NpusimError
-from npusim.isa.dtypes import as_dtype
+from npusim.frontends.streams.view_syntax import read_view, spell_view
 from npusim.isa.views import Tensor
-from npusim.lang.view_syntax import read_view, spell_view
 
 ARRAY = np.zeros((4, 6, 32), np.float16)
 TENSORS = {name: Tensor(name, "gm", ARRAY.shape, as_dtype("fp16")).view for name in ("x", "step.x", "输入")}

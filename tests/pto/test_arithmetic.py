@@ -3,8 +3,8 @@ import math
 import pytest
 
 from npusim.errors import ProgramError
-from npusim.lang.pto.arithmetic import OPS, evaluate
-from npusim.lang.pto.syntax import parse
+from npusim.frontends.pto.arithmetic import OPS, evaluate
+from npusim.frontends.pto.syntax import parse
 
 CASES = {
     "arith.constant true": 1,

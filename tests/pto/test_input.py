@@ -13,9 +13,9 @@ import npusim
 from npusim.cli import main
 from npusim.errors import InputError, NpusimError
 from npusim.files.bundled import PROGRAMS
-from npusim.lang.pto import kernel  # noqa: F401  (it fills the table)
-from npusim.lang.pto.arithmetic import OPS
-from npusim.lang.pto.table import RULES
+from npusim.frontends.pto import kernel  # noqa: F401  (it fills the table)
+from npusim.frontends.pto.arithmetic import OPS
+from npusim.frontends.pto.table import RULES
 from tests.pto import test_vector_ops
 from tests.support.pto import function, run_text
 

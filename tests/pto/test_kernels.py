@@ -159,7 +159,7 @@ def test_steering_by_a_value_of_the_same_launch_is_refused(tmp_path):
 def test_endless_loops_are_stopped(tmp_path, monkeypatch):
     with pytest.raises(ProgramError, match=r"k\.pto:3: this loop never ends"):
         run_text(tmp_path, function("", "scf.while () { scf.condition(%c1) } do { scf.yield }"))
-    monkeypatch.setattr("npusim.lang.pto.interpreter.MAX_IDLE_STATEMENTS", 100)
+    monkeypatch.setattr("npusim.frontends.pto.interpreter.MAX_IDLE_STATEMENTS", 100)
     with pytest.raises(InputError, match="without an instruction"):
         run_text(tmp_path, function("", "scf.for %n = %c0 to %c99999999999 step %c1 {}"))
 

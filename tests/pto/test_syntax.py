@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from npusim.errors import InputError
-from npusim.lang.pto.syntax import MAX_DEPTH, parse, walk
-from npusim.lang.pto.types import parse_type
+from npusim.frontends.pto.syntax import MAX_DEPTH, parse, walk
+from npusim.frontends.pto.types import parse_type
 
 TEXT = """\
 // A comment with a { and a "

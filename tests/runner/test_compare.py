@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from npusim import Expect
+from npusim.dtypes import TYPES
 from npusim.errors import Site
-from npusim.isa.dtypes import TYPES
 from npusim.runner.compare import compare, usual_tolerance
 from npusim.runner.inputs import CHUNK
 

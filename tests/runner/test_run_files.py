@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
-from npusim.isa.dtypes import TYPES
+from npusim.dtypes import TYPES
 from npusim.isa.formats import round_to
 from npusim.runner.inputs import generator, random_values
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from npusim.isa.dtypes import as_dtype
+from npusim.dtypes import as_dtype
 from npusim.isa.views import Tensor
 from npusim.lang.trace import Tracer, launch_cores
 

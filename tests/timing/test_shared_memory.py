@@ -5,7 +5,7 @@ import random
 import pytest
 
 import npusim as npu
-from npusim.isa.dtypes import as_dtype
+from npusim.dtypes import as_dtype
 from npusim.isa.views import Tensor
 from npusim.timing.cache import ABSENT, Cache, lines_of
 from npusim.timing.requests import straddling

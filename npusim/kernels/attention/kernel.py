@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.errors import error
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon, smallest
 from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.attention.cube_side import CubeSide

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from npusim.dtypes import DType, as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType, as_dtype
 from npusim.isa.layouts import FRACTAL, round_up
 from npusim.kernels.attention.work import Work, lane_share
 from npusim.kernels.floats import BLOCK_LANES, FP32, reduction_room

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import npusim as npu
-from npusim.isa.dtypes import as_dtype
+from npusim.dtypes import as_dtype
 from npusim.kernels.matmul.order import length
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.work import Tile

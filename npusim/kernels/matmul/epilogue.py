@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import product
 
 import npusim as npu
-from npusim.isa.dtypes import as_dtype
+from npusim.dtypes import as_dtype
 from npusim.isa.layouts import FRACTAL, round_up
 from npusim.kernels.convert import Converter, stops
 from npusim.kernels.matmul.dequantize import Dequantizer, Lookup

@@ -3,9 +3,9 @@
 from math import gcd, inf
 from typing import NamedTuple
 
+from npusim.dtypes import BLOCK, DType
 from npusim.hardware import Hardware
 from npusim.hardware.model import Path
-from npusim.isa.dtypes import BLOCK, DType
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling

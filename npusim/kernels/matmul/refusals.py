@@ -1,7 +1,7 @@
 """The combinations of types and parameters that no choice of tiles can mend."""
 
+from npusim.dtypes import BLOCK_SCALED
 from npusim.errors import error
-from npusim.isa.dtypes import BLOCK_SCALED
 from npusim.isa.instruction import lacking
 from npusim.kernels.matmul.params import GroupedParams
 from npusim.kernels.matmul.spec import Spec

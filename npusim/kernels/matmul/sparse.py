@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from npusim.dtypes import DType
 from npusim.errors import error
-from npusim.isa.dtypes import DType
 from npusim.isa.layouts import ceil_div
 from npusim.lang.operands import Random
 

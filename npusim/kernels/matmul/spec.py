@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
+from npusim.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
 from npusim.isa.layouts import FRACTAL, ceil_div, fractal_width, round_up
 from npusim.kernels.activations import ACTIVATIONS, Activation
 from npusim.kernels.matmul.params import CommonParams, QuantParams

@@ -9,10 +9,10 @@ import numpy as np
 from pydantic import Field, field_validator
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.errors import error
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.isa.formats import epsilon, smallest
 from npusim.isa.layouts import ceil_div, spans
 from npusim.kernels.floats import FloatType

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
+from npusim.dtypes import DType
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, reduction_room, repeat_lanes
 from npusim.kernels.tiles import largest_fitting

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
+from npusim.dtypes import as_dtype
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import as_dtype
 from npusim.kernels.quantize.per_tensor import QuantizeParams, as_rows, levels
 from npusim.kernels.tiles import default_tile, tile_choices, wide_tile
 

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
+from npusim.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa import formats, mx
-from npusim.isa.dtypes import BLOCK_SCALED, as_dtype
 from npusim.isa.instruction import lacking
 from npusim.isa.layouts import round_up
 from npusim.kernels.convert import Converter

@@ -9,9 +9,9 @@ import numpy as np
 from pydantic import AfterValidator, Field
 
 import npusim as npu
+from npusim.dtypes import BLOCK, as_dtype
 from npusim.files.schema import Count
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import BLOCK, as_dtype
 from npusim.isa.formats import round_to
 from npusim.isa.layouts import round_up
 from npusim.kernels.floats import SMALLEST_NORMAL, FloatType

@@ -3,11 +3,11 @@
 from typing import Any
 
 from npusim.errors import error
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.module import Side
-from npusim.lang.pto.syntax import Op, walk
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.values import Tile
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.module import Side
+from npusim.frontends.pto.syntax import Op, walk
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.values import Tile
 from npusim.lang.scalar_ops import Scalar
 
 

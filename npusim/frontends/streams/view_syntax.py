@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt
 
+from npusim.dtypes import DType, as_dtype, unpacked
 from npusim.errors import NpusimError, error, suggest
 from npusim.files.schema import Model, Size, describe
 from npusim.files.validation import validate
 from npusim.isa import layouts
-from npusim.isa.dtypes import DType, as_dtype, unpacked
 from npusim.isa.views import View
 from npusim.lang.operands import TypeName
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
+from npusim.dtypes import TYPES, DType
 from npusim.errors import error, suggest
-from npusim.isa.dtypes import TYPES, DType
-from npusim.lang.pto.syntax import Op
+from npusim.frontends.pto.syntax import Op
 
 _ELEMENTS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "f8E4M3FN": "fp8_e4m3", "f8E5M2": "fp8_e5m2"} | {
     f"{sign}i{bits}": f"{'u' if sign == 'u' and bits < 64 else ''}int{bits}"

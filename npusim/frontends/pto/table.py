@@ -8,8 +8,8 @@ from inspect import Parameter, signature
 from typing import Any, TypeVar
 
 from npusim.errors import Diagnostic, InputError, NpusimError, Site, suggest
-from npusim.lang.pto.syntax import Op, walk
-from npusim.lang.pto.types import parse_type
+from npusim.frontends.pto.syntax import Op, walk
+from npusim.frontends.pto.types import parse_type
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 Choices = Collection[object] | type

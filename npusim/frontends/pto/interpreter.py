@@ -7,23 +7,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
+from npusim.dtypes import DType
 from npusim.errors import NpusimError, error
-from npusim.isa.dtypes import DType
+from npusim.frontends.pto.module import Function, Module, Side
+from npusim.frontends.pto.placement import layout_of
+from npusim.frontends.pto.survey import TERMINATORS, Survey
+from npusim.frontends.pto.syntax import Op, Operand
+from npusim.frontends.pto.table import Rule, rule_for
+from npusim.frontends.pto.types import TileType
+from npusim.frontends.pto.values import Pointer, Tile, Tiles, Window, overlay
 from npusim.isa.instruction import SPACES_OF
 from npusim.isa.layouts import arrange
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
-from npusim.lang.pto.module import Function, Module, Side
-from npusim.lang.pto.placement import layout_of
-from npusim.lang.pto.survey import TERMINATORS, Survey
-from npusim.lang.pto.syntax import Op, Operand
-from npusim.lang.pto.table import Rule, rule_for
-from npusim.lang.pto.types import TileType
-from npusim.lang.pto.values import Pointer, Tile, Tiles, Window, overlay
 from npusim.lang.scalar_ops import Scalar
 
 if TYPE_CHECKING:
-    from npusim.lang.pto.channel_ops import Channel
+    from npusim.frontends.pto.channel_ops import Channel
 
 MAX_IDLE_STATEMENTS = 1_000_000
 """A core that runs this many statements without issuing an instruction is taken to be in an endless loop."""

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from math import inf, prod
 from typing import NamedTuple
 
+from npusim.dtypes import DType
 from npusim.errors import error
 from npusim.isa import formats, layouts
-from npusim.isa.dtypes import DType
 from npusim.isa.views import Tensor, View
 from npusim.lang.scalar_ops import Scalar
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from npusim.errors import error
+from npusim.frontends.pto.syntax import Bits, Op
+from npusim.frontends.pto.types import ScalarType, choose, element_type, result_type
 from npusim.isa import formats
-from npusim.lang.pto.syntax import Bits, Op
-from npusim.lang.pto.types import ScalarType, choose, element_type, result_type
 
 Number = int | float
 

@@ -1,10 +1,10 @@
 """Flags, events and barriers, as the file places them."""
 
 from npusim.errors import error
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
 from npusim.isa.instruction import PIPES, PIPES_OF
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
 
 _PIPES = {f"PIPE_{pipe.upper()}": pipe for pipe in (*PIPES, "all")} | {
     "TLOAD": "mte2",

@@ -3,12 +3,12 @@
 from typing import Any
 
 from npusim.errors import error
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.values import Number, Tile
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.values import Number, Tile
 
 _BINARY = {f"t{name}": name for name in ("add", "sub", "mul", "div", "max", "min")} | {
     "tand": "bit_and",

@@ -13,8 +13,8 @@ from zlib import crc32
 
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.reading import read_text
+from npusim.frontends.misuse import hint
 from npusim.lang.kernel import Kernel
-from npusim.runner.misuse import hint
 
 _PACKAGE = Path(__file__).parent.parent
 _MAX_FRAMES = 8

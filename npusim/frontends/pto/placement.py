@@ -3,13 +3,13 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
+from npusim.frontends.pto.survey import Survey
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.types import SPACES, TileType, result_type
 from npusim.hardware.model import Hardware
-from npusim.isa.dtypes import BLOCK
 from npusim.isa.layouts import FRACTAL, arrange, round_up
-from npusim.lang.pto.survey import Survey
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.types import SPACES, TileType, result_type
 
 SCRATCH_BYTES = 8192
 """The part of UB that PTO keeps for ops that need scratch space and are given none."""

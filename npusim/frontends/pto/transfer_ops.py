@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
-from npusim.isa.dtypes import BLOCK
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.values import Tile, Window
 from npusim.isa.views import View
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.values import Tile, Window
 
 _RELU = ("no_relu", "normal_relu")
 _OFFSET_SHIFT, _OFFSET_BITS = 37, 9

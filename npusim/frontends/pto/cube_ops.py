@@ -1,11 +1,11 @@
 """Matrix products."""
 
 from npusim.errors import error
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.values import Tile
 from npusim.isa.views import View
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.values import Tile
 
 
 @lowers("tmatmul")

@@ -1,16 +1,16 @@
 """Vector ops that move values between places: reductions, broadcasts, padding, transposes and gathers."""
 
+from npusim.dtypes import TYPES
 from npusim.errors import error
-from npusim.isa.dtypes import TYPES
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.transfer_ops import move
+from npusim.frontends.pto.values import Number, Tile, overlay
 from npusim.isa.layouts import ceil_div, round_up
 from npusim.isa.shuffle import transpose_block
 from npusim.isa.vector import lanes
 from npusim.isa.views import View
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.transfer_ops import move
-from npusim.lang.pto.values import Number, Tile, overlay
 
 _COMBINERS = ("add", "sub", "mul", "div", "max", "min")
 _PATTERNS = {"P1111": (0, 1), "P0101": (0, 2), "P1010": (1, 2)} | {f"P{1 << at:04b}": (at, 4) for at in range(4)}

@@ -10,6 +10,7 @@ from typing import Any
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
 from npusim.files.validation import validate
+from npusim.frontends.user_code import guarded
 from npusim.hardware.model import Hardware
 from npusim.isa.views import View
 from npusim.lang.core import Core
@@ -17,7 +18,6 @@ from npusim.lang.job import Hook, Job
 from npusim.lang.kernel import CONTEXT, SYNC_MODES, UNITS, Kernel, arguments_of, site_of
 from npusim.lang.operands import Input, Operand, Outline, Prepared
 from npusim.lang.trace import launch_cores
-from npusim.runner.user_code import guarded
 
 _LIBRARY = Path(__file__).parent.parent / "kernels"
 _arguments_of = lru_cache(256)(arguments_of)

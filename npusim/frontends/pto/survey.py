@@ -12,11 +12,11 @@ from math import prod
 from typing import NamedTuple
 
 from npusim.errors import NpusimError, error
-from npusim.lang.pto import arithmetic
-from npusim.lang.pto.arithmetic import Number
-from npusim.lang.pto.module import CALLS, IDENTITY, Entry, Function, Module, Side
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.types import ScalarType, TileType, WindowType, result_type
+from npusim.frontends.pto import arithmetic
+from npusim.frontends.pto.arithmetic import Number
+from npusim.frontends.pto.module import CALLS, IDENTITY, Entry, Function, Module, Side
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.types import ScalarType, TileType, WindowType, result_type
 
 MAX_NESTING = 128
 """Regions and calls that may be open at once."""

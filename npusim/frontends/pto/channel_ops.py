@@ -7,12 +7,12 @@ those that are free again.
 from dataclasses import dataclass
 
 from npusim.errors import error
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.types import SPACES, TileType, parse_type, result_type
+from npusim.frontends.pto.values import Pointer, Tile, Window
 from npusim.isa.views import View
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.types import SPACES, TileType, parse_type, result_type
-from npusim.lang.pto.values import Pointer, Tile, Window
 
 _DIRECTIONS = {1: ("c2v",), 2: ("v2c",), 3: ("c2v", "v2c")}
 _WHOLE, _BY_ROWS, _BY_COLUMNS = _SPLITS = (0, 1, 2)

@@ -13,6 +13,7 @@ from npusim.errors import Site, error, suggest
 from npusim.files.documents import Locate
 from npusim.files.parsing import scalar
 from npusim.files.schema import describe
+from npusim.frontends.streams.view_syntax import read_view
 from npusim.hardware import Hardware
 from npusim.isa.instruction import Register
 from npusim.isa.program import CoreId
@@ -20,7 +21,6 @@ from npusim.isa.views import View
 from npusim.lang.core import Core, Operations
 from npusim.lang.job import Job
 from npusim.lang.tensor_entry import TensorEntry
-from npusim.lang.view_syntax import read_view
 
 KEYS = {"source": "from", "target": "to"}
 """The parameters that a stream spells differently, since `from` is reserved in Python."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from npusim.errors import Site, error, suggest
-from npusim.lang.pto.syntax import Op, walk
-from npusim.lang.pto.types import Type, parse_type
+from npusim.frontends.pto.syntax import Op, walk
+from npusim.frontends.pto.types import Type, parse_type
 
 Side = Literal["cube", "vector"]
 

@@ -1,12 +1,12 @@
 """Ops on single values: who a block is, arithmetic, and loads and stores of one element."""
 
 from npusim.errors import error
+from npusim.frontends.pto import arithmetic
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.values import Number, Pointer, Tile
 from npusim.isa.views import View
-from npusim.lang.pto import arithmetic
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.values import Number, Pointer, Tile
 from npusim.lang.scalar_ops import Scalar
 
 _ON_REGISTERS = {

@@ -6,11 +6,11 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from npusim.files.parsing import scalar
+from npusim.frontends.streams.reader import KEYS
+from npusim.frontends.streams.view_syntax import spell_view
 from npusim.isa.instruction import Instruction, Register
 from npusim.isa.program import Launch, Program
 from npusim.isa.views import Tensor, View
-from npusim.lang.streams import KEYS
-from npusim.lang.view_syntax import spell_view
 
 _PLAIN = re.compile(r"(?!(yes|no|on|off)$)[a-z_][\w.]*", re.IGNORECASE | re.ASCII)
 _FLOAT_WORDS = {"inf": ".inf", "-inf": "-.inf", "nan": ".nan"}

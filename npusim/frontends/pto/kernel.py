@@ -7,13 +7,7 @@ from pathlib import Path
 
 from npusim.errors import NpusimError, Site, error, located
 from npusim.files.reading import read_text
-from npusim.hardware.model import Hardware
-from npusim.isa.program import CoreId
-from npusim.isa.views import View
-from npusim.lang.core import Core
-from npusim.lang.job import Job
-from npusim.lang.operands import Operand
-from npusim.lang.pto import (  # noqa: F401  (importing them fills the table)
+from npusim.frontends.pto import (  # noqa: F401  (importing them fills the table)
     channel_ops,
     control_ops,
     cube_ops,
@@ -24,14 +18,20 @@ from npusim.lang.pto import (  # noqa: F401  (importing them fills the table)
     transfer_ops,
     view_ops,
 )
-from npusim.lang.pto.interpreter import Interpreter, Setup
-from npusim.lang.pto.module import IDENTITIES, IDENTITY, Entry, Module
-from npusim.lang.pto.placement import place
-from npusim.lang.pto.survey import Survey
-from npusim.lang.pto.syntax import Op, parse
-from npusim.lang.pto.table import vet
-from npusim.lang.pto.types import WindowType
-from npusim.lang.pto.values import Pointer, Window
+from npusim.frontends.pto.interpreter import Interpreter, Setup
+from npusim.frontends.pto.module import IDENTITIES, IDENTITY, Entry, Module
+from npusim.frontends.pto.placement import place
+from npusim.frontends.pto.survey import Survey
+from npusim.frontends.pto.syntax import Op, parse
+from npusim.frontends.pto.table import vet
+from npusim.frontends.pto.types import WindowType
+from npusim.frontends.pto.values import Pointer, Window
+from npusim.hardware.model import Hardware
+from npusim.isa.program import CoreId
+from npusim.isa.views import View
+from npusim.lang.core import Core
+from npusim.lang.job import Job
+from npusim.lang.operands import Operand
 from npusim.lang.trace import launch_cores
 
 MAX_BLOCKS = 65535

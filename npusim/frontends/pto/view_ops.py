@@ -2,14 +2,14 @@
 
 from operator import mul
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
-from npusim.isa.dtypes import BLOCK
-from npusim.lang.pto.interpreter import Interpreter
-from npusim.lang.pto.placement import layout_of, slot_bytes
-from npusim.lang.pto.syntax import Op
-from npusim.lang.pto.table import lowers
-from npusim.lang.pto.types import TileType, result_type
-from npusim.lang.pto.values import Pointer, Tile, Tiles, Window, overlay
+from npusim.frontends.pto.interpreter import Interpreter
+from npusim.frontends.pto.placement import layout_of, slot_bytes
+from npusim.frontends.pto.syntax import Op
+from npusim.frontends.pto.table import lowers
+from npusim.frontends.pto.types import TileType, result_type
+from npusim.frontends.pto.values import Pointer, Tile, Tiles, Window, overlay
 
 
 @lowers("addptr")

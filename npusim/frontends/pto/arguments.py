@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from npusim.dtypes import DType, as_dtype
 from npusim.errors import NpusimError, Site, error
 from npusim.files.documents import Locate
 from npusim.files.schema import describe
+from npusim.frontends.pto.arithmetic import convert, is_float
+from npusim.frontends.pto.channel_ops import ring_bytes
+from npusim.frontends.pto.kernel import Argument, PtoJob, PtoKernel, load_module
+from npusim.frontends.pto.module import IDENTITIES, Parameter
+from npusim.frontends.pto.types import PointerType, ScalarType, TileType, WindowType
 from npusim.hardware import Hardware
-from npusim.isa.dtypes import DType, as_dtype
 from npusim.isa.layouts import ceil_div
 from npusim.lang.operands import Input, Operand, Outline, Output, Workspace
-from npusim.lang.pto.arithmetic import convert, is_float
-from npusim.lang.pto.channel_ops import ring_bytes
-from npusim.lang.pto.kernel import Argument, PtoJob, PtoKernel, load_module
-from npusim.lang.pto.module import IDENTITIES, Parameter
-from npusim.lang.pto.types import PointerType, ScalarType, TileType, WindowType
 from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
 
 

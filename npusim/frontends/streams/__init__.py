@@ -1,0 +1,1 @@
+"""Hand-written instruction streams, and the dump that writes a launch as one."""

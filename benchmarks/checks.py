@@ -13,7 +13,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # the oracle lives with the tes
 
 from npusim import NpusimError
 from npusim.checks import check
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 from npusim.hardware import preset_names
 from npusim.kernels import KERNELS
 from npusim.runner import load_plan

@@ -10,7 +10,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from npusim.cli import options
-from npusim.cli.examples import examples, headline
+from npusim.cli.copy import examples, headline
 from npusim.errors import error, suggest
 from npusim.hardware import DEFAULT_PRESET, preset_names, presets
 from npusim.kernels import KERNELS, builtin

@@ -13,8 +13,8 @@ from npusim.explore.accuracy.measurements import PUBLISHED, Measurement, chip_na
 from npusim.explore.accuracy.prediction import Predictor, predictor
 from npusim.explore.accuracy.shortening import MAX_INSTRUCTIONS
 from npusim.explore.pool import open_pool
-from npusim.files.bundled import CONFIGS
 from npusim.files.documents import Document, load_yaml
+from npusim.files.reading import CONFIGS
 from npusim.files.writing import check_outputs
 from npusim.hardware import load_hardware
 from npusim.runner.paths import files_of

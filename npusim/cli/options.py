@@ -48,7 +48,7 @@ def run_file(name: str) -> str:
     """A run file's name from the command line. An example that has not been copied out is refused with the way."""
     if isfile(name):
         return name
-    from npusim.cli.examples import example_name, examples
+    from npusim.cli.copy import example_name, examples
 
     if (example := example_name(name)) in examples():
         raise error("input", f"there is no file '{name}'. 'npusim copy {example}' writes out the example of that name")

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import Diagnostic
-from npusim.files.plain import plain
-from npusim.files.writing import atomic_write
+from npusim.files.writing import atomic_write, plain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

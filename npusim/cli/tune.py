@@ -11,8 +11,7 @@ from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, start_workers
 from npusim.explore.points import Point
 from npusim.explore.tuning import DEFAULT_BUDGET, Tuning, tune
-from npusim.files.plain import plain
-from npusim.files.writing import atomic_write
+from npusim.files.writing import atomic_write, plain
 from npusim.report.text import yaml_value
 from npusim.runner.paths import moved_to
 

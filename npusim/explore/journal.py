@@ -12,8 +12,7 @@ from npusim import __version__
 from npusim.errors import NpusimError
 from npusim.explore.points import Point, Trial, measure
 from npusim.explore.pool import Failure, Pool
-from npusim.files.plain import plain
-from npusim.files.writing import explained
+from npusim.files.writing import explained, plain
 from npusim.hardware import load_hardware
 from npusim.runner.paths import files_of
 

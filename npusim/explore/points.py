@@ -8,7 +8,7 @@ import numpy as np
 from npusim import timing
 from npusim.errors import Diagnostic, NpusimError, error
 from npusim.files.documents import Document
-from npusim.files.plain import plain
+from npusim.files.writing import plain
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.files.plain import plain
+from npusim.files.writing import plain
 
 OPTIMISM = 1.5
 """A candidate is judged by its predicted mean less this many standard deviations."""

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
 from npusim.explore.sweeping import Sweep, as_text
-from npusim.files.plain import plain
+from npusim.files.writing import plain
 from npusim.isa.layouts import ceil_div
 from npusim.report import pictures
 

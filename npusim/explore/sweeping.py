@@ -14,9 +14,7 @@ from npusim.explore.journal import Journal
 from npusim.explore.points import Point, Trial
 from npusim.explore.tuning import tune
 from npusim.files.documents import Document
-from npusim.files.escaping import csv_cell
-from npusim.files.plain import plain
-from npusim.files.writing import atomic_write
+from npusim.files.writing import atomic_write, csv_cell, plain
 from npusim.runner.execution import Progress
 
 MAX_POINTS = 100_000

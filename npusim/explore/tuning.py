@@ -11,7 +11,7 @@ from npusim.explore.journal import Journal
 from npusim.explore.points import Point, Trial
 from npusim.explore.surrogate import Surrogate
 from npusim.files.documents import Document
-from npusim.files.plain import plain
+from npusim.files.writing import plain
 from npusim.runner import Plan
 
 DEFAULT_BUDGET = 60

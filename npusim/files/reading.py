@@ -1,13 +1,26 @@
-"""Opening the files that users name, with the cause in plain words when that fails."""
+"""Reading text and `.npy` files, with the cause in plain words when that fails. Nothing is ever unpickled."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from os import PathLike, listdir
+from math import prod
+from os import PathLike, fstat, listdir
 from pathlib import Path
+from tokenize import TokenError
 from typing import BinaryIO
 
+import numpy as np
+from numpy.lib import format as npy
+
 from npusim.errors import Site, error
+
+# The presets and examples are inside the package when it is installed, and beside it in a checkout.
+_PACKAGE = Path(__file__).resolve().parent.parent
+_ROOT = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
+
+CONFIGS = _ROOT / "configs"
+PROGRAMS = _ROOT / "programs"
+
 
 MAX_TEXT_BYTES = 128 * 2**20
 
@@ -46,3 +59,29 @@ def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
     except UnicodeDecodeError as failure:
         site = Site(str(path), content.count(b"\n", 0, failure.start) + 1)
         raise error("input", "this is not UTF-8 text. Save the file as UTF-8", site) from None
+
+
+def load_npy(path: str | PathLike[str], where: Site | None = None) -> np.ndarray:
+    """The array in a file, in C order and this machine's byte order. `where` is the line that asked for it."""
+    name = Path(path).name
+    with open_input(path, where) as file:
+        try:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            shape, fortran_order, dtype = read_header(file)
+        except (ValueError, TypeError, SyntaxError, TokenError):
+            raise error("input", f"'{name}' is not a .npy file. Write one array with numpy.save", where) from None
+        if dtype.kind not in "biuf":
+            advice = "A type that NumPy lacks, such as bf16, is saved as its values in float32"
+            raise error("input", f"'{name}' holds {dtype} elements, not real numbers. {advice}", where)
+        # The header is believed only as far as the file bears it out, so it cannot make us allocate more.
+        needed, present = prod(shape) * dtype.itemsize, fstat(file.fileno()).st_size - file.tell()
+        if needed > present or not all(0 <= extent < 2**40 for extent in shape):
+            message = f"'{name}' is damaged: shape {shape} needs {needed:,} bytes of data, and it has {present:,}"
+            raise error("input", message, where)
+        values = np.fromfile(file, dtype, prod(shape)).reshape(shape, order="F" if fortran_order else "C")
+    return native(values)
+
+
+def native(values: np.ndarray) -> np.ndarray:
+    """The same values in C order and this machine's byte order."""
+    return np.asarray(values, values.dtype.newbyteorder("="), order="C")

@@ -1,12 +1,15 @@
-"""The base of every model that people write as YAML, and the spellings that it accepts."""
+"""The base of every model that people write as YAML, and checking data against one, with each mistake at its line."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from numbers import Integral
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from npusim.errors import Diagnostic, InputError, Site, error, suggest
 
 Key = str | int
 
@@ -101,3 +104,147 @@ class Model(BaseModel):
     @classmethod
     def _respell(cls, value: object, info: ValidationInfo) -> object:
         return _tidy(value, cls.model_fields[str(info.field_name)].annotation)
+
+
+MAX_REPORTED = 10
+_MAX_EXAMINED = 10_000
+"""The details of a mistake take a kilobyte, and a wrong file can hold millions."""
+_EXPECTED = {
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a list, such as [1, 2]",
+    "tuple": "a list, such as [1, 2]",
+    "dict": "a mapping of keys to values",
+    "model": "a mapping of keys to values",
+}
+
+M = TypeVar("M", bound=BaseModel)
+
+
+def validate(
+    model_class: type[M],
+    data: object,
+    locate: Callable[..., Site | None],
+    prefix: tuple[Key, ...] = (),
+    extra_keys: tuple[str, ...] = (),
+) -> M:
+    """Build a model, or raise an InputError that lists each mistake.
+
+    `locate` gives the line of a key path. `prefix` is the key path of `data` itself.
+    `extra_keys` are valid keys that the caller has already taken out.
+    """
+    try:
+        return model_class.model_validate(data)
+    except ValidationError as failure:
+        if failure.error_count() > _MAX_EXAMINED:
+            message = f"{dotted(prefix) or 'the file'} holds {failure.error_count():,} mistakes, too many to list"
+            raise error("input", message, locate(*prefix)) from None
+        details = failure.errors(include_url=False)
+    # A misspelt key also leaves the right one missing, which would be the same mistake told twice.
+    misspelt = {detail["loc"][:-1] for detail in details if detail["type"] == "extra_forbidden"}
+    found: dict[tuple[Key, ...], Diagnostic] = {}
+    for detail in details:
+        if len(found) < MAX_REPORTED and not (detail["type"] == "missing" and detail["loc"][:-1] in misspelt):
+            cause = detail.get("ctx", {}).get("error")
+            entry = cause.args[:1] if isinstance(cause, BadEntry) else ()
+            path, parent, annotation = _follow(model_class, (*detail["loc"], *entry))
+            path = (*prefix, *path)
+            site = locate(*path)
+            valid_keys = [*_fields(parent), *(extra_keys if parent is model_class else ())]
+            message = _misplaced(detail, path, parent) or _explain(detail, path, valid_keys, parent, annotation)
+            found.setdefault(path, Diagnostic("input", message, (str(site),) if site else ()))
+    raise InputError(*found.values())
+
+
+def dotted(path: tuple[Key, ...]) -> str:
+    """A key path as people write it."""
+    return ".".join(map(str, path))
+
+
+def is_table_entry(model_class: type[BaseModel], path: tuple[Key, ...]) -> bool:
+    """Whether a key path ends in a table, whose entries come and go, rather than in a model's fixed key."""
+    return get_origin(_follow(model_class, path)[1]) is dict
+
+
+def homes_of(model_class: Any, key: Key) -> list[str]:
+    """The sections of a model that have this key."""
+    homes = []
+    for name, annotation in _fields(model_class).items():
+        inner = bare(annotation)
+        if key in (get_args(bare(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)):
+            homes.append(name)
+    return homes
+
+
+def _fields(annotation: Any) -> dict[str, Any]:
+    """A model's annotations by key, and nothing for any other type."""
+    fields = getattr(annotation, "model_fields", {})
+    return {field.alias or name: field.annotation for name, field in fields.items()}
+
+
+def _follow(model_class: type[BaseModel], location: tuple[Key, ...]) -> tuple[tuple[Key, ...], Any, Any]:
+    """The key path in one of pydantic's locations, the type that holds its last key, and the type wanted there."""
+    path: list[Key] = []
+    parent: Any = None
+    annotation: Any = model_class
+    for step in location:
+        origin, inner = get_origin(annotation), get_args(annotation)
+        if step == "[key]":
+            annotation = bare(get_args(parent)[0])
+        elif origin in (Union, UnionType):  # pydantic adds a step that names the alternative it tried
+            options = map(bare, inner)
+            annotation = next((o for o in options if getattr(o, "__name__", "?").lower() in str(step).lower()), None)
+        else:
+            path.append(step)
+            parent = annotation
+            annotation = bare(
+                inner[origin is dict] if origin in (dict, list, tuple) and inner else _fields(annotation).get(str(step))
+            )
+    return tuple(path), parent, annotation
+
+
+def _misplaced(detail: ErrorDetails, path: tuple[Key, ...], parent: Any) -> str | None:
+    """For an unknown key that is right one level down, as `hbm_gbps` is within `memory`."""
+    if detail["type"] != "extra_forbidden":
+        return None
+    homes = [f"'{dotted((*path[:-1], name, path[-1]))}'" for name in homes_of(parent, path[-1])]
+    return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(homes)}?" if homes else None
+
+
+def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], parent: Any, annotation: Any) -> str:
+    kind, value, limits = detail["type"], detail["input"], detail.get("ctx", {})
+    key = dotted(path) or "the file"
+    if kind == "extra_forbidden":
+        return f"unknown key '{key}'. {suggest(path[-1], valid_keys)}"
+    if kind == "missing" and isinstance(path[-1], str):
+        return f"'{key}' is missing"
+    if kind == "missing":
+        wanted = f": it takes {len(get_args(parent))}" if get_origin(parent) is tuple else ""
+        return f"{dotted(path[:-1])} has too few items{wanted}"
+    if kind == "literal_error" and get_origin(annotation) is Literal:
+        advice = suggest(value, map(str, get_args(annotation)))
+        if detail["loc"][-1] == "[key]":
+            return f"unknown key '{key}'. {advice}"
+        return f"{key} cannot be {describe(value)}. {advice}"
+    if isinstance(limits.get("error"), BadEntry):
+        return f"{key} {limits['error'].args[1]}"
+    if kind == "value_error":
+        return f"{key}: {limits['error']}" if path else str(limits["error"])
+    for limit, words in (("gt", "more than"), ("ge", "at least"), ("lt", "less than"), ("le", "at most")):
+        if limit in limits:
+            return f"{key} must be {words} {str(limits[limit]).removesuffix('.0')}, but is {describe(value)}"
+    if expected := _EXPECTED.get(kind.partition("_")[0]):
+        return f"{key} must be {expected}, but is {describe(value)}{_spelling_hint(value)}"
+    if kind == "too_short" and not value:
+        return f"{key} is an empty list"
+    return f"{key}: {detail['msg'][0].lower()}{detail['msg'][1:]}"
+
+
+def _spelling_hint(value: object) -> str:
+    text = value if isinstance(value, str) else ""
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text):
+        return f". Write a number without commas, as {text.replace(',', '')}, and a list in square brackets"
+    return ". A list is written in square brackets, as [4, 5]" if re.match(r"\(\d|\d+\s*[x×,]\s*\d", text) else ""

@@ -1,11 +1,14 @@
-"""Writing files so that a failure or an interruption loses nothing."""
+"""Writing files so that nothing of the user's is lost, even if the writing fails or is interrupted."""
 
 import os
+import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from math import isfinite
 from pathlib import Path
 from typing import IO, Any
+from zlib import crc32
 
 from npusim.errors import error
 
@@ -97,3 +100,35 @@ def _standard_stream(path: Path) -> int | None:
     with suppress(OSError):
         return next((fd for fd in (1, 2) if path.is_symlink() and os.path.samestat(path.stat(), os.fstat(fd))), None)
     return None
+
+
+_WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+def safe_name(name: str) -> str:
+    """A file name for a user's name that stays in its folder. Ordinary names are kept, and others stay distinct."""
+    plain = re.sub(r"[^\w\-. ]", "_", name)[:60].strip(". ")
+    if plain and plain == name and not _WINDOWS_DEVICES.fullmatch(plain.partition(".")[0]):
+        return name
+    return f"{plain.replace('.', '_')}_{crc32(name.encode(errors='replace')):08x}"
+
+
+def csv_cell(value: object) -> object:
+    """A value for a CSV file. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
+
+
+def plain(value: Any, strict: bool = False) -> Any:
+    """Only dicts, lists, text, numbers and None. With `strict`, an infinity or a NaN, which JSON lacks, is None."""
+    if hasattr(type(value), "tolist"):  # NumPy's arrays and scalars, without waiting for its import
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): plain(item, strict) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item, strict) for item in value]
+    if strict and isinstance(value, float) and not isfinite(value):
+        return None
+    return value if value is None or isinstance(value, str | int | float) else str(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
-from npusim.files.validation import validate
+from npusim.files.schema import validate
 from npusim.frontends.user_code import guarded
 from npusim.hardware.model import Hardware
 from npusim.isa.views import View

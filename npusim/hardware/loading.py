@@ -8,13 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from npusim.errors import Site, suggest
-from npusim.files.bundled import CONFIGS
-from npusim.files.documents import Document, load_yaml
-from npusim.files.parsing import MAX_DEPTH
-from npusim.files.schema import Key, describe
-from npusim.files.validation import dotted, is_table_entry, validate
-from npusim.hardware.model import Hardware
-from npusim.hardware.names import proper_name
+from npusim.files.documents import MAX_DEPTH, Document, load_yaml
+from npusim.files.reading import CONFIGS
+from npusim.files.schema import Key, describe, dotted, is_table_entry, validate
+from npusim.hardware.model import Hardware, proper_name
 
 DEFAULT_PRESET = "ascend910b2"
 MAX_BASES = 16

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from npusim.files.escaping import csv_cell
+from npusim.files.writing import csv_cell
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import CoreId

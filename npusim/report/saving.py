@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from npusim.errors import NpusimError
-from npusim.files.arrays import load_npy
-from npusim.files.escaping import safe_name
-from npusim.files.writing import Batch, check_outputs
+from npusim.files.reading import load_npy
+from npusim.files.writing import Batch, check_outputs, safe_name
 from npusim.report.pictures import render
 from npusim.report.profiler import profile_files
 from npusim.report.timeline import plot

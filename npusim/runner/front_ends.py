@@ -7,8 +7,7 @@ from pathlib import Path
 
 from npusim.errors import Site, error
 from npusim.files.documents import Locate
-from npusim.files.schema import describe
-from npusim.files.validation import validate
+from npusim.files.schema import describe, validate
 from npusim.frontends.python import kernel_job
 from npusim.frontends.user_code import load_kernel
 from npusim.hardware import Hardware

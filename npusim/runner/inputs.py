@@ -9,8 +9,8 @@ import numpy as np
 
 from npusim.dtypes import TYPES, DType, type_name
 from npusim.errors import Site, error
-from npusim.files.arrays import load_npy, native
-from npusim.files.parsing import scalar
+from npusim.files.documents import scalar
+from npusim.files.reading import load_npy, native
 from npusim.isa.formats import largest, round_to
 from npusim.isa.layouts import spans
 from npusim.lang.operands import Outline

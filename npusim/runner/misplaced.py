@@ -1,7 +1,7 @@
 """Keys at the top of a run file that belong to the chip or to the kernel."""
 
 from npusim.files.documents import Document
-from npusim.files.validation import MAX_REPORTED, homes_of
+from npusim.files.schema import MAX_REPORTED, homes_of
 from npusim.hardware import Hardware
 from npusim.kernels import KERNELS, builtin
 from npusim.runner.runfile import RunFile

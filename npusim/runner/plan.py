@@ -10,8 +10,7 @@ from typing import Any
 
 from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document, load_yaml
-from npusim.files.schema import Key, describe
-from npusim.files.validation import validate
+from npusim.files.schema import Key, describe, validate
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.program import Program, Stream

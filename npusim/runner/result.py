@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from npusim.errors import Diagnostic
-from npusim.files.plain import plain
+from npusim.files.writing import plain
 from npusim.isa.program import Program
 from npusim.runner import usage
 from npusim.runner.compare import Check

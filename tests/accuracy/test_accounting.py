@@ -7,7 +7,7 @@ import pytest
 
 import npusim as npu
 from npusim.explore.accuracy.parameters import preset_parameters, real_figures
-from npusim.files.bundled import CONFIGS
+from npusim.files.reading import CONFIGS
 from npusim.hardware import load_hardware, presets
 
 

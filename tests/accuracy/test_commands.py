@@ -9,7 +9,7 @@ from npusim.explore.accuracy.measurements import read_measurements
 from npusim.explore.accuracy.plot import plot_scores
 from npusim.explore.accuracy.prediction import Prediction, Request, predict
 from npusim.explore.accuracy.scoring import Scored, Scores
-from npusim.files.bundled import CONFIGS
+from npusim.files.reading import CONFIGS
 from npusim.hardware import load_hardware
 
 HEADER = "id,source,kernel,cores,params,time_us\n"

@@ -4,7 +4,7 @@ import pytest
 
 import npusim as npu
 from npusim.cli import main
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 
 FAULTS = PROGRAMS / "faults"
 EXPECTED = {

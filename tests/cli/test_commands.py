@@ -11,10 +11,10 @@ import pytest
 
 import npusim
 from npusim.cli import main
-from npusim.cli.examples import examples, headline
+from npusim.cli.copy import examples, headline
 from npusim.cli.frame import COMMANDS
-from npusim.files.bundled import CONFIGS
 from npusim.files.documents import load_yaml
+from npusim.files.reading import CONFIGS
 from npusim.hardware import load_hardware, preset_names
 from npusim.kernels import KERNELS
 from npusim.runner import load_plan

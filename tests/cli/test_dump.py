@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from npusim.cli import main
-from npusim.cli.examples import examples
+from npusim.cli.copy import examples
 from npusim.errors import ProgramError
 from npusim.files.documents import load_yaml, parse_value
 from npusim.frontends.streams.dump import flow

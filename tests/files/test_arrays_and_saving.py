@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from npusim.errors import InputError, Site
-from npusim.files.arrays import load_npy
-from npusim.files.escaping import csv_cell, safe_name
-from npusim.files.writing import atomic_write
+from npusim.files.reading import load_npy
+from npusim.files.writing import atomic_write, csv_cell, safe_name
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 

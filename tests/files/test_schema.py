@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from npusim.errors import InputError, Site
-from npusim.files.schema import Count, Model, Size
-from npusim.files.validation import validate
+from npusim.files.schema import Count, Model, Size, validate
 
 
 class Inner(Model):

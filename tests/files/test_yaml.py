@@ -177,7 +177,7 @@ def test_limits_refuse_quickly_under_a_cap_on_memory_and_time(tmp_path):
 
 
 def test_the_limit_on_values_grows_with_a_stream_of_instructions(load, monkeypatch):
-    monkeypatch.setattr("npusim.files.parsing.FREE_VALUES", 10)
+    monkeypatch.setattr("npusim.files.documents.FREE_VALUES", 10)
     assert len(load("core0:\n" + "- {op: add, dst: t, a: t, b: t}\n" * 100).data["core0"]) == 100
     with pytest.raises(InputError, match="short values"):
         load("x:\n" + "- 1\n" * 100)

@@ -2,7 +2,7 @@
 
 import re
 
-from npusim.files.bundled import CONFIGS
+from npusim.files.reading import CONFIGS
 from npusim.hardware import Hardware, presets
 
 PAGE = (CONFIGS.parent / "docs" / "hardware.md").read_text(encoding="utf-8")

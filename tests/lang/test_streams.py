@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from npusim.errors import NpusimError
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 from npusim.frontends.streams.reader import _KINDS, operations
 
 HEAD = """hardware: ascend910b2

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 from tests.support.matmuls import run
 
 FOLDER = PROGRAMS / "matmul"

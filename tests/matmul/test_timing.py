@@ -3,7 +3,7 @@
 import pytest
 
 import npusim as npu
-from npusim.files.bundled import CONFIGS, PROGRAMS
+from npusim.files.reading import CONFIGS, PROGRAMS
 from npusim.runner import load_plan
 from tests.support.matmuls import cycles
 

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "pto_corpus.py"
 

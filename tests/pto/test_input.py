@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import npusim
 from npusim.cli import main
 from npusim.errors import InputError, NpusimError
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 from npusim.frontends.pto import kernel  # noqa: F401  (it fills the table)
 from npusim.frontends.pto.arithmetic import OPS
 from npusim.frontends.pto.table import RULES

@@ -5,7 +5,7 @@ import pytest
 
 import npusim
 from npusim.errors import InputError, ProgramError
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 from tests.support.pto import BY_COLUMNS, NZ, ZN, ZZ, function, run_text, run_tiles, tile_type, window
 
 X = np.arange(128, dtype=np.float32).reshape(8, 16)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
-from npusim.files.bundled import PROGRAMS
+from npusim.files.reading import PROGRAMS
 
 
 def step(op, bind, **params):

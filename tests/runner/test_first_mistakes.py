@@ -5,7 +5,7 @@ import pytest
 
 import npusim as npu
 from npusim.errors import Site
-from npusim.files.bundled import CONFIGS
+from npusim.files.reading import CONFIGS
 
 
 def assign(core, t):

@@ -12,8 +12,7 @@ from pydantic import Field, PositiveFloat, model_validator
 from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document, load_yaml, parse_value
 from npusim.files.reading import read_text
-from npusim.files.schema import Count, Model
-from npusim.files.validation import validate
+from npusim.files.schema import Count, Model, validate
 from npusim.hardware import DEFAULT_PRESET, preset_names
 
 PUBLISHED = Path(__file__).with_name("published.csv")

@@ -10,8 +10,7 @@ from npusim.errors import error, suggest
 from npusim.explore.accuracy.fitting import Parameter
 from npusim.explore.accuracy.prediction import changed
 from npusim.files.documents import load_yaml, parse_value
-from npusim.files.schema import Model
-from npusim.files.validation import validate
+from npusim.files.schema import Model, validate
 from npusim.hardware import Hardware, load_hardware
 
 PRESET_FIT = Path(__file__).with_name("presets.yaml")

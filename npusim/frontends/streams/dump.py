@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from npusim.files.parsing import scalar
+from npusim.files.documents import scalar
 from npusim.frontends.streams.reader import KEYS
 from npusim.frontends.streams.view_syntax import spell_view
 from npusim.isa.instruction import Instruction, Register

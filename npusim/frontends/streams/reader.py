@@ -10,8 +10,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from npusim.errors import Site, error, suggest
-from npusim.files.documents import Locate
-from npusim.files.parsing import scalar
+from npusim.files.documents import Locate, scalar
 from npusim.files.schema import describe
 from npusim.frontends.streams.view_syntax import read_view
 from npusim.hardware import Hardware

@@ -9,8 +9,7 @@ from pydantic import NonNegativeInt
 
 from npusim.dtypes import DType, as_dtype, unpacked
 from npusim.errors import NpusimError, error, suggest
-from npusim.files.schema import Model, Size, describe
-from npusim.files.validation import validate
+from npusim.files.schema import Model, Size, describe, validate
 from npusim.isa import layouts
 from npusim.isa.views import View
 from npusim.lang.operands import TypeName

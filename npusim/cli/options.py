@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 import argparse
+from collections.abc import Sequence
 from os.path import isfile
 from pathlib import Path
 from typing import Any
@@ -36,11 +37,11 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else on stdout")
 
 
-def load_document(args: argparse.Namespace, *outputs: Path | None) -> Document:
-    """The run file after `--set`. Refuses `outputs` that would replace it, or a file that it names."""
+def load_document(args: argparse.Namespace, *named: Path | None, unnamed: Sequence[Path | None] = ()) -> Document:
+    """The run file after `--set`, once `check_outputs` has allowed the command's outputs."""
     document = plan.load_document(run_file(args.file), overrides(args))
-    if any(outputs):
-        check_outputs(outputs, files_of(document))
+    if any(named) or any(unnamed):
+        check_outputs(named, files_of(document), unnamed)
     return document
 
 

@@ -39,10 +39,10 @@ class JsonReply:
         self({**(_UNFINISHED_RUN if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
 
 
-def save_picture(figure: "Figure", path: Path) -> None:
+def save_picture(figure: "Figure", path: Path, named: bool = True) -> None:
     from npusim.report.pictures import render
 
-    with atomic_write(path, "wb") as file:
+    with atomic_write(path, "wb", named) as file:
         file.write(render(figure, path.suffix[1:].lower()))
 
 

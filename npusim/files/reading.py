@@ -3,14 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
-from math import prod
+from io import BytesIO, TextIOWrapper
 from os import PathLike, fstat, listdir
 from pathlib import Path
-from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
-from numpy.lib import format as npy
 
 from npusim.errors import Site, error
 
@@ -46,16 +44,28 @@ def _similar_file(path: Path) -> str:
     return ""
 
 
-def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
-    """The text of a UTF-8 file, with or without a byte-order mark."""
-    content = bytearray()
+def read_bytes(path: str | PathLike[str], where: Site | None = None) -> bytes:
+    """The bytes of a text file, up to the limit on size."""
+    chunks: list[bytes] = []
     with open_input(path, where) as file:
-        while chunk := file.read(2**20):
-            content += chunk
-            if len(content) > MAX_TEXT_BYTES:
-                raise error("input", f"'{path}' is larger than the limit of {MAX_TEXT_BYTES >> 20} MB", where)
+        size, read = fstat(file.fileno()).st_size, 0  # a pipe's size shows only as it is read
+        while max(size, read) <= MAX_TEXT_BYTES:
+            chunks.append(file.read(2**20))
+            if not chunks[-1]:
+                return b"".join(chunks)
+            read += len(chunks[-1])
+    raise error("input", f"'{path}' is larger than the limit of {MAX_TEXT_BYTES >> 20} MB", where)
+
+
+def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
+    """The text of a UTF-8 file, with or without a byte-order mark, and with any kind of line ends."""
+    return decode(read_bytes(path, where), path)
+
+
+def decode(content: bytes, path: str | PathLike[str], encoding: str = "utf-8-sig") -> str:
+    """A file's text, in which every line ends in LF."""
     try:
-        return content.decode("utf-8-sig")
+        return TextIOWrapper(BytesIO(content), encoding).read()
     except UnicodeDecodeError as failure:
         site = Site(str(path), content.count(b"\n", 0, failure.start) + 1)
         raise error("input", "this is not UTF-8 text. Save the file as UTF-8", site) from None
@@ -64,22 +74,21 @@ def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
 def load_npy(path: str | PathLike[str], where: Site | None = None) -> np.ndarray:
     """The array in a file, in C order and this machine's byte order. `where` is the line that asked for it."""
     name = Path(path).name
+    advice = "A type that NumPy lacks, such as bf16 or fp8, is saved as its values in float32"
     with open_input(path, where) as file:
-        try:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            shape, fortran_order, dtype = read_header(file)
-        except (ValueError, TypeError, SyntaxError, TokenError):
-            raise error("input", f"'{name}' is not a .npy file. Write one array with numpy.save", where) from None
-        if dtype.kind not in "biuf":
-            advice = "A type that NumPy lacks, such as bf16, is saved as its values in float32"
-            raise error("input", f"'{name}' holds {dtype} elements, not real numbers. {advice}", where)
-        # The header is believed only as far as the file bears it out, so it cannot make us allocate more.
-        needed, present = prod(shape) * dtype.itemsize, fstat(file.fileno()).st_size - file.tell()
-        if needed > present or not all(0 <= extent < 2**40 for extent in shape):
-            message = f"'{name}' is damaged: shape {shape} needs {needed:,} bytes of data, and it has {present:,}"
-            raise error("input", message, where)
-        values = np.fromfile(file, dtype, prod(shape)).reshape(shape, order="F" if fortran_order else "C")
-    return native(values)
+        if not file.read(8).startswith(np.lib.format.MAGIC_PREFIX):
+            raise error("input", f"'{name}' is not a .npy file. Write one array with numpy.save", where)
+    try:
+        with np.errstate(over="raise"):
+            mapped = np.load(path, mmap_mode="r")  # mapped, so that a false shape cannot make us allocate
+    except Exception as failure:  # NumPy raises half a dozen types for a bad header
+        cause = str(failure).partition("\n")[0][:100].rstrip(".")
+        if "descr" in cause or "objects" in cause:
+            raise error("input", f"'{name}' does not hold real numbers ({cause}). {advice}", where) from None
+        raise error("input", f"'{name}' is damaged or cut short ({cause}). Save it again", where) from None
+    if mapped.dtype.kind not in "biuf":
+        raise error("input", f"'{name}' holds {mapped.dtype} elements, not real numbers. {advice}", where)
+    return np.array(mapped, mapped.dtype.newbyteorder("="), order="C")  # a copy, since the file may be rewritten
 
 
 def native(values: np.ndarray) -> np.ndarray:

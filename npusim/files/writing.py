@@ -1,4 +1,8 @@
-"""Writing files so that nothing of the user's is lost, even if the writing fails or is interrupted."""
+"""Writing files so that nothing of the user's is lost, even if the writing fails or is interrupted.
+
+The rule: a file that npusim did not write is replaced only if the user named it as the output, and it is neither an
+input nor a chip.
+"""
 
 import os
 import re
@@ -10,8 +14,18 @@ from pathlib import Path
 from typing import IO, Any
 from zlib import crc32
 
-from npusim.errors import error
+import yaml
 
+from npusim.errors import NpusimError, error
+from npusim.files.documents import load_yaml, scalar
+from npusim.files.reading import read_text
+
+SIGNATURE = "Written by npusim"
+"""It opens a YAML file, and is in the metadata of a picture."""
+
+_HEADER = re.compile(r"# Written by `?npusim.*\n(?:# Checksum (\w{8}).*\n)?")  # release 1.0.0 gave no checksum
+_CHIP_KEYS = ("base", "clock_mhz", "cube_cores")
+_MAX_CHIP_BYTES = 2**20
 _WRITABLE = 0o222
 
 
@@ -40,6 +54,7 @@ class Batch:
         """Open a file: "w" for UTF-8 text, or "wb"."""
         path = Path(path)
         text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
+        require_writable(path)
         with explained(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             stream = _standard_stream(path)
@@ -47,7 +62,6 @@ class Batch:
                 with open(os.dup(stream) if stream else path, mode, **text) as file:
                     yield file
                 return
-            _require_replaceable(path)
             partial = path.parent / f".npusim-{os.urandom(6).hex()}.part"
             self._targets[partial] = path
             with open(partial, mode, **text) as file:
@@ -59,10 +73,35 @@ class Batch:
 
 
 @contextmanager
-def atomic_write(path: str | os.PathLike[str], mode: str = "w") -> Iterator[IO[Any]]:
-    """Open one file that takes the place of `path` only once it is complete."""
+def atomic_write(path: str | os.PathLike[str], mode: str = "w", named: bool = True) -> Iterator[IO[Any]]:
+    """Open one file that takes the place of `path` only once it is complete. `named`: the user gave this path."""
+    _require_permitted(Path(path), named)
     with Batch() as batch, batch.open(path, mode) as file:
         yield file
+
+
+def write_yaml(path: Path, data: Mapping[str, Any], comment: str, named: bool = True) -> None:
+    """Write data that reads back equal, under a header by which npusim knows the file until somebody edits it."""
+    text = yaml.dump(
+        plain(data), None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=120
+    )
+    if text.startswith("{"):  # keys with plain values only, which are easier to edit one to a line
+        text = yaml.dump(plain(data), None, _Dumper, sort_keys=False, allow_unicode=True)
+    with atomic_write(path, named=named) as file:
+        file.write(f"# {SIGNATURE} {comment}\n# Checksum {_checksum(text)}, which tells npusim of edits.\n{text}")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text that YAML 1.2 would read as something else, such as '1e3'."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        misread = kind is yaml.ScalarNode and implicit[0] and not isinstance(scalar(value), str)
+        return None if misread and tag == self.DEFAULT_SCALAR_TAG else tag
+
+
+def _checksum(text: str) -> str:
+    return f"{crc32(text.encode()):08x}"
 
 
 @contextmanager
@@ -71,28 +110,65 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as failure:
-        cause = f"'{failure.filename}' is not a folder" if isinstance(failure, FileExistsError) else None
-        raise error("input", f"cannot write '{path}': {cause or str(failure.strerror or failure).lower()}") from None
+        raise error("input", f"cannot write '{path}': {str(failure.strerror or failure).lower()}") from None
 
 
-def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path]) -> None:
-    """Refuse, before the work starts, an output that would take the place of an input or of another output."""
+def check_outputs(named: Iterable[Path | None], inputs: Iterable[Path], unnamed: Iterable[Path | None] = ()) -> None:
+    """Refuse outputs that break the rule, before the work starts. npusim itself chose the names of the `unnamed`."""
     read, written = [path for path in inputs if path.exists()], set()
-    for output in filter(None, outputs):
-        with explained(output):
-            _require_replaceable(output)
-            if output.exists() and any(map(output.samefile, read)):
+    for outputs, by_user in ((named, True), (unnamed, False)):
+        for output in filter(None, outputs):
+            if among(output, read):
                 raise error("input", f"writing '{output}' would replace a file that the run reads; write elsewhere")
-        if (place := os.path.abspath(output)) in written:
-            raise error("input", f"two outputs are both named '{output}'")
-        written.add(place)
+            _require_permitted(output, by_user)
+            if (place := os.path.abspath(output)) in written:
+                raise error("input", f"two outputs are both named '{output}'")
+            written.add(place)
 
 
-def _require_replaceable(path: Path) -> None:
-    if path.is_dir():
-        raise error("input", f"'{path}' is a folder; name the file to write")
-    if path.exists() and not path.stat().st_mode & _WRITABLE:  # renaming over it would succeed
-        raise error("input", f"cannot write '{path}': it is read-only")
+def among(path: Path, files: Iterable[Path]) -> bool:
+    """Whether a file is one of these, under any name."""
+    return os.path.exists(path) and any(os.path.exists(file) and path.samefile(file) for file in files)
+
+
+def _require_permitted(path: Path, named: bool) -> None:
+    require_writable(path)
+    if not os.path.isfile(path) or _written_by_npusim(path):
+        return
+    if not named:
+        raise error("input", f"'{path}' is not as npusim wrote it, so it stays. Move it, or name the output yourself")
+    with explained(path):
+        if _is_chip(path):
+            raise error("input", f"'{path}' is a chip that was written or edited by hand, so it stays. Write elsewhere")
+
+
+def require_writable(path: Path) -> None:
+    """Refuse a folder, a read-only file, and a place below a file."""
+    with explained(path):
+        if blocker := next(filter(Path.is_file, path.parents), None):
+            raise error("input", f"cannot write '{path}': '{blocker}' is not a folder")
+        if path.is_dir():
+            raise error("input", f"'{path}' is a folder; name the file to write")
+        if path.exists() and not path.stat().st_mode & _WRITABLE:  # renaming over it would succeed
+            raise error("input", f"cannot write '{path}': it is read-only")
+
+
+def _written_by_npusim(path: Path) -> bool:
+    with suppress(NpusimError, OSError):
+        if path.suffix.lower() == ".png":
+            return SIGNATURE.encode() in path.read_bytes()
+        if header := _HEADER.match(text := read_text(path)):
+            return header[1] in (None, _checksum(text[header.end() :]))
+    return False
+
+
+def _is_chip(path: Path) -> bool:
+    if path.stat().st_size > _MAX_CHIP_BYTES:
+        return False
+    try:
+        return not load_yaml(path).data.keys().isdisjoint(_CHIP_KEYS)
+    except NpusimError:  # a chip with a typing mistake is still somebody's work
+        return any(line.partition(":")[0] in _CHIP_KEYS for line in path.read_text("utf-8-sig", "replace").splitlines())
 
 
 def _standard_stream(path: Path) -> int | None:

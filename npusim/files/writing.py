@@ -86,7 +86,11 @@ def write_yaml(path: Path, data: Mapping[str, Any], comment: str, named: bool = 
         plain(data), None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=120
     )
     if text.startswith("{"):  # keys with plain values only, which are easier to edit one to a line
-        text = yaml.dump(plain(data), None, _Dumper, sort_keys=False, allow_unicode=True)
+        root: Any = yaml.representer.SafeRepresenter(default_flow_style=None, sort_keys=False).represent_data(
+            plain(data)
+        )
+    root.flow_style = False  # one key to a line
+    text = yaml.serialize(root, None, _Dumper, allow_unicode=True, width=120)
     with atomic_write(path, named=named) as file:
         file.write(f"# {SIGNATURE} {comment}\n# Checksum {_checksum(text)}, which tells npusim of edits.\n{text}")
 

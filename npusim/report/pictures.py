@@ -5,13 +5,15 @@ from io import BytesIO
 
 from matplotlib.figure import Figure
 
+from npusim.files.writing import SIGNATURE
+
 
 def render(figure: Figure, kind: str = "png", dpi: float | None = None) -> bytes:
     """The contents of a picture file. A character that the font lacks is drawn as a box, without a warning."""
     picture = BytesIO()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", r"Glyph \d+ .*missing from")
-        figure.savefig(picture, format=kind, dpi=dpi)
+        figure.savefig(picture, format=kind, dpi=dpi, metadata={"Creator": SIGNATURE})
     return picture.getvalue()
 
 

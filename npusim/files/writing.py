@@ -82,13 +82,7 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "w", named: bool = Tr
 
 def write_yaml(path: Path, data: Mapping[str, Any], comment: str, named: bool = True) -> None:
     """Write data that reads back equal, under a header by which npusim knows the file until somebody edits it."""
-    text = yaml.dump(
-        plain(data), None, _Dumper, default_flow_style=None, sort_keys=False, allow_unicode=True, width=120
-    )
-    if text.startswith("{"):  # keys with plain values only, which are easier to edit one to a line
-        root: Any = yaml.representer.SafeRepresenter(default_flow_style=None, sort_keys=False).represent_data(
-            plain(data)
-        )
+    root: Any = yaml.representer.SafeRepresenter(default_flow_style=None, sort_keys=False).represent_data(plain(data))
     root.flow_style = False  # one key to a line
     text = yaml.serialize(root, None, _Dumper, allow_unicode=True, width=120)
     with atomic_write(path, named=named) as file:

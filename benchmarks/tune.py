@@ -6,12 +6,13 @@ python benchmarks/tune.py [MxNxK ...]
 import argparse
 import sys
 
+from npusim import run
 from npusim.explore.journal import Journal
 from npusim.explore.points import Trial
 from npusim.explore.pool import open_pool
 from npusim.explore.tuning import Tuning, tune
 from npusim.files.documents import Document
-from npusim.runner import load_plan, run
+from npusim.runner import load_plan
 
 BUDGET = 60
 SHAPES = ["100x700x300", "64x1000x384", "160x96x1024"]

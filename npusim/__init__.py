@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from npusim.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from npusim.dtypes import DType
     from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError
@@ -12,9 +14,8 @@ if TYPE_CHECKING:
     from npusim.lang.kernel import Kernel, Params, kernel
     from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
     from npusim.lang.scalar_ops import Scalar
-    from npusim.runner import Result, run
+    from npusim.result import Result, run
 
-__version__ = "1.0.0"
 __all__ = [
     "Core",
     "DType",
@@ -49,7 +50,7 @@ _HOMES = {
     "lang.kernel": ("Kernel", "Params", "kernel"),
     "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
     "lang.scalar_ops": ("Scalar",),
-    "runner": ("Result", "run"),
+    "result": ("Result", "run"),
 }
 
 

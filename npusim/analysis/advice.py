@@ -18,7 +18,7 @@ from npusim.errors import NpusimError, Site
 from npusim.isa.program import Program
 from npusim.isa.sync import Barrier, Flag
 from npusim.kernels import KERNELS
-from npusim.runner import Plan, Result
+from npusim.runner import Plan, Record
 from npusim.runner.execution import Progress
 
 SMALLEST_GAIN = 0.02
@@ -54,36 +54,35 @@ Change = tuple[str, Program] | None
 Trial = tuple[str, Callable[[], Change]]
 
 
-def advise(result: Result, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
+def advise(plan: Plan, result: Record, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
     """The best change for each topic, the largest gain first."""
     trials: list[Trial] = [
-        (topic, partial(_unless_faulty, result, trial)) for topic, trial in _parameter_trials(result)
+        (topic, partial(_unless_faulty, plan, result, trial)) for topic, trial in _parameter_trials(plan, result)
     ]
-    trials += _program_trials(result, stalls)
+    trials += _program_trials(plan, result, stalls)
     best: dict[str, Advice] = {}
     for done, (topic, trial) in enumerate(trials):
         if progress:
             progress("trying changes", done, len(trials))
         with suppress(NpusimError):  # a change that does not fit, or that hangs, is no advice
             if change := trial():
-                cycles = timing.simulate(change[1], result._plan.file.l2 == "warm").cycles
+                cycles = timing.simulate(change[1], result.l2 == "warm").cycles
                 if cycles < (best[topic].cycles if topic in best else result.cycles * (1 - SMALLEST_GAIN)):
                     best[topic] = Advice(topic, change[0], cycles, 1 - cycles / result.cycles)
     return sorted(best.values(), key=lambda advice: advice.cycles)
 
 
-def _unless_faulty(result: Result, trial: Callable[[], Change]) -> Change:
+def _unless_faulty(plan: Plan, result: Record, trial: Callable[[], Change]) -> Change:
     """A user's kernel may be quicker with other settings only because it then races, or leaves work undone."""
     change = trial()
-    if not change or _all_built_in(result._plan):
+    if not change or _all_built_in(plan):
         return change
     known = {found.kind for found in result.diagnostics}
     return None if any(found.severity == "error" and found.kind not in known for found in check(change[1])) else change
 
 
-def _parameter_trials(result: Result) -> Iterator[Trial]:
+def _parameter_trials(plan: Plan, result: Record) -> Iterator[Trial]:
     """For the step that takes longest."""
-    plan = result._plan
     number = max(range(len(plan.steps)), key=lambda step: result.steps[step].cycles)
     prefix = f"steps.{number}." if plan.file.steps else ""
     keys = plan.file.steps[number] if plan.file.steps else plan.file
@@ -105,21 +104,20 @@ def _parameter_trials(result: Result) -> Iterator[Trial]:
             if not any(name.endswith(endings) for endings in _TOPICS.values()):
                 for value in _declared_values(plan, number, prefix, given, name):
                     yield "parameters", partial(_with_parameters, plan, number, prefix, given | {name: value}, [name])
-    yield from _core_trials(result, number, prefix, keys.cores)
+    yield from _core_trials(plan, result, number, prefix, keys.cores)
 
 
-def _core_trials(result: Result, number: int, prefix: str, given: int | None) -> Iterator[Trial]:
-    plan = result._plan
+def _core_trials(plan: Plan, result: Record, number: int, prefix: str, given: int | None) -> Iterator[Trial]:
     in_step = f" in step {plan.steps[number].name}" if prefix else ""
     if given is not None:
         yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core{in_step}, not on {given}")
-    at_work, launched = metrics.cores_at_work(result._timing, result._program.launches[number])
+    at_work, launched = metrics.cores_at_work(result.timing, result.program.launches[number])
     if 0 < at_work < launched:
         change = f"set cores={at_work}{in_step}, since launching the other {launched - at_work} only costs time"
         if at_work == 1 and not _all_built_in(plan):
             change += " (to give them work instead, loop over core.my_tiles)"
         yield "idle cores", partial(_on_cores, plan, prefix, at_work, change)
-    launch = result._timing.launches[number]
+    launch = result.timing.launches[number]
     if next(iter(launch.cores.values())).begin - launch.begin > _LONG_LAUNCH * launch.cycles:
         for fewer in filter(None, (at_work // 2, at_work // 4, at_work // 8)):
             change = f"set cores={fewer}{in_step}, since each of the {launched} cores adds to the launch"
@@ -178,11 +176,11 @@ def _on_cores(plan: Plan, prefix: str, cores: int | None, change: str) -> Change
     return change, Plan(plan.document.override(f"{prefix}cores", cores)).trace()
 
 
-def _program_trials(result: Result, stalls: list[Stall]) -> Iterator[Trial]:
-    program = result._program
+def _program_trials(plan: Plan, result: Record, stalls: list[Stall]) -> Iterator[Trial]:
+    program = result.program
     # A built-in kernel's user can set its stages, but cannot add to its buffers.
     staged = (any(name.endswith("stages") for name in step.params) for step in result.steps)
-    if not (_all_built_in(result._plan) and all(staged)):
+    if not (_all_built_in(plan) and all(staged)):
         yield "double buffering", partial(_double_buffer, program)
     yield "alignment", partial(_align, program)
     placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}

@@ -8,7 +8,7 @@ from npusim.analysis import metrics
 from npusim.analysis.critical import LAUNCH, Leg, by_pipe
 from npusim.analysis.waste import WAITING, waste
 from npusim.errors import Site
-from npusim.runner import Result
+from npusim.runner.record import Record
 
 _UNITS = {
     "s": "The Scalar unit",
@@ -24,13 +24,13 @@ _MOSTLY_LAUNCH = 0.8
 """Beyond this share of a run, no flaw in the rest of it is worth naming."""
 
 
-def bottleneck(result: Result, path: list[Leg], roofline: metrics.Roofline) -> str:
+def bottleneck(result: Record, path: list[Leg], roofline: metrics.Roofline) -> str:
     pipes = by_pipe(path)
     launching = pipes.pop(LAUNCH, 0)
     if not pipes:
         return "The run has nothing to do."
     pipe, cycles = next(iter(pipes.items()))
-    unit, wasted = _UNITS[pipe.partition(".")[2]], waste(result._timing, path, pipe)
+    unit, wasted = _UNITS[pipe.partition(".")[2]], waste(result.timing, path, pipe)
     if launching > result.cycles / 2:
         flawed = bool(wasted) and WAITING not in wasted and launching < _MOSTLY_LAUNCH * result.cycles
         return _launch(result, launching) + f" {unit} takes longest after it. {wasted}" * flawed
@@ -44,7 +44,7 @@ def bottleneck(result: Result, path: list[Leg], roofline: metrics.Roofline) -> s
     return " ".join(filter(None, [f"{lead}, {_reason(result, pipe, working, span)}.", wasted]))
 
 
-def _launch(result: Result, cycles: float) -> str:
+def _launch(result: Record, cycles: float) -> str:
     share = f"{cycles / result.cycles:.0%} of the critical path"
     if len(result.steps) > 1:
         return f"The {len(result.steps)} launches themselves are {share}: the kernels are too short to pay for them."
@@ -60,10 +60,10 @@ def _place(path: list[Leg], pipe: str) -> str:
     return f"most of it at {site}" if 2 * cycles > lines.total() else f"over {len(lines)} lines such as {site}"
 
 
-def _reason(result: Result, pipe: str, working: float, span: str) -> str:
-    launches = result._program.launches
-    at_work, launched = metrics.cores_at_work(result._timing, launches[0])
-    if (balance := metrics.balance(result._timing)) is not None and balance < _SATURATED:
+def _reason(result: Record, pipe: str, working: float, span: str) -> str:
+    launches = result.program.launches
+    at_work, launched = metrics.cores_at_work(result.timing, launches[0])
+    if (balance := metrics.balance(result.timing)) is not None and balance < _SATURATED:
         if len(launches) == 1 and at_work < _SATURATED * launched:
             return f"and only {at_work} of the {launched} cores {'has' if at_work == 1 else 'have'} any work"
         return f"and the work is uneven: the mean core works for {balance:.0%} of the longest one's time"

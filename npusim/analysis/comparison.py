@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from npusim.analysis import metrics
 from npusim.analysis.critical import by_pipe
 from npusim.analysis.explanation import Explanation
-from npusim.runner import Result
+from npusim.runner.record import Record
 
 
 class Difference(NamedTuple):
@@ -48,7 +48,7 @@ def _dotted(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 class Comparison:
     """Tables of differences, the largest first. Those of the critical path add up to the difference in cycles."""
 
-    def __init__(self, a: Result, b: Result) -> None:
+    def __init__(self, a: Record, b: Record) -> None:
         self.a, self.b = a, b
         runs = [Explanation(a), Explanation(b)]
         self.params = _changed(a.params, b.params)

@@ -12,15 +12,16 @@ from npusim.analysis.bottleneck import bottleneck
 from npusim.analysis.critical import Leg, critical_path
 from npusim.analysis.dataflow import dependence_bound
 from npusim.analysis.stalls import Stall, stalls
-from npusim.runner import Result
+from npusim.runner import Plan, Record
 from npusim.runner.execution import Progress
 
 
 class Explanation:
     """Why a run takes its time. Each part is worked out when it is first asked for."""
 
-    def __init__(self, result: Result, advise: bool = True, progress: Progress | None = None) -> None:
-        self.result, self.timing, self.advises, self._progress = result, result._timing, advise, progress
+    def __init__(self, result: Record, plan: Plan | None = None, progress: Progress | None = None) -> None:
+        self.result, self.timing, self.advises, self._progress = result, result.timing, bool(plan), progress
+        self._plan = plan
 
     @cached_property
     def stalls(self) -> list[Stall]:
@@ -40,7 +41,7 @@ class Explanation:
 
     @cached_property
     def advice(self) -> list[Advice]:
-        return advise(self.result, self.stalls, self._progress) if self.advises else []
+        return advise(self._plan, self.result, self.stalls, self._progress) if self._plan else []
 
     @cached_property
     def shares(self) -> dict[str, float | None]:

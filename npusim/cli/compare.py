@@ -2,11 +2,11 @@
 
 import argparse
 
-from npusim import runner
 from npusim.analysis.comparison import Comparison
 from npusim.cli import options
 from npusim.cli.output import progress_bar
 from npusim.report.explanation import comparison_text
+from npusim.result import run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,8 +21,8 @@ def execute(args: argparse.Namespace) -> int:
     a_file, b_file = options.run_file(args.a), options.run_file(args.b or args.a)
     both, only_b = options.overrides(args), options.overrides(args, "--set-b")
     with progress_bar() as progress:
-        a = runner.run(a_file, timing_only=True, overrides=both, progress=progress)
-        b = runner.run(b_file, timing_only=True, overrides=both | only_b, progress=progress)
+        a = run(a_file, timing_only=True, overrides=both, progress=progress)
+        b = run(b_file, timing_only=True, overrides=both | only_b, progress=progress)
     if args.json:
         args.reply(Comparison(a, b).to_dict())
     else:

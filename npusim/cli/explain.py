@@ -24,9 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> int:
     document = options.load_document(args, args.html, args.graph)
     with progress_bar() as progress:
-        result = runner.run(document, timing_only=True, progress=progress)
-        result.diagnostics += check(result._program)
-        why = Explanation(result, advise=not args.no_advice, progress=progress)
+        plan = runner.Plan(document)
+        result = runner.execute(plan, timing_only=True, progress=progress)
+        result.diagnostics += check(result.program)
+        why = Explanation(result, None if args.no_advice else plan, progress=progress)
         answer = why.to_dict() if args.json else explanation_text(why)
     try:  # files first, since a reader such as `head` may stop the printing
         _write_files(why, args)

@@ -2,10 +2,10 @@
 
 import argparse
 
-from npusim import runner
 from npusim.cli import options
 from npusim.cli.output import progress_bar
 from npusim.errors import NpusimError
+from npusim.result import run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     with progress_bar() as progress:
-        result = runner.run(options.load_document(args), timing_only=args.timing_only, progress=progress)
+        result = run(options.load_document(args), timing_only=args.timing_only, progress=progress)
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
     figures, tables = {}, []

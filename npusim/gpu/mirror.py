@@ -10,7 +10,7 @@ from npusim import gpu
 from npusim.errors import Diagnostic, error
 from npusim.isa.layouts import FRACTAL
 from npusim.lang.operands import Expect
-from npusim.runner import Plan, Result, execute
+from npusim.runner import Plan, Record, execute
 from npusim.runner.compare import compare
 from npusim.runner.execution import Progress
 
@@ -50,7 +50,7 @@ class Agreement:
 class Mirroring:
     """`device` and `on_gpu` are None where Triton's interpreter stood in for a GPU."""
 
-    result: Result
+    result: Record
     outputs: dict[str, Agreement]
     diagnostics: list[Diagnostic]
     unit: str
@@ -114,7 +114,7 @@ def _start_triton() -> None:
         raise error("input", str(missing)) from None
 
 
-def _tolerance(plan: Plan, result: Result, name: str) -> Expect:
+def _tolerance(plan: Plan, result: Record, name: str) -> Expect:
     """None at all, except that each side of a matmul may be as far from the true product as its reference allows."""
     job = plan.steps[0].job
     allowed = job.reference(result.tensors)[name] if job.reference and job.name in MATMULS else None

@@ -15,7 +15,7 @@ from npusim.hardware.model import Hardware, proper_name
 
 DEFAULT_PRESET = "ascend910b2"
 MAX_BASES = 16
-_LABELS = {"name", "description", "measured"}
+LABELS = {"name", "description", "measured"}
 
 Spec = str | PathLike[str] | Mapping[str, Any] | Hardware | None
 KeyPath = tuple[Key, ...]
@@ -43,6 +43,11 @@ def load_hardware(spec: Spec = DEFAULT_PRESET, document: Document | None = None,
     return _resolve(spec, _Origin(document or Document({}), key_path), ()).chip
 
 
+def base_preset(spec: Spec, document: Document) -> str | None:
+    """The preset to which a chip's bases lead, unless a file or an object describes the whole chip."""
+    return _resolve(spec, _Origin(document, ()), ()).preset
+
+
 class _Origin(NamedTuple):
     """A key of a document."""
 
@@ -60,10 +65,11 @@ class _Origin(NamedTuple):
 
 
 class _Resolved(NamedTuple):
-    """A chip, and where each of its keys was last written."""
+    """A chip, where each of its keys was last written, and the preset that it started from."""
 
     chip: Hardware
     origins: dict[KeyPath, _Origin]
+    preset: str | None = None
 
 
 def _preset_name(spec: object) -> str | None:
@@ -77,7 +83,7 @@ def _preset(name: str) -> Hardware:
 
 @cache
 def _resolve_preset(name: str) -> _Resolved:
-    return _resolve_file(load_yaml(CONFIGS / f"{name}.yaml"), ())
+    return _resolve_file(load_yaml(CONFIGS / f"{name}.yaml"), ())._replace(preset=name)
 
 
 def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolved:
@@ -143,9 +149,9 @@ def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]
         return next(origins[path[:n]] for n in range(len(path), -1, -1) if path[:n] in origins).site()
 
     chip = validate(Hardware, data, locate, extra_keys=("base",))
-    if base and "measured" not in changes and chip.model_dump(exclude=_LABELS) != base.chip.model_dump(exclude=_LABELS):
+    if base and "measured" not in changes and chip.model_dump(exclude=LABELS) != base.chip.model_dump(exclude=LABELS):
         chip = chip.model_copy(update={"measured": False})
-    return _Resolved(chip, origins)
+    return _Resolved(chip, origins, base.preset if base else None)
 
 
 def _settings(changes: Mapping[str, Any], prefix: KeyPath, origin: _Origin) -> Iterator[tuple[KeyPath, Any, _Origin]]:

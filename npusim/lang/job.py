@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from npusim.errors import Site
 from npusim.lang.operands import Operand
 
 if TYPE_CHECKING:
@@ -33,5 +34,7 @@ class Job:
     prepare: Hook | None = None
     reference: Hook | None = None
     metrics: Hook | None = None
+    source_ops: Callable[[], Mapping[tuple[Site, str], int]] | None = None
+    """Once traced: how often each op of the source ran, by its line and name, for `--lowering`."""
     candidates: Callable[[], Iterator[dict[str, Any]]] = lambda: iter(())
     """Settings of the other parameters that are worth trying, best guess first."""

@@ -1,14 +1,13 @@
-"""How many machine instructions each op of a `.pto` file became."""
+"""How many machine instructions each op of a kernel's source became."""
 
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
 from npusim.errors import Site, error
-from npusim.frontends.pto.kernel import PtoJob
 from npusim.report.text import table
 
 if TYPE_CHECKING:
-    from npusim.runner.result import Result
+    from npusim.runner.record import Record
 
 
 class Lowered(NamedTuple):
@@ -21,20 +20,19 @@ class Lowered(NamedTuple):
     automatic: int
 
 
-def lowering(result: "Result") -> list[Lowered]:
-    program, runs = result._program, Counter[Site]()
+def lowering(result: "Record") -> list[Lowered]:
+    program, runs = result.program, Counter[Site]()
     names: dict[Site, dict[str, None]] = defaultdict(dict)
     became: dict[Site, Counter[str | None]] = defaultdict(Counter)
-    for step, launch in zip(result._plan.steps, program.launches, strict=True):
-        if isinstance(step.job, PtoJob):
-            for executed in step.job.executed.values():
-                for op, count in executed.items():
-                    runs[op.site] += count
-                    names[op.site][op.name] = None
+    for ops, launch in zip(result.source_ops, program.launches, strict=True):
+        if ops is not None:
+            for (site, name), count in ops.items():
+                runs[site] += count
+                names[site][name] = None
             for instruction, count in zip(program.instructions, program.counts(launch).tolist(), strict=True):
                 if count:
                     became[instruction.site][None if instruction.automatic else instruction.op] += count
-    if not any(isinstance(step.job, PtoJob) for step in result._plan.steps):
+    if all(ops is None for ops in result.source_ops):
         raise error("input", "only a .pto kernel has a lowering to show. `npusim dump` lists any run's instructions")
     return [
         Lowered(str(site), ", ".join(names[site]), runs[site], {op: n for op, n in counts.items() if op}, counts[None])

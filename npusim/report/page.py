@@ -14,8 +14,9 @@ from npusim.analysis.explanation import Explanation
 from npusim.analysis.lanes import Lane, choose_cores, lanes_of
 from npusim.report.explanation import explanation_text
 from npusim.report.palette import PIPE_COLOURS, STALLED
+from npusim.report.summary import summarise
 from npusim.report.trace import operands
-from npusim.runner import Result
+from npusim.runner.record import Record
 
 MOST_BARS = 40_000
 """A browser slows down beyond this, so the timeline of a longer run shows its start."""
@@ -57,15 +58,15 @@ def page(why: Explanation) -> str:
             full_html=False, include_plotlyjs=name == "timeline", div_id=name, config={"displaylogo": False}
         )
         parts += [f"<h2>{heading}</h2>", f"<p>{caption}</p>", chart]
-    for heading, text in (("Where the cycles go", explanation_text(why)), ("Summary", result.summary())):
+    for heading, text in (("Where the cycles go", explanation_text(why)), ("Summary", summarise(result))):
         parts += [f"<h2>{heading}</h2>", f"<pre>{escape(text)}</pre>"]
     head = f'<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def _timeline(result: Result, lanes: list[Lane], until: float) -> go.Figure:
+def _timeline(result: Record, lanes: list[Lane], until: float) -> go.Figure:
     """One trace of thick lines for each source line of a lane, since a browser draws that far quicker than bars."""
-    figure, instructions = go.Figure(), result._program.instructions
+    figure, instructions = go.Figure(), result.program.instructions
     for row, lane in enumerate(lanes):
         labels: dict[tuple[bool, str], list[np.ndarray]] = {}
         for busy, op in set(zip(lane.busy.tolist(), lane.op.tolist(), strict=True)):
@@ -89,7 +90,7 @@ def _timeline(result: Result, lanes: list[Lane], until: float) -> go.Figure:
                 hovertext=text,
                 hoverinfo="text",
             )
-    for launch in result._timing.launches:
+    for launch in result.timing.launches:
         if launch.begin < (started := next(iter(launch.cores.values())).begin):
             shade = {"fillcolor": _LAUNCH_COLOUR, "line_width": 0, "layer": "below"}
             figure.add_vrect(launch.begin, started, label={"text": "launch", "font_color": "#777"}, **shade)
@@ -100,8 +101,8 @@ def _timeline(result: Result, lanes: list[Lane], until: float) -> go.Figure:
     return figure.update_yaxes(fixedrange=True, zeroline=False, showgrid=False)
 
 
-def _pressure(result: Result) -> go.Figure:
-    timing, curves = result._timing, dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]]()
+def _pressure(result: Record) -> go.Figure:
+    timing, curves = result.timing, dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]]()
     for core in choose_cores(timing):
         for launch in (launch for launch in timing.launches if core in launch.cores):
             for space, curve in metrics.buffer_pressure(timing, launch, core).items():

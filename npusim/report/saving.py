@@ -15,16 +15,15 @@ from npusim.report.pictures import render
 from npusim.report.profiler import profile_files
 from npusim.report.timeline import plot
 from npusim.report.trace import trace_events
-from npusim.runner.paths import files_of
 
 if TYPE_CHECKING:
-    from npusim.runner import Result
+    from npusim.runner.record import Record
 
 _DPI = 110
 
 
-def save(result: "Result", folder: Path) -> None:
-    inputs = files_of(result._plan.document)
+def save(result: "Record", folder: Path) -> None:
+    inputs = result.files
     with Batch() as batch:
         for name, path in _tensor_files(result, folder):
             values = result.tensors[name]
@@ -38,7 +37,7 @@ def save(result: "Result", folder: Path) -> None:
                 file.write(content)
 
 
-def _tensor_files(result: "Result", folder: Path) -> Iterator[tuple[str, Path]]:
+def _tensor_files(result: "Record", folder: Path) -> Iterator[tuple[str, Path]]:
     taken: set[str] = set()
     for name in result.tensors:
         stem = safe_name(name)
@@ -55,8 +54,8 @@ def _is_input_holding(path: Path, values: np.ndarray, inputs: list[Path]) -> boo
     return False
 
 
-def _reports(result: "Result") -> Iterator[tuple[str, bytes]]:
-    timing = result._timing
+def _reports(result: "Record") -> Iterator[tuple[str, bytes]]:
+    timing = result.timing
     yield "result.json", (json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n").encode()
     yield "timeline.png", render(plot(result), dpi=_DPI)
     yield "trace.json", json.dumps(trace_events(timing), separators=(",", ":")).encode()

@@ -8,26 +8,25 @@ from npusim.report.text import paragraphs, table, yaml_value
 
 if TYPE_CHECKING:
     from npusim.runner.compare import Check
-    from npusim.runner.result import Result
+    from npusim.runner.record import Record
 
 _WIDTH = 100
 _BAR = 20
 _RATE_NAMES = {"cube": "Cube", "vector": "Vector", "gm": "GM"}
 
 
-def summarise(result: "Result") -> str:
+def summarise(result: "Record") -> str:
     sections = [_title(result), _headline(result), _steps(result), _pipes(result), _usage(result), _remarks(result)]
     return paragraphs(sections)
 
 
-def _title(result: "Result") -> list[str]:
-    plan = result._plan
-    if plan.file.steps:
-        return [f"{counted(len(result.steps), 'step')} on {result.hardware.name}, {plan.file.l2} L2"]
-    kinds = [core.kind for core in plan.steps[0].job.cores]
+def _title(result: "Record") -> list[str]:
+    if result.is_chain:
+        return [f"{counted(len(result.steps), 'step')} on {result.hardware.name}, {result.l2} L2"]
+    kinds = [core.kind for core in result.timing.launches[0].cores]
     cores = [counted(kinds.count(kind), kind if kind == "core" else f"{kind} core") for kind in dict.fromkeys(kinds)]
     lines = [f"{result.steps[0].name} on {result.hardware.name}, {' and '.join(cores)}"]
-    lines[0] += ", warm L2" * (plan.file.l2 == "warm")
+    lines[0] += ", warm L2" * (result.l2 == "warm")
     for name, value in result.params.items():
         if value is not None:
             setting = f"{name}={yaml_value(value)}"
@@ -37,7 +36,7 @@ def _title(result: "Result") -> list[str]:
     return lines
 
 
-def _headline(result: "Result") -> list[str]:
+def _headline(result: "Record") -> list[str]:
     busiest = max(result.pipes, key=lambda name: result.pipes[name].busy, default=None)
     rows = [
         ("cycles", f"{result.cycles:,}"),
@@ -50,8 +49,8 @@ def _headline(result: "Result") -> list[str]:
     return table(rows, "<<")
 
 
-def _steps(result: "Result") -> list[str]:
-    if not result._plan.file.steps:
+def _steps(result: "Record") -> list[str]:
+    if not result.is_chain:
         return []
     rows = [("step", "kernel", "cycles", "µs", "share", "check")]
     for step in result.steps:
@@ -61,7 +60,7 @@ def _steps(result: "Result") -> list[str]:
     return table(rows, "<<>>><")
 
 
-def _pipes(result: "Result") -> list[str]:
+def _pipes(result: "Record") -> list[str]:
     rows = [("pipe", "busy", "stalled", "idle", "# busy, - stalled")]
     for name, pipe in result.pipes.items():
         busy, active = (
@@ -74,7 +73,7 @@ def _pipes(result: "Result") -> list[str]:
     return table(rows, "<>>><") if result.pipes else []
 
 
-def _usage(result: "Result") -> list[str]:
+def _usage(result: "Record") -> list[str]:
     rows = []
     for name, rate in result.rates.items():
         against = (f"of a peak of {_figure(rate.peak)}", f"{rate.achieved / rate.peak:.1%}") if rate.peak else ("", "")
@@ -84,7 +83,7 @@ def _usage(result: "Result") -> list[str]:
     return table(rows, "<><<>")
 
 
-def _remarks(result: "Result") -> list[str]:
+def _remarks(result: "Record") -> list[str]:
     notes = list(result.notes)
     if not result.hardware.measured:
         name = result.hardware.name

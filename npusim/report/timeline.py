@@ -19,9 +19,10 @@ from npusim.analysis.lanes import Lane, choose_cores, lanes_of, occupancy
 from npusim.errors import error
 from npusim.report.palette import PIPE_COLOURS, STALLED
 from npusim.report.pictures import label, render
+from npusim.report.summary import summarise
 
 if TYPE_CHECKING:
-    from npusim.runner import Result
+    from npusim.runner.record import Record
 
 _MOST_BARS = 250
 """With more instructions than this in a lane, it shows the share of time that is busy instead."""
@@ -49,14 +50,14 @@ class _Timeline(Figure):
         return render(self)
 
 
-def notebook_html(result: Result) -> str:
+def notebook_html(result: Record) -> str:
     """The summary and the picture."""
     picture = b64encode(render(plot(result), dpi=_NOTEBOOK_DPI)).decode()
-    return f'<pre>{escape(result.summary())}</pre><img alt="timeline" src="data:image/png;base64,{picture}">'
+    return f'<pre>{escape(summarise(result))}</pre><img alt="timeline" src="data:image/png;base64,{picture}">'
 
 
-def plot(result: Result, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
-    timing = result._timing
+def plot(result: Record, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> Figure:
+    timing = result.timing
     lanes = lanes_of(timing, choose_cores(timing, cores))
     if window is not None and not window[0] < window[1]:
         raise error("input", f"a window runs from one cycle to a later one, unlike {window}")
@@ -119,9 +120,9 @@ def _detail(lanes: list[Lane]) -> tuple[float, float] | None:
     return starts[len(starts) // 2], starts[len(starts) // 2 + _DETAIL_BARS]
 
 
-def _after_long_launch(result: Result) -> tuple[float, float] | None:
+def _after_long_launch(result: Record) -> tuple[float, float] | None:
     """The kernel's own time, if the launch leaves it little of the picture."""
-    started = next(iter(result._timing.launches[0].cores.values())).begin
+    started = next(iter(result.timing.launches[0].cores.values())).begin
     return (started, result.cycles) if _MOSTLY_LAUNCH * result.cycles < started < result.cycles else None
 
 
@@ -156,9 +157,9 @@ def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
     axes.spines[["top", "right", "left"]].set_visible(False)
 
 
-def _mark_launches(axes: Axes, result: Result, window: tuple[float, float]) -> None:
+def _mark_launches(axes: Axes, result: Record, window: tuple[float, float]) -> None:
     middles, names = [], []
-    for step, launch in zip(result.steps, result._timing.launches, strict=True):
+    for step, launch in zip(result.steps, result.timing.launches, strict=True):
         axes.axvline(launch.begin, color="0.3", linewidth=0.6, linestyle=":")
         if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
             middles.append(middle)

@@ -1,7 +1,7 @@
-"""From a run file to a result: `load_plan` reads it, `Plan.trace` builds the Program, and `execute` simulates it."""
+"""From a run file to a record: `load_plan` reads it, and `execute` traces and simulates it."""
 
-from npusim.runner.execution import execute, run
+from npusim.runner.execution import execute
 from npusim.runner.plan import Plan, load_plan
-from npusim.runner.result import Result
+from npusim.runner.record import Record
 
-__all__ = ["Plan", "Result", "execute", "load_plan", "run"]
+__all__ = ["Plan", "Record", "execute", "load_plan"]

@@ -5,36 +5,28 @@ from typing import Any
 
 from npusim import timing
 from npusim.errors import Diagnostic
+from npusim.hardware.loading import base_preset
+from npusim.isa.program import Program
 from npusim.runner.compare import Check
 from npusim.runner.limits import trace_within_limits
-from npusim.runner.plan import Plan, Source, load_plan
-from npusim.runner.result import Result, StepResult
+from npusim.runner.paths import files_of
+from npusim.runner.plan import Plan
+from npusim.runner.record import Checked, Record, StepResult
 
 Progress = Callable[[str, int, int], None]
 
 
-def run(
-    source: Source,
+def execute(
+    plan: Plan,
     *,
     timing_only: bool = False,
-    overrides: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
-) -> Result:
-    """Simulate a run file, or a dict with the same keys, in which inputs may be arrays and the kernel an object.
-
-    `timing_only` skips values and hazard analysis; the cycles are the same. `overrides` replaces keys, as in
-    `{"params.m": 512}`. `progress(stage, done, total)` is called now and then.
-
-    Raises InputError if the input cannot be understood, and ProgramError if the program cannot run to its end.
-    Races and wrong values are in the result's `diagnostics`.
-    """
-    return execute(load_plan(source, overrides), timing_only=timing_only, progress=progress)
-
-
-def execute(plan: Plan, *, timing_only: bool = False, progress: Progress | None = None) -> Result:
-    """Trace and simulate a plan."""
+    rewrite: Callable[[Program], Program] | None = None,
+) -> Record:
+    """Trace and simulate a plan. `rewrite` changes the traced program first, as a piece of advice would."""
     cores = sum(len(step.job.cores) for step in plan.steps)
     program = trace_within_limits(plan, timing_only, _counter(progress, "tracing", cores))
+    program = rewrite(program) if rewrite else program
     counts = [launch.instruction_count for launch in program.launches]
     times = timing.simulate(program, plan.file.l2 == "warm", _counter(progress, "timing", sum(counts)))
     diagnostics: list[Diagnostic] = []
@@ -53,7 +45,20 @@ def execute(plan: Plan, *, timing_only: bool = False, progress: Progress | None 
         StepResult(step.name, step.job.name, step.job.params, launch.cycles, launch.cycles / clock, count, check, named)
         for step, launch, count, check, named in zip(plan.steps, times.launches, counts, checks, metrics, strict=True)
     ]
-    return Result(plan, program, times, steps, diagnostics, tensors, timing_only)
+    return Record(
+        timing=times,
+        steps=steps,
+        diagnostics=diagnostics,
+        tensors=tensors,
+        notes=plan.notes,
+        checked=Checked(hazards=not timing_only, outputs=[], unchecked=[], random_inputs=[]),
+        timing_only=timing_only,
+        is_chain=bool(plan.file.steps),
+        l2=plan.file.l2,
+        base=base_preset(plan.file.hardware, plan.document),
+        files=files_of(plan.document),
+        source_ops=[step.job.source_ops() if step.job.source_ops else None for step in plan.steps],
+    )
 
 
 def _counter(progress: Progress | None, stage: str, total: int) -> Callable[[int], None] | None:

@@ -41,7 +41,7 @@ def test_pipe_times_add_up_on_random_chips(seed):
     for pipe in result.to_dict()["pipes"].values():
         assert min(pipe.values()) >= 0
         assert sum(pipe.values()) == pytest.approx(result.cycles, abs=0.05)
-    for core in result._timing.launches[0].cores.values():
+    for core in result.timing.launches[0].cores.values():
         assert core.contended.min(initial=0) >= 0
 
 

@@ -17,12 +17,12 @@ def test_causes_add_up_to_the_stalls_and_the_critical_path_to_the_total(name):
     for stall in why.stalls:
         assert stall.cycles > 0 and stall.site.line
         charged[stall.pipe] += stall.cycles
-    for pipe, time in result._timing.pipes().items():
+    for pipe, time in result.timing.pipes().items():
         assert charged[pipe] == pytest.approx(time.stalled, abs=1e-6)
     assert all(leg.cycles > 0 for leg in why.critical_path)
     assert sum(leg.cycles for leg in why.critical_path) == result.cycles
     # Whatever the walk failed to explain would be left on the launch.
-    starts = sum(next(iter(launch.cores.values())).begin - launch.begin for launch in result._timing.launches)
+    starts = sum(next(iter(launch.cores.values())).begin - launch.begin for launch in result.timing.launches)
     assert 0 <= sum(leg.cycles for leg in why.critical_path if leg.pipe == "launch") - starts < len(result.steps)
     assert why.roofline.roof[1] <= result.cycles
     assert why.dependence_bound <= result.cycles
@@ -49,10 +49,10 @@ def test_the_dependence_bound_lets_independent_loads_overlap():
     why, first = Explanation(result), diamond.__code__.co_firstlineno
     assert (result.cycles, why.dependence_bound) == (48, 38)
     assert {leg.site.line - first: leg.cycles for leg in why.critical_path} == {2: 10, 3: 10, 5: 5, 6: 8, 7: 15}
-    assert dependence_graph(result._timing).count("->") == 4
-    assert metrics.regions(result._timing) == {"arithmetic": 13}
-    assert metrics.lane_use(result._timing) == 160 / 256
-    assert metrics.traffic(result._timing) == {"gm_to_ub": 1280, "ub_to_gm": 960, "hbm_read": 1280, "hbm_write": 960}
+    assert dependence_graph(result.timing).count("->") == 4
+    assert metrics.regions(result.timing) == {"arithmetic": 13}
+    assert metrics.lane_use(result.timing) == 160 / 256
+    assert metrics.traffic(result.timing) == {"gm_to_ub": 1280, "ub_to_gm": 960, "hbm_read": 1280, "hbm_write": 960}
     (waits,) = [stall for stall in why.stalls if stall.pipe == "core.mte3"]
     assert (waits.cause, waits.what, waits.cycles) == ("flag", "V->MTE3", 33)
     assert waits.behind == f"exp at test_accounting.py:{first + 6}"
@@ -65,19 +65,19 @@ def test_buffer_pressure_follows_each_value_from_its_write_to_its_last_read():
         core.exp(b, a)  # 64 to 68
         core.copy(y, b)  # 68 to 132
 
-    timing = textbook(two_hops, x=npu.Input(1024, "fp32"), y=npu.Output(1024, "fp32"))._timing
+    timing = textbook(two_hops, x=npu.Input(1024, "fp32"), y=npu.Output(1024, "fp32")).timing
     times, live = metrics.buffer_pressure(timing, timing.launches[0], next(iter(timing.launches[0].cores)))["ub"]
     assert dict(zip(times, live, strict=True)) == {0: 4096, 64: 8192, 68: 4096, 132: 0}
 
 
 def test_100_cubed_runs_as_112_cubed():
     result = npu.run({"kernel": "matmul", "params": {"m": 100, "n": 100, "k": 100}}, timing_only=True)
-    assert metrics.cube_use(result._timing) == pytest.approx(0.7118, abs=5e-5)
+    assert metrics.cube_use(result.timing) == pytest.approx(0.7118, abs=5e-5)
 
 
 def test_a_warm_l2_hits_and_a_cold_one_does_not():
     run = {"kernel": "elementwise", "params": {"op": "add", "size": 1 << 20}}
-    assert [metrics.l2_hit_rate(npu.run(run | {"l2": l2}, timing_only=True)._timing) for l2 in ("cold", "warm")] == [
+    assert [metrics.l2_hit_rate(npu.run(run | {"l2": l2}, timing_only=True).timing) for l2 in ("cold", "warm")] == [
         0,
         1,
     ]

@@ -7,6 +7,7 @@ from npusim import timing
 from npusim.analysis import metrics, rewrites
 from npusim.analysis.explanation import Explanation
 from npusim.checks import check
+from npusim.runner import load_plan
 from npusim.values import Machine
 
 
@@ -63,7 +64,7 @@ def flat(chip=None, **params):
 
 
 def explained(run):
-    return Explanation(npu.run(run, timing_only=True))
+    return Explanation(npu.run(run), load_plan(run))
 
 
 def matmul(m, n, k, **params):
@@ -90,19 +91,19 @@ FLAWED = {
 @pytest.mark.parametrize("flaw", FLAWED)
 def test_the_first_advice_names_the_flaw(flaw):
     topic, run = FLAWED[flaw]
-    assert Explanation(npu.run(run, timing_only=True)).advice[0].topic == topic
+    assert explained(run).advice[0].topic == topic
 
 
 def test_a_quoted_gain_is_what_the_change_gives():
     run = matmul(1536, 2048, 1024) | {"cores": 6}
-    advice = Explanation(npu.run(run, timing_only=True)).advice[0]
+    advice = explained(run).advice[0]
     assert advice.cycles == npu.run(run | {"cores": 24}, timing_only=True).cycles
 
 
 def test_doubling_a_programs_buffers_keeps_its_values_and_equals_a_ring_of_two():
     run = {"hardware": "textbook", "kernel": exp_rows, "params": {"shape": [100, 700], "depth": 1}, "cores": 2}
     single = npu.run(run)
-    doubled, tensors = rewrites.double_buffered(single._program)
+    doubled, tensors = rewrites.double_buffered(single.program)
     assert [tensor.name for tensor in tensors] == ["inputs", "outputs"]
     assert timing.simulate(doubled).cycles == npu.run(run, overrides={"params.depth": 2}).cycles < single.cycles
     machine, (x, y) = Machine(doubled), doubled.tensors
@@ -113,7 +114,7 @@ def test_doubling_a_programs_buffers_keeps_its_values_and_equals_a_ring_of_two()
 
 def test_a_barrier_that_is_needed_is_not_called_needless():
     run = {"kernel": "quantize", "params": {"shape": [512, 512]}}
-    assert "needless barrier" not in [advice.topic for advice in Explanation(npu.run(run, timing_only=True)).advice]
+    assert "needless barrier" not in [advice.topic for advice in explained(run).advice]
 
 
 def test_barriers_that_hide_each_other_go_together():
@@ -211,7 +212,7 @@ def test_waiting_at_a_barrier_is_not_work():
 
 def test_copies_that_get_their_share_of_the_bandwidth_are_not_called_slow():
     crowded = flat({"cube_cores": 8, "memory.hbm_gbps": 64, "paths.ub_to_gm.bytes_per_cycle": 4096}, size=1 << 19)
-    assert metrics.path_use(npu.run(crowded, timing_only=True)._timing, "core.mte2") >= 0.5
+    assert metrics.path_use(npu.run(crowded, timing_only=True).timing, "core.mte2") >= 0.5
 
 
 def test_a_built_in_kernel_is_double_buffered_by_its_parameters():

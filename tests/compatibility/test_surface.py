@@ -21,6 +21,9 @@ CHOSEN_MEMBERS = {
     "View": "shape size ndim dtype space address layout strides "
     "T transpose reshape broadcast_to as_strided reinterpret",
     "DType": "bits is_float name nbytes per_block per_whole_bytes",
+    "Result": "buffers check checked cycles diagnostics failed hardware hardware_base hardware_changes instructions "
+    "measured metrics notes params pipeline_efficiency pipes plot rates redundant_sync save steps summary tensors "
+    "time_us timing_only to_dict version",
     "Core.ub": "alloc free ring size",
 }
 

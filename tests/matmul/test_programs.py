@@ -29,7 +29,7 @@ def test_own_parts_take_the_place_of_the_built_in_ones():
     result = run(params, f"{FOLDER / 'own_parts.py'}:matmul", cores=1)
     c = result.tensors["a"].astype(float) @ result.tensors["b"]
     np.testing.assert_allclose(result.tensors["c"], np.where(c > 0, c, c / 8), atol=1e-4)
-    cube = next(iter(result._program.launches[0].streams.values()))
+    cube = next(iter(result.program.launches[0].streams.values()))
     assert [place.offset for place in cube.places if place.tensor.name == "b"][::4] == [0, 64, 64, 128, 128, 0]
 
 

@@ -31,7 +31,7 @@ def rows_of(path):
 
 
 def test_lanes_hold_exactly_the_busy_and_stalled_cycles():
-    timing = timed("quantize_transpose.yaml")._timing
+    timing = timed("quantize_transpose.yaml").timing
     core, edges = all_cores(timing)[0], np.linspace(0, timing.cycles, 8)
     for lane in lanes_of(timing, [core]):
         assert (lane.start[1:] >= lane.end[:-1]).all()
@@ -117,7 +117,7 @@ def test_the_trace_has_every_instruction_and_an_arrow_from_each_set_to_its_wait(
 
 def test_a_long_trace_says_what_it_leaves_out(saved, monkeypatch):
     monkeypatch.setattr(trace, "MOST_INSTRUCTIONS", 100)
-    found = trace.trace_events(saved[1]._timing)
+    found = trace.trace_events(saved[1].timing)
     assert sum(event["ph"] == "X" for event in found["traceEvents"]) == 100
     assert found["otherData"]["instructions_left_out"] == saved[1].instructions - 100
 

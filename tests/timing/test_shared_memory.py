@@ -40,7 +40,7 @@ def tile(rows, start, width):
 
 
 def traffic(result):
-    return result._timing.launches[0].hbm_bytes
+    return result.timing.launches[0].hbm_bytes
 
 
 DRAIN = {"op": "barrier", "pipe": "all"}

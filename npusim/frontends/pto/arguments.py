@@ -16,11 +16,12 @@ from npusim.files.documents import Locate
 from npusim.files.schema import describe
 from npusim.frontends.pto.arithmetic import convert, is_float
 from npusim.frontends.pto.channel_ops import ring_bytes
-from npusim.frontends.pto.kernel import Argument, PtoJob, PtoKernel, load_module
+from npusim.frontends.pto.kernel import Argument, PtoKernel, load_module
 from npusim.frontends.pto.module import IDENTITIES, Parameter
 from npusim.frontends.pto.types import PointerType, ScalarType, TileType, WindowType
 from npusim.hardware import Hardware
 from npusim.isa.layouts import ceil_div
+from npusim.lang.job import Job
 from npusim.lang.operands import Input, Operand, Outline, Output, Workspace
 from npusim.runner.runfile import LaunchKeys, TensorArgument, split_pto
 
@@ -32,7 +33,7 @@ def pto_job(
     folder: Path,
     known: Mapping[str, Outline],
     where: Locate,
-) -> PtoJob:
+) -> Job:
     """`declared` holds the entries of `args` that are tensors, and `known` outlines those whose values exist."""
     file, function = split_pto(keys.kernel) or (fspath(keys.kernel), None)
     module = load_module(folder / file, where("kernel"))

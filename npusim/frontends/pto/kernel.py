@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from npusim.errors import NpusimError, Site, error, located
 from npusim.files.reading import read_text
@@ -38,12 +38,6 @@ MAX_BLOCKS = 65535
 
 Argument = str | int | float | None
 """A tensor's name, a scalar, or None for one that tells each block who it is."""
-
-
-@dataclass
-class PtoJob(Job):
-    executed: dict[CoreId, Counter[Op]] = field(default_factory=dict)
-    """Once traced: how often each core ran each statement that issues instructions."""
 
 
 def load_module(path: Path, asked_at: Site | None = None) -> Module:
@@ -95,7 +89,7 @@ class PtoKernel:
         """The blocks that run side by side. Any more take turns."""
         return min(self.setup.blocks, self._at_once)
 
-    def job(self, arguments: Sequence[Argument], tensors: dict[str, Operand], sync: str | None) -> PtoJob:
+    def job(self, arguments: Sequence[Argument], tensors: dict[str, Operand], sync: str | None) -> Job:
         survey, file, notes = self.survey, Site(self.site.file, 0), list(self.notes)
         manual = sync == "manual" or (sync is None and survey.has_flags)
         if self.setup.undivided and not self.chip.coupled:
@@ -112,9 +106,15 @@ class PtoKernel:
         def body(core: Core, views: Mapping[str, View]) -> None:
             executed[core._id] = self._trace(core, arguments, views)
 
-        return PtoJob(
-            self.entry.name, tensors, cores, body, "manual" if manual else "auto", notes=notes, executed=executed
-        )
+        def source_ops() -> Counter[tuple[Site, str]]:
+            runs = Counter[tuple[Site, str]]()
+            for on_core in executed.values():
+                for op, count in on_core.items():
+                    runs[op.site, op.name] += count
+            return runs
+
+        mode: Literal["manual", "auto"] = "manual" if manual else "auto"
+        return Job(self.entry.name, tensors, cores, body, mode, notes=notes, source_ops=source_ops)
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
         core._site = self.site

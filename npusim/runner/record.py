@@ -1,0 +1,247 @@
+"""What a run found, as plain data. Analysis and reports read this."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+
+from npusim.errors import Diagnostic, Site
+from npusim.files.writing import plain
+from npusim.hardware import Hardware
+from npusim.hardware.changes import changes_from, nearest_preset
+from npusim.isa.cube import Mmad
+from npusim.isa.instruction import Instruction
+from npusim.isa.layouts import FRACTAL
+from npusim.isa.program import Program
+from npusim.isa.vector import VectorInstruction
+from npusim.runner.compare import Check
+from npusim.timing import Timing
+from npusim.version import __version__
+
+FORMAT_VERSION = 1
+_GRAIN = 64
+"""Means are kept to 1/64 cycle: floats hold such numbers exactly, so a pipe's three figures add up exactly."""
+
+
+class PipeCycles(NamedTuple):
+    """Means over the cores that use a pipe. They add up to the run's cycles."""
+
+    busy: float
+    stalled: float
+    idle: float
+
+
+@dataclass(frozen=True)
+class Rate:
+    """A rate over the whole run, and the whole chip's peak for the same mix of types. None is unlimited."""
+
+    achieved: float
+    peak: float | None
+    unit: str
+
+
+@dataclass(frozen=True)
+class BufferUse:
+    """The bytes in use at the fullest, and the buffer's size."""
+
+    used: int
+    size: int
+
+
+class Checked(TypedDict):
+    """Whether hazards were looked for, the outputs that were and were not checked, and the inputs that were random."""
+
+    hazards: bool
+    outputs: list[str]
+    unchecked: list[str]
+    random_inputs: list[str]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One launch. It is checked on the values that it really received, so a fault shows in one step alone."""
+
+    name: str
+    kernel: str
+    params: dict[str, Any]
+    cycles: int
+    time_us: float
+    instructions: int
+    check: Check | None
+    metrics: dict[str, float]
+
+
+@dataclass(eq=False, repr=False)
+class Record:
+    """One run, and the figures that follow from it."""
+
+    timing: Timing
+    steps: list[StepResult]
+    diagnostics: list[Diagnostic]
+    tensors: Mapping[str, np.ndarray]
+    notes: list[str]
+    checked: Checked
+    timing_only: bool
+    is_chain: bool
+    l2: str
+    base: str | None
+    """The preset that the chip was derived from, unless a file described all of it."""
+    files: list[Path]
+    """The files that the run read."""
+    source_ops: list[Mapping[tuple[Site, str], int] | None]
+    """For each step whose front end counts them, how often each op of its source ran."""
+
+    version = __version__
+
+    @property
+    def program(self) -> Program:
+        return self.timing.program
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.program.hardware
+
+    @property
+    def measured(self) -> bool:
+        """Whether timings of this very chip stand behind its figures."""
+        return self.hardware.measured
+
+    @cached_property
+    def hardware_base(self) -> str:
+        """The preset that the chip was derived from, or else the one that is most like it."""
+        return self.base or nearest_preset(self.hardware)
+
+    @cached_property
+    def hardware_changes(self) -> dict[str, Any]:
+        """The dotted keys that differ from that preset, with their values."""
+        return changes_from(self.hardware_base, self.hardware)
+
+    @cached_property
+    def cycles(self) -> int:
+        return sum(step.cycles for step in self.steps)
+
+    @property
+    def time_us(self) -> float:
+        return self.cycles / self.hardware.clock_mhz
+
+    @property
+    def instructions(self) -> int:
+        return sum(step.instructions for step in self.steps)
+
+    @property
+    def check(self) -> Check | None:
+        """Whether the outputs that were checked are right. None without a reference or without values."""
+        return Check.of_all(step.check for step in self.steps)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return {} if self.is_chain else self.steps[0].params
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {} if self.is_chain else self.steps[0].metrics
+
+    @property
+    def failed(self) -> bool:
+        """Whether any diagnostic is an error."""
+        return any(diagnostic.severity == "error" for diagnostic in self.diagnostics)
+
+    @cached_property
+    def pipes(self) -> dict[str, PipeCycles]:
+        """Busy, stalled and idle cycles, by names such as `cube.mte2`."""
+        found = {}
+        for name, time in self.timing.pipes().items():
+            busy = min(_to_grain(time.busy), self.cycles)
+            stalled = _to_grain(min(_to_grain(time.stalled), self.cycles - busy))
+            found[name] = PipeCycles(busy, stalled, _to_grain(self.cycles - busy - stalled))
+        return found
+
+    @property
+    def pipeline_efficiency(self) -> float:
+        """The busiest pipe's busy cycles over `cycles`."""
+        return max((pipe.busy for pipe in self.pipes.values()), default=0) / self.cycles if self.cycles else 0.0
+
+    @cached_property
+    def rates(self) -> dict[str, Rate]:
+        """What the Cube, the vector unit, GM and HBM achieved, against the whole chip's peak."""
+        return _rates(self.timing) if self.cycles else {}
+
+    @cached_property
+    def buffers(self) -> dict[str, BufferUse]:
+        """The peak use of each buffer."""
+        peaks, sizes = [launch.buffer_peaks() for launch in self.program.launches], self.hardware.buffers
+        used = {space: max(peak.get(space, 0) for peak in peaks) for space in sizes}
+        return {space: BufferUse(used[space], size) for space, size in sizes.items() if used[space]}
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. It is strict JSON: a number that is not finite becomes None."""
+        return plain(
+            {
+                "format_version": FORMAT_VERSION,
+                "version": self.version,
+                "hardware": self.hardware.name,
+                "hardware_base": self.hardware_base,
+                "hardware_changes": self.hardware_changes,
+                "measured": self.measured,
+                "cycles": self.cycles,
+                "time_us": self.time_us,
+                "instructions": self.instructions,
+                "pipeline_efficiency": self.pipeline_efficiency,
+                "check": self.check and asdict(self.check),
+                "checked": self.checked,
+                "pipes": {name: pipe._asdict() for name, pipe in self.pipes.items()},
+                "diagnostics": [asdict(diagnostic) for diagnostic in self.diagnostics],
+                "params": self.params,
+                "metrics": self.metrics,
+                "rates": {name: asdict(rate) for name, rate in self.rates.items()},
+                "buffers": {space: asdict(use) for space, use in self.buffers.items()},
+                "notes": self.notes,
+                "steps": [asdict(step) for step in self.steps],
+            },
+            strict=True,
+        )
+
+
+def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
+    """Each instruction that runs, and how often."""
+    program = timing.program
+    counts = np.sum([program.counts(launch) for launch in program.launches], axis=0).tolist()
+    return ((instruction, count) for instruction, count in zip(program.instructions, counts, strict=True) if count)
+
+
+def _rates(timing: Timing) -> dict[str, Rate]:
+    chip, cycles = timing.program.hardware, timing.cycles
+    macs = cube_cycles = elements = vector_cycles = gm_bytes = 0.0
+    cube_unit = "TOPS"
+    for each, count in executed(timing):
+        if isinstance(each, Mmad):
+            macs += count * each.macs
+            cube_cycles += count * each.macs / (FRACTAL * FRACTAL * each.k_per_cycle(chip))
+            cube_unit = "TFLOPS" if each.a.dtype.is_float else cube_unit
+        elif isinstance(each, VectorInstruction):
+            cost = each.cost(chip)
+            elements += count * max(view.size for view in (*each.reads, *each.writes))
+            vector_cycles += count * (cost.hold - cost.bank_conflicts - chip.vector.startup) * each.lanes_used(chip)
+        elif each.gm is not None:
+            gm_bytes += count * each.gm.pattern.nbytes
+    giga, memory = chip.clock_mhz / 1000, chip.memory
+    found = {}
+    if macs:
+        tera = 2 * macs * giga / 1000
+        found["cube"] = Rate(tera / cycles, tera * chip.cube_cores / cube_cycles, cube_unit)
+    if vector_cycles:
+        found["vector"] = Rate(elements * giga / cycles, elements * giga * chip.vector_cores / vector_cycles, "Gop/s")
+    if gm_bytes:
+        found["gm"] = Rate(gm_bytes * giga / cycles, memory.l2_gbps if memory.l2_size else memory.hbm_gbps, "GB/s")
+    if gm_bytes and memory.l2_size:
+        hbm_bytes = sum(sum(launch.hbm_bytes) for launch in timing.launches)
+        found["hbm"] = Rate(hbm_bytes * giga / cycles, memory.hbm_gbps, "GB/s")
+    return found
+
+
+def _to_grain(cycles: float) -> float:
+    grains = round(cycles * _GRAIN)
+    return grains / _GRAIN if grains % _GRAIN else grains // _GRAIN

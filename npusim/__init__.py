@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 from npusim.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from npusim.dtypes import DType
-    from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError
+    from npusim.dtypes import DType, as_dtype
+    from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError, error
+    from npusim.hardware import Hardware
+    from npusim.isa.layouts import ceil_div, round_up, spans
     from npusim.isa.views import View
     from npusim.lang.buffers import Ring
     from npusim.lang.core import Core
@@ -21,6 +23,7 @@ __all__ = [
     "DType",
     "Diagnostic",
     "Expect",
+    "Hardware",
     "Input",
     "InputError",
     "Kernel",
@@ -36,14 +39,21 @@ __all__ = [
     "TypeName",
     "View",
     "Workspace",
+    "as_dtype",
+    "ceil_div",
+    "error",
     "kernel",
+    "round_up",
     "run",
+    "spans",
 ]
 
 # Names are imported on first use, so that `npusim --help` does not wait for NumPy and pydantic.
 _HOMES = {
-    "errors": ("Diagnostic", "InputError", "NpusimError", "ProgramError"),
-    "dtypes": ("DType",),
+    "errors": ("Diagnostic", "InputError", "NpusimError", "ProgramError", "error"),
+    "dtypes": ("DType", "as_dtype"),
+    "hardware": ("Hardware",),
+    "isa.layouts": ("ceil_div", "round_up", "spans"),
     "isa.views": ("View",),
     "lang.buffers": ("Ring",),
     "lang.core": ("Core",),

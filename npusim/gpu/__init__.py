@@ -47,7 +47,7 @@ def dequantize_global(
 
 def transpose(x: torch.Tensor) -> torch.Tensor:
     """A contiguous copy of `x` with its last two axes swapped. Every bit is kept."""
-    return _load("npusim.gpu.transposition").transpose(x)
+    return _load("npusim.gpu.device").transpose(x)
 
 
 def matmul(

@@ -1,10 +1,12 @@
 # mypy: allow-untyped-defs, disable-error-code="arg-type, attr-defined"
-"""Triton functions that the kernels share."""
+"""Triton functions that the kernels share, and the copy that transposes."""
 
+import torch
 import triton
 import triton.language as tl
 
 from npusim.gpu import launch
+from npusim.gpu.launch import check_transposable, checked, in_index_order, launch_over
 
 INTERPRETED = tl.constexpr(launch.INTERPRETED)
 
@@ -28,7 +30,7 @@ def tile_indices(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 
 @triton.jit
 def load_tile(source, row, column, rows, columns, sizes, strides):
-    """A tile of a `tiling.Matrix`, with zeros beyond its edges."""
+    """A tile of a `launch.Matrix`, with zeros beyond its edges."""
     rest = row
     start = tl.zeros_like(row)
     for axis in tl.static_range(len(sizes)):
@@ -62,3 +64,24 @@ def narrow(x, dtype: tl.constexpr):
         rounded = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         x = rounded.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return x.to(dtype)
+
+
+WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@triton.jit
+def copy_kernel(x, y, rows, columns, sizes, strides, ROWS: tl.constexpr, COLUMNS: tl.constexpr, GROUP: tl.constexpr):
+    row, column = tile_indices(tl.program_id(0), rows, columns, ROWS, COLUMNS, GROUP)
+    store_tile(y, row, column, rows, columns, load_tile(x, row, column, rows, columns, sizes, strides))
+
+
+def transpose(x: torch.Tensor) -> torch.Tensor:
+    x = checked("x", x)
+    check_transposable(x)
+    if x.element_size() not in WORDS:
+        raise TypeError(f"x must have elements of at most 8 bytes, not {x.dtype}")
+    words = x.view(WORDS[x.element_size()]).mT
+    y = words.new_empty(words.shape)
+    if y.numel():
+        launch_over(in_index_order(words.shape, words.stride()), copy_kernel, words, y)
+    return y.view(x.dtype)

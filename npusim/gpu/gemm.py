@@ -9,14 +9,12 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from npusim.gpu.arguments import FLOATS, check_dtype, checked
-from npusim.gpu.device import INTERPRETED, narrow, store_tile, tile_indices, tile_place, widen
-from npusim.gpu.launch import ALIGNMENT, launch, run_fastest
-from npusim.gpu.transposition import transpose
+from npusim.gpu.device import INTERPRETED, narrow, store_tile, tile_indices, tile_place, transpose, widen
+from npusim.gpu.launch import ALIGNMENT, FLOATS, check_dtype, checked, launch, run_fastest
 from npusim.isa.layouts import ceil_div
 
 
-class Tile(NamedTuple):
+class MatmulTile(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -26,14 +24,14 @@ class Tile(NamedTuple):
 
 TILES = {
     size: [
-        Tile(128, 256, 128 // size, warps=8, stages=3),
-        Tile(128, 256, 128 // size, warps=8, stages=4),
-        Tile(256, 128, 128 // size, warps=8, stages=4),
-        Tile(128, 128, 128 // size, warps=4, stages=3),
-        Tile(64, 64, 128 // size, warps=4, stages=4),
+        MatmulTile(128, 256, 128 // size, warps=8, stages=3),
+        MatmulTile(128, 256, 128 // size, warps=8, stages=4),
+        MatmulTile(256, 128, 128 // size, warps=8, stages=4),
+        MatmulTile(128, 128, 128 // size, warps=4, stages=3),
+        MatmulTile(64, 64, 128 // size, warps=4, stages=4),
     ]
     for size in (1, 2)
-} | {4: [Tile(128, 128, 16, warps=8, stages=3), Tile(64, 64, 32, warps=4, stages=3)]}
+} | {4: [MatmulTile(128, 128, 16, warps=8, stages=3), MatmulTile(64, 64, 32, warps=4, stages=3)]}
 """By element size. Tuning passes over those that a card's shared memory cannot hold."""
 
 GROUP = 8
@@ -166,7 +164,7 @@ def _multiply(a: torch.Tensor, b: torch.Tensor, c: torch.Tensor, vectors: tuple[
     # Triton 3.6's interpreter can loop only up to a constant.
     args = (c, *vectors, m, n, tl.constexpr(k) if INTERPRETED else k, *strides, *flags)
 
-    def run(tile: Tile) -> None:
+    def run(tile: MatmulTile) -> None:
         rows, columns, depth, warps, stages = tile
         operands = (_describe(a, rows, depth), _describe(b, depth, columns)) if described else (a, b)
         programs = ceil_div(m, rows) * ceil_div(n, columns)

@@ -1,20 +1,23 @@
-"""Launches a Triton kernel, and chooses among its tiles.
+"""The host's side of a Triton kernel: checking its tensors, cutting them into tiles, and launching it.
 
-Both are remembered here, because Triton's own dispatch and autotuner cost tens of microseconds on every call.
+Compiled kernels and tuned tiles are remembered here, because Triton's own dispatch and autotuner cost tens of
+microseconds on every call.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import lru_cache, partial
-from math import inf
+from math import inf, prod
 from types import NoneType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-Tile = TypeVar("Tile")
+from npusim.isa.layouts import ceil_div
+
+AnyTile = TypeVar("Tile")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -46,7 +49,7 @@ def launch(kernel: Any, device: torch.device, programs: int, *args: Any, **optio
         binary[programs, 1, 1](*args)
 
 
-def run_fastest(run: Callable[[Tile], None], tiles: Sequence[Tile], device: torch.device, *problem: Any) -> None:
+def run_fastest(run: Callable[[AnyTile], None], tiles: Sequence[AnyTile], device: torch.device, *problem: Any) -> None:
     """Runs with the tile that is fastest for this kind of problem. The first problem of a kind times them all."""
     if INTERPRETED or len(tiles) == 1:
         run(tiles[0])
@@ -91,3 +94,125 @@ def _kind(signature: Hashable) -> Hashable:
     if isinstance(signature, tuple):
         return tuple(map(_kind, signature))
     return (signature.bit_length(), signature % ALIGNMENT == 0) if isinstance(signature, int) else signature
+
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+
+
+def checked(
+    name: str, tensor: object, dtypes: Collection[torch.dtype] = (), beside: torch.Tensor | None = None
+) -> torch.Tensor:
+    """The argument, once it is known to be a tensor that a kernel can read on the device of `beside`."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}")
+    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+        raise TypeError(f"{name} must be a plain dense tensor")
+    if dtypes:
+        check_dtype(name, tensor.dtype, dtypes)
+    if beside is not None and tensor.device != beside.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the other tensors are on {beside.device}")
+    check_device(name, tensor)
+    return tensor.detach().resolve_conj().resolve_neg()
+
+
+def check_dtype(name: str, dtype: object, allowed: Collection[torch.dtype]) -> None:
+    if dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, not {dtype}")
+
+
+def check_device(name: str, tensor: torch.Tensor) -> None:
+    if tensor.is_cuda or (INTERPRETED and tensor.is_cpu):
+        return
+    remedy = "Move it to the GPU with .cuda()" if torch.cuda.is_available() else "No GPU was found"
+    raise RuntimeError(
+        f"{name} is on {tensor.device}, and Triton runs on a GPU. {remedy}. "
+        "To run CPU tensors in Triton's interpreter, set TRITON_INTERPRET=1 before Triton is imported."
+    )
+
+
+def check_transposable(x: torch.Tensor) -> None:
+    if x.ndim < 2:
+        raise ValueError(f"x needs two axes to transpose, but its shape is {tuple(x.shape)}")
+
+
+class Tile(NamedTuple):
+    """Tiles go down `group` rows of tiles, then across."""
+
+    rows: int
+    columns: int
+    group: int
+    warps: int
+
+
+LONG_TILE_ELEMENTS = 8192
+TRANSPOSING = [
+    Tile(128, 128, 8, warps=8),
+    Tile(64, 128, 8, warps=4),
+    Tile(64, 256, 8, warps=8),
+    Tile(64, 64, 8, warps=4),
+]
+"""Tiles for a source that is read down its columns and written along its rows: long enough both ways to coalesce."""
+
+
+class Matrix(NamedTuple):
+    """`strides` runs from the columns outwards. `sizes` holds the axes within a row index, less the outermost."""
+
+    rows: int
+    columns: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def tiles(self, tile: Tile) -> int:
+        return ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
+
+
+@lru_cache(REMEMBERED)
+def in_index_order(shape: tuple[int, ...], strides: tuple[int, ...], keep_rows: bool = False) -> Matrix:
+    """The elements in the order of a contiguous copy. With `keep_rows`, the columns are exactly the last axis."""
+    axes = list(zip(shape, strides, strict=True))[::-1]
+    return _matrix(axes[:1] + _merged(axes[1:]) if keep_rows else _merged(axes))
+
+
+@lru_cache(REMEMBERED)
+def in_memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix:
+    """The elements in the order that is quickest to read, leaving out what broadcasting repeats."""
+    axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if stride]
+    return _matrix(_merged(sorted(axes, key=lambda axis: axis[1])))
+
+
+@lru_cache(REMEMBERED)
+def long_tile(columns: int) -> Tile:
+    """A tile that follows rows of this length as far as it can."""
+    columns = min(LONG_TILE_ELEMENTS, max(16, triton.next_power_of_2(columns)))
+    return Tile(LONG_TILE_ELEMENTS // columns, columns, 1, warps=8)
+
+
+def launch_over(matrix: Matrix, kernel: Any, source: torch.Tensor, *args: Any) -> None:
+    """Runs one instance of a kernel for each tile. The matrix's fields follow `args`, and then the tile's."""
+    device = source.device
+
+    def run(tile: Tile) -> None:
+        launch(kernel, device, matrix.tiles(tile), source, *args, *matrix, *tile[:3], num_warps=tile.warps)
+
+    transposing = matrix.rows > 1 and 0 < matrix.strides[1] < matrix.strides[0]
+    run_fastest(
+        run, TRANSPOSING if transposing else [long_tile(matrix.columns)], device, kernel.fn, source, args[0], matrix
+    )
+
+
+def _merged(axes: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Joins each (size, stride) to the one before where it carries straight on."""
+    merged: list[tuple[int, int]] = []
+    for size, stride in axes:
+        if size == 1:
+            continue
+        if merged and stride == prod(merged[-1]):
+            merged[-1] = (merged[-1][0] * size, merged[-1][1])
+        else:
+            merged.append((size, stride))
+    return merged
+
+
+def _matrix(axes: list[tuple[int, int]]) -> Matrix:
+    sizes, strides = zip(*axes, *[(1, 0)] * (2 - len(axes)), strict=True)
+    return Matrix(prod(sizes[1:]), sizes[0], sizes[1:-1], strides)

@@ -5,10 +5,18 @@ import torch
 import triton
 import triton.language as tl
 
-from npusim.gpu.arguments import FLOATS, check_dtype, check_transposable, checked
 from npusim.gpu.device import load_tile, narrow, store_tile, tile_indices, widen
-from npusim.gpu.launch import launch
-from npusim.gpu.tiling import in_index_order, in_memory_order, launch_over, long_tile
+from npusim.gpu.launch import (
+    FLOATS,
+    check_dtype,
+    check_transposable,
+    checked,
+    in_index_order,
+    in_memory_order,
+    launch,
+    launch_over,
+    long_tile,
+)
 from npusim.isa.layouts import ceil_div
 
 CODE_TYPES = {8: torch.int8, 4: torch.uint8}

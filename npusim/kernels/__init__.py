@@ -9,24 +9,24 @@ if TYPE_CHECKING:
     from npusim import Kernel
 
 KERNELS = {
-    "quantize": "quantize.per_tensor:quantize",
-    "quantize_transpose": "quantize.per_tensor:quantize_transpose",
-    "dequantize": "quantize.dequantize:dequantize",
+    "quantize": "quantize:quantize",
+    "quantize_transpose": "quantize:quantize_transpose",
+    "dequantize": "quantize:dequantize",
     "transpose": "transpose:transpose",
     "elementwise": "elementwise:elementwise",
-    "matmul": "matmul.family:matmul",
-    "batched_matmul": "matmul.family:batched_matmul",
-    "grouped_matmul": "matmul.family:grouped_matmul",
-    "quant_matmul": "matmul.family:quant_matmul",
-    "quantize_per_token": "quantize.per_token:quantize_per_token",
-    "quantize_mx": "quantize.mx:quantize_mx",
-    "softmax": "normalise.kernels:softmax",
-    "layernorm": "normalise.kernels:layernorm",
-    "rmsnorm": "normalise.kernels:rmsnorm",
-    "batchnorm": "normalise.kernels:batchnorm",
+    "matmul": "matmul.kernel:matmul",
+    "batched_matmul": "matmul.kernel:batched_matmul",
+    "grouped_matmul": "matmul.kernel:grouped_matmul",
+    "quant_matmul": "matmul.kernel:quant_matmul",
+    "quantize_per_token": "quantize_rows:quantize_per_token",
+    "quantize_mx": "quantize_rows:quantize_mx",
+    "softmax": "normalise:softmax",
+    "layernorm": "normalise:layernorm",
+    "rmsnorm": "normalise:rmsnorm",
+    "batchnorm": "normalise:batchnorm",
     "reduce": "reduce:reduce",
     "conv2d": "conv2d:conv2d",
-    "flash_attention": "attention.kernel:flash_attention",
+    "flash_attention": "attention:flash_attention",
 }
 """Each kernel's `module:function` within this package."""
 

@@ -9,14 +9,9 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, model_validator
 
 import npusim as npu
-from npusim.dtypes import as_dtype
-from npusim.errors import error
-from npusim.files.schema import Count
-from npusim.hardware import Hardware
-from npusim.isa.formats import epsilon, smallest
-from npusim.isa.layouts import FRACTAL, ceil_div, round_up, spans
-from npusim.kernels.tile_product import TileProduct, operand_elements, require_cube_type, result_elements
-from npusim.kernels.tiles import largest_fitting, matrix
+from npusim import Hardware, as_dtype, ceil_div, error, round_up, spans
+from npusim.kernels.formats import epsilon, smallest
+from npusim.kernels.tiles import FRACTAL, Count, TileProduct, largest_fitting, matrix, operand_elements, result_elements
 
 _both_ways = BeforeValidator(
     lambda value: value if isinstance(value, list | tuple) else (value, value),
@@ -103,7 +98,6 @@ def _load_band(core: npu.Core, buffer: npu.View, band: npu.View, packed: bool) -
 @npu.kernel(units="cube", params=ConvParams)
 def conv2d(core: npu.Core, x: npu.View, w: npu.View, y: npu.View, params: Any) -> None:
     """y [N,F,H',W'] = x [N,C,H,W] correlated with w [F,C,R,S], through the image-to-column load."""
-    require_cube_type(core.chip, x.dtype.name)
     tile, window = list(map(min, params.tile, y.shape[1:])), w.shape[2:]
     channels, taps = min(params.channels_per_load, x.shape[1]), prod(window)
     filters, pixels = tile[0], tile[1] * tile[2]

@@ -8,13 +8,10 @@ import numpy as np
 from pydantic import Field, model_validator
 
 import npusim as npu
-from npusim.dtypes import BLOCK_SCALED, as_dtype
-from npusim.files.schema import Count
-from npusim.hardware import Hardware
-from npusim.isa.formats import epsilon, round_to, smallest
-from npusim.isa.layouts import spans
+from npusim import Hardware, as_dtype, spans
 from npusim.kernels.activations import ACTIVATIONS
-from npusim.kernels.tiles import TiledParams, default_tile, tile_choices
+from npusim.kernels.formats import epsilon, is_mx, round_to, smallest
+from npusim.kernels.tiles import Count, TiledParams, default_tile, tile_choices
 
 _HOST_CHUNK = 1 << 17
 
@@ -78,7 +75,7 @@ class ElementwiseParams(TiledParams):
             raise ValueError("'size' is missing")
         if self.size and self.shape and self.size != prod(self.shape):
             raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
-        if self.dtype in BLOCK_SCALED:
+        if is_mx(self.dtype):
             raise ValueError(f"elementwise takes plain types, not {self.dtype}")
         dtype = as_dtype(self.dtype)
         row = self.shape[-1] if self.shape and len(self.shape) > 1 else None
@@ -151,9 +148,9 @@ def _reference(x: np.ndarray, y: np.ndarray | None, op: str, dtype: str) -> dict
     operation, inputs = OPERATIONS[op], [values.reshape(-1) for values in (x, y) if values is not None]
     if not as_dtype(dtype).is_float:
         return {"z": npu.Expect(operation.reference(*inputs).reshape(x.shape))}
-    z = np.empty(x.size, x.dtype if operation.exact else np.float32)
+    z = np.empty(x.size, np.float32)
     for part in spans(x.size, _HOST_CHUNK):
-        wide = operation.reference(*(round_to(values[part], "fp32").astype(np.float64) for values in inputs))
+        wide = operation.reference(*(values[part].astype(np.float64) for values in inputs))
         z[part] = round_to(wide.astype(np.float32), dtype) if operation.exact else wide
     if operation.exact:
         return {"z": npu.Expect(z.reshape(x.shape))}

@@ -7,12 +7,9 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
-from npusim.dtypes import as_dtype
-from npusim.hardware import Hardware
-from npusim.isa.formats import epsilon
-from npusim.isa.layouts import ceil_div
-from npusim.kernels.floats import FP32, FloatType, reduction_room
-from npusim.kernels.tiles import TiledParams, default_tile, tile_choices
+from npusim import Hardware, as_dtype, ceil_div
+from npusim.kernels.formats import epsilon
+from npusim.kernels.tiles import FP32, FloatType, TiledParams, default_tile, reduction_room, tile_choices
 
 _COMBINE = {"sum": "add", "max": "max"}
 _IDENTITY = {"sum": 0.0, "max": -inf}

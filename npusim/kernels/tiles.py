@@ -1,16 +1,23 @@
-"""Tiles: their sizes and shapes, and the parameters that set them."""
+"""What the kernels share: the sizes and shapes of tiles, casts in UB, and one tile of a matrix product."""
 
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
+from math import lcm, prod
 from typing import Annotated
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, PositiveInt
 
 import npusim as npu
-from npusim.files.schema import Count
-from npusim.hardware import Hardware
-from npusim.isa.layouts import round_up
+from npusim import Hardware, as_dtype, ceil_div, round_up
+from npusim.kernels.formats import largest
+
+Count = PositiveInt
+
+BLOCK = 32
+"""Bytes in the unit of on-chip addressing."""
+
+FRACTAL = 16
+"""Rows in the Cube's unit of storage."""
 
 PITCH_OVERHEAD = 1.25
 """The most that `spread_pitch` adds."""
@@ -76,3 +83,102 @@ def largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if fits(middle) else (low, middle - 1)
     return low
+
+
+FP32 = as_dtype("fp32")
+BLOCK_LANES = FP32.per_block
+SMALLEST_NORMAL = 2.0**-126
+LOWEST = -largest(FP32)
+"""Where a running maximum starts. From -inf, a run of -inf values would give NaN as their difference from it."""
+
+
+def _float_type(name: str) -> str:
+    if name not in ("fp32", "fp16", "bf16"):
+        raise ValueError(f"the type is fp32, fp16 or bf16, not {name}")
+    return name
+
+
+FloatType = Annotated[npu.TypeName, AfterValidator(_float_type), Field(description="fp32, fp16 or bf16")]
+
+
+def repeat_lanes(chip: Hardware) -> int:
+    return chip.vector.bytes_per_repeat // FP32.nbytes(1)
+
+
+def bank_period(chip: Hardware) -> int:
+    """The fp32 elements after which addresses return to the same bank group."""
+    return BLOCK_LANES * (chip.vector.banks.groups if chip.vector.banks else 1)
+
+
+def folded_width(chip: Hardware, columns: int) -> int:
+    """What is left of a row after a reduction's first fold."""
+    step = lcm(repeat_lanes(chip), BLOCK_LANES**2)  # whole repeats, which also reduce by blocks to whole blocks
+    return columns if columns <= step else round_up(ceil_div(columns, 2), step)
+
+
+def reduction_room(chip: Hardware, columns: int) -> int:
+    """Scratch elements for each row, so that a reduction of rows up to this long can take its quickest way."""
+    half, lanes = round_up(folded_width(chip, columns), BLOCK_LANES), repeat_lanes(chip)
+    return half + (max(lanes, round_up(half // 7, BLOCK_LANES)) if columns > lanes else 0) + BLOCK_LANES
+
+
+def stops(chip: Hardware, source: npu.DType, target: npu.DType) -> list[npu.DType]:
+    """The types to pass through. None of them rounds a value that the target holds, so it is rounded once."""
+    route, at = [], source.name
+    for via in ("fp16", "fp32") if target.is_float else ("int32", "fp16"):
+        exact = via != "fp16" or not target.is_float or (source.bits <= 8 and not source.is_float)
+        if target.name not in (at, *chip.vector.casts.get(at, ())) and via not in (at, target.name) and exact:
+            route.append(as_dtype(via))
+            at = via
+    return route
+
+
+class Converter:
+    """Casts tiles of up to `shape` from one type to another."""
+
+    def __init__(self, core: npu.Core, shape: tuple[int, int], source: npu.DType, target: npu.DType) -> None:
+        self._core = core
+        self._stops = [core.ub.ring(1, shape, via, name=f"as_{via}") for via in stops(core.chip, source, target)]
+
+    def __call__(self, dst: npu.View, src: npu.View) -> None:
+        for stop in self._stops:
+            tile = stop.next(src)
+            self._core.cast(tile, src)
+            src = tile
+        self._core.cast(dst, src)
+
+
+def operand_elements(chip: Hardware, dtype: npu.DType) -> int:
+    """The most that a tile of A or B may have."""
+    return min(chip.buffers["l0a"], chip.buffers["l0b"]) // dtype.nbytes(2)
+
+
+def result_elements(chip: Hardware) -> int:
+    """The most that each of two accumulators may have, at four bytes an element."""
+    return chip.buffers["l0c"] // (2 * 4)
+
+
+class TileProduct:
+    """Double buffers in L0A, L0B and L0C, for tiles of up to [m, n, k]."""
+
+    def __init__(self, core: npu.Core, dtype: npu.DType, m: int, n: int, k: int) -> None:
+        self.core = core
+        self._a, self._b = core.l0a.ring(2, (m, k), dtype, name="a"), core.l0b.ring(2, (k, n), dtype, name="b")
+        self._c = core.l0c.ring(2, (m, n), "fp32" if dtype.is_float else "int32", name="c")
+
+    def start(self, m: int, n: int) -> npu.View:
+        """The next result in L0C. The first `add` overwrites what it holds."""
+        self._result, self._begun = self._c.next(m, n), False
+        return self._result
+
+    def add(self, a: npu.View, b: npu.View | Callable[[npu.View], None]) -> None:
+        """Add a @ b to the result. Both are in L1, or `b` is a function that fills a tile of L0B."""
+        m, n = self._result.shape
+        left, right = self._a.next(m, a.shape[1]), self._b.next(a.shape[1], n)
+        self.core.copy(left, a)
+        if callable(b):
+            b(right)
+        else:
+            self.core.copy(right, b)
+        self.core.mmad(self._result, left, right, self._begun)
+        self._begun = True

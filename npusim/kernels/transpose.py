@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field, field_validator
 
 import npusim as npu
-from npusim.dtypes import BLOCK_SCALED, as_dtype
-from npusim.hardware import Hardware
-from npusim.isa.layouts import FRACTAL, round_up
+from npusim import Hardware, as_dtype, round_up
+from npusim.kernels.formats import is_mx
 from npusim.kernels.tiles import (
+    FRACTAL,
     PITCH_OVERHEAD,
     Matrix,
     TiledParams,
@@ -28,7 +28,7 @@ class TransposeParams(TiledParams):
     @field_validator("dtype")
     @classmethod
     def _whole_bytes(cls, name: str) -> str:
-        if name in BLOCK_SCALED or as_dtype(name).bits not in (8, 16, 32):
+        if is_mx(name) or as_dtype(name).bits not in (8, 16, 32):
             raise ValueError(f"transpose takes elements of 1, 2 or 4 bytes, not {name}")
         return name
 

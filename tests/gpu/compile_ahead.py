@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 from npusim import gpu
-from npusim.gpu import arguments, launch
+from npusim.gpu import launch
 
 capability, names = int(sys.argv[1]), sys.argv[2:]
 target = GPUTarget("cuda", capability, 32)
@@ -38,7 +38,7 @@ def try_tile(work):
 
 CompiledKernel.__getitem__ = record
 launch.microseconds = try_tile
-arguments.check_device = lambda name, tensor: None
+launch.check_device = lambda name, tensor: None
 torch.cuda.device = nullcontext
 torch.cuda.get_device_capability = lambda device: divmod(capability, 10)
 

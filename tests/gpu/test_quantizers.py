@@ -114,11 +114,11 @@ def test_scenario_20_random_views_give_the_bytes_of_a_copy(seed, bits):
 
 
 def test_every_tuned_tile_across_two_groups(monkeypatch):
-    from npusim.gpu.tiling import TRANSPOSING
+    from npusim.gpu.launch import TRANSPOSING
 
     assert len(set(TRANSPOSING)) == len(TRANSPOSING)
     for tile in TRANSPOSING:
-        monkeypatch.setattr("npusim.gpu.tiling.TRANSPOSING", [tile])
+        monkeypatch.setattr("npusim.gpu.launch.TRANSPOSING", [tile])
         x = random((tile.columns + 1, tile.group * tile.rows + 1), torch.float16)
         q, _ = gpu.quantize_global_transpose(x, 4)
         np.testing.assert_array_equal(host(q), packed(numpy_codes(host(x).T, 4)[0]))

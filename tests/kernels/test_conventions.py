@@ -5,31 +5,31 @@ import re
 
 import pytest
 
+import npusim
 from npusim.kernels import KERNELS, builtin
 from tests.support.examples import ROOT
 
-SOURCES = sorted((ROOT / "npusim" / "kernels").rglob("*.py"))
-HOST_HELPERS = {
-    "npusim": {"Kernel"},
-    "npusim.isa": {"formats", "mx"},
-    "npusim.isa.instruction": {"lacking"},
-    "npusim.lang.operands": {"Operand", "Outline", "Random"},
-}
-ARITHMETIC = re.compile(r"npusim\.(kernels|errors|hardware|files\.schema|isa\.(dtypes|formats|layouts))\b")
+LIBRARY = ROOT / "npusim" / "kernels"
+SOURCES = sorted(set(LIBRARY.rglob("*.py")) - {LIBRARY / "__init__.py"})  # that is the index, and no kernel
 PRIVATE = re.compile(r"(core\._\w+|\.(tensor|form|gm_offset))$")
 PAGES = "kernels.md", "matmul.md", "quantized-matmul.md", "fused-kernels.md"
 
 
 def back_doors(source):
     for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("npusim") and not ARITHMETIC.match(node.module):
-            yield from {each.name for each in node.names} - HOST_HELPERS.get(node.module, set())
+        if isinstance(node, ast.ImportFrom) and re.match(r"npusim(?!\.kernels)", node.module):
+            yield from {each.name for each in node.names} - set(npusim.__all__ if node.module == "npusim" else ())
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names if each.name.startswith("npusim."))
+        if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "npu" and node.attr not in npusim.__all__:
+            yield node.attr
         if isinstance(node, ast.Attribute) and PRIVATE.search(ast.unparse(node)):
             yield node.attr
 
 
 def test_kernels_reach_the_simulator_only_through_the_public_language():
-    assert set(back_doors("from npusim.timing import simulate\ncore._emit(x.form)")) == {"simulate", "_emit", "form"}
+    source = "from npusim.timing import simulate\nimport npusim.isa\ncore._emit(x.form, npu.lang, npu.spans)"
+    assert set(back_doors(source)) == {"simulate", "npusim.isa", "_emit", "form", "lang"}
     assert [(path.name, name) for path in SOURCES for name in back_doors(path.read_text(encoding="utf-8"))] == []
 
 

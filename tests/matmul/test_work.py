@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from npusim import InputError
-from npusim.kernels.matmul import work
-from npusim.kernels.matmul.order import Grid, Swizzle
+from npusim.kernels.matmul import plan
+from npusim.kernels.matmul.plan import Grid, Swizzle
 
 
 def corners(order, shape, tile=(1, 1), cores=4):
@@ -13,7 +13,7 @@ def corners(order, shape, tile=(1, 1), cores=4):
 
 
 def shares(m, n):
-    return work.shares_of(Swizzle(), [m], n, (1, 1), 1)
+    return plan.shares_of(Swizzle(), [m], n, (1, 1), 1)
 
 
 def test_swizzle_snakes_through_bands():
@@ -40,7 +40,7 @@ def test_a_small_grid_goes_down_m_in_rounds_and_leaves_spare_cores_idle():
 
 
 def test_split_k_gives_the_longer_runs_to_the_first_slices():
-    dealt = work.split_k(shares(2, 1), k=70, step=10, factor=3, cores=6)
+    dealt = plan.split_k(shares(2, 1), k=70, step=10, factor=3, cores=6)
     assert [(task.depth.start, task.depth.stop) for (task,) in dealt.tasks] == [(0, 30)] * 2 + [(30, 50)] * 2 + [
         (50, 70)
     ] * 2
@@ -48,7 +48,7 @@ def test_split_k_gives_the_longer_runs_to_the_first_slices():
 
 
 def test_stream_k_deals_the_last_round_evenly_before_the_last_full_one():
-    dealt = work.stream_k(shares(8, 4), k=5, step=1, cores=20)
+    dealt = plan.stream_k(shares(8, 4), k=5, step=1, cores=20)
     assert len(dealt.sums) == 12
     for *parts, last in dealt.tasks:
         assert last.slot is None
@@ -59,8 +59,8 @@ def test_stream_k_deals_the_last_round_evenly_before_the_last_full_one():
 @pytest.mark.parametrize("seed", range(30))
 def test_every_product_is_computed_once(seed):
     m, n, k, step, cores, factor, offset = np.random.default_rng(seed).integers(1, 12, 7).tolist()
-    tiles = work.shares_of(Swizzle(offset, seed % 2), [m], n, (2, 3), cores)
-    for dealt in (work.split_k(tiles, k, step, factor, cores), work.stream_k(tiles, k, step, cores)):
+    tiles = plan.shares_of(Swizzle(offset, seed % 2), [m], n, (2, 3), cores)
+    for dealt in (plan.split_k(tiles, k, step, factor, cores), plan.stream_k(tiles, k, step, cores)):
         covered, tasks = np.zeros((m, n, k)), [task for tasks in dealt.tasks for task in tasks]
         for tile, depth, _ in tasks:
             covered[tile.rows, tile.columns, depth] += 1

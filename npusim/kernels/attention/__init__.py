@@ -1,1 +1,155 @@
 """Flash attention: the Cube makes scores and weighted values, and the vector cores the softmax between them."""
+
+from typing import Any
+
+import numpy as np
+
+import npusim as npu
+from npusim import Hardware, as_dtype, ceil_div, error, spans
+from npusim.kernels.attention.stages import Channel, CubeSide, Direct, ThroughGm, VectorSide
+from npusim.kernels.attention.work import AttentionParams, BufferSizes, Partition, deal, steps_of, tile_side
+from npusim.kernels.formats import epsilon, smallest
+
+_KEY_BLOCKS = 1024, 512, 256, 128, 64, 32, 16
+_HOST_SCORES = 1 << 20
+
+_LEAST_PER_BLOCK = 20
+"""Instructions for a block of scores, with room for the half that a causal mask skips."""
+
+
+@npu.kernel(units="mixed", params=AttentionParams)
+def flash_attention(
+    core: npu.Core,
+    q: npu.View,
+    k: npu.View,
+    v: npu.View,
+    o: npu.View,
+    scores: Any,
+    probabilities: Any,
+    weighted: Any,
+    partial_o: Any,
+    partial_stats: Any,
+    params: Any,
+) -> None:
+    """o = softmax(scale * q @ k.T) @ v, a block of keys at a time, so that the scores are never all stored."""
+    work, sizes = Partition.of(params), BufferSizes.of(params, core.chip)
+    core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
+    shares = deal(work, core.groups)
+    steps = steps_of(work, shares[core.group])
+    channel: Channel
+    if params.handover == "gm":
+        channel = ThroughGm(core, sizes, len(steps), scores, probabilities, weighted)
+    else:
+        channel = Direct(core, sizes, len(steps))
+
+    # Each stage runs some steps behind the newest scores, so that neither kind of core waits for the other.
+    stages = []
+    if core.has_cube:
+        cube = CubeSide(core, channel, q, k, v)
+        stages += [("scores", cube.score, 0), ("weighted values", cube.weigh, params.lag)]
+    if core.has_vector:
+        vector = VectorSide(core, channel, params, o, partial_o, partial_stats)
+        stages += [("softmax", vector.softmax, 0), ("output", vector.accumulate, params.lag)]
+    for now in core.metered(range(len(steps) + params.lag), len(steps) * core.count):
+        for name, stage, behind in stages:
+            if 0 <= now - behind < len(steps):
+                with core.region(name):
+                    stage(steps[now - behind])
+
+    if core.has_vector and partial_o:
+        with core.region("combine splits"):
+            core.sync_all(among="vector")
+            for task in core.my_tasks([t for share in shares for t in share if t.split == 1], by_group=True):
+                vector.combine(task)
+
+
+@flash_attention.infer
+def _infer(q: Any, k: Any, v: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    if cache := k or v:
+        found |= dict(zip(("batch", "kv_heads", "seq_kv", "dim"), cache.shape, strict=True), dtype=cache.dtype)
+    if q:
+        found |= dict(zip(("batch", "heads", "seq", "dim"), q.shape, strict=True), dtype=q.dtype)
+    return found
+
+
+@flash_attention.defaults
+def _defaults(params: AttentionParams, chip: Hardware, cores: int) -> dict[str, Any]:
+    handover = params.handover or ("ub" if chip.path("l0c", "ub") and chip.path("ub", "l1") else "gm")
+    chosen: dict[str, Any] = {
+        "kv_heads": params.kv_heads or params.heads,
+        "seq_kv": params.seq_kv or params.seq,
+        "scale": params.scale or params.dim**-0.5,
+        "handover": handover,
+        "lag": params.lag or (1 if handover == "ub" else 2),
+    }
+    side = tile_side(chip, as_dtype(params.dtype))
+    heights = [params.block_q] if params.block_q else [side >> shift for shift in range(side.bit_length() - 4)]
+    options = []
+    for block_q in heights:
+        trials = [
+            params.model_copy(update={**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": 1})
+            for block_kv in ([params.block_kv] if params.block_kv else _KEY_BLOCKS)
+        ]
+        if trial := next((each for each in trials if BufferSizes.of(each, chip).fit(chip, handover == "ub")), None):
+            work = Partition.of(trial)
+            splits = [params.kv_splits] if params.kv_splits else work.useful_splits(cores)
+            options += [work._replace(kv_splits=count) for count in splits]
+    # If nothing fits, the allocation says by how much.
+    best = min(options, key=lambda work: work.estimate(cores), default=Partition.of(trials[-1]))
+    return {**chosen, "block_q": best.block_q, "block_kv": best.block_kv, "kv_splits": best.kv_splits}
+
+
+@flash_attention.tensors
+def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
+    sizes, dtype = BufferSizes.of(params, chip), params.dtype
+    if params.block_q > sizes.side:
+        raise error("input", f"block_q is at most {sizes.side} for {dtype} on {chip.name}, which its L0 buffers limit")
+    queries = params.batch, params.heads, params.seq, params.dim
+    cache = params.batch, params.kv_heads, params.seq_kv, params.dim
+    slots, splits = (cores, sizes.slots, sizes.rows), (Partition.of(params).tile_count, params.kv_splits)
+    through_gm, split = params.handover == "gm", params.kv_splits > 1
+    return {
+        "q": npu.Input(queries, dtype),
+        "k": npu.Input(cache, dtype),
+        "v": npu.Input(cache, dtype),
+        "o": npu.Output(queries, dtype),
+        "scores": npu.Workspace((*slots, params.block_kv), "fp32") if through_gm else None,
+        "probabilities": npu.Workspace((*slots, params.block_kv), dtype) if through_gm else None,
+        "weighted": npu.Workspace((*slots, params.dim), "fp32") if through_gm else None,
+        "partial_o": npu.Workspace((*splits, sizes.rows, params.dim), "fp32") if split else None,
+        "partial_stats": npu.Workspace((*splits, 2, sizes.rows), "fp32") if split else None,
+    }
+
+
+@flash_attention.reference
+def _reference(q: np.ndarray, k: np.ndarray, v: np.ndarray, params: Any) -> dict[str, npu.Expect]:
+    """The plain formula in float64. A query that sees no key gives zeros."""
+    o, atol = np.empty(q.shape, np.float32), np.empty(q.shape, np.float32)
+    for batch, head in np.ndindex(q.shape[:2]):
+        keys, values = (each[batch, head * params.kv_heads // params.heads].astype(np.float64) for each in (k, v))
+        longest_key, magnitudes = np.linalg.norm(np.where(np.isfinite(keys), keys, 0), axis=1).max(), np.abs(values)
+        for rows in spans(params.seq, ceil_div(_HOST_SCORES, params.seq_kv)):
+            queries = q[batch, head, rows].astype(np.float64) * params.scale
+            logits = queries @ keys.T
+            if params.causal:
+                last_seen = np.arange(rows.start, rows.stop)[:, None] + params.seq_kv - params.seq
+                logits[np.arange(params.seq_kv) > last_seen] = -np.inf
+            weights = np.exp(logits - np.maximum(logits.max(axis=1, keepdims=True), -1e300))
+            total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+            o[batch, head, rows] = weights @ values / total
+            # A weight is rounded to the type, and exp turns the rounding of its fp32 logit into a relative error.
+            relative = epsilon(params.dtype) / 2 + epsilon("fp32") * (8 + np.linalg.norm(queries, axis=1) * longest_key)
+            underflow = smallest(params.dtype) * np.linalg.norm(values, axis=0) / np.maximum(total, 1)
+            atol[batch, head, rows] = relative[:, None] * (weights @ magnitudes) / total + underflow
+    return {"o": npu.Expect(o, np.nan_to_num(atol) + smallest(params.dtype), epsilon(params.dtype))}
+
+
+@flash_attention.tunable
+def _choices(block_q: int, block_kv: int, kv_splits: int, lag: int) -> dict[str, Any]:
+    return {
+        "block_q": [block_q, *([block_q // 2] if block_q % 32 == 0 else [])],
+        "block_kv": [block_kv, *([block_kv // 2] if block_kv % 32 == 0 else []), 2 * block_kv],
+        "kv_splits": list(dict.fromkeys([kv_splits, 1, 2, 3, 4])),
+        "lag": list(dict.fromkeys([lag, 1, 2, 3])),
+    }

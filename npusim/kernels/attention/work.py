@@ -1,14 +1,49 @@
-"""How attention's work is cut into tasks and dealt to the cores."""
+"""Attention's parameters, how its work is cut into tasks for the cores, and the buffers that those need."""
 
 from collections.abc import Iterator
 from functools import lru_cache
 from heapq import heapreplace
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import Field, model_validator
 
 import npusim as npu
-from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.floats import BLOCK_LANES
+from npusim import DType, Hardware, as_dtype, ceil_div, round_up, spans
+from npusim.kernels.tiles import (
+    BLOCK_LANES,
+    FP32,
+    FRACTAL,
+    Count,
+    FloatType,
+    operand_elements,
+    reduction_room,
+    result_elements,
+)
+
+
+class AttentionParams(npu.Params):
+    batch: Count = Field(1, description="Sequences")
+    heads: Count = Field(1, description="Heads of q")
+    kv_heads: Count | None = Field(None, description="Heads of k and v; by default as many as q has")
+    seq: Count = Field(description="Queries")
+    seq_kv: Count | None = Field(None, description="Keys; by default as many as queries")
+    dim: Count = Field(description="Elements in a head's query, key and value")
+    causal: bool = Field(False, description="A query sees no later key. The last query lines up with the last key")
+    dtype: FloatType = "fp16"
+    scale: float | None = Field(None, gt=0, allow_inf_nan=False, description="Of the scores; by default 1 / sqrt(dim)")
+    block_q: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Queries in a task")
+    block_kv: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Keys in a step")
+    kv_splits: Count | None = Field(None, description="Tasks that share the keys of one block of queries")
+    lag: Annotated[Count, Field(le=14)] | None = Field(None, description="Steps by which the scores run ahead")
+    handover: Literal["gm", "ub"] | None = Field(None, description="Through a workspace, or the direct paths")
+
+    @model_validator(mode="after")
+    def _heads_form_groups(self) -> "AttentionParams":
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        return self
+
 
 _MANY_ROUNDS = 8
 """With this many tasks for each core, they even out by themselves."""
@@ -44,7 +79,7 @@ class Queries(NamedTuple):
             yield slice(first - rows.start, end - rows.start), tensor[self.batch, heads, position + number]
 
 
-class Task(NamedTuple):
+class AttentionTask(NamedTuple):
     """Some queries against a range of keys. `number` is that of the queries, and `split` that of the range."""
 
     queries: Queries
@@ -54,10 +89,10 @@ class Task(NamedTuple):
     splits: int
 
 
-class Step(NamedTuple):
+class KeyBlock(NamedTuple):
     """One block of a task's keys. `number` counts the steps of its core."""
 
-    task: Task
+    task: AttentionTask
     keys: slice
     number: int
 
@@ -74,7 +109,7 @@ class Step(NamedTuple):
         return self.keys.stop == self.task.keys.stop
 
 
-class Work(NamedTuple):
+class Partition(NamedTuple):
     """The parameters that say what the tasks are."""
 
     batch: int
@@ -88,7 +123,7 @@ class Work(NamedTuple):
     kv_splits: int
 
     @classmethod
-    def of(cls, params: Any) -> "Work":
+    def of(cls, params: Any) -> "Partition":
         return cls(*(getattr(params, name) for name in cls._fields))
 
     @property
@@ -107,15 +142,15 @@ class Work(NamedTuple):
             mine = range(kv_head * group + heads.start, kv_head * group + heads.stop)
             yield from (Queries(batch, kv_head, mine, range(part.start, part.stop)) for part in positions)
 
-    def tasks(self) -> Iterator[Task]:
+    def tasks(self) -> Iterator[AttentionTask]:
         """Under a causal mask, keys that no query of the tile sees are left out."""
         for number, queries in enumerate(self.tiles()):
             seen = max(1, queries.positions.stop + self.seq_kv - self.seq) if self.causal else self.seq_kv
             parts = spans(seen, round_up(ceil_div(seen, self.kv_splits), self.block_kv))
             for split, part in enumerate(parts):
-                yield Task(queries, range(part.start, part.stop), number, split, len(parts))
+                yield AttentionTask(queries, range(part.start, part.stop), number, split, len(parts))
 
-    def cost(self, task: Task) -> int:
+    def cost(self, task: AttentionTask) -> int:
         """In keys. Each step, and each task's start and finish, takes as long as some more."""
         steps = ceil_div(len(task.keys), self.block_kv)
         return len(task.keys) + _FIXED_KEYS * (steps + (1 if task.splits == 1 else 4))
@@ -131,34 +166,34 @@ class Work(NamedTuple):
             keys = self.seq_kv - self.causal * min(self.seq, self.seq_kv) / 2
             busiest = self.tile_count / groups * (keys + _FIXED_KEYS * (keys / self.block_kv + 1))
         else:
-            busiest = max(sum(map(self.cost, hand)) for hand in deal(self, groups)) + _FIXED_KEYS * self.kv_splits
+            busiest = max(sum(map(self.cost, share)) for share in deal(self, groups)) + _FIXED_KEYS * self.kv_splits
         return busiest * (min(self.block_q, self.seq * self.packed_heads) + _FIXED_ROWS)
 
 
 @lru_cache(8)
-def deal(work: Work, groups: int) -> list[list[Task]]:
+def deal(work: Partition, groups: int) -> list[list[AttentionTask]]:
     """Each task goes to the least loaded group of cores.
 
     The heads go in order, so that the cores share their keys in L2. Only the last few rounds are sorted by length.
     """
     tasks = list(work.tasks())
     tasks[-_MANY_ROUNDS * groups :] = sorted(tasks[-_MANY_ROUNDS * groups :], key=work.cost, reverse=True)
-    hands: list[list[Task]] = [[] for _ in range(groups)]
+    shares: list[list[AttentionTask]] = [[] for _ in range(groups)]
     loads = [(0, group) for group in range(groups)]
     for task in tasks:
         load, group = loads[0]
-        hands[group].append(task)
+        shares[group].append(task)
         heapreplace(loads, (load + work.cost(task), group))
-    return hands
+    return shares
 
 
-def steps_of(work: Work, tasks: list[Task]) -> list[Step]:
+def steps_of(work: Partition, tasks: list[AttentionTask]) -> list[KeyBlock]:
     blocks = (
         (task, slice(start, min(start + work.block_kv, task.keys.stop)))
         for task in tasks
         for start in task.keys[:: work.block_kv]
     )
-    return [Step(task, keys, number) for number, (task, keys) in enumerate(blocks)]
+    return [KeyBlock(task, keys, number) for number, (task, keys) in enumerate(blocks)]
 
 
 def lane_share(rows: int, lanes: int) -> int:
@@ -169,3 +204,55 @@ def lane_share(rows: int, lanes: int) -> int:
 def lane_rows(rows: int, lanes: int, lane: int) -> slice:
     share = lane_share(rows, lanes)
     return slice(min(rows, lane * share), min(rows, (lane + 1) * share))
+
+
+L1_STAGES = 4
+_STRIP = 8192
+"""Scores that a vector core takes at a time."""
+
+
+class BufferSizes(NamedTuple):
+    """`rows` of a tile, the `share` of them that a vector core has, and the `strip` of those that it takes at a time.
+
+    `side` is that of the Cube's square tiles.
+    """
+
+    rows: int
+    share: int
+    strip: int
+    keys: int
+    dim: int
+    side: int
+    slots: int
+    dtype: DType
+
+    @classmethod
+    def of(cls, params: Any, chip: Hardware) -> "BufferSizes":
+        dtype, keys = as_dtype(params.dtype), min(params.block_kv, params.seq_kv)
+        rows = min(params.block_q, params.seq * Partition.of(params).packed_heads)
+        share = lane_share(rows, max(1, chip.vector_cores_per_cube))
+        strip = min(share, max(1, _STRIP // keys // BLOCK_LANES) * BLOCK_LANES)
+        return cls(rows, share, strip, keys, params.dim, tile_side(chip, dtype), params.lag + 1, dtype)
+
+    @property
+    def pitch(self) -> int:
+        return round_up(self.keys, self.dtype.per_block)
+
+    @property
+    def out_size(self) -> int:
+        return self.share * round_up(self.dim, self.dtype.per_block)
+
+    def fit(self, chip: Hardware, direct: bool) -> bool:
+        scores = (self.slots * self.share if direct else 2 * self.strip) * self.pitch
+        statistics = (3 * self.slots + 2 + 2 * BLOCK_LANES) * round_up(self.share, BLOCK_LANES)
+        wide = scores + 2 * self.out_size + self.strip * reduction_room(chip, self.keys) + statistics + self.pitch
+        narrow = max(self.strip * self.pitch, self.out_size) * (1 if direct else 2)
+        ub = FP32.nbytes(wide) + self.dtype.nbytes(narrow) + self.strip * round_up(self.keys, 256) // 8
+        probabilities = self.slots * self.pitch if direct else L1_STAGES * self.side
+        l1 = round_up(self.rows, FRACTAL) * (2 * round_up(self.dim, FRACTAL) + probabilities) + L1_STAGES * self.side**2
+        return ub <= chip.buffers["ub"] and self.dtype.nbytes(l1) <= chip.buffers["l1"]
+
+
+def tile_side(chip: Hardware, dtype: DType) -> int:
+    most = min(operand_elements(chip, dtype), result_elements(chip), chip.buffers["l1"] // dtype.nbytes(4 * L1_STAGES))
+    return max(FRACTAL, 1 << (most.bit_length() - 1) // 2)

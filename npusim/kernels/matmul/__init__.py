@@ -5,6 +5,6 @@
 
 from npusim.kernels.activations import Activation as Epilogue
 from npusim.kernels.matmul.block import Block
-from npusim.kernels.matmul.family import assemble
+from npusim.kernels.matmul.kernel import assemble
 
 __all__ = ["Block", "Epilogue", "assemble"]

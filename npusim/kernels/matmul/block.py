@@ -1,22 +1,186 @@
-"""The block layer: one core's tasks as steps, each with its loads into L1 and its work for the Cube."""
+"""One cube core's work: loads from GM into L1, MMADs through L0, and the policies that order the two."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import accumulate, pairwise, tee
 from typing import NamedTuple
 
 import npusim as npu
-from npusim.errors import error
-from npusim.isa.layouts import ceil_div
-from npusim.kernels.matmul.flags import HAND_OVER, KEEP
-from npusim.kernels.matmul.plan import Plan
-from npusim.kernels.matmul.problem import Problems
-from npusim.kernels.matmul.prologue import Gate
-from npusim.kernels.matmul.tile import Cut, Feed, Load, l0_cuts, l0_parts, make_feeds
-from npusim.kernels.matmul.work import Task
+from npusim import ceil_div, error, spans
+from npusim.kernels.formats import MX_GROUP
+from npusim.kernels.matmul.plan import (
+    BAND_READY,
+    HAND_OVER,
+    KEEP,
+    MatmulPlan,
+    OutputTile,
+    Task,
+    cut,
+    length,
+)
+from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
 
-class Piece(NamedTuple):
+class Matrices(NamedTuple):
+    """One product's matrices, as the Cube reads them."""
+
+    a: npu.View
+    b: npu.View
+    c: npu.View
+    addend: npu.View | None
+    a_scales: npu.View | None
+    b_scales: npu.View | None
+    b_index: npu.View | None
+    bias: npu.View | None
+    scale_c: npu.View | None
+
+
+class MatricesByProblem(dict[int, Matrices]):
+    """By number, cut from the kernel's tensors when first asked for."""
+
+    def __init__(self, spec: Spec, tensors: Mapping[str, npu.View]) -> None:
+        self._rows, self._tensors = spec.params.rows, tensors
+        self._tops = [0, *accumulate(self._rows)]
+
+    def __missing__(self, number: int) -> Matrices:
+        def of(name: str, by_rows: bool) -> npu.View | None:
+            # Where the Cube reads another form of an operand than the user gives, that is NAME_elements.
+            view = self._tensors.get(f"{name}_elements") or self._tensors.get(name)
+            if view is None or view.ndim == 3:
+                return view and view[number]
+            return view[self._tops[number] : self._tops[number + 1]] if by_rows else view
+
+        views = [of(name, name in ("a", "c", "addend", "a_scales")) for name in Matrices._fields]
+        self[number] = Matrices._make(views)
+        return self[number]
+
+
+class L1Queue:
+    """One tensor's ring in L1. `source` cuts from GM what a tile needs of a range of K, `depth` deep at most."""
+
+    def __init__(
+        self, ring: npu.Ring, depth: int, source: Callable[[OutputTile, slice], npu.View], stays: bool = False
+    ) -> None:
+        self.ring, self.depth, self.source = ring, depth, source
+        self.stays = stays  # whether what L1 holds may serve the next tile too
+        self.last: npu.View | None = None  # in GM: what was last planned
+        self.loaded = deque[tuple[npu.View, int]]()
+        self.current = ring[0], 0  # what the Cube works on, and the K at which it starts
+
+
+class L1Load(NamedTuple):
+    """A copy from GM to L1 of one problem's range of K."""
+
+    queue: L1Queue
+    source: npu.View
+    problem: int
+    depth: slice
+
+
+def make_queues(core: npu.Core, plan: MatmulPlan, problems: MatricesByProblem) -> dict[str, L1Queue]:
+    """Allocates L1. The small tensors come first, so that they never wait behind a large load."""
+    spec, tiling, params = plan.spec, plan.tiling, plan.spec.params
+    m, n, stages, per_row = tiling.m, tiling.n, tiling.l1_stages, spec.compression
+    (depth_a, stages_a), (depth_b, stages_b) = tiling.held(spec, "a"), tiling.held(spec, "b")
+    queues = {}
+
+    def add(
+        name: str,
+        count: int,
+        shape: tuple[int, ...],
+        layout: str,
+        depth: int,
+        index: Callable[[OutputTile, slice], slice | tuple[slice, slice]],
+    ) -> None:
+        ring = core.l1.ring(count, shape, getattr(problems[0], name).dtype, layout=layout, name=f"{name}_l1")
+        stays = params.full_load == name[0] and name in ("a", "b", "b_index")
+        queues[name] = L1Queue(
+            ring, depth, lambda tile, k: getattr(problems[tile.problem], name)[index(tile, k)], stays
+        )
+
+    if spec.bias_in_cube:
+        add("bias", stages, (n,), "row", spec.k, lambda tile, k: tile.columns)
+    if spec.scales_in_fixpipe:
+        add("scale_c", stages, (n,), "row", spec.k, lambda tile, k: tile.columns)
+    if spec.block_scaled:
+        groups = tiling.k_scale // MX_GROUP
+        add("a_scales", stages, (m, groups), "zz", tiling.k_scale, lambda tile, k: (tile.rows, _per(MX_GROUP, k)))
+        add("b_scales", stages, (groups, n), "nn", tiling.k_scale, lambda tile, k: (_per(MX_GROUP, k), tile.columns))
+    if params.sparse:
+        shape = depth_b // INDEX_DEPTH, n
+        add("b_index", stages_b, shape, "nz", depth_b, lambda tile, k: (_per(INDEX_DEPTH, k), tile.columns))
+    layout_a = "row" if params.vector_mode else "zn" if params.layout_a == "col" else "nz"
+    add("a", stages_a, (1 if params.vector_mode else m, depth_a), layout_a, depth_a, lambda tile, k: (tile.rows, k))
+    layout_b = "zn" if params.layout_b == "col" else "nz"
+    add("b", stages_b, (depth_b // per_row, n), layout_b, depth_b, lambda tile, k: (_per(per_row, k), tile.columns))
+    return queues
+
+
+class MmadOperands(NamedTuple):
+    """One MMAD: the arguments of its two loads from L1, and its place in the tile and in the range of K."""
+
+    a: tuple[npu.View, ...]  # empty where the last MMAD's A serves again
+    b: tuple[npu.View, ...]
+    shape_a: tuple[int, ...]
+    shape_b: tuple[int, ...]
+    part: int
+    columns: slice
+    first: bool
+    last: bool
+
+
+def l0_parts(plan: MatmulPlan, shape: tuple[int, int]) -> list[tuple[slice, slice]]:
+    """The rows and columns of a tile that each accumulator takes."""
+    return [(r, c) for r in spans(shape[0], plan.tiling.m0) for c in spans(shape[1], plan.tiling.n0)]
+
+
+def l0_operands(
+    plan: MatmulPlan, queues: dict[str, L1Queue], shape: tuple[int, int], depth: slice
+) -> Iterator[MmadOperands]:
+    def held(name: str, k: slice, per: int) -> npu.View:
+        view, start = queues[name].current
+        part = _per(per, slice(k.start - start, k.stop - start))
+        return view[:, part] if name.startswith("a") else view[part]
+
+    for k in cut(depth.start, depth.stop, plan.tiling.k0):
+        a, b = [held("a", k, 1)], [held("b", k, plan.spec.compression)]
+        if plan.spec.block_scaled:
+            a.append(held("a_scales", k, MX_GROUP))
+            b.append(held("b_scales", k, MX_GROUP))
+        if plan.spec.params.sparse:
+            b.append(held("b_index", k, INDEX_DEPTH))
+        for part, (rows, columns) in enumerate(l0_parts(plan, shape)):
+            new_a = tuple(view[rows] for view in a) if columns.start == 0 else ()
+            new_b = tuple(view[:, columns] for view in b)
+            shapes = (length(rows), length(k)), new_b[0].shape
+            yield MmadOperands(new_a, new_b, *shapes, part, columns, k.start == depth.start, k.stop == depth.stop)
+
+
+def _per(size: int, k: slice) -> slice:
+    """A range of K, counted in groups of `size`."""
+    return k if size == 1 else slice(k.start // size, k.start // size + length(k) // size)
+
+
+class BandWaiter:
+    """Holds a cube core's loads of B until the band that they read has been rewritten."""
+
+    def __init__(self, core: npu.Core, plan: MatmulPlan) -> None:
+        self._core, self._ends, self._k, self._passed = core, plan.band_ends, plan.spec.k, 0
+
+    def wait_for(self, problem: int, k: int) -> None:
+        """Until the first `k` rows of that problem's B are there."""
+        while self._passed <= bisect_left(self._ends, problem * self._k + k):
+            self._core.wait(BAND_READY, "mte2")
+            self._passed += 1
+
+    def close(self) -> None:
+        """Takes the signals of the bands that this core never read."""
+        self.wait_for(0, self._ends[-1])
+
+
+class Accumulator(NamedTuple):
     """An accumulator, its place in the tile, and its columns' scales in FB if FixPipe applies any."""
 
     values: npu.View
@@ -25,12 +189,12 @@ class Piece(NamedTuple):
     scales: npu.View | None = None
 
 
-class Step(NamedTuple):
+class KStep(NamedTuple):
     """A range of K over which L1 holds the same tiles. `loads` bring those that the step before did not use."""
 
     task: Task
     depth: slice
-    loads: list[Load]
+    loads: list[L1Load]
     first: bool
     last: bool
 
@@ -44,21 +208,21 @@ class Block:
     def __init__(
         self,
         core: npu.Core,
-        plan: Plan,
-        problems: Problems,
-        store: Callable[[Task, list[Piece]], None],
-        gate: Gate | None,
+        plan: MatmulPlan,
+        problems: MatricesByProblem,
+        store: Callable[[Task, list[Accumulator]], None],
+        bands: BandWaiter | None,
     ) -> None:
         spec, tiling = plan.spec, plan.tiling
         self.core, self.params = core, spec.params
-        self._plan, self._store, self._gate = plan, store, gate
-        self._feeds = make_feeds(core, plan, problems)
+        self._plan, self._store, self._bands = plan, store, bands
+        self._queues = make_queues(core, plan, problems)
         shape_a, layout_a = ((1, tiling.k0), "row") if spec.params.vector_mode else ((tiling.m0, tiling.k0), None)
         shape_b = tiling.k0 // spec.compression, tiling.n0
-        accumulators = tiling.l0c_stages * ceil_div(tiling.m, tiling.m0) * ceil_div(tiling.n, tiling.n0)
+        count = tiling.l0c_stages * ceil_div(tiling.m, tiling.m0) * ceil_div(tiling.n, tiling.n0)
         self._l0a = core.l0a.ring(tiling.l0_stages, shape_a, spec.a, layout=layout_a, name="a_l0")
         self._l0b = core.l0b.ring(tiling.l0b_stages, shape_b, spec.b, name="b_l0")
-        self._l0c = core.l0c.ring(accumulators, (tiling.m0, tiling.n0), spec.accumulator, name="c_l0")
+        self._l0c = core.l0c.ring(count, (tiling.m0, tiling.n0), spec.accumulator, name="c_l0")
         self._bias = core.bt.ring(1, tiling.n, spec.accumulator, name="bias_bt") if spec.bias_in_cube else None
         self._scales = core.fb.ring(1, tiling.n, "fp32", name="scale_fb") if spec.scales_in_fixpipe else None
 
@@ -69,12 +233,12 @@ class Block:
             self._load_a, self._load_b, self._mmad = core.load_mx, core.load_mx, partial(core.mmad, scaled=True)
         elif spec.params.sparse:
             self._load_b, self._mmad = core.load_sparse, partial(core.mmad, sparse=True)
-        self._along_k = [feed for name, feed in self._feeds.items() if name not in ("bias", "scale_c")]
-        self._routes: dict[tuple[int, int, int], list[tuple[slice, list[tuple[Feed, slice]]]]] = {}
-        self._cuts: dict[tuple[object, ...], list[Cut]] = {}
-        self._pieces: list[Piece] = []
+        self._along_k = [queue for name, queue in self._queues.items() if name not in ("bias", "scale_c")]
+        self._routes: dict[tuple[int, int, int], list[tuple[slice, list[tuple[L1Queue, slice]]]]] = {}
+        self._operands: dict[tuple[object, ...], list[MmadOperands]] = {}
+        self._accumulators: list[Accumulator] = []
 
-    def steps(self, task: Task, start: int = 0) -> Iterator[Step]:
+    def steps(self, task: Task, start: int = 0) -> Iterator[KStep]:
         """The task's steps, beginning with its L1 tile number `start` along K and wrapping round."""
         key = task.depth.start, task.depth.stop, start
         if key not in self._routes:
@@ -82,86 +246,120 @@ class Block:
         route, tile = self._routes[key], task.tile
         for number, (depth, fetches) in enumerate(route, start=1):
             loads = []
-            for feed, k in fetches:
-                source = feed.source(tile, k)
-                if not (feed.stays and source is feed.last):
-                    loads.append(Load(feed, source, tile.problem, k))
-                    feed.last = source
-            yield Step(task, depth, loads, number == 1, number == len(route))
+            for queue, k in fetches:
+                source = queue.source(tile, k)
+                if not (queue.stays and source is queue.last):
+                    loads.append(L1Load(queue, source, tile.problem, k))
+                    queue.last = source
+            yield KStep(task, depth, loads, number == 1, number == len(route))
 
-    def load(self, load: Load) -> None:
+    def load(self, load: L1Load) -> None:
         """Copy one of a step's `loads` into the next buffer of its operand."""
-        feed = load.feed
-        if len(feed.loaded) == len(feed.ring):
+        queue = load.queue
+        if len(queue.loaded) == len(queue.ring):
             raise error(
-                "capacity", f"all {len(feed.ring)} buffers for {load.source} hold steps that are yet to be computed"
+                "capacity", f"all {len(queue.ring)} buffers for {load.source} hold steps that are yet to be computed"
             )
-        if self._gate and feed is self._feeds["b"]:
-            self._gate.wait_for(load.problem, load.depth.stop)
-        tile = feed.ring.next(*load.source.shape)
+        if self._bands and queue is self._queues["b"]:
+            self._bands.wait_for(load.problem, load.depth.stop)
+        tile = queue.ring.next(*load.source.shape)
         self.core.copy(tile, load.source)
-        feed.loaded.append((tile, load.depth.start))
+        queue.loaded.append((tile, load.depth.start))
 
     def rewind(self) -> None:
         """Make the next loads take the buffers that were used last, so that they wait until those have been read."""
-        for feed in self._along_k:
-            feed.ring.slot -= 1
+        for queue in self._along_k:
+            queue.ring.slot -= 1
 
-    def compute(self, step: Step) -> None:
+    def compute(self, step: KStep) -> None:
         """Multiply what the step's loads brought. After a task's last step, its tile leaves L0C."""
         for load in step.loads:
-            load.feed.current = load.feed.loaded.popleft()
+            load.queue.current = load.queue.loaded.popleft()
         bias = self._begin(step.task) if step.first else None
         load_a, load_b, mmad, next_a, next_b = self._load_a, self._load_b, self._mmad, self._l0a.next, self._l0b.next
-        pieces, goes_on = self._pieces, not step.first
+        accumulators, goes_on = self._accumulators, not step.first
         keep, final = (KEEP, HAND_OVER if step.last else KEEP) if self.params.unit_flag else (0, 0)
-        for a_source, b_source, (m, k), (k_b, n), part, columns, first, last in self._cuts_of(step):
+        for a_source, b_source, (m, k), (k_b, n), part, columns, first, last in self._operands_of(step):
             if a_source:
                 a = next_a(m, k)
                 load_a(a, *a_source)
             b = next_b(k_b, n)
             load_b(b, *b_source)
             start = bias[columns] if first and bias else None
-            mmad(pieces[part].values, a, b, goes_on or not first, bias=start, unit_flag=final if last else keep)
+            mmad(accumulators[part].values, a, b, goes_on or not first, bias=start, unit_flag=final if last else keep)
         if step.last:
-            self._store(step.task, self._with_scales(pieces) if self._scales else pieces)
+            self._store(step.task, self._with_scales(accumulators) if self._scales else accumulators)
 
-    def _route(self, depth: slice, start: int) -> Iterator[tuple[slice, list[tuple[Feed, slice]]]]:
+    def _route(self, depth: slice, start: int) -> Iterator[tuple[slice, list[tuple[L1Queue, slice]]]]:
         """Each range of K in turn, with the range that each tensor fetches on reaching it."""
         first, stop, step = depth.start, depth.stop, self._plan.tiling.step(self._plan.spec)
-        edges = sorted({stop, *(edge for feed in self._along_k for edge in range(first, stop, feed.depth))})
+        edges = sorted({stop, *(edge for queue in self._along_k for edge in range(first, stop, queue.depth))})
         ranges = list(pairwise(edges))
         turn = edges.index(first + start % ceil_div(stop - first, step) * step)
-        held: dict[Feed, slice] = {}
+        held: dict[L1Queue, slice] = {}
         for low, high in ranges[turn:] + ranges[:turn]:
             fetches = []
-            for name, feed in self._feeds.items():
-                begin = low - (low - first) % feed.depth
-                k = slice(begin, min(begin + feed.depth, stop))
-                if held.get(feed) != k and not (name == "bias" and first):  # of a tile's parts, one takes the bias
-                    held[feed] = k
-                    fetches.append((feed, k))
+            for name, queue in self._queues.items():
+                begin = low - (low - first) % queue.depth
+                k = slice(begin, min(begin + queue.depth, stop))
+                if held.get(queue) != k and not (name == "bias" and first):  # of a tile's parts, one takes the bias
+                    held[queue] = k
+                    fetches.append((queue, k))
             yield slice(low, high), fetches
 
-    def _cuts_of(self, step: Step) -> list[Cut]:
+    def _operands_of(self, step: KStep) -> list[MmadOperands]:
         low = step.depth.start
-        key = (step.depth.stop - low, *[(feed.current[0], low - feed.current[1]) for feed in self._along_k])
-        if key not in self._cuts:
-            self._cuts[key] = list(l0_cuts(self._plan, self._feeds, step.task.tile.shape, step.depth))
-        return self._cuts[key]
+        key = (step.depth.stop - low, *[(queue.current[0], low - queue.current[1]) for queue in self._along_k])
+        if key not in self._operands:
+            self._operands[key] = list(l0_operands(self._plan, self._queues, step.task.tile.shape, step.depth))
+        return self._operands[key]
 
     def _begin(self, task: Task) -> npu.View | None:
         """Takes accumulators for the task. Returns the bias that its sums start from, if any."""
-        self._pieces = [Piece(self._l0c.next(*place), *place) for place in l0_parts(self._plan, task.tile.shape)]
+        self._accumulators = [
+            Accumulator(self._l0c.next(*place), *place) for place in l0_parts(self._plan, task.tile.shape)
+        ]
         if self._bias is None or task.depth.start:
             return None
         bias = self._bias.next(task.tile.columns)
-        self.core.copy(bias, self._feeds["bias"].current[0])
+        self.core.copy(bias, self._queues["bias"].current[0])
         return bias
 
-    def _with_scales(self, pieces: list[Piece]) -> list[Piece]:
+    def _with_scales(self, accumulators: list[Accumulator]) -> list[Accumulator]:
         assert self._scales
-        source = self._feeds["scale_c"].current[0]
+        source = self._queues["scale_c"].current[0]
         scales = self._scales.next(source)
         self.core.copy(scales, source)
-        return [piece._replace(scales=scales[piece.columns]) for piece in pieces]
+        return [accumulator._replace(scales=scales[accumulator.columns]) for accumulator in accumulators]
+
+
+Policy = Callable[[Block, Sequence[Task]], None]
+"""Emits one core's tasks, through the block."""
+
+
+def pingpong(block: Block, tasks: Sequence[Task]) -> None:
+    """Within a tile, the next K step loads while this one computes. Nothing is prefetched across tiles.
+
+    The order of instructions alone would not ensure that, since the Scalar unit issues far ahead of the Cube.
+    """
+    for task in tasks:
+        block.rewind()
+        preload(block, [task])
+
+
+def preload(block: Block, tasks: Sequence[Task]) -> None:
+    """Loads run ahead as far as their buffers and `preload_steps` allow, across tiles and groups."""
+    params = block.params
+    start = block.core.index if params.shuffle_k else 0
+    reach = params.preload_steps if params.preload_steps is not None else float("inf")
+    steps, coming = tee(step for task in tasks for step in block.steps(task, start))
+    loads = (load for step in coming for load in step.loads)
+    load, ahead = next(loads, None), defaultdict[L1Queue, int](int)
+    for step in steps:
+        for needed in step.loads:
+            ahead[needed.queue] -= 1
+        while load and ahead[load.queue] < min(reach, len(load.queue.ring) - 1):
+            block.load(load)
+            ahead[load.queue] += 1
+            load = next(loads, None)
+        block.compute(step)

@@ -1,35 +1,45 @@
-"""The kernel layer: what each core of a matmul runs."""
+"""What each core of a matmul runs, and the four kernels that are put together from it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 import npusim as npu
-from npusim.isa.layouts import ceil_div
-from npusim.kernels.matmul.block import Block, Piece
-from npusim.kernels.matmul.epilogue import Finisher
-from npusim.kernels.matmul.flags import HAND_OVER, PARTS_READY
-from npusim.kernels.matmul.handover import Handover
-from npusim.kernels.matmul.plan import Plan
-from npusim.kernels.matmul.policy import Policy, pingpong, preload
-from npusim.kernels.matmul.problem import Problems
-from npusim.kernels.matmul.prologue import Gate, rewrite
-from npusim.kernels.matmul.work import Task
+from npusim import Hardware, ceil_div, error, round_up
+from npusim.kernels.activations import Activation
+from npusim.kernels.matmul import defaults, host
+from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, MatricesByProblem, Policy, pingpong, preload
+from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
+from npusim.kernels.matmul.params import (
+    BatchedParams,
+    CommonParams,
+    GroupedParams,
+    MatmulParams,
+    QuantParams,
+    infer_params,
+)
+from npusim.kernels.matmul.plan import BAND_READY, BAND_WRITTEN, HAND_OVER, PARTS_READY, MatmulPlan, Order, Task
+from npusim.kernels.matmul.spec import Spec
+from npusim.kernels.tiles import Converter
 
 
-def multiply(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
+def multiply(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
     spec = plan.spec
     core.expect_instructions(plan.least_instructions)
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
-    handover = Handover(core, plan, tensors) if spec.hands_over else None
+    handover = TileHandover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)
-    problems, tasks = Problems(spec, tensors), plan.work.tasks[core.group]
-    finisher = Finisher(core, plan, problems, tensors) if core.has_vector and plan.uses_vector else None
-    gate = Gate(core, plan) if core.has_cube and len(plan.band_ends) > 1 else None
+    problems, tasks = MatricesByProblem(spec, tensors), plan.work.tasks[core.group]
+    epilogue = VectorEpilogue(core, plan, problems, tensors) if core.has_vector and plan.uses_vector else None
+    bands = BandWaiter(core, plan) if core.has_cube and len(plan.band_ends) > 1 else None
     if core.has_cube and tasks:
-        store = Store(core, plan, problems, tensors.get("partial"), handover, finisher)
-        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store, gate), tasks)
-    if gate:
-        gate.close()
-    if finisher is None:
+        store = TileWriter(core, plan, problems, tensors.get("partial"), handover, epilogue)
+        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store, bands), tasks)
+    if bands:
+        bands.close()
+    if epilogue is None:
         return
     parts = [number for number, task in enumerate(tasks) if task.slot is not None]
     before_sum = parts[-1] if parts else max(0, len(tasks) - 1)
@@ -38,12 +48,12 @@ def multiply(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View], policy
             if parts and not core.has_cube:
                 core.wait(PARTS_READY)
             core.sync_all("vector")
-            _add_parts(core, plan, tensors["partial"], finisher)
+            _add_parts(core, plan, tensors["partial"], epilogue)
         if handover and number < len(tasks) and tasks[number].slot is None:
-            handover.take(tasks[number], finisher)
+            handover.take(tasks[number], epilogue)
 
 
-def _prologue(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View]) -> None:
+def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View]) -> None:
     """What must be in GM before the product starts."""
     if plan.spec.rewrites_b:
         if core.has_vector:
@@ -60,79 +70,212 @@ def _prologue(core: npu.Core, plan: Plan, tensors: Mapping[str, npu.View]) -> No
         core.sync_all()
 
 
-class Store:
+class TileWriter:
     """Takes each finished task out of L0C: to C, to the workspace of partial sums, or to the vector unit."""
 
     def __init__(
         self,
         core: npu.Core,
-        plan: Plan,
-        problems: Problems,
+        plan: MatmulPlan,
+        problems: MatricesByProblem,
         partial: npu.View | None,
-        handover: Handover | None,
-        finisher: Finisher | None,
+        handover: TileHandover | None,
+        epilogue: VectorEpilogue | None,
     ) -> None:
         self._core, self._spec, self._problems = core, plan.spec, problems
-        self._partial, self._handover, self._finisher = partial, handover, finisher
+        self._partial, self._handover, self._finisher = partial, handover, epilogue
         self._unit_flag = HAND_OVER if plan.spec.params.unit_flag else 0
         self._parts_left = sum(task.slot is not None for task in plan.work.tasks[core.group])
 
-    def __call__(self, task: Task, pieces: list[Piece]) -> None:
+    def __call__(self, task: Task, accumulators: list[Accumulator]) -> None:
         spec, params = self._spec, self._spec.params
         if self._partial and task.slot is not None:
-            for piece in pieces:
-                self._drain(self._partial[task.slot][piece.rows, piece.columns], piece.values)
+            for accumulator in accumulators:
+                self._drain(self._partial[task.slot][accumulator.rows, accumulator.columns], accumulator.values)
             self._parts_left -= 1
             if not self._parts_left and not spec.chip.coupled:
                 self._core.signal(PARTS_READY, "fix")
         elif self._handover:
-            self._handover.give(pieces)
+            self._handover.give(accumulators)
         elif spec.drain_finishes:
             c = self._problems[task.tile.problem].c[task.tile.rows, task.tile.columns]
             scale = params.out_scale if isinstance(params.out_scale, float) else None
-            for piece in pieces:
-                self._drain(c[piece.rows, piece.columns], piece.values, params.relu, piece.scales or scale)
+            for accumulator in accumulators:
+                self._drain(
+                    c[accumulator.rows, accumulator.columns],
+                    accumulator.values,
+                    params.relu,
+                    accumulator.scales or scale,
+                )
         else:
-            self._finish_here(task, pieces)
+            self._finish_here(task, accumulators)
 
     def _drain(self, dst: npu.View, src: npu.View, relu: bool = False, scale: npu.View | float | None = None) -> None:
-        core, finisher = self._core, self._finisher
-        if core.chip.path("l0c", "gm") or finisher is None:
+        core, epilogue = self._core, self._finisher
+        if core.chip.path("l0c", "gm") or epilogue is None:
             core.copy(dst, src, relu=relu, scale=scale, unit_flag=self._unit_flag)
             return
-        ring = finisher.outgoing if dst.dtype is self._spec.out else finisher.incoming
-        for rows, columns in finisher.strips(slice(0, src.shape[0]), slice(0, src.shape[1])):
+        ring = epilogue.outgoing if dst.dtype is self._spec.out else epilogue.incoming
+        for rows, columns in epilogue.strips(slice(0, src.shape[0]), slice(0, src.shape[1])):
             strip, scales = ring.next(rows, columns), scale[columns] if isinstance(scale, npu.View) else scale
             core.copy(strip, src[rows, columns], relu=relu, scale=scales, unit_flag=self._unit_flag)
             core.copy(dst[rows, columns], strip)
 
-    def _finish_here(self, task: Task, pieces: list[Piece]) -> None:
+    def _finish_here(self, task: Task, accumulators: list[Accumulator]) -> None:
         """A coupled core has the vector unit itself."""
-        finisher = self._finisher
-        assert finisher
-        for piece in pieces:
-            for rows, columns in finisher.strips(piece.rows, piece.columns):
-                top, left = rows.start - piece.rows.start, columns.start - piece.columns.start
-                values = finisher.incoming.next(rows, columns)
-                source = piece.values[top : top + values.shape[0], left : left + values.shape[1]]
+        epilogue = self._finisher
+        assert epilogue
+        for accumulator in accumulators:
+            for rows, columns in epilogue.strips(accumulator.rows, accumulator.columns):
+                top, left = rows.start - accumulator.rows.start, columns.start - accumulator.columns.start
+                values = epilogue.incoming.next(rows, columns)
+                source = accumulator.values[top : top + values.shape[0], left : left + values.shape[1]]
                 self._core.copy(values, source, unit_flag=self._unit_flag)
-                finisher.finish(values, task, rows, columns, rows)
+                epilogue.finish(values, task, rows, columns, rows)
 
 
-def _add_parts(core: npu.Core, plan: Plan, partial: npu.View, finisher: Finisher) -> None:
+def _add_parts(core: npu.Core, plan: MatmulPlan, partial: npu.View, epilogue: VectorEpilogue) -> None:
     """The vector cores share out the strips of every tile that was cut along K."""
     sums = plan.work.sums
     height = ceil_div(sum(tile.shape[0] for tile, _ in sums), core.count)
     strips = [
         (tile, slots, *strip)
         for tile, slots in sums
-        for strip in finisher.strips(slice(0, tile.shape[0]), slice(0, tile.shape[1]), height)
+        for strip in epilogue.strips(slice(0, tile.shape[0]), slice(0, tile.shape[1]), height)
     ]
     for tile, (first, *others), rows, columns in core.my_tasks(strips):
-        total = finisher.total.next(rows, columns)
+        total = epilogue.total.next(rows, columns)
         core.copy(total, partial[first][rows, columns])
         for slot in others:
-            part = finisher.incoming.next(rows, columns)
+            part = epilogue.incoming.next(rows, columns)
             core.copy(part, partial[slot][rows, columns])
             core.add(total, total, part)
-        finisher.finish(total, Task(tile, slice(0, plan.spec.k)), rows, columns, rows)
+        epilogue.finish(total, Task(tile, slice(0, plan.spec.k)), rows, columns, rows)
+
+
+_WIDEST = 1024
+_BYTES_FOR_EACH = 12
+"""UB for each element in flight: two sources, two results, and the types in between."""
+
+
+def rewrite(core: npu.Core, plan: MatmulPlan, target: npu.View, source: npu.View) -> None:
+    """Every integer of 8 bits or fewer is exact in fp16 and bf16, so scales can wait for the epilogue.
+
+    With several bands, each is announced once the next has been issued, so that waiting for it idles no pipe.
+    """
+    by_columns = plan.spec.params.layout_b == "col"
+    bands = [
+        list(zip(*(_matrices(each, *edges, by_columns) for each in (target, source)), strict=True))
+        for edges in pairwise([0, *plan.band_ends])
+    ]
+    shape = _tile_shape(core, [src for _, src in bands[0]])
+    sources = core.ub.ring(2, shape, source.dtype)
+    results = core.ub.ring(2, shape, target.dtype) if target.dtype is not source.dtype else None
+    convert = Converter(core, shape, source.dtype, target.dtype)
+    for number, band in enumerate(bands):
+        tiles = [(dst[place], src[place]) for dst, src in band for place in core.tiles(src.shape, shape)]
+        for dst, src in core.my_tasks(tiles):
+            tile = sources.next(src)
+            core.copy(tile, src)
+            if results:
+                narrow, tile = tile, results.next(src)
+                convert(tile, narrow)
+            core.copy(dst, tile)
+        if number:
+            _announce(core)
+        if len(bands) > 1:
+            core.signal(BAND_WRITTEN, "mte3", scope="all")
+    if len(bands) > 1:
+        _announce(core)
+
+
+def _matrices(b: npu.View, first: int, stop: int, by_columns: bool) -> list[npu.View]:
+    """A range of rows, counted through all of B's matrices, as views whose last axis is the contiguous one."""
+    k = b.shape[-2]
+    parts = [
+        (b[number] if b.ndim == 3 else b)[max(0, first - number * k) : min(k, stop - number * k)]
+        for number in range(first // k, ceil_div(stop, k))
+    ]
+    return [part.T for part in parts] if by_columns else parts
+
+
+def _tile_shape(core: npu.Core, matrices: list[npu.View]) -> tuple[int, int]:
+    """As large as UB allows, while every core still has a tile."""
+    columns = min(round_up(matrices[0].shape[1], 64), _WIDEST)
+    rows = min(core.ub.free // _BYTES_FOR_EACH // columns, ceil_div(sum(map(len, matrices)), core.count))
+    return max(1, rows), columns
+
+
+def _announce(core: npu.Core) -> None:
+    core.wait(BAND_WRITTEN, scope="all")
+    core.signal(BAND_READY)
+
+
+_MEMBERS: dict[str, tuple[type[CommonParams], str]] = {
+    "matmul": (MatmulParams, "c = a @ b, tiled through L1 and L0, in any type that the Cube has."),
+    "batched_matmul": (BatchedParams, "c[i] = a[i] @ b[i], with the tiles of all the products shared among the cores."),
+    "grouped_matmul": (GroupedParams, "Each group of a's rows times its own matrix of b, as in a mixture of experts."),
+    "quant_matmul": (QuantParams, "A matmul of quantized operands, scaled afterwards on the vector unit."),
+}
+
+
+def assemble(
+    base: str = "matmul",
+    *,
+    order: Order | None = None,
+    policy: Policy | None = None,
+    epilogue: Activation | None = None,
+) -> npu.Kernel:
+    """The built-in kernel `base`, with its parameters, tensors and reference, and with parts of your own."""
+    if base not in _MEMBERS:
+        raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(_MEMBERS)}.")
+    model, summary = _MEMBERS[base]
+    plans: list[MatmulPlan] = []
+
+    def plan_of(params: CommonParams, chip: Hardware, cores: int) -> MatmulPlan:
+        """Every core and hook of a launch shares one plan."""
+        plan = plans[0] if plans else None
+        if not (plan and plan.spec.params is params and plan.spec.chip is chip and plan.spec.cores == cores):
+            plan = MatmulPlan(Spec(params, chip, cores, epilogue), order)
+            plans[:] = [plan]
+        return plan
+
+    def body(core: npu.Core, params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
+        multiply(core, plan_of(params, core.chip, cores), tensors, policy)
+
+    def units(params: CommonParams, chip: Hardware, cores: int | None = None) -> str:
+        """`cores` is known only once the defaults have been chosen."""
+        return "mixed" if cores and plan_of(params, chip, cores).uses_vector else "cube"
+
+    body.__name__, body.__doc__ = base, summary
+    kernel = npu.kernel(units=units, params=model)(body)
+
+    @kernel.infer
+    def infer(tensors: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
+        return infer_params(model, tensors, params)
+
+    @kernel.defaults
+    def choose(params: CommonParams, chip: Hardware, cores: int) -> dict[str, Any]:
+        return defaults.choose(Spec(params, chip, cores, epilogue))
+
+    @kernel.tensors
+    def declare(params: CommonParams, chip: Hardware, cores: int) -> host.Tensors:
+        return host.declare(plan_of(params, chip, cores))
+
+    @kernel.prepare
+    def prepare(params: CommonParams, chip: Hardware, cores: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
+        return host.prepare(plan_of(params, chip, cores), tensors)
+
+    @kernel.reference
+    def reference(params: CommonParams, chip: Hardware, tensors: Mapping[str, np.ndarray]) -> dict[str, npu.Expect]:
+        return {"c": host.expected(Spec(params, chip, own_epilogue=epilogue), tensors)}
+
+    @kernel.tunable
+    def tunable(params: CommonParams, chip: Hardware, cores: int, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
+        given = model.model_validate(params.model_dump(include=set(fixed)))
+        return defaults.candidates(Spec(given, chip, cores, epilogue), fixed)
+
+    return kernel
+
+
+matmul, batched_matmul, grouped_matmul, quant_matmul = map(assemble, _MEMBERS)

@@ -1,16 +1,180 @@
-"""A matmul with every choice made: its tiles, and each core's list of work."""
+"""Which core computes which tiles of C, in what order, and over which range of K."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise, product
+from typing import NamedTuple
 
-from npusim.errors import error
-from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.matmul import work
+from npusim import ceil_div, error, round_up, spans
 from npusim.kernels.matmul.defaults import choose
-from npusim.kernels.matmul.order import Grid, Order, Swizzle
 from npusim.kernels.matmul.params import MatmulParams
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
+
+KEEP, HAND_OVER = 2, 3
+"""The unit flag's settings."""
+
+READY, FREE, PARTS_READY, BAND_WRITTEN, BAND_READY = range(5)
+"""Cross-core flags: for a tile that is handed over, for the parts of split tiles, and for a band of rewritten B."""
+
+
+Share = list[tuple[slice, slice]]
+"""The rows and columns of tiles that one core computes in a row."""
+
+Order = Callable[[tuple[int, int], tuple[int, int], int], Iterable[Share]]
+"""Takes the shape of C, the shape of a tile and the number of cores. Share `i` goes to core `i % cores`."""
+
+
+def cut(start: int, stop: int, step: int) -> list[slice]:
+    """Consecutive slices of a range. The last may be short."""
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
+
+
+def length(part: slice) -> int:
+    return part.stop - part.start
+
+
+@dataclass(frozen=True)
+class Swizzle:
+    """Snakes through bands of `offset` tile rows (direction 0) or tile columns (direction 1)."""
+
+    offset: int = 1
+    direction: int = 0
+
+    def __call__(self, shape: tuple[int, int], tile: tuple[int, int], cores: int) -> Iterator[Share]:
+        rows, columns = cut(0, shape[0], tile[0]), cut(0, shape[1], tile[1])
+        across, along = (columns, rows) if self.direction else (rows, columns)
+        for number, band in enumerate(cut(0, len(across), self.offset)):
+            for step, lane in product(along[::-1] if number % 2 else along, across[band]):
+                yield [(step, lane) if self.direction else (lane, step)]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Core `i` owns block (`i % rows`, `i // rows`). A grid that is smaller than C moves on, down M first."""
+
+    cores: tuple[int, int]
+    block: tuple[int, int]
+    outer: str = "m"
+
+    def __call__(self, shape: tuple[int, int], tile: tuple[int, int], cores: int) -> Iterator[Share]:
+        (m, n), (down, across), (block_m, block_n) = shape, self.cores, self.block
+        if down * across > cores:
+            raise error("input", f"grid.cores asks for {down} × {across} = {down * across} cores, but {cores} run")
+        for left, top in product(range(0, n, across * block_n), range(0, m, down * block_m)):
+            for column, row in product(range(across), range(down)):
+                first_row, first_column = top + row * block_m, left + column * block_n
+                rows = cut(first_row, min(first_row + block_m, m), tile[0])
+                columns = cut(first_column, min(first_column + block_n, n), tile[1])
+                yield list(product(rows, columns)) if self.outer == "m" else [(r, c) for c in columns for r in rows]
+            yield from ([] for _ in range(cores - down * across))
+
+
+class OutputTile(NamedTuple):
+    """A part of C. `problem` numbers the matrices of a batch or a group."""
+
+    problem: int
+    rows: slice
+    columns: slice
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.rows.stop - self.rows.start, self.columns.stop - self.columns.start
+
+    def part(self, rows: slice, columns: slice) -> "OutputTile":
+        """The part of C that these rows and columns of the tile are."""
+        top, left = self.rows.start, self.columns.start
+        rows, columns = slice(top + rows.start, top + rows.stop), slice(left + columns.start, left + columns.stop)
+        return OutputTile(self.problem, rows, columns)
+
+
+class Task(NamedTuple):
+    """A tile's product over `depth`, a range of K. A partial product goes to `slot` of the workspace."""
+
+    tile: OutputTile
+    depth: slice
+    slot: int | None = None
+
+
+class Assignment(NamedTuple):
+    """Each core's tasks, and for each tile that was cut, the slots to add up."""
+
+    tasks: list[list[Task]]
+    sums: list[tuple[OutputTile, list[int]]]
+
+    @property
+    def slots(self) -> int:
+        return sum(len(slots) for _, slots in self.sums)
+
+
+def shares_of(order: Order, rows: Sequence[int], n: int, tile: tuple[int, int], cores: int) -> list[list[OutputTile]]:
+    """The shares of every problem in one line, so that a problem starts on the core after the last one's end."""
+    return [
+        [OutputTile(problem, *place) for place in share]
+        for problem, m in enumerate(rows)
+        if m
+        for share in order((m, n), tile, cores)
+    ]
+
+
+def in_runs(shares: list[list[OutputTile]], cores: int) -> list[list[OutputTile]]:
+    """One run of consecutive shares for each core, so that an operand held in L1 serves many tiles."""
+    return [[tile for share in shares[run] for tile in share] for run in _even_runs(len(shares), cores)]
+
+
+def whole(shares: list[list[OutputTile]], k: int, cores: int) -> Assignment:
+    """Core `p` takes shares `p`, `p + cores`, and so on."""
+    depth = slice(0, k)
+    return Assignment(
+        [[Task(tile, depth) for share in shares[core::cores] for tile in share] for core in range(cores)], []
+    )
+
+
+def split_k(shares: list[list[OutputTile]], k: int, step: int, factor: int, cores: int) -> Assignment:
+    """Every tile is cut into `factor` runs of K steps, or into single steps if it has fewer."""
+    runs = _even_runs(ceil_div(k, step), factor)
+    if len(runs) == 1:
+        return whole(shares, k, cores)
+    work = Assignment([[] for _ in range(cores)], [(tile, []) for share in shares for tile in share])
+    slot = 0
+    for plane, run in enumerate(runs):
+        depth = slice(run.start * step, min(run.stop * step, k))
+        for number, share in enumerate(shares, start=plane * len(shares)):
+            for tile in share:
+                work.tasks[number % cores].append(Task(tile, depth, slot))
+                work.sums[slot % len(work.sums)][1].append(slot)
+                slot += 1
+    return work
+
+
+def stream_k(shares: list[list[OutputTile]], k: int, step: int, cores: int) -> Assignment:
+    """The K steps of the last, partial round are dealt evenly. They run before the last full round."""
+    tiles = [tile for share in shares for tile in share]
+    in_full_rounds, steps = len(tiles) - len(tiles) % cores, ceil_div(k, step)
+    if steps == 1:
+        return whole(shares, k, cores)
+    work = whole([[tile] for tile in tiles[:in_full_rounds]], k, cores)
+    work.sums.extend((tile, []) for tile in tiles[in_full_rounds:])
+    slot = 0
+    for tasks, run in zip(work.tasks, _even_runs(len(work.sums) * steps, cores), strict=False):
+        parts = []
+        for number in range(run.start // steps, ceil_div(run.stop, steps)):
+            tile, slots = work.sums[number]
+            first, last = max(run.start - number * steps, 0), min(run.stop - number * steps, steps)
+            parts.append(Task(tile, slice(first * step, min(last * step, k)), slot))
+            slots.append(slot)
+            slot += 1
+        tasks[-1:-1] = parts
+    return work
+
+
+def _even_runs(count: int, parts: int) -> list[slice]:
+    """At most `parts` runs that cover a range, none empty and the longer ones first."""
+    each, extra = divmod(count, parts)
+    edges = [part * each + min(part, extra) for part in range(min(parts, count) + 1)]
+    return [slice(*pair) for pair in pairwise(edges)]
+
 
 _MOST_TASKS = 2**21
 """More would need more memory to list than any run that can finish."""
@@ -21,7 +185,7 @@ _LEAST_BAND = 2**13
 
 
 @dataclass(frozen=True)
-class Plan:
+class MatmulPlan:
     """`spec` has its defaults chosen. `order`, if given, takes the place of the one that the parameters name."""
 
     spec: Spec
@@ -32,22 +196,22 @@ class Plan:
         return Tiling.of(self.spec)
 
     @cached_property
-    def work(self) -> work.Work:
+    def work(self) -> Assignment:
         spec, tiling, params = self.spec, self.tiling, self.spec.params
         step = tiling.step(spec)
-        pieces = min(params.split_k, ceil_div(spec.k, step)) * spec.groups
-        if (count := spec.tile_count(tiling.m, tiling.n) * pieces) > _MOST_TASKS:
+        parts = min(params.split_k, ceil_div(spec.k, step)) * spec.groups
+        if (count := spec.tile_count(tiling.m, tiling.n) * parts) > _MOST_TASKS:
             needs = f"this run needs an estimated {self.least_instructions:,} instructions or more"
             raise error("input", f"{needs}, in {count:,} tasks; the limit is {_MOST_TASKS:,} tasks")
-        shares = work.shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
+        shares = shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
         if params.full_load != "none" and not params.grid:
-            shares = work.in_runs(shares, max(1, spec.cores // params.split_k))
+            shares = in_runs(shares, max(1, spec.cores // params.split_k))
         if params.stream_k:
-            return work.stream_k(shares, spec.k, step, spec.cores)
-        dealt = work.split_k(shares, spec.k, step, params.split_k, spec.cores)
+            return stream_k(shares, spec.k, step, spec.cores)
+        dealt = split_k(shares, spec.k, step, params.split_k, spec.cores)
         if spec.groups > 1:
             groups = spans(spec.k, spec.group)
-            return work.Work([[work.Task(task.tile, k) for task in tasks for k in groups] for tasks in dealt.tasks], [])
+            return Assignment([[Task(task.tile, k) for task in tasks for k in groups] for tasks in dealt.tasks], [])
         return dealt
 
     @cached_property
@@ -77,7 +241,7 @@ class Plan:
         return 6 * self.spec.tile_count(tiling.m0, tiling.n0) * ceil_div(self.spec.k, tiling.k0)
 
     @cached_property
-    def operand_sums(self) -> dict[str, "Plan"]:
+    def operand_sums(self) -> dict[str, "MatmulPlan"]:
         """For zero points: the matmuls that sum the rows of A and the columns of B over each group of K."""
         spec, params = self.spec, self.spec.params
         zeros = spec.quant.zero_points if spec.quant else "none"
@@ -91,7 +255,7 @@ class Plan:
             if zeros in (other, "both"):
                 given = {**common, "n": extent, "layout_b": layout}
                 chosen = choose(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores))
-                plans[name] = Plan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
+                plans[name] = MatmulPlan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
         return plans
 
     def _order(self) -> Order:

@@ -1,14 +1,14 @@
-"""What is to be multiplied, on which chip: everything that holds whatever the tiles are."""
+"""What is to be multiplied on which chip, whatever the tiles are, and the combinations that no tile can mend."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 
-from npusim.dtypes import BLOCK, BLOCK_SCALED, DType, as_dtype, unpacked
-from npusim.hardware import Hardware
-from npusim.isa.layouts import FRACTAL, ceil_div, fractal_width, round_up
+from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up
 from npusim.kernels.activations import ACTIVATIONS, Activation
-from npusim.kernels.matmul.params import CommonParams, QuantParams
+from npusim.kernels.formats import element_type, is_mx
+from npusim.kernels.matmul.params import CommonParams, GroupedParams, QuantParams
+from npusim.kernels.tiles import BLOCK, FRACTAL
 
 PAIRED_DEPTH = 64
 """The K that a pair of MX scales covers, and that a fractal of sparse weights does."""
@@ -38,11 +38,11 @@ class Spec:
 
     @cached_property
     def a(self) -> DType:
-        return BLOCK_SCALED.get(self.params.dtype) or as_dtype(self.params.dtype)
+        return element_type(self.params.dtype)
 
     @cached_property
     def stored_b(self) -> DType:
-        return BLOCK_SCALED.get(self.name_b) or as_dtype(self.name_b)
+        return element_type(self.name_b)
 
     @cached_property
     def widens_b(self) -> bool:
@@ -71,7 +71,7 @@ class Spec:
 
     @cached_property
     def block_scaled(self) -> bool:
-        return self.params.dtype in BLOCK_SCALED
+        return is_mx(self.params.dtype)
 
     @cached_property
     def compression(self) -> int:
@@ -129,7 +129,8 @@ class Spec:
     @cached_property
     def k_per_cycle(self) -> int:
         rates = self.chip.cube.k_per_cycle
-        return min(rates[self.params.dtype], rates[self.params.dtype if self.widens_b else self.name_b])
+        names = self.params.dtype, self.params.dtype if self.widens_b else self.name_b
+        return min(rates.get(name, 1) for name in names)  # the first MMAD refuses a type that the chip lacks
 
     @cached_property
     def bias_in_cube(self) -> bool:
@@ -198,8 +199,61 @@ class Spec:
         sides = {"per_tensor": (quant.m, quant.n), "per_block": quant.block_size}.get(quant.scaling, (1, 1))
         return (sides[0], self.group) if operand == "a" else (self.group, sides[1])
 
-    def on_chip(self, dtype: DType) -> DType:
-        return unpacked(dtype) if dtype.name in self.chip.cube.unpacked_types else dtype
+    def bits_on_chip(self, dtype: DType) -> int:
+        return 8 if dtype.name in self.chip.cube.unpacked_types else dtype.bits
 
     def fractal_width(self, dtype: DType) -> int:
-        return fractal_width("l1", self.on_chip(dtype))
+        bits = self.bits_on_chip(dtype)
+        return BLOCK if bits == 6 else BLOCK * 8 // bits
+
+
+def check_spec(spec: Spec) -> None:
+    params = spec.params
+    _check_supported(spec, params.dtype)
+    if not spec.widens_b:
+        _check_supported(spec, spec.name_b)
+        narrow_floats = all(each.is_float and each.bits <= 8 for each in (spec.a, spec.b))
+        if (spec.a is not spec.b and not narrow_floats) or spec.block_scaled != is_mx(spec.name_b):
+            pairs = "one type, two of fp8, fp6 and fp4, two MX types, or fp16 or bf16 with integer weights"
+            raise error("unsupported", f"the Cube cannot multiply {params.dtype} by {spec.name_b}. It takes {pairs}")
+    if is_mx(params.out_dtype):
+        raise error("input", f"c cannot be {params.out_dtype}; chain quantize_mx to the matmul for that")
+    if spec.quant and spec.block_scaled:
+        raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
+    if params.sparse and (spec.block_scaled or spec.widens_b):
+        raise error("input", "sparse weights go with plain operands of one type, without scales")
+    if params.repack_b and (params.layout_b == "nz" or params.sparse or spec.block_scaled or spec.b.bits == 6):
+        raise error("input", "repack_b takes a row or col B that is not sparse, block-scaled or FP6")
+    if params.vector_mode and (max(params.rows) > 1 or params.layout_a != "row" or spec.block_scaled):
+        raise error("input", "vector_mode needs m = 1, layout_a: row and a type without MX scales")
+    zeros = spec.quant.zero_points if spec.quant else "none"
+    for name, dtype in (("a", spec.a), ("b", spec.stored_b)):
+        if zeros in (name, "both") and dtype.is_float:
+            raise error("input", f"zero_{name} goes with integers, but {name} is {dtype}")
+    if spec.groups > 1 and (spec.cuts_k or params.full_load != "none"):
+        raise error("input", "groups already cut K, so split_k, stream_k and full_load do not go with them")
+    _check_cuts(spec)
+
+
+def _check_cuts(spec: Spec) -> None:
+    """A part of a matrix in GM starts on a whole byte, and in NZ on a whole fractal."""
+    params = spec.params
+    cuts = [("group_size", "k", spec.group)] if spec.groups > 1 else []
+    if params.grid:
+        sides = zip("mn", params.grid.block, (max(params.rows), params.n), strict=True)
+        cuts += [(f"{axis} of grid.block", axis, size) for axis, size, extent in sides if size < extent]
+    if isinstance(params, GroupedParams) and params.layout_a == "col":
+        cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
+    matrices = ("a", "mk", spec.a, params.layout_a), ("b", "kn", spec.b, spec.layout_b)
+    for name, axes, dtype, layout in (*matrices, ("c", "mn", spec.out, "row")):
+        contiguous = axes[0 if layout in ("col", "zn") else 1]
+        multiple = spec.fractal_width(dtype) if layout in ("nz", "zn") else dtype.per_whole_bytes
+        for what, axis, size in cuts:
+            if axis == contiguous and size % multiple:
+                cause = f"{name} is {dtype} in {layout} layout, which can be cut only at multiples of {multiple}"
+                raise error("alignment", f"{what} is {size}, but {cause}")
+
+
+def _check_supported(spec: Spec, name: str) -> None:
+    if name in ("int16", "int32") and name not in spec.chip.cube.k_per_cycle:  # what NumPy's plain integers suggest
+        raise error("unsupported", f"{spec.chip.name} has no {name} matmul. For 8-bit values, set dtype: int8")

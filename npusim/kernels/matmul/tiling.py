@@ -1,21 +1,20 @@
 """A set of tiles and buffer counts: the bytes it needs, and the nearest set that fits when it does not."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from npusim.errors import error
-from npusim.hardware.model import Space
-from npusim.isa import mx
-from npusim.isa.layouts import FRACTAL, ceil_div, round_up
+from npusim import ceil_div, error, round_up
+from npusim.kernels.formats import MX_GROUP
 from npusim.kernels.matmul.spec import INDEX_DEPTH, PAIRED_DEPTH, Spec
+from npusim.kernels.tiles import FRACTAL
 
 _BUFFERING = {1: "single buffered", 2: "double buffered"}
 
 
-class Need(NamedTuple):
+class Allocation(NamedTuple):
     """`stages` buffers of `rows` × `columns` elements of `bits`."""
 
-    space: Space
+    space: Any
     label: str
     stages: int
     rows: int
@@ -75,34 +74,36 @@ class Tiling(NamedTuple):
     def rows_per_vector_core(self, spec: Spec) -> int:
         return round_up(ceil_div(self.m, max(1, spec.chip.vector_cores_per_cube)), FRACTAL)
 
-    def needs(self, spec: Spec) -> Iterator[Need]:
-        params, a, b = spec.params, spec.on_chip(spec.a), spec.on_chip(spec.b)
+    def needs(self, spec: Spec) -> Iterator[Allocation]:
+        params, bits_a, bits_b = spec.params, spec.bits_on_chip(spec.a), spec.bits_on_chip(spec.b)
         (depth_a, stages_a), (depth_b, stages_b) = self.held(spec, "a"), self.held(spec, "b")
         m, n = round_up(self.m, spec.multiples[0]), round_up(self.n, spec.multiples[1])
-        yield Need("l1", "A", stages_a, m, depth_a, a.bits)
-        yield Need("l1", "B", stages_b, depth_b // spec.compression, n, b.bits)
-        yield Need("l0a", "A", self.l0_stages, self.m0, self.k0, a.bits)
-        yield Need("l0b", "B", self.l0b_stages, self.k0 // spec.compression, self.n0, b.bits)
+        yield Allocation("l1", "A", stages_a, m, depth_a, bits_a)
+        yield Allocation("l1", "B", stages_b, depth_b // spec.compression, n, bits_b)
+        yield Allocation("l0a", "A", self.l0_stages, self.m0, self.k0, bits_a)
+        yield Allocation("l0b", "B", self.l0b_stages, self.k0 // spec.compression, self.n0, bits_b)
         padded = round_up(self.m, self.m0), round_up(self.n, self.n0)
-        yield Need("l0c", "the accumulator of an L1 tile", self.l0c_stages, *padded, 32)
+        yield Allocation("l0c", "the accumulator of an L1 tile", self.l0c_stages, *padded, 32)
         if params.sparse:
-            yield Need("l1", "B's index", stages_b, round_up(depth_b // INDEX_DEPTH, FRACTAL), n, 8)
+            yield Allocation("l1", "B's index", stages_b, round_up(depth_b // INDEX_DEPTH, FRACTAL), n, 8)
         if spec.block_scaled:
-            yield Need("l1", "MX scales", self.l1_stages, self.m + self.n, self.k_scale // mx.GROUP, 8)
+            yield Allocation("l1", "MX scales", self.l1_stages, self.m + self.n, self.k_scale // MX_GROUP, 8)
         if spec.bias_in_cube:
-            yield Need("l1", "bias", self.l1_stages, 1, self.n, 32)
-            yield Need("bt", "bias", 1, 1, self.n, 32)
+            yield Allocation("l1", "bias", self.l1_stages, 1, self.n, 32)
+            yield Allocation("bt", "bias", 1, 1, self.n, 32)
         if spec.scales_in_fixpipe:
-            yield Need("l1", "scale_c", self.l1_stages, 1, self.n, 32)
-            yield Need("fb", "scale_c", 1, 1, self.n, 32)
+            yield Allocation("l1", "scale_c", self.l1_stages, 1, self.n, 32)
+            yield Allocation("fb", "scale_c", 1, 1, self.n, 32)
         if spec.groups > 1:
-            yield Need("ub", "the sum over groups", 1, self.rows_per_vector_core(spec), self.n, 32)
+            yield Allocation("ub", "the sum over groups", 1, self.rows_per_vector_core(spec), self.n, 32)
         if params.handover == "ub" and spec.hands_over:
-            yield Need("ub", "handed over", params.handover_stages or 1, self.rows_per_vector_core(spec), self.n, 32)
+            yield Allocation(
+                "ub", "handed over", params.handover_stages or 1, self.rows_per_vector_core(spec), self.n, 32
+            )
 
-    def overflows(self, spec: Spec) -> dict[Space, int]:
+    def overflows(self, spec: Spec) -> dict[Any, int]:
         """The bytes needed in each buffer that is too small."""
-        totals: dict[Space, int] = {}
+        totals: dict[Any, int] = {}
         for need in self.needs(spec):
             totals[need.space] = totals.get(need.space, 0) + need.nbytes
         return {space: total for space, total in totals.items() if total > _room(spec, space)}
@@ -140,7 +141,7 @@ class Tiling(NamedTuple):
             raise error("capacity", "\n".join([*lines, self._advice(spec)]))
 
     def nearest_fit(self, spec: Spec) -> "Tiling | None":
-        """Shrinks, one notch at a time, whatever most reduces the overflow. K goes first, as it costs least."""
+        """Shrinks, one size at a time, whatever most reduces the overflow. K goes first, as it costs least."""
 
         def excess(tiling: Tiling) -> float:
             return sum(total / max(1, _room(spec, space)) - 1 for space, total in tiling.overflows(spec).items())
@@ -153,23 +154,23 @@ class Tiling(NamedTuple):
         return tiling
 
     def _smaller(self, spec: Spec) -> Iterator["Tiling"]:
-        if k0 := _notch_below(self.k0, spec.k_multiple):
+        if k0 := _size_below(self.k0, spec.k_multiple):
             yield self._replace(k0=k0)
         deepest = max(self.k, self.k_b)
-        if k := _notch_below(deepest, spec.k_multiple):
+        if k := _size_below(deepest, spec.k_multiple):
             k_scale = min(self.k_scale, k) if self.k_scale <= deepest else self.k_scale
             yield self._replace(k=min(self.k, k), k_b=min(self.k_b, k), k0=min(self.k0, k), k_scale=k_scale)
-        if k_scale := _notch_below(self.k_scale, PAIRED_DEPTH):
+        if k_scale := _size_below(self.k_scale, PAIRED_DEPTH):
             yield self._replace(k_scale=k_scale)
         for name in ("l1_stages", "l0_stages", "l0b_stages", "l0c_stages"):
             if (stages := getattr(self, name)) > (1 if name == "l0c_stages" else 2):
                 yield self._replace(**{name: stages - 1})
-        if m := _notch_below(self.m, FRACTAL):
+        if m := _size_below(self.m, FRACTAL):
             yield self._replace(m=m, m0=m if self.m0 > m or m % self.m0 else self.m0)
-        if n := _notch_below(self.n, FRACTAL):
+        if n := _size_below(self.n, FRACTAL):
             yield self._replace(n=n, n0=n if self.n0 > n or n % self.n0 else self.n0)
 
-    def _arithmetic(self, spec: Spec, space: Space, total: int) -> list[str]:
+    def _arithmetic(self, spec: Spec, space: Any, total: int) -> list[str]:
         needs = [need for need in self.needs(spec) if need.space == space]
         inner = space in ("l0a", "l0b")
         name, sizes = ("l0_tile", (self.m0, self.n0, self.k0)) if inner else ("l1_tile", (self.m, self.n, self.k))
@@ -191,17 +192,17 @@ class Tiling(NamedTuple):
         return "The nearest that fits is " + ", ".join(f"{name}: {value}" for name, value in shown.items())
 
 
-def notches(multiple: int, limit: int) -> list[int]:
+def round_sizes(multiple: int, limit: int) -> list[int]:
     """`multiple` times 1, 2, 3, 4, 6, 8, 12 and so on, up to `limit`."""
     factors = sorted(base << shift for base in (1, 3) for shift in range((limit // multiple).bit_length()))
     return [factor * multiple for factor in factors if factor * multiple <= limit]
 
 
-def _notch_below(size: int, multiple: int) -> int:
-    return max(notches(multiple, size - 1), default=0)
+def _size_below(size: int, multiple: int) -> int:
+    return max(round_sizes(multiple, size - 1), default=0)
 
 
-def _room(spec: Spec, space: Space) -> int:
+def _room(spec: Spec, space: Any) -> int:
     size = spec.chip.buffers[space]
     return size * 2 // 3 if space == "ub" else size
 

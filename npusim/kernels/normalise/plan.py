@@ -5,11 +5,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from npusim.dtypes import DType
-from npusim.hardware import Hardware
-from npusim.isa.layouts import ceil_div, round_up, spans
-from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, reduction_room, repeat_lanes
-from npusim.kernels.tiles import largest_fitting
+from npusim import DType, Hardware, ceil_div, round_up, spans
+from npusim.kernels.tiles import BLOCK_LANES, FP32, bank_period, largest_fitting, reduction_room, repeat_lanes
 
 _STATISTICS = 4
 """The most that a method keeps for each line."""
@@ -28,7 +25,7 @@ Tile = tuple[int, int]
 
 
 @dataclass(frozen=True)
-class Problem:
+class Lines:
     """`lines` are normalised, each of `segments` runs of `length`. With `by_column`, a line runs down a matrix.
 
     `column_weights` counts the vectors that have a value for each place in a line, and `line_weights` those that have
@@ -127,7 +124,7 @@ class Problem:
         return chip.buffers["ub"] - self.dtype.nbytes(narrow) - FP32.nbytes(wide) - _SPARE_BYTES
 
 
-def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str, Any]:
+def choose(problem: Lines, chip: Hardware, cores: int, given: Any) -> dict[str, Any]:
     """The tile, stages and team with the least estimated time, as far as the parameters `given` leave them open."""
     teams = [given.team] if given.team else sorted({cores // teams for teams in range(1, cores + 1)})
     options = [
@@ -145,7 +142,7 @@ def choose(problem: Problem, chip: Hardware, cores: int, given: Any) -> dict[str
     return dict(zip(("tile", "stages", "team", "l2_bypass"), (*best, bypass), strict=True))
 
 
-def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:
+def _tiles(problem: Lines, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:
     """Bands of lines that come out even among the teams, each with the longest chunk that fits."""
     share = ceil_div(problem.lines, max(1, cores // team))
     whole = largest_fitting(share, lambda lines: problem.fits(chip, (lines, problem.length), stages, team))
@@ -163,7 +160,7 @@ def _tiles(problem: Problem, chip: Hardware, cores: int, stages: int, team: int)
             yield lines, length
 
 
-def _chunk_length(problem: Problem, chip: Hardware, lines: int, stages: int, team: int) -> int:
+def _chunk_length(problem: Lines, chip: Hardware, lines: int, stages: int, team: int) -> int:
     """The longest that fits and leaves a chunk for each member, evened out over a line. 0 if none fits."""
     unit = 1 if problem.by_column else _BURST
     most = ceil_div(problem.length * problem.segments, team * unit)
@@ -171,7 +168,7 @@ def _chunk_length(problem: Problem, chip: Hardware, lines: int, stages: int, tea
     return longest and min(problem.length, round_up(ceil_div(problem.length, ceil_div(problem.length, longest)), unit))
 
 
-def _estimate(problem: Problem, chip: Hardware, cores: int, tile: Tile, stages: int, team: int) -> float:
+def _estimate(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int, team: int) -> float:
     """In elements. The last term is the first load and the last store, which nothing overlaps."""
     rounds = ceil_div(ceil_div(problem.lines, tile[0]), max(1, cores // team))
     chunks, size = problem.chunk_count(tile), tile[0] * tile[1]

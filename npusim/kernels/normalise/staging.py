@@ -4,10 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import npusim as npu
-from npusim.isa.layouts import round_up
-from npusim.kernels.floats import BLOCK_LANES, FP32, bank_period, folded_width
-from npusim.kernels.normalise.plan import Problem, Tile
-from npusim.kernels.tiles import matrix
+from npusim import round_up
+from npusim.kernels.normalise.plan import Lines, Tile
+from npusim.kernels.tiles import BLOCK_LANES, FP32, bank_period, folded_width, matrix
 
 Formula = Sequence[tuple[Any, ...]]
 """Steps such as ("div", 1.0, ...), in which ... is the value so far. The Scalar and vector units both run them."""
@@ -19,7 +18,7 @@ class Staging:
     A statistic broadcasts over a tile: it is a block for each row, or one row if the lines are columns.
     """
 
-    def __init__(self, core: npu.Core, problem: Problem, tile: Tile, stages: int, team: int) -> None:
+    def __init__(self, core: npu.Core, problem: Lines, tile: Tile, stages: int, team: int) -> None:
         self.core, self.problem, self.tile = core, problem, tile
         self.lines = tile[0]  # in the band at hand
         rows, columns = problem.shape(tile)

@@ -21,9 +21,9 @@ import numpy as np
 import npusim
 from npusim.errors import NpusimError
 from npusim.files.reading import read_text
-from npusim.frontends.pto.kernel import load_module
+from npusim.frontends.pto.analysis import StaticAnalysis
+from npusim.frontends.pto.job import load_module
 from npusim.frontends.pto.module import IDENTITY, Entry, Module
-from npusim.frontends.pto.survey import Survey
 from npusim.frontends.pto.syntax import parse
 from npusim.frontends.pto.types import ScalarType, WindowType
 from npusim.runner import load_plan
@@ -70,14 +70,14 @@ def arguments(module: Module, entry: Entry, guess: Guess) -> list[Any]:
             integers += [at] * (kind.name != "i1" and "f" not in kind.name)
 
     def unsized(values: list[Any]) -> int:
-        return sum(use.shape() is None for use in Survey(module, entry, values).buffers.values())
+        return sum(use.shape() is None for use in StaticAnalysis(module, entry, values).buffers.values())
 
     extents = [at for at in integers if unsized([*scalars[:at], None, *scalars[at + 1 :]]) > unsized(scalars)]
     others = [at for at in integers if at not in extents]
     for at in integers:
         scalars[at] = guess.extents if at in extents else guess.first if at == others[0] else guess.rest
     found: list[Any] = list(scalars)
-    for at, use in Survey(module, entry, scalars).buffers.items():
+    for at, use in StaticAnalysis(module, entry, scalars).buffers.items():
         kind = entry.parameters[at].type
         shape = use.shape() or ((256,) * len(kind.shape) if isinstance(kind, WindowType) else (UNKNOWN_SIZE,))
         found[at] = {"name": f"arg{at}"}

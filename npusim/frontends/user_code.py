@@ -1,59 +1,99 @@
 """Running kernel authors' Python: loading their file, and telling their exceptions by their own frames."""
 
+import builtins
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, FileFinder, ModuleSpec, SourceFileLoader
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 from traceback import extract_tb
 from types import ModuleType
+from typing import Any
 from zlib import crc32
 
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.reading import read_text
-from npusim.frontends.misuse import hint
-from npusim.lang.kernel import Kernel
+from npusim.isa.views import View
+from npusim.lang.core import Core
 
 _PACKAGE = Path(__file__).parent.parent
 _MAX_FRAMES = 8
-_neighbours: set[str] = set()
-"""The modules that the last kernel file imported from its own folder. The next may have others of the same names."""
+_PRIVATE = "npusim_user_"
+"""How the name of each package starts that stands for a folder of users' files."""
+_VIEWS = (
+    "A view is a place on the chip, and holds no values while the kernel's Python runs. "
+    "Work on it with the core's calls, such as core.add(dst, a, b), core.fill(dst, 0) or core.copy(dst, src)."
+)
 
 
-def load_kernel(path: Path, function: str, where: Site) -> Kernel:
-    """Run a Python file and take a kernel from it. The file may import its neighbours."""
-    text = read_text(path, where)
-    module = ModuleType(f"npusim_user_{crc32(bytes(path.resolve())):08x}")
+def load_module(path: Path, where: Site) -> ModuleType:
+    """Run a user's Python file. It and the neighbours that it imports are read afresh, and nobody else sees them."""
+    text, folder = read_text(path, where), path.resolve().parent
+    package = f"{_PRIVATE}{crc32(bytes(folder)):08x}"
+    if _NeighbourFinder not in sys.meta_path:
+        sys.meta_path.insert(0, _NeighbourFinder)
+    for name in [name for name in sys.modules if name.startswith(package)]:
+        del sys.modules[name]
+    sys.modules[package] = ModuleType(package)
+    sys.modules[package].__path__ = [str(folder)]
+    module = ModuleType(f"{package}.{path.stem.replace('.', '_')}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # pydantic and dataclasses look a class's module up
-    with _importing_from(path.resolve().parent), guarded(where):
-        exec(compile(text, path, "exec", dont_inherit=True), vars(module))
-    kernels = {name: value for name, value in vars(module).items() if isinstance(value, Kernel)}
-    if function in kernels:
-        return kernels[function]
-    if callable(vars(module).get(function)):
-        raise error("input", f"'{function}' in {path.name} is not a kernel. Put @npu.kernel above it", where)
-    advice = suggest(function, kernels) if kernels else "It has no function marked @npu.kernel."
-    problem = f"{path.name} has no kernel '{function}'" if function else f"name a kernel, as {path.name}:function"
-    raise error("input", f"{problem}. {advice}", where)
+    with guarded(where):
+        _execute(module, text)
+    return module
 
 
-@contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
-    while _neighbours:
-        sys.modules.pop(_neighbours.pop(), None)
-    before = set(sys.modules)
-    sys.path.insert(0, str(folder))
-    try:
-        yield
-    finally:
-        sys.path.remove(str(folder))
-        for name in sys.modules.keys() - before:
-            package = name.partition(".")[0]
-            if package not in before and ((folder / package).is_dir() or (folder / f"{package}.py").is_file()):
-                _neighbours.add(name)
+def imported_files() -> list[Path]:
+    """The users' Python files that this process has loaded."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PRIVATE)]
+    return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
+
+
+def _execute(module: ModuleType, source: str | bytes) -> None:
+    own_import = partial(_import, module.__name__.partition(".")[0])
+    vars(module)["__builtins__"] = {**vars(builtins), "__import__": own_import}
+    exec(compile(source, str(module.__file__), "exec", dont_inherit=True), vars(module))
+
+
+def _import(
+    package: str, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0
+) -> ModuleType:
+    """`__import__` for the files of one folder."""
+    top = name.partition(".")[0]
+    if level or not _is_neighbour(package, top):
+        return __import__(name, globals, locals, fromlist, level)
+    module = __import__(f"{package}.{name}", globals, locals, fromlist)
+    return module if fromlist else sys.modules[f"{package}.{top}"]
+
+
+def _is_neighbour(package: str, name: str) -> bool:
+    """A neighbour never hides npusim or a library in use, and a folder with no `__init__.py` hides nothing."""
+    spec = _NeighbourFinder.find_spec(f"{package}.{name}", sys.modules[package].__path__)
+    loaded = getattr(sys.modules.get(name), "__file__", None)
+    if spec is None or name in ("npusim", *sys.builtin_module_names) or (loaded and _in_library(loaded)):
+        return False
+    return spec.has_location or not getattr(find_spec(name), "origin", None)
+
+
+class _NeighbourFinder:
+    """Finds the modules of those packages, past Python's caches of folders and of bytecode."""
+
+    @staticmethod
+    def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if not (name.startswith(_PRIVATE) and path):
+            return None
+        return FileFinder(path[0], (ExtensionFileLoader, EXTENSION_SUFFIXES), (_SourceLoader, [".py"])).find_spec(name)
+
+
+class _SourceLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        _execute(module, self.get_data(self.path))
 
 
 @contextmanager
@@ -80,17 +120,31 @@ def guarded(where: Site, lead: bool = False) -> Iterator[None]:
     except (Exception, SystemExit) as failure:
         frames = [frame for frame, _ in groupby(_authors_frames(failure))][-_MAX_FRAMES:]  # a recursion shows once
         lines = [f"{type(failure).__name__}: {failure}", *(f"  {site}  {text}" for site, text in frames)]
-        lines += [f"  {advice}"] if (advice := hint(failure)) else []
+        lines += [f"  {advice}"] if (advice := _hint(failure)) else []
         raise error("input", "\n".join(lines), where if lead or not frames else frames[-1][0]) from None
 
 
 def _authors_frames(failure: BaseException) -> list[tuple[Site, str]]:
     """The frames that are in neither the simulator nor an installed library, outermost first."""
-    libraries = [_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
     examples = [_PACKAGE / "kernels", _PACKAGE / "programs"]
     return [
         (Site(frame.filename, frame.lineno or 0), f"in {frame.name}: {frame.line or ''}".rstrip(": "))
         for frame in extract_tb(failure.__traceback__)
         if any(map(Path(frame.filename).is_relative_to, examples))
-        or not (frame.filename.startswith("<frozen") or any(map(Path(frame.filename).is_relative_to, libraries)))
+        or not (frame.filename.startswith("<frozen") or _in_library(frame.filename))
     ]
+
+
+def _in_library(file: str) -> bool:
+    libraries = [_PACKAGE, *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib"))]
+    return any(map(Path(file).is_relative_to, libraries))
+
+
+def _hint(failure: BaseException) -> str | None:
+    """Advice for the exceptions that follow from writing a kernel as if it were NumPy."""
+    if isinstance(failure, AttributeError):
+        if isinstance(failure.obj, Core):
+            return suggest(failure.name, (name for name in dir(failure.obj) if not name.startswith("_")))
+        return _VIEWS if isinstance(failure.obj, View) else None
+    names_a_view = f"'{View.__name__}'" in str(failure) or f"type {View.__name__} " in str(failure)
+    return _VIEWS if isinstance(failure, TypeError) and names_a_view else None

@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from npusim.files.documents import Document
+from npusim.frontends.args import split_kernel
+from npusim.frontends.table import FRONT_ENDS
 from npusim.hardware import preset_names
 from npusim.kernels import KERNELS
 
-_LAUNCH = {"kernel": None, "args": {"*": {"file": None}}}
+_LAUNCH: dict[str, Any] = {"kernel": None, "args": {"*": {"file": None}}}
+_LAUNCH |= {key: {"*": None} for row in FRONT_ENDS for key in row.paths}
 _PLACES: dict[str, Any] = {
     **_LAUNCH,
     "hardware": {"base": None},
@@ -29,7 +32,7 @@ def files_of(document: Document) -> list[Path]:
         return str(path)
 
     _rewrite(document.data, _PLACES, document.folder, note)
-    return found
+    return [path for path in found if not path.is_dir()]
 
 
 def moved_to(document: Document, folder: Path) -> dict[str, Any]:
@@ -43,9 +46,9 @@ def moved_to(document: Document, folder: Path) -> dict[str, Any]:
 
 def _rewrite(data: Any, places: dict[str, Any] | None, folder: Path, change: Callable[[Path], str]) -> Any:
     if isinstance(data, str) and data.strip().lower() not in (*KERNELS, *preset_names()):
-        name, colon, function = data.rpartition(":")
-        for file, rest in ((data, ""), (name.strip(), colon + function)):
-            if os.path.isfile(folder / file):
+        name, function = split_kernel(data)
+        for file, rest in ((data, ""), (name, f":{function}" * bool(function))):
+            if file and os.path.exists(folder / file):
                 changed = change(folder / file) + rest
                 return data if os.path.isabs(file) else changed
     elif places and isinstance(data, Mapping):

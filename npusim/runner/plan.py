@@ -1,6 +1,5 @@
 """A run file, read and resolved: the chip, the launches and their tensors. Nothing is traced until it is asked for."""
 
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,7 +9,9 @@ from typing import Any
 
 from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document, load_yaml
-from npusim.files.schema import Key, describe, validate
+from npusim.files.schema import Key, describe
+from npusim.frontends.args import TensorArgument, read_args, split_kernel
+from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.program import Program, Stream
@@ -20,10 +21,9 @@ from npusim.lang.core import Core
 from npusim.lang.job import Job
 from npusim.lang.operands import Input
 from npusim.lang.trace import Tracer
-from npusim.runner.front_ends import argument_files, load_job
 from npusim.runner.host import Host
 from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
-from npusim.runner.runfile import Bind, LaunchKeys, RunFile, StepKeys, split_pto
+from npusim.runner.runfile import Bind, StepKeys, read_keys
 from npusim.runner.sharing import Binding, Shared, outline_through, share
 
 Source = str | PathLike[str] | Mapping[str, Any] | Document
@@ -50,13 +50,13 @@ def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Pl
 
 
 def load_document(source: Source, overrides: Mapping[str, Any] | None = None) -> Document:
-    """Read a run file, a `.pto` file, or a dict with a run file's keys. `overrides` maps dotted keys to new values."""
+    """Read a run file, a kernel that needs none, or a dict of keys. `overrides` maps dotted keys to new values."""
     if isinstance(source, Mapping):
         source = Document.from_dict(source)
-    elif split_pto(source):
+    elif (front_end := choose({"kernel": source})) and front_end.runs_alone:
         source = Document({"kernel": str(source)}, lines=Site(str(source), 0))
     elif isinstance(source, str | PathLike):
-        if re.search(r"\.py(:\w+)?$", str(source)):
+        if split_kernel(source)[0].endswith(".py") or (front_end and front_end.suffixes):
             raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: file.py:function' in it")
         source = load_yaml(source)
     elif not isinstance(source, Document):
@@ -68,7 +68,7 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
 
 def _note_on_flags(keys: LaunchKeys, name: str) -> str | None:
     """Whoever hunts a hang must learn that their flags did not run. A .pto kernel has notes of its own."""
-    if keys.sync == "auto" or split_pto(keys.kernel):
+    if keys.sync == "auto" or keys.args:
         return None
     remedy = "add 'sync: manual'" if keys.kernel is None else 'write @npu.kernel(sync="manual")'
     return f"automatic sync replaced the flags written in {name}. To run them, {remedy}"
@@ -79,11 +79,7 @@ class Plan:
 
     def __init__(self, document: Document) -> None:
         self.document = document
-        if not document.data.keys() <= RunFile.model_fields.keys():
-            from npusim.runner.misplaced import refuse_misplaced_keys
-
-            refuse_misplaced_keys(document)
-        self.file = validate(RunFile, document.data, document.where)
+        self.file = read_keys(document)
         self.hardware = load_hardware(self.file.hardware, document, ("hardware",))
         self.steps: list[Step] = []
         self.shared: dict[str, Shared] = {}
@@ -140,8 +136,8 @@ class Plan:
         return {name: read_values(name, source, folder, where(key, name)) for name, source in sources.items()}
 
     def _add_chain(self, steps: list[StepKeys], given: dict[str, Given]) -> None:
-        for key in ("kernel", "params", "cores", "streams", "args"):
-            if getattr(self.file, key) is not None:
+        for key in LaunchKeys.model_fields:
+            if key not in ("sync", "tensors") and getattr(self.file, key) is not None:
                 raise self.document.error(f"with 'steps', '{key}' belongs inside a step", key)
         for name, entry in (self.file.tensors or {}).items():
             if entry.space == "gm":
@@ -158,22 +154,23 @@ class Plan:
         outer = (self.file.tensors or {}) if chained and keys.streams is not None else {}
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
         binds = {**{local: Bind(tensor=local) for local in outer if local not in (keys.tensors or {})}, **written}
-        for local, values in argument_files(keys, self.document.folder, where).items():
-            given.setdefault(binds[local].tensor if local in binds else prefix + local, values)
+        args = read_args(keys.args or [], where)
+        for position, arg in enumerate(args):
+            if isinstance(arg, TensorArgument) and arg.file is not None:
+                values = read_values(arg.name, arg.file, self.document.folder, where("args", position, "file"))
+                given.setdefault(binds[arg.name].tensor if arg.name in binds else prefix + arg.name, values)
 
         existing = {key: each.outline for key, each in (given | self.shared).items()}
         known = {key.removeprefix(prefix): each.outline for key, each in given.items() if key.startswith(prefix)}
         for local, bind in binds.items():
             if bind.tensor in existing:
                 known[local] = outline_through(bind, existing[bind.tensor], where("bind", local))
-        job = load_job(keys, self.hardware, self.document.folder, known, outer, where)
+        job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer))
         for local in written:
             if local not in job.tensors:
                 message = f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}"
                 raise error("input", message, where("bind", local))
         self.notes += job.notes
-        if keys.sync == "manual" and job.sync == "auto":
-            self.notes.append(f"{job.name} chooses automatic sync for itself, so 'sync: manual' has no effect")
 
         built_in = isinstance(keys.kernel, str) and keys.kernel.strip().lower() in KERNELS
         # Parameters that are all from --set have no line, and a fault in a user's code is not the option's.
@@ -203,8 +200,8 @@ class Plan:
         taken = {step.name for step in self.steps}
         if keys.name in taken:
             raise self.document.error(f"two steps are named '{keys.name}'", *path, "name")
-        kernel = str(getattr(keys.kernel, "name", keys.kernel or "streams"))
-        base = name = keys.name or Path(kernel.rpartition(":")[2].strip()).stem
+        file, function = split_kernel(str(getattr(keys.kernel, "name", keys.kernel or "streams")))
+        base = name = keys.name or Path(function or file).stem
         number = 1
         while name in taken:
             number += 1

@@ -1,26 +1,19 @@
-"""The keys of a run file."""
+"""The keys of a run file. Each front end adds the keys of its own launches."""
 
-import re
-from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema, NonNegativeFloat, NonNegativeInt, WithJsonSchema
 
-from npusim.files.schema import Count, Model, Size
-from npusim.hardware import DEFAULT_PRESET
-from npusim.lang.operands import Shape, TypeName
-from npusim.lang.tensor_entry import TensorEntry
+from npusim.files.documents import Document
+from npusim.files.schema import MAX_REPORTED, Count, Model, Size, homes_of, validate
+from npusim.frontends.args import Values
+from npusim.frontends.table import LaunchKeys
+from npusim.hardware import DEFAULT_PRESET, Hardware
+from npusim.kernels import KERNELS, builtin
+from npusim.lang.operands import Shape
 from npusim.lang.trace import MAX_INSTRUCTIONS
 
-Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
-"""The path of a `.npy` file, or the values themselves."""
-
-
-def split_pto(kernel: object) -> tuple[str, str | None] | None:
-    """The path and the function of `file.pto` or `file.pto:function`, or None for anything else."""
-    text = fspath(kernel).strip() if isinstance(kernel, str | PathLike) else ""
-    match = re.fullmatch(r"(.*\.pto)(?:\s*:\s*@?([\w.$]+))?", text, re.IGNORECASE)
-    return (match[1], match[2]) if match else None
+_CHIP_KEYS = {"base", *Hardware.model_fields} - {"name", "description"}  # those two would be meant of the run
 
 
 def _short_form(key: str) -> BeforeValidator:
@@ -57,30 +50,6 @@ class Bind(Model):
     axes: list[NonNegativeInt] | None = None
 
 
-class TensorArgument(Model):
-    """A tensor argument of a `.pto` function. What is left out follows from its file, or from the kernel."""
-
-    name: str
-    file: Values = None
-    shape: Shape | None = None
-    dtype: TypeName | None = None
-    init: Literal["random", "zeros", "none"] | None = Field(default=None, description="What it holds without a file")
-
-
-class LaunchKeys(Model):
-    """What describes one launch."""
-
-    kernel: Annotated[Any, WithJsonSchema({"type": "string"})] = Field(
-        None, description="A built-in kernel, file.py:function or file.pto"
-    )
-    params: dict[str, Any] | None = Field(None, description="The kernel's parameters")
-    cores: Count | None = Field(None, description="Cube cores if the kernel uses the Cube, else vector cores")
-    sync: Literal["auto", "manual"] | None = Field(None, description="auto replaces hand-placed flags within a core")
-    tensors: dict[str, TensorEntry] | None = None
-    streams: dict[str, Any] | None = Field(None, description="Instructions for each core, in place of a kernel")
-    args: list[Any] | None = Field(None, description="The arguments of a .pto function, in order")
-
-
 class StepKeys(LaunchKeys):
     """One launch of a chain."""
 
@@ -101,3 +70,30 @@ class RunFile(LaunchKeys):
     expect: dict[str, Annotated[Expected, _short_form("file"), _OR_TEXT]] | None = None
     seed: NonNegativeInt = 0
     limits: Limits = Field(default_factory=Limits)
+
+
+def read_keys(document: Document) -> RunFile:
+    """Validate a run file. A key at the top that belongs to the chip or to the kernel is told where it goes."""
+    valid = RunFile.model_fields
+    unknown = [key for key in map(str, document.data) if key not in valid][:MAX_REPORTED]
+    runs_nothing = document.data.keys().isdisjoint(("kernel", "streams", "steps", "hardware"))
+    if document.path and runs_nothing and any(_home(key, document).startswith("hardware.") for key in unknown):
+        raise document.error(f"this is a hardware file. Name it in a run file, as 'hardware: {document.path.name}'")
+    for key in unknown:
+        if home := _home(key, document):
+            raise document.error(f"unknown key '{key}'. Did you mean '{home}'?", key)
+    return validate(RunFile, document.data, document.where)
+
+
+def _home(key: str, document: Document) -> str:
+    kernel, params = str(document.data.get("kernel")).strip().lower(), document.data.get("params")
+    if (isinstance(params, dict) and key in params) or (kernel in KERNELS and key in builtin(kernel).parameters()):
+        return f"params.{key}"
+    if key.partition(".")[0] in _CHIP_KEYS:
+        value = document.data[key]
+        while isinstance(value, dict) and len(value) == 1:  # as --set buffers.l1 leaves it
+            [(inner, value)] = value.items()
+            key += f".{inner}"
+        return f"hardware.{key}"
+    homes = homes_of(Hardware, key)
+    return f"hardware.{homes[0]}.{key}" if homes else ""

@@ -6,7 +6,7 @@ import pytest
 import npusim
 from npusim.errors import NpusimError
 from npusim.files.reading import PROGRAMS
-from npusim.frontends.streams.reader import _KINDS, operations
+from npusim.frontends.streams.job import _KINDS, operations
 
 HEAD = """hardware: ascend910b2
 tensors:

@@ -13,7 +13,7 @@ import npusim
 from npusim.cli import main
 from npusim.errors import InputError, NpusimError
 from npusim.files.reading import PROGRAMS
-from npusim.frontends.pto import kernel  # noqa: F401  (it fills the table)
+from npusim.frontends.pto import job  # noqa: F401  (it fills the table)
 from npusim.frontends.pto.arithmetic import OPS
 from npusim.frontends.pto.table import RULES
 from tests.pto import test_vector_ops

@@ -93,7 +93,7 @@ def initialise(run: Interpreter, op: Op) -> None:
     offset = ring.offset or run.core.group * ring_bytes(op)
     directions, slots, size = _geometry(op)
     declared = sorted(
-        {(pipe.attributes.get("id", 0), way) for pipe in run.setup.survey.pipes for way in _geometry(pipe)[0]}
+        {(pipe.attributes.get("id", 0), way) for pipe in run.setup.analysis.pipes for way in _geometry(pipe)[0]}
     )
     for number, direction in enumerate(directions):
         key, keyword = (op.attributes.get("id", 0), direction), f"{direction}_consumer_buf"

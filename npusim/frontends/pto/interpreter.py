@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from npusim.dtypes import DType
 from npusim.errors import NpusimError, error
+from npusim.frontends.pto.analysis import TERMINATORS, StaticAnalysis
 from npusim.frontends.pto.module import Function, Module, Side
 from npusim.frontends.pto.placement import layout_of
-from npusim.frontends.pto.survey import TERMINATORS, Survey
 from npusim.frontends.pto.syntax import Op, Operand
 from npusim.frontends.pto.table import Rule, rule_for
 from npusim.frontends.pto.types import TileType
@@ -36,7 +36,7 @@ class Setup:
     """What all the cores of a launch share."""
 
     module: Module
-    survey: Survey
+    analysis: StaticAnalysis
     addresses: dict[Op, int]
     scratch: int | None
     blocks: int
@@ -45,7 +45,7 @@ class Setup:
     @property
     def undivided(self) -> bool:
         """Whether the file has cube and vector ops in one run of code, which no core of a split chip can run alone."""
-        return len(self.survey.unassigned) == 2
+        return len(self.analysis.unassigned) == 2
 
 
 class Interpreter:

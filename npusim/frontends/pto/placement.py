@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error
-from npusim.frontends.pto.survey import Survey
+from npusim.frontends.pto.analysis import StaticAnalysis
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.types import SPACES, TileType, result_type
 from npusim.hardware.model import Hardware
@@ -38,11 +38,11 @@ def slot_bytes(kind: TileType, chip: Hardware) -> int:
     return round_up(kind.dtype.nbytes(elements), _alignment(kind.space, chip))
 
 
-def place(survey: Survey, chip: Hardware) -> Placement:
+def place(analysis: StaticAnalysis, chip: Hardware) -> Placement:
     """Tiles get bytes of their own while there is room, which lets pipes overlap. After that they take dead tiles'."""
     floors: dict[str, int] = defaultdict(int)
     requests: dict[str, list[_Request]] = defaultdict(list)
-    for op in survey.reservations:
+    for op in analysis.reservations:
         if not {"location", "size"} <= op.attributes.keys():
             raise error("input", f"{op.name} needs a size and a location", op.site)
         space, size = SPACES[op.attributes["location"]], op.attributes["size"]
@@ -50,7 +50,7 @@ def place(survey: Survey, chip: Hardware) -> Placement:
             floors[space] = max(floors[space], op.attributes["base"] + size)
         else:
             requests[space].append(_Request(op, size, _ALWAYS))
-    for op, lifetime in survey.lifetimes.items():
+    for op, lifetime in analysis.lifetimes.items():
         kind = result_type(op, TileType)
         nbytes = slot_bytes(kind, chip) * kind.count
         if "addr" in op.clauses:
@@ -68,7 +68,7 @@ def place(survey: Survey, chip: Hardware) -> Placement:
             wanted.sort(key=lambda request: -request.nbytes)
         addresses |= _first_fit(wanted, floors[space], step)
         floors[space] = max(addresses[request.op] + request.nbytes for request in wanted)
-    static = all(life.addr is not None for op, life in survey.lifetimes.items() if "addr" in op.clauses)
+    static = all(life.addr is not None for op, life in analysis.lifetimes.items() if "addr" in op.clauses)
     return Placement(addresses, round_up(floors["ub"], BLOCK) if static else None)
 
 

@@ -1,4 +1,4 @@
-"""Ops that move tiles."""
+"""Ops that move tiles, and matrix products."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -119,3 +119,25 @@ def insert(run: Interpreter, op: Op, dst: Tile, src: Tile, row: int, column: int
 def concatenate(run: Interpreter, op: Op, dst: Tile, left: Tile, right: Tile) -> None:
     for start, src in ((0, left), (left.columns, right)):
         move(run, dst.part(0, start, dst.rows, src.columns), src.part(0, 0, dst.rows, src.columns))
+
+
+@lowers("tmatmul")
+def multiply(run: Interpreter, op: Op, dst: Tile, a: Tile, b: Tile) -> None:
+    run.core.mmad(*_product_views(dst, a, b))
+
+
+@lowers("pto.tmatmul.acc")
+def accumulate(run: Interpreter, op: Op, dst: Tile, start: Tile, a: Tile, b: Tile) -> None:
+    if (start.whole.space, start.whole.address) != (dst.whole.space, dst.whole.address):
+        raise error("unsupported", f"the Cube accumulates in place, but {start.whole} and {dst.whole} lie apart")
+    run.core.mmad(*_product_views(dst, a, b), accumulate=True)
+
+
+@lowers("pto.tmatmul.bias")
+def multiply_with_bias(run: Interpreter, op: Op, dst: Tile, a: Tile, b: Tile, bias: Tile) -> None:
+    run.core.mmad(*_product_views(dst, a, b), bias=bias.part(0, 0, 1, b.columns))
+
+
+def _product_views(dst: Tile, a: Tile, b: Tile) -> tuple[View, View, View]:
+    """m and k come from a, and n from b, whatever the other valid sizes say."""
+    return dst.part(0, 0, a.rows, b.columns), a.valid, b.part(0, 0, a.columns, b.columns)

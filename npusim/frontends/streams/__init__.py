@@ -1,1 +1,13 @@
 """Hand-written instruction streams, and the dump that writes a launch as one."""
+
+from typing import Any
+
+from pydantic import Field
+
+from npusim.frontends.args import CommonKeys
+from npusim.lang.tensor_entry import TensorEntry
+
+
+class Keys(CommonKeys):
+    tensors: dict[str, TensorEntry] | None = None
+    streams: dict[str, Any] | None = Field(None, description="Instructions for each core, in place of a kernel")

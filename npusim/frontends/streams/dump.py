@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from npusim.files.documents import scalar
-from npusim.frontends.streams.reader import KEYS
+from npusim.frontends.streams.job import KEYS
 from npusim.frontends.streams.view_syntax import spell_view
 from npusim.isa.instruction import Instruction, Register
 from npusim.isa.program import Launch, Program

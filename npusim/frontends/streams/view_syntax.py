@@ -20,7 +20,7 @@ _NUMBER = re.compile(r"[-+]?\d{1,18}")
 _METHODS = ("T", "reshape", "transpose", "reinterpret", "broadcast_to")
 
 
-class Window(Model):
+class StridedView(Model):
     """Any view of a tensor's bytes. `offset` is in bytes, and `strides` are in elements."""
 
     tensor: str
@@ -35,7 +35,7 @@ class Window(Model):
 def read_view(written: object, tensors: Mapping[str, View]) -> View:
     """The view that an operand stands for. Nothing in it is evaluated as code."""
     if isinstance(written, Mapping):
-        return _read_window(validate(Window, written, lambda *_: None), tensors)
+        return _read_window(validate(StridedView, written, lambda *_: None), tensors)
     if not isinstance(written, str):
         raise error("input", f'expected a tensor, such as x or "x[0, :64]", but got {describe(written)}')
     text = written.strip()
@@ -68,7 +68,7 @@ def _tensor(name: str, tensors: Mapping[str, View]) -> View:
     return tensors[name]
 
 
-def _read_window(window: Window, tensors: Mapping[str, View]) -> View:
+def _read_window(window: StridedView, tensors: Mapping[str, View]) -> View:
     whole = _tensor(window.tensor, tensors)
     dtype = as_dtype(window.dtype or whole.dtype)
     if window.unpacked is not None:

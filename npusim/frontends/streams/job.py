@@ -10,16 +10,17 @@ from types import NoneType, UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from npusim.errors import Site, error, suggest
-from npusim.files.documents import Locate, scalar
+from npusim.files.documents import scalar
 from npusim.files.schema import describe
+from npusim.frontends.streams import Keys
 from npusim.frontends.streams.view_syntax import read_view
+from npusim.frontends.table import Context
 from npusim.hardware import Hardware
 from npusim.isa.instruction import Register
 from npusim.isa.program import CoreId
 from npusim.isa.views import View
 from npusim.lang.core import Core, Operations
 from npusim.lang.job import Job
-from npusim.lang.tensor_entry import TensorEntry
 
 KEYS = {"source": "from", "target": "to"}
 """The parameters that a stream spells differently, since `from` is reserved in Python."""
@@ -64,10 +65,10 @@ def _kinds(hint: Any) -> frozenset[Any]:
     return frozenset(_GENERICS.get(get_origin(option), option) for option in options)
 
 
-def stream_job(
-    tensors: Mapping[str, TensorEntry], streams: Mapping[str, Any], hardware: Hardware, where: Locate
-) -> Job:
+def load(keys: Keys, context: Context) -> Job:
     """The launch that a run file's `tensors` and `streams` describe."""
+    tensors, streams = {**context.outer, **(keys.tensors or {})}, keys.streams or {}
+    hardware, where = context.hardware, context.where
     names: dict[CoreId, str] = {}
     for name, lines in streams.items():
         core = _core(name, hardware, where("streams", name))
@@ -97,7 +98,8 @@ def stream_job(
             core._site = site if site.line else Site(stream, position + 1)  # a dict has no lines
             reader.emit(line)
 
-    return Job("streams", {}, sorted(names), body)
+    operands = {name: entry.operand(name in context.known) for name, entry in tensors.items() if name not in on_chip}
+    return Job("streams", operands, sorted(names), body)
 
 
 def _core(name: str, hardware: Hardware, site: Site) -> CoreId:

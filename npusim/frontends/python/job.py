@@ -4,36 +4,65 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
 from itertools import product
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
-from npusim.files.schema import validate
-from npusim.frontends.user_code import guarded
+from npusim.files.schema import describe, validate
+from npusim.frontends.args import split_kernel
+from npusim.frontends.python import Keys
+from npusim.frontends.table import Context
+from npusim.frontends.user_code import guarded, load_module
 from npusim.hardware.model import Hardware
 from npusim.isa.views import View
+from npusim.kernels import KERNELS, builtin
 from npusim.lang.core import Core
 from npusim.lang.job import Hook, Job
 from npusim.lang.kernel import CONTEXT, SYNC_MODES, UNITS, Kernel, arguments_of, site_of
 from npusim.lang.operands import Input, Operand, Outline, Prepared
 from npusim.lang.trace import launch_cores
 
-_LIBRARY = Path(__file__).parent.parent / "kernels"
+_LIBRARY = Path(__file__).parents[2] / "kernels"
 _arguments_of = lru_cache(256)(arguments_of)
 
 
-def kernel_job(
-    kernel: Kernel,
-    params: Mapping[str, Any],
-    hardware: Hardware,
-    cores: int | None,
-    known: Mapping[str, Outline],
-    declared: dict[str, Operand] | None,
-    where: Locate,
-) -> Job:
-    """`known` outlines the tensors whose values exist, and `declared` stands in for the kernel's `tensors` hook."""
-    return _Resolver(kernel, hardware, cores, where).job(params, known, declared)
+def load(keys: Keys, context: Context) -> Job:
+    """The run file's `tensors` stand in for a kernel's `tensors` hook."""
+    where, declared = context.where, {}
+    for name, entry in (keys.tensors or {}).items():
+        if entry.space != "gm":
+            message = f"a Python kernel allocates on chip for itself, so '{name}' must be in gm"
+            raise error("input", message, where("tensors", name, "space"))
+        declared[name] = entry.operand(name in context.known)
+    kernel = _find_kernel(keys.kernel, context.folder, where("kernel"))
+    if keys.sync == "manual" and isinstance(keys.kernel, str) and keys.kernel.strip().lower() in KERNELS:
+        message = f"{kernel.name} has no flags of its own, so it cannot run with 'sync: manual'. Give it 'sync: auto'"
+        raise error("input", message, where("sync"))
+    return _Resolver(kernel, context.hardware, keys.cores, where).job(keys.params or {}, context.known, declared)
+
+
+def _find_kernel(spec: object, folder: Path, site: Site) -> Kernel:
+    if isinstance(spec, Kernel):
+        return spec
+    if callable(spec):
+        raise error("input", f"{getattr(spec, '__name__', spec)} is not a kernel. Put @npu.kernel above it", site)
+    if not isinstance(spec, str | PathLike):
+        raise error("input", f"kernel must be a name or file:function, but is {describe(spec)}", site)
+    file, function = split_kernel(spec)
+    if not function and not file.lower().endswith(".py"):
+        return builtin(file, site)
+    path = folder / file
+    names = vars(load_module(path, site))
+    kernels = {name: value for name, value in names.items() if isinstance(value, Kernel)}
+    if function in kernels:
+        return kernels[function]
+    if callable(names.get(function)):
+        raise error("input", f"'{function}' in {path.name} is not a kernel. Put @npu.kernel above it", site)
+    advice = suggest(function, kernels) if kernels else "It has no function marked @npu.kernel."
+    problem = f"{path.name} has no kernel '{function}'" if function else f"name a kernel, as {path.name}:function"
+    raise error("input", f"{problem}. {advice}", site)
 
 
 class _Resolver:

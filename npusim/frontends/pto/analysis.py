@@ -32,7 +32,7 @@ _SCALAR_READS = ("pto.load_scalar", "pto.tgetval", "pto.get_validshape", "pto.ge
 
 
 @dataclass(eq=False)
-class Buffer:
+class ArgumentUse:
     """What a kernel does with one of its GM arguments."""
 
     read: bool = False
@@ -72,7 +72,7 @@ class _Fact(NamedTuple):
     """A scalar's value, or the storage that a value may refer to and its offset there."""
 
     value: Number | None = None
-    roots: frozenset[Buffer | Lifetime] = frozenset()
+    roots: frozenset[ArgumentUse | Lifetime] = frozenset()
 
 
 class _Loop(NamedTuple):
@@ -80,12 +80,12 @@ class _Loop(NamedTuple):
     carried: set[Lifetime]
 
 
-class Survey:
+class StaticAnalysis:
     """The facts about one entry. `scalars` holds the value of each of its arguments, where that is known."""
 
     def __init__(self, module: Module, entry: Entry, scalars: Sequence[Number | None]) -> None:
         self.module = module
-        self.buffers: dict[int, Buffer] = {}
+        self.buffers: dict[int, ArgumentUse] = {}
         self.lifetimes: dict[Op, Lifetime] = {}
         self.reservations: list[Op] = []
         self.pipes: list[Op] = []
@@ -111,7 +111,7 @@ class Survey:
         kind = entry.parameters[index].type
         if isinstance(kind, ScalarType):
             return _Fact(value)
-        buffer = self.buffers[index] = Buffer()
+        buffer = self.buffers[index] = ArgumentUse()
         if isinstance(kind, WindowType):
             buffer.shapes.append(None if None in kind.shape else tuple(extent or 1 for extent in kind.shape))
         return _Fact(0, frozenset([buffer]))
@@ -209,11 +209,13 @@ class Survey:
             )
             known = offset is not None and _static([*shape, *strides])
             for root in _roots(operands):
-                if isinstance(root, Buffer):
+                if isinstance(root, ArgumentUse):
                     root.shapes.append(_holder(offset, shape, strides) if known else None)  # type: ignore[arg-type]
         return _Fact(offset, _roots(operands))
 
-    def _use(self, op: Op, roots: frozenset[Buffer | Lifetime], scope: ChainMap[str, _Fact], side: Side | None) -> None:
+    def _use(
+        self, op: Op, roots: frozenset[ArgumentUse | Lifetime], scope: ChainMap[str, _Fact], side: Side | None
+    ) -> None:
         written = _roots(self._facts(op, op.clauses.get("outs", []), scope))
         if op.name.endswith("_initialize_pipe"):
             self.pipes.append(op)
@@ -234,10 +236,10 @@ class Survey:
             elif not op.name.startswith(("pto.tpush", "pto.tfree")):
                 root.read = True
                 root.indexes |= op.name == "pto.load_scalar"
-            if isinstance(root, Buffer) and op.name.endswith("_scalar"):
+            if isinstance(root, ArgumentUse) and op.name.endswith("_scalar"):
                 self._scalar_extent(op, root, scope)
 
-    def _scalar_extent(self, op: Op, buffer: Buffer, scope: ChainMap[str, _Fact]) -> None:
+    def _scalar_extent(self, op: Op, buffer: ArgumentUse, scope: ChainMap[str, _Fact]) -> None:
         values = [fact.value for fact in self._facts(op, op.operands[-2:], scope)]
         if _static(values):
             buffer.shapes.append((max(1, 1 + sum(int(value or 0) for value in values)),))
@@ -245,7 +247,7 @@ class Survey:
             buffer.shapes.append(None)
 
 
-def _roots(facts: Sequence[_Fact]) -> frozenset[Buffer | Lifetime]:
+def _roots(facts: Sequence[_Fact]) -> frozenset[ArgumentUse | Lifetime]:
     return frozenset(root for fact in facts for root in fact.roots)
 
 

@@ -1,0 +1,280 @@
+"""A `.pto` file and the `args` of a run file become a Job."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os import fspath
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import TypeAdapter, ValidationError
+
+from npusim.dtypes import DType, as_dtype
+from npusim.errors import NpusimError, Site, error, located
+from npusim.files.reading import read_text
+from npusim.files.schema import describe
+from npusim.frontends.args import TensorArgument, split_kernel
+from npusim.frontends.pto import (  # noqa: F401  (importing them fills the table)
+    Keys,
+    channel_ops,
+    control_ops,
+    elementwise_ops,
+    scalar_ops,
+    shuffle_ops,
+    transfer_ops,
+    view_ops,
+)
+from npusim.frontends.pto.analysis import StaticAnalysis
+from npusim.frontends.pto.arithmetic import convert, is_float
+from npusim.frontends.pto.interpreter import Interpreter, Setup
+from npusim.frontends.pto.module import IDENTITIES, IDENTITY, Entry, Module, Parameter
+from npusim.frontends.pto.placement import place
+from npusim.frontends.pto.syntax import Op, parse
+from npusim.frontends.pto.table import vet
+from npusim.frontends.pto.types import PointerType, ScalarType, TileType, WindowType
+from npusim.frontends.pto.values import Pointer, Window
+from npusim.frontends.table import Context
+from npusim.hardware.model import Hardware
+from npusim.isa.layouts import ceil_div
+from npusim.isa.program import CoreId
+from npusim.isa.views import View
+from npusim.lang.core import Core
+from npusim.lang.job import Job
+from npusim.lang.operands import Input, Operand, Output, Workspace
+from npusim.lang.trace import launch_cores
+
+MAX_BLOCKS = 65535
+
+Argument = str | int | float | None
+"""A tensor's name, a scalar, or None for one that tells each block who it is."""
+
+
+def load_module(path: Path, asked_at: Site | None = None) -> Module:
+    statements = parse(read_text(path, asked_at), str(path))
+    vet(statements)
+    return Module(statements, str(path))
+
+
+class PtoKernel:
+    """An entry function on a chip. `scalars` holds the value of each argument, where that is known."""
+
+    def __init__(
+        self, module: Module, entry: Entry, scalars: Sequence[int | float | None], chip: Hardware, blocks: int | None
+    ) -> None:
+        self.entry, self.chip = entry, chip
+        self.site = entry.functions[0].site
+        names = [parameter.name for parameter in entry.parameters]
+        self._stated = {
+            name.removeprefix(IDENTITY): int(value or 0)
+            for name, value in zip(names, scalars, strict=True)
+            if name in IDENTITIES
+        }
+        constants = [None if name in IDENTITIES else value for name, value in zip(names, scalars, strict=True)]
+        try:
+            self.analysis = analysis = StaticAnalysis(module, entry, constants)
+            addresses, scratch = place(analysis, chip)
+        except NpusimError as fault:
+            raise located(fault, self.site) from None
+        uses_subblocks = len(analysis.sides) == 2 or not analysis.queries.isdisjoint(("subblock_idx", "subblock_num"))
+        paired = uses_subblocks and analysis.sides != {"cube"} and not chip.coupled
+        subblocks = chip.vector_cores_per_cube if paired else 1
+        self._at_once = chip.cube_cores if "cube" in analysis.sides or paired else chip.vector_cores
+        self.notes: list[str] = []
+        if blocks is None and self._stated.get("block_num"):
+            blocks = max(1, self._stated["block_num"] - self._stated.get("block_idx", 0))
+        if self._stated.get("subblock_idx"):
+            self.notes.append("both sub-blocks of a block always run, so the value given for their index is not used")
+        if blocks is None:
+            # A kernel that never asks how many blocks there are cannot adapt to all the cores.
+            blocks = self._at_once if "block_num" in analysis.queries else 1
+            if blocks == 1 and "block_idx" in analysis.queries:
+                self.notes.append(f"{entry.name} does not say how many blocks it expects, so one ran. Set 'cores'")
+        if blocks > MAX_BLOCKS:
+            raise error("input", f"a launch has at most {MAX_BLOCKS:,} blocks, not {blocks:,}", self.site)
+        self.setup = Setup(module, analysis, addresses, scratch, blocks, subblocks)
+
+    @property
+    def groups(self) -> int:
+        """The blocks that run side by side. Any more take turns."""
+        return min(self.setup.blocks, self._at_once)
+
+    def job(self, arguments: Sequence[Argument], tensors: dict[str, Operand], sync: str | None) -> Job:
+        analysis, file, notes = self.analysis, Site(self.site.file, 0), list(self.notes)
+        manual = sync == "manual" or (sync is None and analysis.has_flags)
+        if self.setup.undivided and not self.chip.coupled:
+            manual = False
+            notes.append(f"{file} has no sections, so its cube and vector ops were parted, and ordered automatically")
+        elif not manual and not analysis.has_flags:
+            notes.append(f"{file} has no flags, so they were placed automatically; the compiler's own may differ")
+        if len(analysis.sides) == 2:
+            cores = launch_cores(self.chip, "mixed", self.groups)
+        else:
+            cores = launch_cores(self.chip, next(iter(analysis.sides), "vector"), self.groups * self.setup.subblocks)
+        executed: dict[CoreId, Counter[Op]] = {}
+
+        def body(core: Core, views: Mapping[str, View]) -> None:
+            executed[core._id] = self._trace(core, arguments, views)
+
+        def source_ops() -> Counter[tuple[Site, str]]:
+            runs = Counter[tuple[Site, str]]()
+            for on_core in executed.values():
+                for op, count in on_core.items():
+                    runs[op.site, op.name] += count
+            return runs
+
+        mode: Literal["manual", "auto"] = "manual" if manual else "auto"
+        return Job(self.entry.name, tensors, cores, body, mode, notes=notes, source_ops=source_ops)
+
+    def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
+        core._site = self.site
+        written = {views[str(arguments[index])].tensor for index, use in self.analysis.buffers.items() if use.written}
+        run = Interpreter(self.setup, core, written)
+        first = core.group if self.setup.subblocks > 1 else core.index
+        for block in range(first, self.setup.blocks, self.groups):
+            run.block = block
+            values = [self._value(run, index, argument, views) for index, argument in enumerate(arguments)]
+            for function in self.entry.functions:
+                if run.runs(function.side):
+                    run.call(function, values)
+            channel_ops.close_channels(run)
+        run.require_scratch_room()
+        return run.executed
+
+    def _value(self, run: Interpreter, index: int, argument: Argument, views: Mapping[str, View]) -> object:
+        name, kind = self.entry.parameters[index]
+        if name in IDENTITIES:  # a stated index is that of the first block to run
+            what, first = name.removeprefix(IDENTITY), self._stated.get("block_idx", 0)
+            value = scalar_ops.identity_value(run, what) + first * (what != "subblock_idx")
+            return max(value, self._stated[what]) if what == "block_num" else value
+        if not isinstance(argument, str):
+            return argument
+        view = views[argument]
+        start = Pointer(view.tensor, view.offset, view.dtype)
+        if view.tensor.layout != "row" or view.reshape(-1).strides != (1,):
+            raise error("input", f"{name} is a pointer, so {view} must be contiguous and in row-major order")
+        if not isinstance(kind, WindowType):
+            return start
+        given = (1,) * (len(kind.shape) - view.ndim) + view.shape
+        return Window.dense(start, tuple(static or extent for static, extent in zip(kind.shape, given, strict=False)))
+
+
+def load(keys: Keys, context: Context) -> Job:
+    hardware, known, where = context.hardware, context.known, context.where
+    file, function = split_kernel(keys.kernel)
+    module = load_module(context.folder / file, where("kernel"))
+    entry = module.entry(function.removeprefix("@") or None)
+    parameters, args = entry.parameters, context.args
+    needed = max((at + 1 for at, parameter in enumerate(parameters) if parameter.name not in IDENTITIES), default=0)
+    for parameter in parameters:
+        if isinstance(parameter.type, TileType):
+            message = f"{entry.name} cannot be launched: its argument {parameter.name} is a tile"
+            raise error("input", message, entry.functions[0].site)
+
+    def template(reason: str, site: Site) -> NpusimError:
+        blank = PtoKernel(module, entry, [None] * len(parameters), hardware, keys.cores)
+        return error("input", f"{reason}. Complete this run file:\n\n{_run_file(blank, keys, needed)}", site)
+
+    if keys.args is None and any(isinstance(parameter.type, ScalarType) for parameter in parameters[:needed]):
+        raise template(f"{entry.name} needs values for its scalar arguments", entry.functions[0].site)
+    if keys.args is not None and not needed <= len(args) <= len(parameters):
+        raise template(f"{entry.name} takes {needed} arguments, but 'args' has {len(args)}", where("args"))
+    scalars = [
+        _scalar(parameter, args[at] if at < len(args) else None, where("args", at))
+        for at, parameter in enumerate(parameters)
+    ]
+    kernel = PtoKernel(module, entry, scalars, hardware, keys.cores)
+    arguments: list[Argument] = list(scalars)
+    tensors: dict[str, Operand] = {}
+    for at in kernel.analysis.buffers:
+        argument = (args[at] if args else None) or TensorArgument(name=_name(parameters[at]))
+        outline = known.get(argument.name)
+        shape = argument.shape or (outline and outline.shape) or _static_shape(kernel, at)
+        if not shape:
+            site = where("args", at) if keys.args else kernel.site
+            raise template(f"the size of '{argument.name}' does not follow from the kernel", site)
+        tensors[argument.name] = _operand(kernel, at, argument, shape, outline is not None, where("args", at))
+        arguments[at] = argument.name
+    return kernel.job(arguments, tensors, keys.sync)
+
+
+def _name(parameter: Parameter) -> str:
+    return re.sub(r"^%(?=\d)", "arg", parameter.name).removeprefix("%")
+
+
+def _dtype(kernel: PtoKernel, at: int) -> DType:
+    kind = kernel.entry.parameters[at].type
+    assert isinstance(kind, PointerType | WindowType), "scalars have no buffer, and tiles were refused"
+    return kind.dtype
+
+
+def _scalar(parameter: Parameter, value: Any, site: Site) -> int | float | None:
+    if not isinstance(parameter.type, ScalarType):
+        if value is not None and not isinstance(value, TensorArgument):
+            example = f"{{name: {_name(parameter)}, file: {_name(parameter)}.npy}}"
+            raise error("input", f"{parameter.name} is a tensor, such as {example}, not {describe(value)}", site)
+        return None
+    if value is None and parameter.name in IDENTITIES:
+        return None
+    kind = parameter.type.name
+    try:
+        number: Any = TypeAdapter(float if is_float(kind) else int).validate_python(value)
+    except ValidationError:
+        number = None
+    if number is None or (not is_float(kind) and convert(number, kind) != number):
+        found = f"the tensor '{value.name}'" if isinstance(value, TensorArgument) else describe(value)
+        raise error("input", f"{parameter.name} is a scalar of type {kind}, which cannot be {found}", site)
+    return convert(number, kind)
+
+
+def _static_shape(kernel: PtoKernel, at: int) -> tuple[int, ...] | None:
+    use = kernel.analysis.buffers[at]
+    if use.pipe:
+        return (ceil_div(channel_ops.ring_bytes(use.pipe) * kernel.groups * 8, _dtype(kernel, at).bits),)
+    return use.shape()
+
+
+def _operand(
+    kernel: PtoKernel, at: int, argument: TensorArgument, shape: tuple[int, ...], given: bool, site: Site
+) -> Operand:
+    """The file does not mark inputs and outputs, so what the kernel does with a tensor decides."""
+    use, dtype = kernel.analysis.buffers[at], _dtype(kernel, at)
+    if argument.dtype and as_dtype(argument.dtype) is not dtype:
+        pointer = kernel.entry.parameters[at].name
+        raise error("input", f"'{argument.name}' is given as {argument.dtype}, but {pointer} points to {dtype}", site)
+    if given or argument.init == "random":
+        return Input(shape, dtype)
+    if use.pipe:
+        return Workspace(shape, dtype)
+    if argument.init:
+        return Output(shape, dtype, initial=0 if argument.init == "zeros" else None)
+    if use.indexes and not dtype.is_float:
+        kernel.notes.append(f"'{argument.name}' holds indices or counts and has no file, so it is all zeros")
+        return Input(shape, dtype, random=lambda rng, extents: np.zeros(extents, dtype.codes))
+    if use.accumulated:
+        return Output(shape, dtype, initial=0)
+    if use.read or not use.written:
+        return Input(shape, dtype)
+    # A launch often fills only its own part of a model's tensor. A stated shape is a promise to fill it all.
+    return Output(shape, dtype) if argument.shape else Workspace(shape, dtype)
+
+
+def _run_file(kernel: PtoKernel, keys: Keys, needed: int) -> str:
+    path = fspath(keys.kernel).strip()
+    plain = re.fullmatch(r"[\w./\\][\w./\\:-]*", path)
+    lines = [
+        f"kernel: {path if plain else json.dumps(path, ensure_ascii=False)}",
+        f"cores: {kernel.setup.blocks}  # blocks",
+    ]
+    lines.append("args:" if needed else "args: []")
+    for at, parameter in enumerate(kernel.entry.parameters[:needed]):
+        if isinstance(parameter.type, ScalarType):
+            value = "null" if parameter.name in IDENTITIES else "VALUE"
+            lines.append(f"  - {value}  # {_name(parameter)}: {parameter.type.name}")
+            continue
+        use, shape = kernel.analysis.buffers[at], _static_shape(kernel, at)
+        role = "pipe slots" if use.pipe else " and ".join(["read"] * use.read + ["written"] * use.written) or "unused"
+        size = f"shape {list(shape)}" if shape else "add a file or a shape, unless the scalars fix its size"
+        lines.append(f"  - {{name: {_name(parameter)}, dtype: {_dtype(kernel, at)}}}  # {role}; {size}")
+    return "\n".join(lines)

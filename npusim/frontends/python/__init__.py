@@ -1,0 +1,10 @@
+"""Kernels written in Python with `@npu.kernel`: the library's and users' own."""
+
+from npusim.frontends.args import Cores, KernelKeys, Params
+from npusim.lang.tensor_entry import TensorEntry
+
+
+class Keys(KernelKeys):
+    params: Params = None
+    cores: Cores = None
+    tensors: dict[str, TensorEntry] | None = None

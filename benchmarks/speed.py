@@ -73,6 +73,7 @@ def print_targets(repeats):
 
 
 def stage_seconds(run, folder):
+    import npusim
     from npusim import checks, runner, timing
     from npusim.analysis.explanation import Explanation
     from npusim.analysis.rewrites import with_automatic_sync
@@ -92,8 +93,8 @@ def stage_seconds(run, folder):
     stage("timing", lambda: timing.simulate(program))
     stage("checks", lambda: checks.check(program))
     stage("values and reference", lambda: evaluate(plan, program, None))
-    result = runner.execute(plan, timing_only=True)
-    stage("summary and explanation", lambda: (result.summary(), Explanation(result, advise=False).to_dict()))
+    result = npusim.run(run, timing_only=True)
+    stage("summary and explanation", lambda: (result.summary(), Explanation(result).to_dict()))
     stage("saved reports", lambda: result.save(folder))
     return program.instruction_count, seconds
 

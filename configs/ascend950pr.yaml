@@ -9,6 +9,7 @@ format_version: 1
 name: ascend950pr
 description: Ascend 950 for prefill, with fp8 and block-scaled types
 measured: true
+unmeasured: [bf16, fp32, hf32, int8, fp8_e4m3, fp8_e5m2, mxfp8_e4m3, mxfp8_e5m2, vector, atomics, sync_all]
 
 clock_mhz: 1650           # documented: chip file
 cube_cores: 32            # documented: chip file

@@ -205,6 +205,9 @@ class Hardware(Model):
     name: str
     description: str = ""
     measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
+    unmeasured: list[TypeName | Literal["atomics", "sync_all", "sparse", "vector"]] = Field(
+        [], description="The Cube's types, and the features, that those timings leave out"
+    )
     clock_mhz: Positive
     cube_cores: PositiveInt = Field(le=1024)
     vector_cores_per_cube: NonNegativeInt = Field(le=16, description="0 for coupled cores, which hold both units")

@@ -57,11 +57,11 @@ class Mmad(Instruction):
         return self.dst.size * self.b.shape[0]
 
     @property
-    def _type_names(self) -> list[str]:
+    def type_names(self) -> list[str]:
         return ["mx" * self.scaled + view.dtype.name for view in (self.a, self.b)]
 
     def k_per_cycle(self, chip: Hardware) -> int:
-        return min(chip.cube.k_per_cycle[name] for name in self._type_names)
+        return min(chip.cube.k_per_cycle[name] for name in self.type_names)
 
     def steps(self, chip: Hardware) -> int:
         depth = round_up(self.b.shape[0], self.b.fractal[0])
@@ -100,8 +100,8 @@ class Mmad(Instruction):
     def _check_types(self, chip: Hardware) -> None:
         a, b = self.a.dtype, self.b.dtype
         if self.sparse:
-            require_sparse(chip, self._type_names[1])
-        for name in self._type_names:
+            require_sparse(chip, self.type_names[1])
+        for name in self.type_names:
             if name not in chip.cube.k_per_cycle:
                 raise lacking(chip, f"{name} matmul", lambda other, name=name: name in other.cube.k_per_cycle)  # type: ignore[misc]
         if a.name != b.name and not all(dtype.is_float and dtype.bits <= 8 for dtype in (a, b)):

@@ -22,6 +22,12 @@ MOST_BARS = 40_000
 """A browser slows down beyond this, so the timeline of a longer run shows its start."""
 _PRESSURE_POINTS = 1500
 _LAUNCH_COLOUR = "#F6F1E7"
+_CONFIG = {"displaylogo": False, "showSendToCloud": False}
+_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
+    "form-action 'none'; base-uri 'none'"
+)
+"""The page holds the kernel's source, so the browser is told to let it neither fetch nor post anything."""
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
 pre { background: #f6f6f6; padding: 1em; overflow-x: auto; font-size: 13px }
@@ -54,13 +60,12 @@ def page(why: Explanation) -> str:
     parts = [f"<h1>{title}</h1>", f"<p>{escape(why.bottleneck)}</p>"]
     for name, (heading, caption, figure) in charts.items():
         figure.update_layout(template="plotly_white", margin={"t": 30, "b": 40, "l": 10, "r": 10})
-        chart = figure.to_html(
-            full_html=False, include_plotlyjs=name == "timeline", div_id=name, config={"displaylogo": False}
-        )
+        chart = figure.to_html(full_html=False, include_plotlyjs=name == "timeline", div_id=name, config=_CONFIG)
         parts += [f"<h2>{heading}</h2>", f"<p>{caption}</p>", chart]
     for heading, text in (("Where the cycles go", explanation_text(why)), ("Summary", summarise(result))):
         parts += [f"<h2>{heading}</h2>", f"<pre>{escape(text)}</pre>"]
-    head = f'<meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>'
+    head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+    head += f"<title>{title}</title><style>{_STYLE}</style>"
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 

@@ -1,26 +1,22 @@
 """A result as text for the terminal."""
 
-from typing import TYPE_CHECKING
-
 from npusim.errors import counted
-from npusim.hardware import load_hardware, preset_names
 from npusim.report.text import paragraphs, table, yaml_value
+from npusim.runner.compare import Check
+from npusim.runner.record import Record
 
-if TYPE_CHECKING:
-    from npusim.runner.compare import Check
-    from npusim.runner.record import Record
-
+_MOST_CHANGES = 4
 _WIDTH = 100
 _BAR = 20
 _RATE_NAMES = {"cube": "Cube", "vector": "Vector", "gm": "GM"}
 
 
-def summarise(result: "Record") -> str:
-    sections = [_title(result), _headline(result), _steps(result), _pipes(result), _usage(result), _remarks(result)]
+def summarise(result: Record) -> str:
+    sections = [_title(result), _headline(result), _steps(result), _pipes(result), _usage(result), remarks(result)]
     return paragraphs(sections)
 
 
-def _title(result: "Record") -> list[str]:
+def _title(result: Record) -> list[str]:
     if result.is_chain:
         return [f"{counted(len(result.steps), 'step')} on {result.hardware.name}, {result.l2} L2"]
     kinds = [core.kind for core in result.timing.launches[0].cores]
@@ -36,31 +32,31 @@ def _title(result: "Record") -> list[str]:
     return lines
 
 
-def _headline(result: "Record") -> list[str]:
+def _headline(result: Record) -> list[str]:
     busiest = max(result.pipes, key=lambda name: result.pipes[name].busy, default=None)
     rows = [
         ("cycles", f"{result.cycles:,}"),
         ("time", f"{result.time_us:,.3f} µs at {result.hardware.clock_mhz:g} MHz"),
         ("instructions", f"{result.instructions:,}"),
-        ("check", _verdict(result.check, result.timing_only)),
+        ("check", verdict(result)),
         ("pipeline efficiency", f"{result.pipeline_efficiency:.1%}" + (f" ({busiest})" if busiest else "")),
         *((label, f"{value:.4g}") for label, value in result.metrics.items()),
     ]
     return table(rows, "<<")
 
 
-def _steps(result: "Record") -> list[str]:
+def _steps(result: Record) -> list[str]:
     if not result.is_chain:
         return []
     rows = [("step", "kernel", "cycles", "µs", "share", "check")]
     for step in result.steps:
         figures = "".join(f"; {label} {value:.4g}" for label, value in step.metrics.items())
-        share, verdict = step.cycles / max(1, result.cycles), _verdict(step.check, result.timing_only) + figures
-        rows.append((step.name, step.kernel, f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}", verdict))
+        share, check = step.cycles / max(1, result.cycles), _step_verdict(step.check, result.timing_only) + figures
+        rows.append((step.name, step.kernel, f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}", check))
     return table(rows, "<<>>><")
 
 
-def _pipes(result: "Record") -> list[str]:
+def _pipes(result: Record) -> list[str]:
     rows = [("pipe", "busy", "stalled", "idle", "# busy, - stalled")]
     for name, pipe in result.pipes.items():
         busy, active = (
@@ -73,7 +69,7 @@ def _pipes(result: "Record") -> list[str]:
     return table(rows, "<>>><") if result.pipes else []
 
 
-def _usage(result: "Record") -> list[str]:
+def _usage(result: Record) -> list[str]:
     rows = []
     for name, rate in result.rates.items():
         against = (f"of a peak of {_figure(rate.peak)}", f"{rate.achieved / rate.peak:.1%}") if rate.peak else ("", "")
@@ -83,21 +79,36 @@ def _usage(result: "Record") -> list[str]:
     return table(rows, "<><<>")
 
 
-def _remarks(result: "Record") -> list[str]:
-    notes = list(result.notes)
-    if not result.hardware.measured:
-        name = result.hardware.name
-        if name in preset_names() and load_hardware(name).measured:
-            name = f"this variant of {name}"
+def remarks(result: Record) -> list[str]:
+    """The notes and diagnostics that go with any text about a run."""
+    notes, name, changes = list(result.notes), result.hardware.name, result.hardware_changes
+    if changes:
+        shown = [f"{key}={yaml_value(value)}" for key, value in changes.items()][:_MOST_CHANGES]
+        more = f" and {len(changes) - len(shown)} more" * (len(changes) > len(shown))
+        notes.append(f"the chip is {result.hardware_base} with {', '.join(shown)}{more}")
+        name = f"this variant of {name}" if name == result.hardware_base else name
+    if not result.measured:
         notes.append(f"{name} has not been compared with measurements of a real chip")
     return [*(f"note: {note}" for note in notes), *map(str, result.diagnostics)]
 
 
-def _verdict(check: "Check | None", timing_only: bool) -> str:
+def verdict(result: Record) -> str:
+    """Whether a run's values are right, as far as they were checked."""
+    if result.timing_only:
+        return "skipped (timing only): neither values nor races were looked at"
+    if result.check and result.check.passed and (unchecked := result.checked["unchecked"]):
+        return f"partly checked, {_error(result.check)}; nothing checks {', '.join(unchecked)}"
+    return _step_verdict(result.check, timing_only=False)
+
+
+def _step_verdict(check: Check | None, timing_only: bool) -> str:
     if check is None:
         return "skipped (timing only)" if timing_only else "none (no reference)"
-    error = f"max abs error {check.max_abs_error:.3g}" if check.max_abs_error else "exact"
-    return f"{'passed' if check.passed else 'FAILED'}, {error}"
+    return f"{'passed' if check.passed else 'FAILED'}, {_error(check)}"
+
+
+def _error(check: Check) -> str:
+    return f"max abs error {check.max_abs_error:.3g}" if check.max_abs_error else "exact"
 
 
 def _figure(value: float) -> str:

@@ -11,7 +11,7 @@ from npusim.runner.compare import Check
 from npusim.runner.limits import trace_within_limits
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
-from npusim.runner.record import Checked, Record, StepResult
+from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
 
 Progress = Callable[[str, int, int], None]
 
@@ -45,13 +45,14 @@ def execute(
         StepResult(step.name, step.job.name, step.job.params, launch.cycles, launch.cycles / clock, count, check, named)
         for step, launch, count, check, named in zip(plan.steps, times.launches, counts, checks, metrics, strict=True)
     ]
+    checked = Checked(hazards=not timing_only, outputs=[], unchecked=[], random_inputs=[])
     return Record(
         timing=times,
         steps=steps,
         diagnostics=diagnostics,
         tensors=tensors,
-        notes=plan.notes,
-        checked=Checked(hazards=not timing_only, outputs=[], unchecked=[], random_inputs=[]),
+        notes=plan.notes + notes_on_coverage(times, checked),
+        checked=checked,
         timing_only=timing_only,
         is_chain=bool(plan.file.steps),
         l2=plan.file.l2,

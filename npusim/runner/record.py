@@ -212,6 +212,30 @@ def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
     return ((instruction, count) for instruction, count in zip(program.instructions, counts, strict=True) if count)
 
 
+def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
+    """What the check leaves out of a run, and what the chip's measurements do."""
+    chip, notes = timing.program.hardware, []
+    if checked["outputs"] and checked["unchecked"]:
+        notes.append(f"partly checked: no reference or 'expect' covers {', '.join(checked['unchecked'])}")
+    if chip.measured and chip.unmeasured:
+        used = {name: words for each, _ in executed(timing) for name, words in _features(each).items()}
+        if missing := [used[name] for name in chip.unmeasured if name in used]:
+            notes.append(f"the measurements of {chip.name} do not cover {', '.join(missing)}")
+    return notes
+
+
+def _features(instruction: Instruction) -> dict[str, str]:
+    """What an instruction uses of those things that a chip can list as `unmeasured`, each with the words for it."""
+    if isinstance(instruction, Mmad):
+        names = [*instruction.type_names, *["sparse"] * instruction.sparse]
+        return {name: f"{name} products on the Cube" for name in names}
+    if isinstance(instruction, VectorInstruction):
+        return {"vector": "the vector unit"}
+    if instruction.op == "sync_all":
+        return {"sync_all": "barriers among all cores"}
+    return {"atomics": "atomic stores"} if getattr(instruction, "atomic", None) else {}
+
+
 def _rates(timing: Timing) -> dict[str, Rate]:
     chip, cycles = timing.program.hardware, timing.cycles
     macs = cube_cycles = elements = vector_cycles = gm_bytes = 0.0

@@ -131,6 +131,35 @@ def smallest(dtype: DType | str) -> float:
     return 2.0 ** (spec.min_exponent - spec.fraction_bits)
 
 
+@np.errstate(all="ignore")
+def unfit(values: ArrayLike, dtype: DType | str) -> np.ndarray:
+    """Which values `dtype` would change by more than rounding: they overflow, saturate or lose a fraction."""
+    values, dtype = np.asarray(values), as_dtype(dtype)
+    if not dtype.is_float:
+        low, high = _integer_range(dtype)
+        if values.dtype.kind != "f":
+            return (values < low) | (values > high) if values.dtype.kind != "b" else np.zeros(values.shape, bool)
+        values = values.astype(np.float64)
+        return ~((values >= low) & (values < high + 1.0) & (values == np.rint(values)))
+    spec, size = _FLOATS[dtype.name], np.abs(values.astype(np.float64))
+    halfway = largest(dtype) + float(spacing(largest(dtype), dtype)) / 2
+    beyond = size >= halfway if spec.top & 1 else size > halfway
+    if spec.infinity:
+        return beyond & np.isfinite(size)
+    if not spec.signed:
+        beyond |= values < np.float64(smallest(dtype) * 0.75)
+    return beyond if spec.nan else beyond | np.isnan(size)
+
+
+def spacing(values: ArrayLike, dtype: DType | str) -> np.ndarray:
+    """The gap between the type's neighbouring numbers around each value, in float64: one ulp."""
+    spec = _FLOATS.get(as_dtype(dtype).name)
+    if spec is None:
+        return np.ones(np.shape(values))
+    exponent = np.frexp(np.maximum(np.abs(values, dtype=np.float64), 2.0**spec.min_exponent))[1]
+    return np.ldexp(1.0, exponent - (1 + spec.fraction_bits))
+
+
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """Codes of 1, 4 or 6 bits as bytes along the last axis, low bits first, with the last byte filled by zeros."""
     codes = codes.astype(np.uint8, copy=False)

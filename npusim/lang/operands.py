@@ -59,6 +59,7 @@ class Input(Operand):
     """A tensor that the run file gives, or that is random.
 
     `random(rng, shape)` replaces the default, which is standard normal for floats and uniform for integers.
+    Once the run file gives any input, one that it leaves out is `default`, if that is set: 1 suits a gain.
     An `optional` input exists only if the run file gives it, and is None otherwise.
     A `broadcast` input may be given as one number, or with axes of extent 1. A vector lies along GM's contiguous axis.
     A `host_only` input never reaches the chip: the `prepare` hook turns it into tensors that do.
@@ -73,12 +74,14 @@ class Input(Operand):
         layout: str = "row",
         *,
         random: Random | None = None,
+        default: ArrayLike | None = None,
         optional: bool = False,
         broadcast: bool = False,
         host_only: bool = False,
     ) -> None:
         super().__init__(shape, dtype, layout)
         self.random = random
+        self.default = default
         self.optional = optional
         self.broadcast = broadcast
         self.host_only = host_only

@@ -11,7 +11,7 @@ from npusim.errors import Diagnostic, Site, error
 from npusim.isa.formats import epsilon, round_to, smallest
 from npusim.isa.layouts import spans
 from npusim.lang.operands import Expect
-from npusim.runner.inputs import CHUNK
+from npusim.runner.tensors import CHUNK
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from npusim.frontends.user_code import guarded
 from npusim.isa.program import Program
 from npusim.lang.operands import Expect
 from npusim.runner.compare import Check, compare, usual_tolerance
-from npusim.runner.host import LazyArrays
 from npusim.runner.plan import Plan, Step
+from npusim.runner.tensors import LazyArrays
 from npusim.values import Machine
 
 

@@ -21,10 +21,19 @@ from npusim.lang.core import Core
 from npusim.lang.job import Job
 from npusim.lang.operands import Input
 from npusim.lang.trace import Tracer
-from npusim.runner.host import Host
-from npusim.runner.inputs import Given, convert, read_values, repeated, shaped
 from npusim.runner.runfile import Bind, StepKeys, read_keys
-from npusim.runner.sharing import Binding, Shared, outline_through, share
+from npusim.runner.tensors import (
+    Binding,
+    Host,
+    RunTensor,
+    UserArray,
+    convert,
+    outline_through,
+    read_values,
+    repeated,
+    shaped,
+    share,
+)
 
 Source = str | PathLike[str] | Mapping[str, Any] | Document
 
@@ -82,7 +91,7 @@ class Plan:
         self.file = read_keys(document)
         self.hardware = load_hardware(self.file.hardware, document, ("hardware",))
         self.steps: list[Step] = []
-        self.shared: dict[str, Shared] = {}
+        self.shared: dict[str, RunTensor] = {}
         self.notes: list[str] = []
         given = self._read("inputs", self.file.inputs or {})
         if self.file.steps:
@@ -131,11 +140,11 @@ class Plan:
                 self.notes.append(step.note_on_flags)
         return tracer.finish(list(self.tensors.values()))
 
-    def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, Given]:
+    def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, UserArray]:
         folder, where = self.document.folder, self.document.where
         return {name: read_values(name, source, folder, where(key, name)) for name, source in sources.items()}
 
-    def _add_chain(self, steps: list[StepKeys], given: dict[str, Given]) -> None:
+    def _add_chain(self, steps: list[StepKeys], given: dict[str, UserArray]) -> None:
         for key in LaunchKeys.model_fields:
             if key not in ("sync", "tensors") and getattr(self.file, key) is not None:
                 raise self.document.error(f"with 'steps', '{key}' belongs inside a step", key)
@@ -146,7 +155,7 @@ class Plan:
         for position, keys in enumerate(steps):
             self._add_step(keys.model_copy(update={"sync": keys.sync or self.file.sync}), ("steps", position), given)
 
-    def _add_step(self, keys: LaunchKeys, path: tuple[Key, ...], given: dict[str, Given]) -> None:
+    def _add_step(self, keys: LaunchKeys, path: tuple[Key, ...], given: dict[str, UserArray]) -> None:
         where = partial(self._where, path)
         chained = isinstance(keys, StepKeys)
         name = self._step_name(keys, path) if isinstance(keys, StepKeys) else ""
@@ -208,7 +217,7 @@ class Plan:
             name = f"{base}{number}"
         return name
 
-    def _take_inputs(self, given: dict[str, Given]) -> None:
+    def _take_inputs(self, given: dict[str, UserArray]) -> None:
         inputs = {name: shared for name, shared in self.shared.items() if isinstance(shared.operand, Input)}
         for name, values in given.items():
             if name not in inputs:

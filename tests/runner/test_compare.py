@@ -5,7 +5,7 @@ from npusim import Expect
 from npusim.dtypes import TYPES
 from npusim.errors import Site
 from npusim.runner.compare import compare, usual_tolerance
-from npusim.runner.inputs import CHUNK
+from npusim.runner.tensors import CHUNK
 
 NAN, INF = np.nan, np.inf
 

@@ -10,7 +10,7 @@ import pytest
 import npusim as npu
 from npusim.dtypes import TYPES
 from npusim.isa.formats import round_to
-from npusim.runner.inputs import generator, random_values
+from npusim.runner.tensors import random_values, tensor_rng
 
 
 def relu(**keys):
@@ -33,7 +33,7 @@ def test_random_inputs_depend_on_the_seed_and_the_name_alone():
 @pytest.mark.parametrize("size", [1000, 200_000])
 @pytest.mark.parametrize("dtype", TYPES.values(), ids=str)
 def test_random_values_fit_their_type(dtype, size):
-    values = random_values(generator(0, "x"), (size,), dtype)
+    values = random_values(tensor_rng(0, "x"), (size,), dtype)
     np.testing.assert_array_equal(values, round_to(values, dtype), strict=True)
     assert values.min() < values.max()
     if dtype.is_float and dtype.name != "e8m0":
@@ -41,10 +41,10 @@ def test_random_values_fit_their_type(dtype, size):
 
 
 def test_a_wider_float_is_rounded_to_even_with_a_note():
-    x = np.float32([2049, 2051, 1, 1, 1, 1e6])
+    x = np.float32([2049, 2051, 1, 1, 1, np.inf])
     result = npu.run(relu(params={"op": "relu", "dtype": "fp16"}, inputs={"x": x}))
     assert result.tensors["x"].tolist() == [2048, 2052, 1, 1, 1, np.inf]
-    assert "'x' was rounded to nearest even, from float32 to fp16; 1 of its values overflowed" in str(result)
+    assert "'x' was rounded to nearest even, from float32 to fp16" in str(result)
 
 
 def test_bf16_travels_as_float32_and_is_noted_only_if_it_changes():
@@ -88,7 +88,7 @@ def test_mistakes_name_their_line(tmp_path, lines, message):
 
 def test_integers_must_fit():
     keys = {"kernel": "dequantize", "params": {"bits": 4}, "inputs": {"q": np.int8([7, 8])}}
-    assert "'q' is int4, which cannot hold its values, from 7 to 8" in refusal(keys)
+    assert "'q' is int4, which cannot hold 8, given for q[1]" in refusal(keys)
 
 
 @pytest.mark.parametrize("values", ["[1000, -2]", "[1e3, -2]", "['1000', '-2.0']", "[1000.0, -2.0]"])

@@ -2,14 +2,9 @@
 
 from __future__ import annotations
 
-import linecache
-import re
-import sys
 from collections import Counter
 from collections.abc import Callable
-from itertools import count
 from operator import index
-from traceback import walk_stack
 from typing import Any
 
 from npusim.dtypes import BLOCK, DType, as_dtype, unpacked
@@ -18,26 +13,29 @@ from npusim.hardware.model import Hardware
 from npusim.isa import layouts
 from npusim.isa.layouts import Shape, round_up
 from npusim.isa.views import Tensor, View, as_shape, show_shape
-from npusim.lang.emitter import user_site
 
 MAX_STAGES = 256
-_ASSIGNMENT = re.compile(r"\s*([\w., ]+?)\s*(?::[^=]+)?=[^=]")
+_MOST_LISTED = 256
+"""A buffer that overflows with more tensors than this is refused at once, since they may never end."""
 
 
 class TensorPool:
     """The on-chip tensors of a launch. Cores that allocate alike get the same objects, and so the same instructions."""
 
-    def __init__(self, taken: set[str], spread: bool) -> None:
+    def __init__(self, spread: bool) -> None:
         self.spread = spread  # whether UB tensors may be padded apart, to start in different bank groups
         self.known: dict[tuple[Any, ...], Tensor] = {}
-        self._taken = set(taken)
+        self._taken, self._uses = set[str](), Counter[str]()
 
     def get(
         self, name: str, space: str, shape: Shape, dtype: DType, layout: str, addr: int, site: Site | None
     ) -> Tensor:
         key = (name, space, shape, dtype, layout, addr)
         if key not in self.known:
-            unique = next(n for i in count(1) if (n := name if i == 1 else f"{name}_{i}") not in self._taken)
+            unique = name
+            while unique in self._taken:
+                self._uses[name] += 1
+                unique = f"{name}_{self._uses[name] + 1}"
             self._taken.add(unique)
             self.known[key] = Tensor(unique, space, shape, dtype, layout, addr, site=site)
         return self.known[key]
@@ -50,27 +48,22 @@ class PaddingOverflow(Exception):
 class Buffer:
     """One of a core's buffers, such as `core.ub`. `size` and `free` are in bytes."""
 
-    def __init__(self, space: str, chip: Hardware, tensors: TensorPool, site: Callable[[], Site | None]) -> None:
+    def __init__(self, space: str, chip: Hardware, tensors: TensorPool, locate: Callable[[], tuple[Site, str]]) -> None:
         self.space, self.size = space, chip.buffers.get(space, 0)  # type: ignore[call-overload]
-        self._chip, self._tensors, self._site = chip, tensors, site
+        self._chip, self._tensors, self._locate = chip, tensors, locate
         self._live: list[Tensor] = []
-        self._calls = Counter[Site | None]()
-        self._rings = self._padding = 0
+        self._rings = self._padding = self._top = 0
 
     @property
     def free(self) -> int:
         return self.size - self._top + self._padding
 
-    @property
-    def _top(self) -> int:
-        return max((tensor.addr + tensor.nbytes for tensor in self._live), default=0)
-
     def alloc(
         self, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None, addr: int | None = None
     ) -> View:
         """A new tensor. Matrices take the buffer's own layout by default, and rows are padded to 32 bytes."""
-        site = self._site() or user_site(walk_stack(sys._getframe()))
-        return self._place(name or self._name_at(site), shape, dtype, layout, addr, site, len(self._live))
+        site, variable = self._locate()
+        return self._place(name or variable or self.space, shape, dtype, layout, addr, site, len(self._live))
 
     def ring(
         self, stages: int, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None
@@ -78,8 +71,8 @@ class Buffer:
         """`stages` tensors to use in turn: 2 is double buffering."""
         if not 1 <= stages <= MAX_STAGES:
             raise error("input", f"a ring has from 1 to {MAX_STAGES} stages, not {stages}")
-        site = self._site() or user_site(walk_stack(sys._getframe()))
-        name, turn = name or self._name_at(site), self._rings
+        site, variable = self._locate()
+        name, turn = name or variable or self.space, self._rings
         self._rings += 1
         names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]
         return Ring([self._place(slot, shape, dtype, layout, None, site, turn) for slot in names])
@@ -97,14 +90,19 @@ class Buffer:
                 # Operands that start half of the bank groups apart never read one group in the same cycle.
                 period = banks.groups * BLOCK
                 padding = (turn % 2 * period // 2 - addr) % period
-                addr, self._padding = addr + padding, self._padding + padding
+                if padding % self._alignment(element, layout) == 0:
+                    addr, self._padding = addr + padding, self._padding + padding
         elif (addr := index(addr)) < 0:
             raise error("bounds", f"'{name}' cannot lie at the negative address {addr}")
         elif addr % (alignment := self._alignment(element, layout)):
             message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"
             raise error("alignment", message)
-        self._live.append(self._tensors.get(name, self.space, extents, element, layout, addr, site=site))
-        return self._live[-1].view
+        tensor = self._tensors.get(name, self.space, extents, element, layout, addr, site=site)
+        self._live.append(tensor)
+        self._top = max(self._top, addr + tensor.nbytes)
+        if len(self._live) > _MOST_LISTED:
+            self.require_fit()
+        return tensor.view
 
     def _natural_layout(self, shape: Shape) -> str:
         matrix = {"l1": "nz", "l0a": self._chip.cube.a_layout, "l0b": "zn", "l0c": "nz"}
@@ -114,21 +112,13 @@ class Buffer:
         fractal = dtype.nbytes(layouts.FRACTAL**2) if self.space == "l0c" and layout != "row" else 0
         return max(fractal, self._chip.alignment.get(self.space, BLOCK))  # type: ignore[call-overload]
 
-    def _name_at(self, site: Site | None) -> str:
-        """The variable that the user's line assigns to, so that messages speak of tensors as the kernel does."""
-        match = _ASSIGNMENT.match(linecache.getline(*site)) if site else None
-        names = [name.strip().rpartition(".")[2] for name in match[1].split(",")] if match else []
-        self._calls[site] += 1
-        name = names[(self._calls[site] - 1) % len(names)] if names else ""
-        return name if name.isidentifier() else self.space
+    def mark(self) -> tuple[int, int, int]:
+        return len(self._live), self._padding, self._top
 
-    def mark(self) -> tuple[int, int]:
-        return len(self._live), self._padding
-
-    def release(self, mark: tuple[int, int]) -> None:
+    def release(self, mark: tuple[int, int, int]) -> None:
         self.require_fit()
-        del self._live[mark[0] :]
-        self._padding = mark[1]
+        count, self._padding, self._top = mark
+        del self._live[count:]
 
     def require_fit(self) -> None:
         if self._top > self.size:

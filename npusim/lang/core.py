@@ -7,30 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import product
 from math import prod
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from npusim.errors import error
+from npusim.isa.instruction import SPACES_OF, require_space
 from npusim.isa.layouts import Shape, ceil_div, spans
-from npusim.isa.program import CoreId
 from npusim.isa.views import View, as_shape
-from npusim.lang.buffers import Buffer
-from npusim.lang.copy_ops import CopyOps
-from npusim.lang.cube_ops import CubeOps
-from npusim.lang.image_ops import ImageOps
-from npusim.lang.scalar_ops import ScalarOps
-from npusim.lang.sync_ops import SyncOps
-from npusim.lang.vector_ops import VectorOps
-
-if TYPE_CHECKING:
-    from npusim.lang.trace import LaunchTrace
+from npusim.lang.builder import Builder
+from npusim.lang.operations import Operations
 
 _SAMPLED_TASKS = (2, 64, 4096)
-
-
-class Operations(CopyOps, VectorOps, CubeOps, ImageOps, ScalarOps, SyncOps):
-    """The calls that emit instructions. Each is also an `op` of a stream file."""
 
 
 class Core(Operations):
@@ -40,20 +28,15 @@ class Core(Operations):
     together they are `group` of `groups`, and `lane` tells the vector cores apart. `chip` is the hardware.
     """
 
-    def __init__(self, launch: LaunchTrace, core: CoreId) -> None:
-        chip = launch.tracer.hardware
-        super().__init__(chip, core, launch.tracer.instructions, launch.calls[core.kind], launch.auto_sync)
-        self._launch, self._room = launch, launch.room
-        self.index, self.count = core.index, sum(other.kind == core.kind for other in launch.cores)
+    def __init__(self, builder: Builder) -> None:
+        super().__init__(builder)
+        core, cores, chip = builder.core, builder.launch.cores, builder.chip
+        self.chip, self.index, self.count = chip, core.index, sum(other.kind == core.kind for other in cores)
         self.has_cube, self.has_vector = core.kind != "vector", core.kind != "cube"
         self.lanes = max(1, chip.vector_cores_per_cube)
-        self.group, self.groups = core.group(chip), len({other.group(chip) for other in launch.cores})
+        self.group, self.groups = core.group(chip), len({other.group(chip) for other in cores})
         self.lane = core.index % self.lanes if core.kind == "vector" else 0
-        self._buffers = [
-            Buffer(space, chip, launch.tensors, lambda: self._site)
-            for space in ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
-        ]
-        self.l1, self.l0a, self.l0b, self.l0c, self.ub, self.bt, self.fb = self._buffers
+        self.l1, self.l0a, self.l0b, self.l0c, self.ub, self.bt, self.fb = builder.buffers
 
     def my_tasks(self, tasks: int | Sequence[Any] | np.ndarray, *, by_group: bool = False) -> Iterator[Any]:
         """This core's share of a sequence, or of `range(tasks)`: cores take the items in turn.
@@ -97,39 +80,45 @@ class Core(Operations):
 
     def expect_instructions(self, count: int) -> None:
         """Say that the launch has at least so many instructions, so that one past the limit is refused at once."""
-        self._launch.require_room(count)
+        launch = self.builder.launch
+        launch.budget.require(launch.size(count))
 
     def metered(self, tasks: Iterable[Any], total: int) -> Iterator[Any]:
         """Pass on this core's tasks, and refuse the launch early if `total` like the first few would pass a limit."""
-        before = len(self._ops)
+        before = len(self.builder)
         for done, task in enumerate(tasks):
             if done in _SAMPLED_TASKS:
-                self._launch.require_room_like(self, (len(self._ops) - before) * total // done)
+                self.builder.project((len(self.builder) - before) * total // done)
             yield task
 
     def peek(self, src: View) -> np.ndarray:
         """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""
-        return self._launch.peek(src)
+        require_space(src, SPACES_OF["core"], "the operand of peek")
+        tensor, values = src.tensor, self.builder.launch.peek
+        if tensor.space != "gm" or tensor.role != "input" or values is None:
+            raise error("unsupported", f"only an input is known at launch, so control flow cannot depend on {src}")
+        if tensor.layout != "row" or src.dtype is not tensor.dtype or tensor.dtype.bits % 8:
+            raise error("unsupported", f"peek reads row-major inputs of whole bytes in their own type, unlike {src}")
+        flat = np.ascontiguousarray(values(tensor)).reshape(-1)
+        first, strides = src.offset * 8 // src.dtype.bits, [stride * flat.itemsize for stride in src.strides]
+        return np.lib.stride_tricks.as_strided(flat[first:], src.shape, strides, writeable=False)
 
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Free, at its end, the tensors allocated within."""
-        marks = [buffer.mark() for buffer in self._buffers]
+        marks = [buffer.mark() for buffer in self.builder.buffers]
         yield
-        for buffer, mark in zip(self._buffers, marks, strict=True):
+        for buffer, mark in zip(self.builder.buffers, marks, strict=True):
             buffer.release(mark)
 
     @contextmanager
     def region(self, name: str) -> Iterator[None]:
         """Name the instructions within, so that reports give their cycles."""
-        outer, self._region = self._region, str(name)
+        outer, self.builder.region = self.builder.region, str(name)
         try:
             yield
         finally:
-            self._region = outer
-
-    def _outgrown(self, instructions: int) -> None:
-        self._launch.require_room(instructions + self._launch.traced)
+            self.builder.region = outer
 
 
 def _tiling(shape: Any, tile: Any) -> tuple[Shape, Shape]:

@@ -25,7 +25,7 @@ class Job:
     tensors: dict[str, Operand]
     cores: "list[CoreId]"
     body: "Callable[[Core, Mapping[str, View]], None]"
-    sync: Literal["auto", "manual"] = "auto"
+    sync: Literal["auto", "manual"] | None = None
     params: dict[str, Any] = field(default_factory=dict)
     fixed: frozenset[str] = frozenset()
     """The parameters that the run file set, or that follow from its inputs."""

@@ -15,7 +15,7 @@ from npusim.lang.operands import Shape, TypeName
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Units = Literal["vector", "cube", "mixed"] | Callable[..., str]
-Sync = Literal["auto", "manual"] | Callable[..., str]
+Sync = Literal["auto", "manual"] | Callable[..., str | None] | None
 
 UNITS = ("vector", "cube", "mixed")
 SYNC_MODES = ("auto", "manual")
@@ -45,7 +45,7 @@ class Kernel:
         if params is not None and not (isinstance(params, type) and issubclass(params, BaseModel)):
             raise error("input", f"params takes a subclass of npu.Params, not {describe(params)}", site_of(body))
         for option, value, valid in (("units", units, UNITS), ("sync", sync, SYNC_MODES)):
-            if not callable(value) and value not in valid:
+            if not callable(value) and value not in valid and (option, value) != ("sync", None):
                 raise error("input", f"unknown {option} '{value}'. {suggest(value, valid)}", site_of(body))
         self.body = body
         self.name = body.__name__
@@ -122,21 +122,21 @@ class Kernel:
 def kernel(body: Callable[..., None], /) -> Kernel: ...
 @overload
 def kernel(
-    *, units: Units = "vector", sync: Sync = "auto", params: type[Params] | None = None
+    *, units: Units = "vector", sync: Sync = None, params: type[Params] | None = None
 ) -> Callable[[Callable[..., None]], Kernel]: ...
 def kernel(
     body: Callable[..., None] | None = None,
     /,
     *,
     units: Units = "vector",
-    sync: Sync = "auto",
+    sync: Sync = None,
     params: type[Params] | None = None,
 ) -> Kernel | Callable[[Callable[..., None]], Kernel]:
     """Declares a kernel: a function that runs once for each core and emits that core's instructions.
 
-    `units` says which cores are launched: "vector", "cube", or "mixed" for both. With `sync="manual"` only the flags
-    that the body places order the pipes. Either may be a function of the parameters. `params` is a model of the
-    parameters; without one, they are the arguments that are not tensors.
+    `units` says which cores are launched: "vector", "cube", or "mixed" for both. A body that has flags runs as
+    written, and any other gets them automatically, unless `sync` is "manual" or "auto". Either may be a function of
+    the parameters. `params` is a model of the parameters; without one, they are the arguments that are not tensors.
     """
     if body is None:
         return lambda body: Kernel(body, units, sync, params)

@@ -1,4 +1,4 @@
-"""A copy of any shape, as the chip's own instructions."""
+"""Copies of any shape, and the Cube's calls, as the chip's own instructions."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -6,7 +6,10 @@ from typing import Any
 
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction
+from npusim.isa.cube import Mmad
+from npusim.isa.image import ImageToColumns
+from npusim.isa.instruction import Instruction, require_space
+from npusim.isa.operand_loads import SideLoad
 from npusim.isa.layouts import merge_axes, spans
 from npusim.isa.transfer import Copy, Drain
 from npusim.isa.views import View
@@ -74,3 +77,18 @@ def _matrices(dst: View, src: View) -> Iterator[tuple[View, View]]:
         for rows in spans(source.shape[axis], MAX_MATRIX_ROWS if source.strides[axis] <= MAX_MATRIX_PITCH else 1):
             index = (slice(None),) * axis + (rows,)
             yield target[index], source[index]
+
+
+def lower_mmad(chip: Hardware, dst: View, a: View, b: View, accumulate: bool, *options: Any) -> list[Instruction]:
+    for view, space in ((dst, "l0c"), (a, "l0a"), (b, "l0b")):
+        require_space(view, (space,), "this operand of mmad")
+    return [Mmad(dst, a, b, bool(accumulate), *options)] if a.size and b.size else []
+
+
+def lower_side_load(chip: Hardware, kind: type[SideLoad], dst: View, src: View, side: View) -> list[Instruction]:
+    return [kind(dst, src, side=side)]
+
+
+def lower_im2col(chip: Hardware, dst: View, src: View, *geometry: Any) -> list[Instruction]:
+    require_space(dst, ("l0a", "l0b"), "the target of im2col")
+    return [ImageToColumns(dst, src, None, False, None, *geometry)] if dst.size else []

@@ -1,0 +1,210 @@
+"""The Builder, through which every front end emits: it turns calls into ids of interned instructions."""
+
+from __future__ import annotations
+
+import sys
+from array import array
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from copy import copy
+from dataclasses import dataclass, field, fields
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.errors import Site, error
+from npusim.hardware.model import Hardware
+from npusim.isa.instruction import Instruction
+from npusim.isa.program import CoreId, Stream
+from npusim.isa.sync import Flag
+from npusim.isa.views import Tensor, View
+from npusim.lang.autosync import synchronise
+from npusim.lang.budget import Amount, Budget
+from npusim.lang.buffers import Buffer, TensorPool
+from npusim.lang.source import assigned_names, calling_frames, site_of_frame
+
+Call = tuple[array, list[tuple[View, dict[int, View]]]]
+"""What a call became: instruction ids, and each one's GM operand for a call at offset 0, with its known moves."""
+
+_CHECK_EVERY = 1024
+_MOST_GROWTH = 8
+"""A launch that is this far under the limit is not sampled to see what automatic sync will add."""
+_SAMPLE = range(256, 8192)
+"""The least and the most of a stream that is synchronised to find that out."""
+
+
+class Origin(NamedTuple):
+    """A statement of the user's: its line, the lines that led to it (nearest first), and what they call it."""
+
+    site: Site
+    callers: tuple[Site, ...] = ()
+    word: str | None = None
+
+
+@dataclass
+class LaunchState:
+    """What the cores of one launch share while they are traced. `peek` gives the values of a GM input."""
+
+    chip: Hardware
+    cores: list[CoreId]
+    sync: str | None
+    budget: Budget
+    peek: Callable[[Tensor], np.ndarray] | None
+    tensors: TensorPool
+    instructions: list[Instruction]
+    traced: int = 0  # the instructions of the cores that are finished
+    has_flags: bool = False
+    places: set[View] = field(default_factory=set)
+    calls: dict[str, dict[Hashable, Call]] = field(default_factory=lambda: defaultdict(dict))  # by kind of core
+    lowered: dict[Hashable, list[tuple[Instruction, View | None]]] = field(default_factory=dict)  # whatever the line
+    names: dict[tuple[CodeType, int], list[str]] = field(default_factory=dict)
+    code: dict[int, CodeType] = field(default_factory=dict)  # kept alive, so that the ids in `calls` are not reused
+    growth: dict[str, float] = field(default_factory=dict)  # by automatic sync, for each kind of core
+
+    @property
+    def auto_sync(self) -> bool:
+        return self.sync == "auto" or (self.sync is None and not self.has_flags)
+
+    def size(self, instructions: float, places: float = 0) -> Amount:
+        """What it holds now, were it to run so many instructions over at least so many places."""
+        return Amount(instructions, len(self.instructions), max(places, len(self.places)))
+
+
+class Builder:
+    """The stream of one core, as it is traced. Its length is the number of instructions so far.
+
+    A front end calls the methods of a `Core`, whose `builder` this is. One that is not Python says `at` before each
+    statement; otherwise a call's origin is read from Python's stack.
+    """
+
+    def __init__(self, launch: LaunchState, core: CoreId) -> None:
+        self.launch, self.chip, self.core = launch, launch.chip, core
+        self.stream = Stream(array("i"), [])
+        self.origin: Origin | None = None
+        self.region: str | None = None
+        spaces = ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
+        self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
+        self._calls, self._allocations = launch.calls[core.kind], Counter[tuple[CodeType, int]]()
+        self._statement_start = self._spent = self._next_check = 0
+
+    def __len__(self) -> int:
+        return len(self.stream.ops)
+
+    def at(self, site: Site, callers: tuple[Site, ...] = (), word: str | None = None) -> None:
+        """Start a statement. The calls that follow are one run of its line, and their faults point there."""
+        self.origin, self._statement_start = Origin(site, callers, word), len(self.stream.ops)
+
+    def emit(self, call: tuple[Any, ...], gm_offset: int = 0) -> None:
+        """Add a call, which is a lowering and its arguments. It gets its ids once, however often its line runs."""
+        stream = self.stream
+        if self.origin:
+            key: tuple[Any, ...] = (call, self.region, self.origin, len(stream.ops) > self._statement_start)
+        else:
+            key = (call, self.region)
+            for frame in calling_frames(sys._getframe(2)):
+                key += (id(frame.f_code), frame.f_lasti)
+        try:
+            known = self._calls.get(key)
+        except TypeError:
+            found = next(type(each).__name__ for each in _arguments(call) if not isinstance(each, Hashable))
+            advice = "Bring an array in as an npu.Input or npu.Prepared tensor"
+            raise error("input", f"an instruction takes tensors and numbers, not this {found}. {advice}") from None
+        if known is None:
+            known = self._calls[key] = self._intern(call, sys._getframe(2))
+        ops, operands = known
+        stream.ops += ops
+        for operand, moves in operands:
+            place = moves.get(gm_offset)
+            if place is None:
+                place = moves[gm_offset] = operand.at(operand.offset + gm_offset)
+                self.launch.instructions[ops[0]].check_place(self.chip, place)
+                self.launch.places.add(place)
+            stream.places.append(place)
+        self._spent += len(ops) or 1  # an endless loop may emit nothing
+        if self._spent > self._next_check:
+            self._check_budget()
+
+    def _intern(self, call: tuple[Any, ...], frame: FrameType) -> Call:
+        launch, origin = self.launch, self.origin
+        if origin is None:
+            frames = calling_frames(frame)
+            launch.code.update((id(each.f_code), each.f_code) for each in frames)
+            site, *callers = map(site_of_frame, frames)
+            origin = Origin(site, tuple(callers))
+        continues = self.origin is not None and len(self) > self._statement_start
+        # Equal numbers need not act alike: 0.0 and -0.0, or 1 and 1.0 in a register.
+        numbers = (repr(each) for each in _arguments(call) if isinstance(each, (int, float, np.number)))
+        key = (call, self.core.kind, *numbers)
+        if key not in launch.lowered:
+            launch.lowered[key] = list(self._lower(call))
+        ops, operands = array("i"), []
+        for part, (lowered, operand) in enumerate(launch.lowered[key], continues):
+            instruction = copy(lowered)
+            instruction.site, instruction.callers, instruction.word = origin
+            instruction.region, instruction.part = self.region, part
+            if operand is not None:
+                operands.append((operand, dict[int, View]()))
+            ops.append(len(launch.instructions))
+            launch.instructions.append(instruction)
+        return ops, operands
+
+    def _lower(self, call: tuple[Any, ...]) -> Iterator[tuple[Instruction, View | None]]:
+        """A call's instructions, checked against the chip. Each comes with its GM operand, and keeps only the form."""
+        for instruction in call[0](self.chip, *call[1:]):
+            if isinstance(instruction, Flag):
+                self.launch.has_flags = True
+                if self.launch.sync == "auto":
+                    continue
+            instruction.bind(self.chip, self.core.kind)
+            if (operand := instruction.gm) is not None:
+                for each in fields(instruction):
+                    if getattr(instruction, each.name) is operand:
+                        setattr(instruction, each.name, operand.form)
+            yield instruction, operand
+
+    def _allocation_site(self) -> tuple[Site, str]:
+        """The line of an allocation, and the variable that takes it, so that messages speak as the kernel does."""
+        if self.origin:
+            return self.origin.site, ""
+        frame = calling_frames(sys._getframe(1))[0]
+        position = (frame.f_code, frame.f_lasti)
+        if position not in self.launch.names:
+            self.launch.names[position] = assigned_names(*position) or [""]
+        names = self.launch.names[position]
+        self._allocations[position] += 1
+        return site_of_frame(frame), names[(self._allocations[position] - 1) % len(names)]
+
+    def _check_budget(self) -> None:
+        launch, budget = self.launch, self.launch.budget
+        budget.require(launch.size(launch.traced + self._spent))
+        self._next_check = min(self._spent + _CHECK_EVERY, budget.max_instructions - budget.instructions - launch.traced)
+
+    def project(self, instructions: int) -> None:
+        """Refuse the launch now if so many instructions like this core's, and their flags, would pass a limit."""
+        launch, kind = self.launch, self.core.kind
+        places = _projected_places(self.stream, instructions / len(self)) if instructions and self.core.index < 2 else 0
+        launch.budget.require(launch.size(instructions, places))
+        near_limit = instructions * _MOST_GROWTH > launch.budget.max_instructions
+        if launch.auto_sync and near_limit and len(self) >= _SAMPLE.start:
+            if kind not in launch.growth:
+                known, ops = list(launch.instructions), self.stream.ops[: _SAMPLE.stop]
+                sample = Stream(ops, self.stream.places[: sum(known[op].gm is not None for op in ops)])
+                launch.growth[kind] = len(synchronise(self.chip, known, {self.core: sample})[self.core]) / len(sample)
+            launch.budget.require(launch.size(instructions * launch.growth[kind]))
+
+
+def _projected_places(stream: Stream, times: float) -> float:
+    """The distinct places of a launch of `times` this stream. They repeat once they have covered their tensor."""
+    sizes: dict[Tensor, list[int]] = defaultdict(list)
+    for place in set(stream.places):
+        sizes[place.tensor].append(place.dtype.nbytes(place.size))
+    return sum(len(found) * min(times, tensor.nbytes / max(1, sum(found))) for tensor, found in sizes.items())
+
+
+def _arguments(call: tuple[Any, ...]) -> Iterator[object]:
+    for argument in call:
+        if isinstance(argument, tuple):
+            yield from _arguments(argument)
+        else:
+            yield argument

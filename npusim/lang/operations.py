@@ -1,0 +1,383 @@
+"""The calls of the kernel language that emit instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from operator import index
+from typing import Any, NoReturn
+
+from npusim.errors import error
+from npusim.hardware.model import Hardware
+from npusim.isa.image import Pair
+from npusim.isa.instruction import Instruction, Register, require_space
+from npusim.isa.operand_loads import LoadMx, LoadSparse
+from npusim.isa.scalar import Compute, Load, Store
+from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
+from npusim.isa.views import View
+from npusim.lang.builder import Builder
+from npusim.lang.lower_copy import lower_copy, lower_im2col, lower_mmad, lower_side_load
+from npusim.lang.lower_reduce import lower_reduce
+from npusim.lang.lower_vector import lower_broadcast, lower_elementwise, lower_gather, lower_iota, lower_transpose
+
+
+def _operator(operation: str, reflected: bool = False) -> Callable[..., Scalar]:
+    def apply(self: Scalar, other: Scalar | float | None = None) -> Scalar:
+        a: Any
+        a, b = (other, self) if reflected else (self, other)
+        return self._core.compute(operation, a, b)
+
+    return apply
+
+
+class Scalar:
+    """A value in a register. It takes arithmetic and comparisons, but is not known while the kernel is traced."""
+
+    def __init__(self, core: Operations, register: Register, free: list[Register]) -> None:
+        self._core, self.register, self._free = core, register, free
+
+    def __del__(self) -> None:
+        # Reusing registers lets the iterations of a loop share their instructions.
+        self._free.append(self.register)
+
+    def __bool__(self) -> NoReturn:
+        raise error(
+            "unsupported",
+            "control flow and indices cannot depend on a value computed within the launch. "
+            "Use compute('select', ...) for a choice of value, or peek to read an input.",
+        )
+
+    __index__ = __int__ = __float__ = __bool__
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
+    __hash__ = None  # type: ignore[assignment]
+
+
+def _operand(value: Any) -> Any:
+    return value.register if value.__class__ is Scalar else value
+
+
+Number = Scalar | Register | float
+Source = View | Number
+Sides = int | Sequence[int]
+
+
+def _single(chip: Hardware, kind: type[Instruction], *arguments: Any) -> list[Instruction]:
+    """The lowering of a call that is one instruction."""
+    return [kind(*arguments)]
+
+
+def _name(value: object) -> str:
+    return str(value).strip().lower()
+
+
+def _pair(value: Any) -> Pair:
+    try:
+        down, across = value if isinstance(value, tuple | list) else (value, value)
+        return index(down), index(across)
+    except (TypeError, ValueError):
+        raise error(
+            "input", f"im2col takes a whole number, or one for rows and one for columns, not {value!r}"
+        ) from None
+
+
+class Operations:
+    """Each public method is also an `op` of a stream file. The result comes first, and may be one of the sources."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self._emit = builder, builder.emit
+        self._free_registers: list[Register] = []
+        self._register_count = 0
+
+    def copy(
+        self,
+        dst: View,
+        src: View,
+        *,
+        atomic: str | None = None,
+        bypass: bool = False,
+        peer: int | None = None,
+        pad: float | None = None,
+        blocks: bool = False,
+        scale: View | Number | None = None,
+        offset: int = 0,
+        relu: bool = False,
+        unit_flag: int = 0,
+    ) -> None:
+        """dst = src. The two spaces choose the pipe, and the two layouts the rearrangement.
+
+        With GM: `atomic` is add, max or min, and `bypass` keeps the data out of L2. Into UB: `pad` fills each row's
+        last block, and `blocks` is the form that moves whole 32-byte blocks only. Out of L0C: `relu`, then `scale`
+        (a number, or one for each column in FB), then `offset` and the cast to dst's type. From a cube core to UB:
+        `peer` is the vector core.
+        """
+        try:
+            call: tuple[Any, ...] = (lower_copy, dst.form, src.form)
+        except AttributeError:
+            raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
+        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is None):
+            switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
+            switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
+            values = {"peer": peer, "pad": pad, "scale": _operand(scale)}
+            call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))
+        self._emit(call, dst.gm_offset + src.gm_offset)
+
+    def mmad(
+        self,
+        dst: View,
+        a: View,
+        b: View,
+        accumulate: bool = False,
+        *,
+        bias: View | None = None,
+        unit_flag: int = 0,
+        scaled: bool = False,
+        sparse: bool = False,
+    ) -> None:
+        """dst = a @ b, added to dst if `accumulate`, or else to a row of `bias` in the bias table.
+
+        With `unit_flag` 2 on every K step but the last, and 3 on the last and on the copy out, FixPipe drains dst
+        block by block, with no flags between the two pipes. `scaled` applies the scales that `load_mx` brought, and
+        `sparse` takes b as `load_sparse` brought it. An `a` of one row in row layout is the matrix-vector mode.
+        """
+        self._emit((lower_mmad, dst, a, b, accumulate, bias, unit_flag, scaled, sparse))
+
+    def load_mx(self, dst: View, src: View, scales: View) -> None:
+        """Copy from L1 to L0A or L0B, with e8m0 `scales`: [m, k/32] in ZZ layout, or [k/32, n] in NN layout."""
+        self._emit((lower_side_load, LoadMx, dst, src, scales))
+
+    def load_sparse(self, dst: View, src: View, index: View) -> None:
+        """Copy the kept values [k/2, n] of 2-in-4 weights from L1 to L0B, with their `index`, [k/8, n] uint8."""
+        self._emit((lower_side_load, LoadSparse, dst, src, index))
+
+    def im2col(
+        self,
+        dst: View,
+        src: View,
+        window: Sides,
+        across: int,
+        *,
+        stride: Sides = 1,
+        padding: Sides = 0,
+        dilation: Sides = 1,
+        first_tap: int = 0,
+    ) -> None:
+        """Unroll the windows of src [channels, rows, columns]: one to a column of L0B, or to a row of L0A.
+
+        dst's other axis takes the taps from `first_tap` on, in the order of channel, window row and window column.
+        Windows run `across` to a row, from `padding` above and to the left of the image. Outside it, all is zero.
+        """
+        geometry = _pair(window), _pair(across)[0], _pair(stride), _pair(padding), _pair(dilation), _pair(first_tap)[0]
+        self._emit((lower_im2col, dst, src, *geometry))
+
+    def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = ()) -> None:
+        self._emit((lower_elementwise, function, dst, tuple(map(_operand, sources)), *options))
+
+    def add(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a + b."""
+        self._apply("add", dst, a, b)
+
+    def sub(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a - b."""
+        self._apply("sub", dst, a, b)
+
+    def mul(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a * b."""
+        self._apply("mul", dst, a, b)
+
+    def div(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a / b, correctly rounded."""
+        self._apply("div", dst, a, b)
+
+    def max(self, dst: View, a: Source, b: Source) -> None:
+        """The larger of a and b, or NaN if either is."""
+        self._apply("max", dst, a, b)
+
+    def min(self, dst: View, a: Source, b: Source) -> None:
+        """The smaller of a and b, or NaN if either is."""
+        self._apply("min", dst, a, b)
+
+    def fma(self, dst: View, a: Source, b: Source) -> None:
+        """dst += a * b."""
+        self._apply("fma", dst, a, b)
+
+    def bit_and(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a & b."""
+        self._apply("bit_and", dst, a, b)
+
+    def bit_or(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a | b."""
+        self._apply("bit_or", dst, a, b)
+
+    def shift_left(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a << b."""
+        self._apply("shift_left", dst, a, b)
+
+    def shift_right(self, dst: View, a: Source, b: Source) -> None:
+        """dst = a >> b."""
+        self._apply("shift_right", dst, a, b)
+
+    def bit_not(self, dst: View, src: View) -> None:
+        """dst = ~src."""
+        self._apply("bit_not", dst, src)
+
+    def abs(self, dst: View, src: View) -> None:
+        """dst = |src|."""
+        self._apply("abs", dst, src)
+
+    def relu(self, dst: View, src: View) -> None:
+        """dst = max(src, 0)."""
+        self._apply("relu", dst, src)
+
+    def exp(self, dst: View, src: View) -> None:
+        """dst = e to the power of src."""
+        self._apply("exp", dst, src)
+
+    def ln(self, dst: View, src: View) -> None:
+        """The natural logarithm."""
+        self._apply("ln", dst, src)
+
+    def sqrt(self, dst: View, src: View) -> None:
+        """The square root."""
+        self._apply("sqrt", dst, src)
+
+    def rsqrt(self, dst: View, src: View) -> None:
+        """dst = 1 / sqrt(src). Real chips only approximate it."""
+        self._apply("rsqrt", dst, src)
+
+    def reciprocal(self, dst: View, src: View) -> None:
+        """dst = 1 / src. Real chips only approximate it."""
+        self._apply("reciprocal", dst, src)
+
+    def fill(self, dst: View, value: Number) -> None:
+        """Set every element."""
+        self._apply("fill", dst, value)
+
+    def cast(self, dst: View, src: View, mode: str = "rint", saturate: bool | None = None) -> None:
+        """Convert to dst's type. Modes: rint, floor, ceil, round, trunc, odd. By default only integers saturate."""
+        self._apply("cast", dst, src, options=(mode, saturate))
+
+    def compare(self, dst: View, a: Source, b: Source, relation: str) -> None:
+        """Set a mask of type `bit` where a relates to b as lt, le, gt, ge, eq or ne."""
+        self._apply("compare", dst, a, b, options=("rint", None, relation))
+
+    def select(self, dst: View, mask: View, a: Source, b: Source) -> None:
+        """dst = a where the mask is set, and b elsewhere."""
+        self._apply("select", dst, mask, a, b)
+
+    def reduce_sum(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The sum of each row, or with `axis=0` of each column.
+
+        Rows longer than a repeat, and columns longer than two, need `scratch` for half of src; src itself will do.
+        A separate, flat scratch also allows the quicker block reductions.
+        """
+        self._emit((lower_reduce, "sum", dst, src, scratch, axis))
+
+    def reduce_max(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The largest of each row, with `scratch` and `axis` as for `reduce_sum`."""
+        self._emit((lower_reduce, "max", dst, src, scratch, axis))
+
+    def reduce_min(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+        """The smallest of each row, with `scratch` and `axis` as for `reduce_sum`."""
+        self._emit((lower_reduce, "min", dst, src, scratch, axis))
+
+    def broadcast(self, dst: View, src: View) -> None:
+        """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""
+        self._emit((lower_broadcast, dst, src))
+
+    def transpose(self, dst: View, src: View) -> None:
+        """dst = src.T, for whole blocks: 16×16 elements of two bytes, 16×8 of four, or 32×32 of one."""
+        self._emit((lower_transpose, dst, src))
+
+    def gather(self, dst: View, src: View, indices: View) -> None:
+        """dst[i] = src.flat[indices[i]]."""
+        self._emit((lower_gather, dst, src, indices))
+
+    def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
+        """dst[i] = start + i * step."""
+        self._emit((lower_iota, dst, _operand(start), _operand(step)))
+
+    def _result(self, into: Register | None) -> Scalar:
+        if into is not None:
+            return Scalar(self, into, [])
+        if not self._free_registers:
+            self._free_registers.append(Register(f"r{self._register_count}"))
+            self._register_count += 1
+        return Scalar(self, self._free_registers.pop(), self._free_registers)
+
+    def load(self, src: View, *, into: Register | None = None) -> Scalar:
+        """Read one element of UB or GM."""
+        require_space(src, ("gm", "ub"), "the operand of load")
+        result = self._result(into)
+        self._emit((_single, Load, src.form, result.register), src.gm_offset)
+        return result
+
+    def store(self, dst: View, value: Number) -> None:
+        """Write one element of UB or GM."""
+        require_space(dst, ("gm", "ub"), "the operand of store")
+        self._emit((_single, Store, dst.form, _operand(value)), dst.gm_offset)
+
+    def compute(
+        self,
+        operation: str,
+        a: Number,
+        b: Number | None = None,
+        c: Number | None = None,
+        *,
+        into: Register | None = None,
+    ) -> Scalar:
+        """Scalar arithmetic that has no Python operator: `max`, `min`, `sqrt`, `int`, `float` and `select`."""
+        result = self._result(into)
+        self._emit((_single, Compute, operation, _operand(a), _operand(b), _operand(c), result.register))
+        return result
+
+    def set_flag(self, source: str, target: str, id: int) -> None:
+        """Set a flag once the work issued so far to the pipe `source` is complete."""
+        self._emit((_single, SetFlag, _name(source), _name(target), id))
+
+    def wait_flag(self, source: str, target: str, id: int) -> None:
+        """Hold the pipe `target` until the flag is set, and clear it."""
+        self._emit((_single, WaitFlag, _name(source), _name(target), id))
+
+    def barrier(self, pipe: str = "all") -> None:
+        """Let a pipe, or all of this core's, complete its earlier work before it starts any later."""
+        self._emit((_single, Barrier, _name(pipe)))
+
+    def fence(self) -> None:
+        """The memory barrier: this core's earlier GM accesses complete before its later ones, and its later signals.
+
+        Several pipes reach GM, and only the barrier for all pipes orders them on every core, so that is what it emits.
+        """
+        self._emit((_single, Barrier, "all"))
+
+    def signal(self, id: int, pipe: str = "s", scope: str = "group", peer: int | None = None) -> None:
+        """Raise other cores' counter `id` once the work issued so far to `pipe` is complete.
+
+        Scope `group` goes between a cube core and its vector cores: one signal releases both, and the cube core needs
+        one from each, or from `peer` alone. `pair` joins the vector cores of a group, and `all` the cores of one kind.
+        """
+        self._emit((_single, Signal, id, _name(pipe), _name(scope), peer))
+
+    def wait(self, id: int, pipe: str = "s", scope: str = "group", peer: int | None = None) -> None:
+        """Hold `pipe` until the counter `id` is above zero, and lower it. Some chips hold all issue instead."""
+        self._emit((_single, Wait, id, _name(pipe), _name(scope), peer))
+
+    def sync_all(self, among: str | None = None, cores: Iterable[int] | None = None) -> None:
+        """Complete all earlier work, then wait for the other cores to do so.
+
+        Every launched core takes part, or only the `cube` or `vector` cores, or the listed `cores` of this one's kind.
+        """
+        core, among = self.builder.core, among and _name(among)
+        members = None if cores is None else tuple(sorted(set(map(int, cores))))
+        left_out = among in ("cube", "vector") and core.kind not in (among, "core")
+        if left_out or (members is not None and core.index not in members):
+            raise error("flag", f"{core} reaches a barrier that it takes no part in")
+        self._emit((_single, SyncAll, among, members))

@@ -84,6 +84,8 @@ class Instruction:
     def __post_init__(self) -> None:
         self.pipe = "s"
         self.site = Site("", 0)
+        self.callers: tuple[Site, ...] = ()  # the user's lines that led to `site`, nearest first
+        self.word: str | None = None  # what the user's language calls it, such as DeQue
         self.region: str | None = None
         self.part = 0  # 0 for the first of the instructions that one call became
         self.automatic = False  # inserted by automatic sync

@@ -173,12 +173,13 @@ class _Planner:
         keys, added = [], []
         for key, position, recipe in self._insertions():
             served = self.instructions[self.ops[position]]
-            name = (recipe, served.site, served.region, self.kind)
+            name = (recipe, served.site, served.callers, served.region, self.kind)
             if name not in interned:
                 interned[name] = len(self.instructions)
                 new = recipe[0](*recipe[1:])
                 new.bind(self.chip, self.kind)
                 new.site, new.region, new.part, new.automatic = served.site, served.region, 1, True
+                new.callers = served.callers
                 self.instructions.append(new)
             keys.append(key)
             added.append(interned[name])

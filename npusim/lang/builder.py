@@ -178,7 +178,9 @@ class Builder:
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
         budget.require(launch.size(launch.traced + self._spent))
-        self._next_check = min(self._spent + _CHECK_EVERY, budget.max_instructions - budget.instructions - launch.traced)
+        self._next_check = min(
+            self._spent + _CHECK_EVERY, budget.max_instructions - budget.instructions - launch.traced
+        )
 
     def project(self, instructions: int) -> None:
         """Refuse the launch now if so many instructions like this core's, and their flags, would pass a limit."""

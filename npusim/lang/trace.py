@@ -54,7 +54,9 @@ class Tracer:
             streams = self._trace(state, body)
         except PaddingOverflow:
             del self.instructions[known:]
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(False), self.instructions)
+            state = LaunchState(
+                self.hardware, cores, sync, self.budget, self.peek, TensorPool(False), self.instructions
+            )
             streams = self._trace(state, body)
         if state.auto_sync:
             streams = synchronise(self.hardware, state.instructions, streams)

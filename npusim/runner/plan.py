@@ -14,9 +14,10 @@ from npusim.frontends.args import TensorArgument, read_args, split_kernel
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
-from npusim.isa.program import Program, Stream
+from npusim.isa.program import Program
 from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
+from npusim.lang.budget import Amount, Budget
 from npusim.lang.core import Core
 from npusim.lang.job import Job
 from npusim.lang.operands import Input
@@ -40,17 +41,13 @@ Source = str | PathLike[str] | Mapping[str, Any] | Document
 
 @dataclass
 class Step:
-    """One launch. `site` is the line that a user would change: its parameters, or else its kernel.
-
-    `note_on_flags` is given if automatic sync turns out to replace hand-placed flags.
-    """
+    """One launch. `site` is the line that a user would change: its parameters, or else its kernel."""
 
     name: str
     job: Job
     bindings: dict[str, Binding]
     site: Site
     built_in: bool
-    note_on_flags: str | None
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Plan":
@@ -75,12 +72,8 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     return source
 
 
-def _note_on_flags(keys: LaunchKeys, name: str) -> str | None:
-    """Whoever hunts a hang must learn that their flags did not run. A .pto kernel has notes of its own."""
-    if keys.sync == "auto" or keys.args:
-        return None
-    remedy = "add 'sync: manual'" if keys.kernel is None else 'write @npu.kernel(sync="manual")'
-    return f"automatic sync replaced the flags written in {name}. To run them, {remedy}"
+def _run_body(job: Job, views: dict[str, View], core: Core) -> None:
+    job.body(core, views)
 
 
 class Plan:
@@ -108,26 +101,12 @@ class Plan:
         """The tensors in GM."""
         return {name: shared.tensor() for name, shared in self.shared.items() if shared.on_chip}
 
-    def trace(
-        self,
-        traced: Callable[[Stream, int], None] | None = None,
-        foresee: Callable[[Stream, float], None] | None = None,
-    ) -> Program:
-        """Run every kernel's Python, to build the Program.
-
-        `traced` is called after each core with its stream, before automatic sync, and the number of cores of its kind.
-        `foresee` is the Tracer's.
-        """
-
-        def trace_core(job: Job, views: dict[str, View], core: Core) -> None:
-            job.body(core, views)
-            if traced:
-                traced(Stream(core._ops, core._places), core.count)
-
-        limit = self.file.limits.instructions
-        tracer = Tracer(
-            self.hardware, peek=lambda tensor: self.host.peek(tensor.name), max_instructions=limit, foresee=foresee
-        )
+    def trace(self, for_values: int = 0, progress: Callable[[int], None] | None = None) -> Program:
+        """Run every kernel's body, to build the Program. `for_values` is the memory to leave for the tensors."""
+        budget = Budget(self.file.limits.instructions, self.file.limits.memory, for_values)
+        tracer = Tracer(self.hardware, lambda tensor: self.host.peek(tensor.name), budget, progress)
+        with guarded(self.steps[0].site):
+            budget.require(Amount(0))
         for step in self.steps:
             with guarded(step.site, lead=step.built_in):
                 views = {
@@ -135,9 +114,7 @@ class Plan:
                     for local, binding in step.bindings.items()
                     if binding.name in self.tensors
                 }
-                tracer.launch(step.name, partial(trace_core, step.job, views), step.job.cores, step.job.sync)
-            if step.name in tracer.flags_dropped and step.note_on_flags and step.note_on_flags not in self.notes:
-                self.notes.append(step.note_on_flags)
+                tracer.launch(step.name, partial(_run_body, step.job, views), step.job.cores, step.job.sync)
         return tracer.finish(list(self.tensors.values()))
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, UserArray]:
@@ -193,7 +170,7 @@ class Plan:
                 bindings[local] = self.shared[local].binding
             else:
                 bindings[local] = share(self.shared, local, operand, bind, named_at)
-        self.steps.append(Step(name or job.name, job, bindings, site, built_in, _note_on_flags(keys, name or job.name)))
+        self.steps.append(Step(name or job.name, job, bindings, site, built_in))
 
     def _where(self, path: tuple[Key, ...], *keys: Key) -> Site:
         """A key of a step. A tensor that the step does not declare is the chain's, and so are the inputs."""

@@ -10,8 +10,8 @@ from npusim.frontends.args import Values
 from npusim.frontends.table import LaunchKeys
 from npusim.hardware import DEFAULT_PRESET, Hardware
 from npusim.kernels import KERNELS, builtin
+from npusim.lang.budget import MAX_INSTRUCTIONS
 from npusim.lang.operands import Shape
-from npusim.lang.trace import MAX_INSTRUCTIONS
 
 _CHIP_KEYS = {"base", *Hardware.model_fields} - {"name", "description"}  # those two would be meant of the run
 

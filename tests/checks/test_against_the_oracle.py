@@ -77,7 +77,7 @@ class Script:
             tiles = {
                 space: getattr(core, space).alloc((16, 16), "fp32", name=space) for space in ("ub", "l1", "l0a", "l0c")
             }
-            for op, *arguments in self.calls[core._id]:
+            for op, *arguments in self.calls[core.builder.core]:
                 if op != "work":
                     getattr(core, op)(*arguments)
                     continue

@@ -45,7 +45,7 @@ def python_names(module):
 
 def members(name, value):
     chosen = CHOSEN_MEMBERS.get(name, "").split() or [member for member in dir(value) if not member.startswith("_")]
-    for member in chosen:
+    for member in set(chosen) - {"builder"}:  # which only front ends use
         assert hasattr(value, member)
         path, found = f"npusim.{name}.{member}", getattr(type(value), member, None)
         yield call(path, found) if inspect.isfunction(found) else path

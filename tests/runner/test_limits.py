@@ -7,7 +7,7 @@ import pytest
 
 import npusim as npu
 from npusim.runner import load_plan
-from npusim.runner.limits import estimate_memory
+from npusim.runner.limits import values_bytes
 
 
 def test_the_estimate_counts_what_automatic_sync_will_add():
@@ -55,7 +55,7 @@ def test_a_program_too_large_for_memory_is_refused_within_its_first_tasks():
 def test_the_memory_for_values_is_foreseen_within_a_factor_of_two(kernel):
     keys = {"kernel": kernel, "params": {"shape": [2048, 4096]}, "cores": 2}
     plan = load_plan(keys)
-    foreseen = estimate_memory(plan, 0, timing_only=False) - estimate_memory(plan, 0, timing_only=True)
+    foreseen = values_bytes(plan)
     tracemalloc.start()
     try:
         npu.run(keys)

@@ -9,7 +9,7 @@ from npusim.frontends.pto.syntax import Op, walk
 from npusim.frontends.pto.table import lowers
 from npusim.frontends.pto.values import Tile
 from npusim.isa.instruction import PIPES, PIPES_OF
-from npusim.lang.scalar_ops import Scalar
+from npusim.lang.operations import Scalar
 
 _PIPES = {f"PIPE_{pipe.upper()}": pipe for pipe in (*PIPES, "all")} | {
     "TLOAD": "mte2",

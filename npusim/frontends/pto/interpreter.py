@@ -20,7 +20,7 @@ from npusim.isa.instruction import SPACES_OF
 from npusim.isa.layouts import arrange
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
-from npusim.lang.scalar_ops import Scalar
+from npusim.lang.operations import Scalar
 
 if TYPE_CHECKING:
     from npusim.frontends.pto.channel_ops import Channel
@@ -82,7 +82,7 @@ class Interpreter:
         """Run some statements, and give what they yield."""
         self._count_step()
         for op in ops:
-            self.core._site = op.site
+            self.core.builder.at(op.site)
             if op.name in TERMINATORS:
                 return self.get(op.operands)
             if op.name[0] == "^":
@@ -92,7 +92,7 @@ class Interpreter:
             rule = rule_for(op)
             results = self._lower(op, rule) if rule.kinds else rule.lower(self, op)
             if op.results:
-                self.core._site = op.site
+                self.core.builder.at(op.site)
                 self.bind(op.results, results if isinstance(results, list) else [] if results is None else [results])
         return []
 
@@ -164,11 +164,11 @@ class Interpreter:
     def _count_step(self) -> None:
         self._idle += 1
         if self._idle > MAX_IDLE_STATEMENTS:
-            if self._issued == len(self.core._ops):
+            if self._issued == len(self.core.builder):
                 raise error(
                     "input", f"{MAX_IDLE_STATEMENTS:,} statements ran without an instruction. Is a loop endless?"
                 )
-            self._idle, self._issued = 0, len(self.core._ops)
+            self._idle, self._issued = 0, len(self.core.builder)
 
     def _lower(self, op: Op, rule: Rule) -> Any:
         outs = op.clauses.get("outs", [])
@@ -182,15 +182,11 @@ class Interpreter:
                 raise _mismatch(op, name, operand, kind)
         if self.side is None and (outs or op.name == "pto.store_scalar") and not self._is_mine(op, operands):
             return None
-        stream, instructions = self.core._ops, self.core._instructions
-        start, known = len(stream), len(instructions)
+        start = len(self.core.builder)
         target = operands[0] if outs else None
         empty = isinstance(target, Tile) and not target.rows * target.columns and "tmatmul" not in op.name
         result = None if empty else rule.lower(self, op, *operands)
-        if len(instructions) > known:  # several calls on the core are still one run of this line
-            for later in set(stream[start + 1 :]) - set(stream[start : start + 1]):
-                instructions[later].part = instructions[later].part or 1
-        self.executed[op] += len(stream) > start
+        self.executed[op] += len(self.core.builder) > start
         return result
 
     def _is_mine(self, op: Op, operands: list[Any]) -> bool:

@@ -115,7 +115,7 @@ class PtoKernel:
         executed: dict[CoreId, Counter[Op]] = {}
 
         def body(core: Core, views: Mapping[str, View]) -> None:
-            executed[core._id] = self._trace(core, arguments, views)
+            executed[core.builder.core] = self._trace(core, arguments, views)
 
         def source_ops() -> Counter[tuple[Site, str]]:
             runs = Counter[tuple[Site, str]]()
@@ -128,7 +128,7 @@ class PtoKernel:
         return Job(self.entry.name, tensors, cores, body, mode, notes=notes, source_ops=source_ops)
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
-        core._site = self.site
+        core.builder.at(self.site)
         written = {views[str(arguments[index])].tensor for index, use in self.analysis.buffers.items() if use.written}
         run = Interpreter(self.setup, core, written)
         first = core.group if self.setup.subblocks > 1 else core.index

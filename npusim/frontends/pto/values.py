@@ -8,7 +8,7 @@ from npusim.dtypes import DType
 from npusim.errors import error
 from npusim.isa import formats, layouts
 from npusim.isa.views import Tensor, View
-from npusim.lang.scalar_ops import Scalar
+from npusim.lang.operations import Scalar
 
 Number = int | float | Scalar
 """A `Scalar` was computed within the launch, so its value is not known yet."""

@@ -19,8 +19,9 @@ from npusim.hardware import Hardware
 from npusim.isa.instruction import Register
 from npusim.isa.program import CoreId
 from npusim.isa.views import View
-from npusim.lang.core import Core, Operations
+from npusim.lang.core import Core
 from npusim.lang.job import Job
+from npusim.lang.operations import Operations
 
 KEYS = {"source": "from", "target": "to"}
 """The parameters that a stream spells differently, since `from` is reserved in Python."""
@@ -88,14 +89,14 @@ def load(keys: Keys, context: Context) -> Job:
         views = dict(in_gm)
         # Tensors with an address go first, so that no other is placed on top of them.
         for name, entry in sorted(on_chip.items(), key=lambda item: item[1].addr is None):
-            core._site = where("tensors", name)
+            core.builder.at(where("tensors", name))
             buffer = getattr(core, entry.space)
             views[name] = buffer.alloc(entry.shape, entry.dtype, layout=entry.layout, name=name, addr=entry.addr)
             views[name].tensor.may_alias = entry.may_alias
-        reader, stream = _Reader(core, views), names[core._id]
+        reader, stream = _Reader(core, views), names[core.builder.core]
         for position, line in enumerate(streams[stream] or ()):
             site = where("streams", stream, position)
-            core._site = site if site.line else Site(stream, position + 1)  # a dict has no lines
+            core.builder.at(site if site.line else Site(stream, position + 1))  # a dict has no lines
             reader.emit(line)
 
     operands = {name: entry.operand(name in context.known) for name, entry in tensors.items() if name not in on_chip}

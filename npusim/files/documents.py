@@ -20,9 +20,6 @@ from npusim.files.schema import Key, describe
 MAX_DEPTH = 32
 MAX_CHARACTERS = 10_000
 MAX_ALIASED_VALUES = 1_000_000
-FREE_VALUES = 200_000
-CHARACTERS_PER_VALUE = 6
-"""What each further value must bring. Instructions have more, and denser text would cost more than any real file."""
 
 
 class Block(NamedTuple):
@@ -36,7 +33,6 @@ Lines = int | Site | Block
 
 _TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
 _TOO_LONG = f"this key or value is longer than {MAX_CHARACTERS:,} characters"
-_TOO_DENSE = f"this file holds more than {FREE_VALUES:,} short values. Put a large array in a .npy file"
 _THOUSANDS = "a comma starts a new item here. Write a number without one, as 1024 or 1_024"
 _LAST_DIGITS = re.compile(r"\d,0\d\d")
 _COLON = re.compile(r"\s*:")
@@ -71,30 +67,30 @@ def scalar(text: str) -> object:
 
 def parse(text: str, file: str, numbered: bool = True) -> tuple[Any, Lines]:
     """The one document in `text`. Errors name `file`, and a line if the text is `numbered`."""
-    builder = _Builder(text, file, numbered)
+    parser = _Parser(text, file, numbered)
     try:
-        return builder.document()
+        return parser.document()
     except yaml.MarkedYAMLError as failure:
-        raise builder.syntax_error(failure) from None
-    except yaml.reader.ReaderError as failure:
-        line = text.encode()[: failure.position].count(b"\n") + 1
-        raise builder.refuse(line, "this is not YAML text: it holds a control character") from None
+        raise parser.syntax_error(failure) from None
+    except yaml.reader.ReaderError:
+        line = yaml.reader.Reader.NON_PRINTABLE.split(text, 1)[0].count("\n") + 1
+        raise parser.refuse(line, "this is not YAML text: it holds a control character") from None
 
 
-class _Builder:
+class _Parser:
     def __init__(self, text: str, file: str, numbered: bool) -> None:
         self.text, self.file, self.numbered = text, file, numbered
-        self.next_event: Any = yaml.CSafeLoader(text.encode(errors="replace")).get_event
         self.scalars: dict[str, object] = {}
         self.keys: dict[str, str] = {}  # long streams repeat a few keys, which then share their memory
         self.anchors: dict[str, tuple[Any, Lines, int, int]] = {}
         self.values = self.aliased_values = self.deepest = 0
-        self.allowed_values = FREE_VALUES
 
     def refuse(self, line: int, message: str) -> NpusimError:
         return error("input", message, Site(self.file, line if self.numbered else 0))
 
     def document(self) -> tuple[Any, Lines]:
+        loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+        self.next_event: Any = loader(self.text.encode(errors="replace")).get_event
         self.next_event()
         if type(self.next_event()) is yaml.StreamEndEvent:
             return None, 0
@@ -116,10 +112,6 @@ class _Builder:
         if event.anchor:
             return self.anchored(event, depth)
         self.values += 1
-        if self.values > self.allowed_values:
-            self.allowed_values = FREE_VALUES + self.aliased_values + event.end_mark.index // CHARACTERS_PER_VALUE
-            if self.values > self.allowed_values:
-                raise self.refuse(line, _TOO_DENSE)
         if kind is yaml.ScalarEvent:
             if len(event.value) > MAX_CHARACTERS:
                 raise self.refuse(line, _TOO_LONG)
@@ -129,8 +121,11 @@ class _Builder:
                 self.scalars[event.value] = scalar(event.value)
             return self.scalars[event.value], line
         self.descend(depth + 1, line)
-        data, members = self.mapping(depth + 1) if kind is yaml.MappingStartEvent else self.sequence(depth + 1)
-        return data, (line if all(member == line for member in members.values()) else Block(line, members))
+        if kind is yaml.MappingStartEvent:
+            data, members = self.mapping(depth + 1)
+            return data, (line if all(member == line for member in members.values()) else Block(line, members))
+        items, lines = self.sequence(depth + 1)
+        return items, (line if lines.count(line) == len(lines) else Block(line, dict(enumerate(lines))))
 
     def descend(self, depth: int, line: int) -> None:
         if depth > self.deepest:
@@ -157,11 +152,11 @@ class _Builder:
             raise self.refuse(line, f"aliases expand to more than {MAX_ALIASED_VALUES:,} values")
         return data, lines
 
-    def sequence(self, depth: int) -> tuple[Any, dict[Any, Lines]]:
-        items: list[Any] = []
-        members = {}
+    def sequence(self, depth: int) -> tuple[list[Any], list[Lines]]:
+        items, members = [], []
         while type(event := self.next_event()) is not yaml.SequenceEndEvent:
-            item, members[len(items)] = self.value(event, depth)
+            item, lines = self.value(event, depth)
+            members.append(lines)
             if type(item) is int and item < 100 and self.follows_thousands(event):
                 raise self.refuse(event.start_mark.line + 1, _THOUSANDS)
             items.append(item)
@@ -220,7 +215,7 @@ class _Builder:
                 return self.refuse(line, f"this line holds {odd}")
         message = f"this is not valid YAML: {failure.problem}"
         context = failure.context or ""
-        if "nesting depth" in message:  # the parser reads ahead, and may meet its own limit before ours
+        if "nesting depth" in message:  # libyaml reads ahead, and may meet its own limit before ours
             return self.refuse(lines[0], _TOO_DEEP)
         if "flow" in context and re.search(r":\s+\w+\[", rows[lines[0] - 1]):
             return self.refuse(lines[0], f'{message}. Inside braces, an operand with an index needs quotes: "x[0]"')

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from io import BytesIO, TextIOWrapper
+from json import detect_encoding
 from os import PathLike, fstat, listdir
 from pathlib import Path
 from typing import BinaryIO
@@ -44,28 +45,15 @@ def _similar_file(path: Path) -> str:
     return ""
 
 
-def read_bytes(path: str | PathLike[str], where: Site | None = None) -> bytes:
-    """The bytes of a text file, up to the limit on size."""
-    chunks: list[bytes] = []
-    with open_input(path, where) as file:
-        size, read = fstat(file.fileno()).st_size, 0  # a pipe's size shows only as it is read
-        while max(size, read) <= MAX_TEXT_BYTES:
-            chunks.append(file.read(2**20))
-            if not chunks[-1]:
-                return b"".join(chunks)
-            read += len(chunks[-1])
-    raise error("input", f"'{path}' is larger than the limit of {MAX_TEXT_BYTES >> 20} MB", where)
-
-
 def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
-    """The text of a UTF-8 file, with or without a byte-order mark, and with any kind of line ends."""
-    return decode(read_bytes(path, where), path)
-
-
-def decode(content: bytes, path: str | PathLike[str], encoding: str = "utf-8-sig") -> str:
-    """A file's text, in which every line ends in LF."""
+    """The text of a Unicode file, in which every line then ends in LF."""
+    with open_input(path, where) as file:
+        # A pipe's size shows only as it is read.
+        content = None if fstat(file.fileno()).st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES + 1)
+    if content is None or len(content) > MAX_TEXT_BYTES:
+        raise error("input", f"'{path}' is larger than the limit of {MAX_TEXT_BYTES >> 20} MB", where)
     try:
-        return TextIOWrapper(BytesIO(content), encoding).read()
+        return TextIOWrapper(BytesIO(content), detect_encoding(content)).read()
     except UnicodeDecodeError as failure:
         site = Site(str(path), content.count(b"\n", 0, failure.start) + 1)
         raise error("input", "this is not UTF-8 text. Save the file as UTF-8", site) from None

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,8 +16,12 @@ from npusim.files.documents import Document, load_yaml, parse_value
 CLEAN = "kernel: matmul\nparams:\n  m: 1000\n  tile: [1, 2]\nstreams:\n  - {op: a}\n  - {op: b}\n"
 
 
-@pytest.fixture
-def load(tmp_path):
+@pytest.fixture(params=["libyaml", "python"])
+def load(tmp_path, request, monkeypatch):
+    if request.param == "python":
+        monkeypatch.setattr(yaml, "__with_libyaml__", False)
+        monkeypatch.delattr(yaml, "CSafeLoader", raising=False)
+
     def load(content, name="run.yaml"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
         return load_yaml(tmp_path / name)
@@ -29,6 +34,9 @@ def load(tmp_path):
     [
         "\ufeff" + CLEAN,
         CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace("\n", "\r\n").encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         CLEAN.replace("\n", "  \n"),
         CLEAN.rstrip(),
         CLEAN + "---\n",
@@ -104,7 +112,8 @@ def test_anchors_and_merge_keys_work(load):
         ("a: 1\n---\nb: 2\n", 2, "second document"),
         ("a: 1\nb: !!python/object/apply:os.getcwd []\n", 2, "plain data only"),
         ("a: &x [*x]\n", 1, "complete value"),
-        ("a: 1\nb: \0\n", 2, "control character"),
+        ("名名名: 1\nb: \0\n\n", 2, "control character"),
+        ("名: 1\r\na: [4,096, 8]\n".encode("utf-16"), 2, "a number without one"),
         ("a: 1\n# 行\n".encode("gbk"), 2, "not UTF-8"),
         ("- 1\n", 1, "the file is a list"),
     ],
@@ -160,27 +169,22 @@ for path in sys.argv[1:]:
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap on memory needs Linux")
 def test_limits_refuse_quickly_under_a_cap_on_memory_and_time(tmp_path):
-    dense = "a: [" + "[]," * 5_000_000 + "]"
-    for name, text in {"laughs": LAUGHS, "deep": "a: " + "[" * 1_000_000, "tower": TOWER, "dense": dense}.items():
+    for name, text in {"laughs": LAUGHS, "deep": "a: " + "[" * 1_000_000, "tower": TOWER}.items():
         (tmp_path / name).write_text(text)
     with open(tmp_path / "huge", "wb") as file:
         file.truncate(2**32)
-    paths = [tmp_path / name for name in ("laughs", "deep", "tower", "dense", "huge")]
+    paths = [tmp_path / name for name in ("laughs", "deep", "tower", "huge")]
     printed = subprocess.check_output([sys.executable, "-c", CAPPED, *paths], text=True).splitlines()
     assert printed == [
         "error: laughs:7: aliases expand to more than 1,000,000 values",
         "error: deep:1: lists and mappings are nested more than 32 deep",
         "error: tower:32: lists and mappings are nested more than 32 deep",
-        "error: dense:1: this file holds more than 200,000 short values. Put a large array in a .npy file",
-        f"error: '{paths[4]}' is larger than the limit of 128 MB",
+        f"error: '{paths[3]}' is larger than the limit of 128 MB",
     ]
 
 
-def test_the_limit_on_values_grows_with_a_stream_of_instructions(load, monkeypatch):
-    monkeypatch.setattr("npusim.files.documents.FREE_VALUES", 10)
-    assert len(load("core0:\n" + "- {op: add, dst: t, a: t, b: t}\n" * 100).data["core0"]) == 100
-    with pytest.raises(InputError, match="short values"):
-        load("x:\n" + "- 1\n" * 100)
+def test_a_long_list_of_short_values_is_read():
+    assert parse_value("[" + "1," * 310_000 + "]") == [1] * 310_000
 
 
 @settings(derandomize=True, max_examples=300, deadline=None, database=None)

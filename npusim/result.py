@@ -31,7 +31,10 @@ def run(
     Raises InputError if the input cannot be understood, and ProgramError if the program cannot run to its end.
     Races and wrong values are in the result's `diagnostics`.
     """
-    record = execute(load_plan(source, overrides), timing_only=timing_only, progress=progress)
+    return as_result(execute(load_plan(source, overrides), timing_only=timing_only, progress=progress))
+
+
+def as_result(record: Record) -> "Result":
     return Result(**{field.name: getattr(record, field.name) for field in fields(record)})
 
 
@@ -69,7 +72,8 @@ class Result(Record):
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `result.json`, `timeline.png`, `trace.json`, the profiler's CSVs, and each tensor as `NAME.npy`.
 
-        The files take their places together, once all are complete. A file that the run read is never replaced.
+        They replace the folder's last run, all together. Raises InputError rather than replace a file that the run
+        read, or that npusim did not write.
         """
         from npusim.report.saving import save
 

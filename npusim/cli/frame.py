@@ -12,8 +12,8 @@ from importlib import import_module
 from typing import NoReturn
 
 from npusim import __version__
-from npusim.cli.output import JsonReply, prints_to_stderr
-from npusim.errors import InputError, NpusimError, error, suggest
+from npusim.cli.output import JsonReply, as_error, failure_json, prints_to_stderr
+from npusim.errors import InputError, error, suggest
 
 COMMANDS = {
     "run": "Simulate a run file, check it and print a summary",
@@ -53,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python complains when it exits
         if isinstance(failure, BrokenPipeError):
             return BROKEN_PIPE
-        print(_as_error(failure), file=sys.stderr)
+        print(as_error(failure), file=sys.stderr)
         return InputError.exit_status
     return status
 
@@ -72,29 +72,14 @@ def _answer(words: list[str]) -> int:
     except BrokenPipeError:
         raise
     except (Exception, KeyboardInterrupt, SystemExit) as cause:
-        failure = _as_error(cause)
+        failure = as_error(cause)
         status = INTERRUPTED if isinstance(cause, KeyboardInterrupt) else failure.exit_status
-        reply.fail(failure.diagnostics, of_run=words[:1] == ["run"])
+        reply(failure_json(failure, of_run=words[:1] == ["run"]))
         if not wants_json:
             print(failure, file=sys.stderr)
     if wants_json:
         print(reply.text)
     return status
-
-
-def _as_error(cause: BaseException) -> NpusimError:
-    if isinstance(cause, NpusimError):
-        return cause
-    if os.environ.get("NPUSIM_DEBUG"):
-        raise cause
-    if isinstance(cause, KeyboardInterrupt):
-        return error("input", "interrupted")
-    if isinstance(cause, MemoryError):
-        return error("input", "this computer ran out of memory. Try --timing-only, or a smaller problem")
-    if isinstance(cause, OSError):
-        return error("input", str(cause) if cause.filename else f"input or output failed: {cause.strerror or cause}")
-    fault = f"{type(cause).__name__}: {cause}"
-    return error("input", f"npusim itself failed ({fault}). Set NPUSIM_DEBUG=1 to see where, and please report it")
 
 
 def _parse(words: list[str]) -> argparse.Namespace | None:

@@ -4,14 +4,15 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from npusim.errors import Diagnostic
+from npusim.errors import NpusimError, error
 from npusim.files.writing import atomic_write, plain
+from npusim.version import __version__
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +22,9 @@ QUIET_SECONDS = 1.0
 """Work that ends sooner than this shows no progress."""
 _UNFINISHED_RUN: dict[str, Any] = {
     "format_version": 1,
+    "version": __version__,
     **dict.fromkeys(("cycles", "time_us", "instructions", "pipeline_efficiency", "check")),
+    "checked": {"hazards": False, "outputs": [], "unchecked": [], "random_inputs": []},
     "pipes": {},
 }
 
@@ -34,9 +37,26 @@ class JsonReply:
     def __call__(self, answer: Mapping[str, Any]) -> None:
         self.text = json.dumps(plain(answer, strict=True), indent=2)
 
-    def fail(self, diagnostics: Iterable[Diagnostic], of_run: bool) -> None:
-        """Answer for a command that could not finish. A run keeps the keys that scripts expect of it."""
-        self({**(_UNFINISHED_RUN if of_run else {}), "diagnostics": [asdict(found) for found in diagnostics]})
+
+def failure_json(failure: NpusimError, of_run: bool) -> dict[str, Any]:
+    """The answer of a command that could not finish. A run keeps the keys that scripts expect of it."""
+    return {**(_UNFINISHED_RUN if of_run else {}), "diagnostics": [asdict(found) for found in failure.diagnostics]}
+
+
+def as_error(cause: BaseException) -> NpusimError:
+    """Any exception as a message for the user."""
+    if isinstance(cause, NpusimError):
+        return cause
+    if os.environ.get("NPUSIM_DEBUG"):
+        raise cause
+    if isinstance(cause, KeyboardInterrupt):
+        return error("input", "interrupted")
+    if isinstance(cause, MemoryError):
+        return error("input", "this computer ran out of memory. Try --timing-only, or a smaller problem")
+    if isinstance(cause, OSError):
+        return error("input", str(cause) if cause.filename else f"input or output failed: {cause.strerror or cause}")
+    fault = f"{type(cause).__name__}: {cause}"
+    return error("input", f"npusim itself failed ({fault}). Set NPUSIM_DEBUG=1 to see where, and please report it")
 
 
 def save_picture(figure: "Figure", path: Path, named: bool = True) -> None:

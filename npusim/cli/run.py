@@ -1,11 +1,17 @@
 """`npusim run`."""
 
 import argparse
+from pathlib import Path
+from typing import NoReturn
 
+from npusim import runner
 from npusim.cli import options
-from npusim.cli.output import progress_bar
+from npusim.cli.output import as_error, failure_json, progress_bar
 from npusim.errors import NpusimError
-from npusim.result import run
+from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
+from npusim.result import Result, as_result
+from npusim.runner import Plan
+from npusim.runner.paths import files_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -26,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
-    with progress_bar() as progress:
-        result = run(options.load_document(args), timing_only=args.timing_only, progress=progress)
+    result = _run_for_saving(args, Path(args.save)) if args.save else _run(args, Plan(options.load_document(args)))
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
     figures, tables = {}, []
@@ -51,3 +56,34 @@ def execute(args: argparse.Namespace) -> int:
         else:
             print(result.summary(), *tables, sep="\n\n")
     return int(result.failed)
+
+
+def _run(args: argparse.Namespace, plan: Plan) -> Result:
+    with progress_bar() as progress:
+        return as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress))
+
+
+def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
+    """Refuse early if a file is in the way. If the run stops, save why, so that no earlier verdict stands."""
+    inputs = list(folder.glob("*.npy"))  # until the run file has been read, any of them may be an input
+    try:
+        document = options.load_document(args)
+        inputs = [*files_of(document), *(file for file in inputs if file.name in str(document.data))]
+        plan = Plan(document)
+        inputs = files_of(document)
+    except NpusimError as failure:
+        _save_failure(SavedFolder(folder, inputs), failure)
+    saved = SavedFolder(folder, inputs)
+    saved.check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
+    try:
+        return _run(args, plan)
+    except Exception as cause:
+        _save_failure(saved, as_error(cause))
+
+
+def _save_failure(folder: SavedFolder, failure: NpusimError) -> NoReturn:
+    try:
+        folder.save([("result.json", json_file(failure_json(failure, of_run=True)))])
+    except NpusimError as unsaved:
+        raise type(failure)(*failure.diagnostics, *unsaved.diagnostics) from None
+    raise failure

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -169,3 +170,16 @@ def test_an_input_is_known_under_another_name(tmp_path):
     (tmp_path / "link.yaml").symlink_to("a.yaml")
     with pytest.raises(InputError, match="a file that the run reads"):
         check_outputs([tmp_path / "a.yaml"], [tmp_path / "link.yaml"])
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_cut_or_altered_array_is_read_or_refused_cleanly(tmp_path):
+    np.save(path := tmp_path / "x.npy", VALUES)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place])
+        with pytest.raises(InputError):
+            load_npy(path)
+        path.write_bytes(whole[:place] + b"(9' \0"[place % 5 :][:1] + whole[place + 1 :])
+        with suppress(InputError):
+            assert load_npy(path).size <= VALUES.size

@@ -92,7 +92,7 @@ def attempt(path: Path, module: Module, entry: Entry, guess: Guess, timing_only:
     try:
         run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, guess)}
         program = load_plan(run_file).trace()  # far cheaper than making a model's weights for a useless guess
-        if not any(view.space == "gm" for instruction in program.instructions for view in instruction.writes):
+        if not any(view.space == "gm" for step in program.launches for i in step.instructions for view in i.writes):
             return Outcome("idle", "finishes without storing anything")
         result = npusim.run(run_file, timing_only=timing_only)
     except NpusimError as refusal:

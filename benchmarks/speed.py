@@ -77,7 +77,7 @@ def stage_seconds(run, folder):
     from npusim import checks, runner, timing
     from npusim.analysis.explanation import Explanation
     from npusim.analysis.rewrites import with_automatic_sync
-    from npusim.runner.evaluation import evaluate
+    from npusim.runner.evaluation import Evaluation
 
     seconds = {}
 
@@ -92,7 +92,7 @@ def stage_seconds(run, folder):
     stage("automatic sync", lambda: with_automatic_sync(program))
     stage("timing", lambda: timing.simulate(program))
     stage("checks", lambda: checks.check(program))
-    stage("values and reference", lambda: evaluate(plan, program, None))
+    stage("values and reference", lambda: list(map(Evaluation(plan).run, plan.steps, program.launches)))
     result = npusim.run(run, timing_only=True)
     stage("summary and explanation", lambda: (result.summary(), Explanation(result).to_dict()))
     stage("saved reports", lambda: result.save(folder))

@@ -15,6 +15,7 @@ from npusim.analysis import metrics, rewrites
 from npusim.analysis.stalls import Stall
 from npusim.checks import check
 from npusim.errors import NpusimError, Site
+from npusim.isa.instruction import Instruction
 from npusim.isa.program import Program
 from npusim.isa.sync import Barrier, Flag
 from npusim.kernels import KERNELS
@@ -111,7 +112,7 @@ def _core_trials(plan: Plan, result: Record, number: int, prefix: str, given: in
     in_step = f" in step {plan.steps[number].name}" if prefix else ""
     if given is not None:
         yield "idle cores", partial(_on_cores, plan, prefix, None, f"launch on every core{in_step}, not on {given}")
-    at_work, launched = metrics.cores_at_work(result.timing, result.program.launches[number])
+    at_work, launched = metrics.cores_at_work(result.timing.launches[number])
     if 0 < at_work < launched:
         change = f"set cores={at_work}{in_step}, since launching the other {launched - at_work} only costs time"
         if at_work == 1 and not _all_built_in(plan):
@@ -183,18 +184,22 @@ def _program_trials(plan: Plan, result: Record, stalls: list[Stall]) -> Iterator
     if not (_all_built_in(plan) and all(staged)):
         yield "double buffering", partial(_double_buffer, program)
     yield "alignment", partial(_align, program)
-    placed = {each.site for each in program.instructions if each.op in ("barrier", "sync_all") and not each.automatic}
+    placed = {each.site for each in _instructions(program) if each.op in ("barrier", "sync_all") and not each.automatic}
     stalling = list(dict.fromkeys(stall.site for stall in stalls if stall.site in placed))
     for site in stalling[:_MOST_BARRIERS]:
         yield "needless barrier", partial(_drop_barriers, program, [site])
     # With a barrier after every stage, those that remain hide what removing one would gain.
-    draining = {each.site for each in program.instructions if isinstance(each, Barrier) and each.drains == "all"}
+    draining = {each.site for each in _instructions(program) if isinstance(each, Barrier) and each.drains == "all"}
     if len(together := sorted(draining & placed)) > 1:
         yield "needless barrier", partial(_drop_barriers, program, together)
-    if any(isinstance(each, Flag) and not each.automatic for each in program.instructions):
+    if any(isinstance(each, Flag) and not each.automatic for each in _instructions(program)):
         yield "flags", lambda: ("place the flags as `sync: auto` does", rewrites.with_automatic_sync(program))
     if any(stall.cause == "bank conflict" for stall in stalls):
         yield "bank conflicts", partial(_without_banks, program)
+
+
+def _instructions(program: Program) -> Iterator[Instruction]:
+    return (each for launch in program.launches for each in launch.instructions)
 
 
 def _double_buffer(program: Program) -> Change:
@@ -234,6 +239,6 @@ def _drop_barriers(program: Program, sites: list[Site]) -> Change:
 def _without_banks(program: Program) -> Change:
     chip = program.hardware
     unbanked = chip.model_copy(update={"vector": chip.vector.model_copy(update={"banks": None})})
-    worst = max(program.instructions, key=lambda each: each.cost(chip).bank_conflicts)
+    worst = max(_instructions(program), key=lambda each: each.cost(chip).bank_conflicts)
     change = f"move or pad UB operands into different bank groups, first at {worst.site} (simulated with no conflicts)"
-    return change, Program(unbanked, program.tensors, program.instructions, program.launches)
+    return change, program.on(unbanked)

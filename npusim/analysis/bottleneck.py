@@ -62,7 +62,7 @@ def _place(path: list[Leg], pipe: str) -> str:
 
 def _reason(result: Record, pipe: str, working: float, span: str) -> str:
     launches = result.program.launches
-    at_work, launched = metrics.cores_at_work(result.timing, launches[0])
+    at_work, launched = metrics.cores_at_work(result.timing.launches[0])
     if (balance := metrics.balance(result.timing)) is not None and balance < _SATURATED:
         if len(launches) == 1 and at_work < _SATURATED * launched:
             return f"and only {at_work} of the {launched} cores {'has' if at_work == 1 else 'have'} any work"

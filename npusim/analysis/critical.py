@@ -10,8 +10,7 @@ import numpy as np
 
 from npusim.analysis.history import History
 from npusim.errors import Site
-from npusim.isa.links import NEVER
-from npusim.isa.program import CoreId
+from npusim.isa.program import NEVER, CoreId
 from npusim.isa.sync import Barrier, SetFlag, Signal, WaitFlag, drains_core
 from npusim.timing import LaunchTiming, Timing
 from npusim.timing.engine import meeting_cycles
@@ -51,7 +50,7 @@ class _Walk:
 
     def __init__(self, timing: Timing, launch: LaunchTiming, totals: dict[tuple[str, Site | None, str], float]) -> None:
         self.timing, self.launch, self.totals = timing, launch, totals
-        self.histories = {core: History(timing, launch, core) for core in launch.cores}
+        self.histories = {core: History(launch, core) for core in launch.cores}
         self.scalar_left: dict[CoreId, np.ndarray] = {}
         self.now = float(launch.begin + launch.cycles)
 
@@ -82,7 +81,7 @@ class _Walk:
                 (self.ended, history, partner) if times.end[partner] == self.now else (self.started, history, position)
             )
         if isinstance(instruction, SetFlag | Signal | Barrier):
-            cost = self.timing.costs[history.ids[position]]
+            cost = self.launch.costs[history.ids[position]]
             self.charge(
                 history, position, self.now - (0 if isinstance(instruction, Signal) else cost.hold + cost.latency)
             )
@@ -125,11 +124,11 @@ class _Walk:
         return self.issued, history, position
 
     def issued(self, history: History, position: int) -> Move:
-        self.charge(history, position, self.now - self.timing.issue_cycles[history.ids[position]], "s")
+        self.charge(history, position, self.now - self.launch.issue_cycles[history.ids[position]], "s")
         if not position:
             return None
         if history.core not in self.scalar_left:
-            self.scalar_left[history.core] = self.timing.scalar_left(self.launch, history.core)
+            self.scalar_left[history.core] = self.launch.scalar_left(history.core)
         if self.scalar_left[history.core][position - 1] < self.now:
             return self.started, history, int(history.gate[position])
         was_held = history.times.issued[position - 1] < self.now

@@ -15,11 +15,10 @@ from typing import Any, NamedTuple
 
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import Instruction, Register
-from npusim.isa.links import uses_unit_flag
 from npusim.isa.order import execution_order
 from npusim.isa.program import CoreId
 from npusim.timing import LaunchTiming, Timing
-from npusim.timing.steps import unit_flag_lead
+from npusim.timing.units import unit_flag_lead
 
 MOST_NODES = 2000
 """A larger graph is merged into one node for each source line."""
@@ -44,32 +43,32 @@ class _Footprint:
 
 
 def dependence_bound(timing: Timing) -> float:
-    return sum(max((node.finish for node, _ in _flow(timing, launch)), default=0) for launch in timing.launches)
+    return sum(max((node.finish for node, _ in _flow(launch)), default=0) for launch in timing.launches)
 
 
-def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
+def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
     """Each instruction with those whose results it reads."""
-    program, streams = timing.program, launch.launch.streams
-    used = [program.instructions[op] for op in program.counts(launch.launch).nonzero()[0]]
+    code, streams = launch.launch, launch.launch.streams
+    used = [code.instructions[op] for op in code.counts.nonzero()[0]]
     views = [view for each in used for view in (*each.reads, *each.writes) if view.space != "gm"]
     stored = {view.tensor for each in used for view in each.writes if view.space == "gm"}
     cells = Cells([*views, *(p for stream in streams.values() for p in stream.places if p.tensor in stored)])
     places = {
-        core: dict(zip(program.gm_positions(stream).tolist(), stream.places, strict=True))
+        core: dict(zip(code.gm_positions(stream).tolist(), stream.places, strict=True))
         for core, stream in streams.items()
     }
-    durations = [cost.hold - cost.bank_conflicts + cost.latency for cost in timing.costs]
+    durations = [cost.hold - cost.bank_conflicts + cost.latency for cost in launch.costs]
     footprints: dict[CoreId, dict[int, _Footprint]] = defaultdict(dict)
     writer: dict[Any, Node] = {}
-    overlap = cache(partial(_overlap, timing))
-    for core, start, stop in execution_order(program, launch.launch, launch.links):
+    overlap = cache(partial(_overlap, launch))
+    for core, start, stop in execution_order(code):
         ops, known, place_at = streams[core].ops, footprints[core], places[core].get
         for position in range(start, stop):
             op = ops[position]
-            if (instruction := program.instructions[op]).is_sync:
+            if (instruction := code.instructions[op]).is_sync:
                 continue
             if op not in known:
-                known[op] = _footprint(timing, instruction, core, cells)
+                known[op] = _footprint(launch, instruction, core, cells)
             reads, writes = known[op].reads, known[op].writes
             if in_gm := cells.of.get(place_at(position)):  # type: ignore[arg-type]
                 reads, writes = (reads, [*writes, *in_gm]) if known[op].writes_gm else ([*reads, *in_gm], writes)
@@ -81,18 +80,18 @@ def _flow(timing: Timing, launch: LaunchTiming) -> Iterator[tuple[Node, set[Node
             yield node, sources
 
 
-def _overlap(timing: Timing, producer: int, consumer: int) -> float:
+def _overlap(launch: LaunchTiming, producer: int, consumer: int) -> float:
     """How long before a producer's end its consumer may start: within a pipelined unit, or under the unit flag."""
-    first, second = (timing.program.instructions[op] for op in (producer, consumer))
+    first, second = (launch.launch.instructions[op] for op in (producer, consumer))
     if first.pipe == second.pipe:
-        return 0 if second.needs_barrier(timing.program.hardware) else timing.costs[producer].latency
-    if uses_unit_flag(first) and uses_unit_flag(second):
-        return unit_flag_lead(second, timing.costs[consumer], timing.costs[producer])
+        return 0 if second.needs_barrier(launch.launch.hardware) else launch.costs[producer].latency
+    if first.unit_flag and second.unit_flag:
+        return unit_flag_lead(second, launch.costs[consumer], launch.costs[producer])
     return 0
 
 
-def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Cells) -> _Footprint:
-    peer, chip = getattr(instruction, "peer", None), timing.program.hardware
+def _footprint(launch: LaunchTiming, instruction: Instruction, core: CoreId, cells: Cells) -> _Footprint:
+    peer, chip = instruction.peer, launch.launch.hardware
     reads: list[Any]
     writes: list[Any]
     reads, writes = (
@@ -108,18 +107,17 @@ def _footprint(timing: Timing, instruction: Instruction, core: CoreId, cells: Ce
 
 def dependence_graph(timing: Timing) -> str:
     """The graph in Graphviz's DOT language."""
-    program = timing.program
-    work = sum(int(program.counts(launch.launch)[timing.is_work].sum()) for launch in timing.launches)
+    work = sum(int(launch.launch.counts[launch.is_work].sum()) for launch in timing.launches)
     merged = work > MOST_NODES
     nodes, edges = Counter[tuple[Any, ...]](), Counter[tuple[Any, Any]]()
 
     def key(number: int, node: Node) -> tuple[Any, ...]:
-        instruction = program.instructions[node.op]
+        instruction = timing.launches[number].launch.instructions[node.op]
         name = f"{instruction.op} on {instruction.pipe.upper()}\n{instruction.site}"
         return (number, name) if merged else (number, f"{name}\n{node.core} #{node.position}, ends at {node.finish:g}")
 
     for number, launch in enumerate(timing.launches):
-        for node, sources in _flow(timing, launch):
+        for node, sources in _flow(launch):
             nodes[key(number, node)] += 1
             edges.update((key(number, source), key(number, node)) for source in sorted(sources))
     numbers = {node: number for number, node in enumerate(nodes)}

@@ -7,22 +7,21 @@ from functools import cached_property
 import numpy as np
 
 from npusim.isa.instruction import PIPES, Instruction
-from npusim.isa.links import NEVER
-from npusim.isa.program import CoreId
-from npusim.timing import LaunchTiming, Timing
+from npusim.isa.program import NEVER, CoreId
+from npusim.timing import LaunchTiming
 
 
 class History:
     """Arrays go by position in the core's stream, and hold NEVER where there is no such instruction."""
 
-    def __init__(self, timing: Timing, launch: LaunchTiming, core: CoreId) -> None:
-        self.timing, self.launch, self.core = timing, launch, core
+    def __init__(self, launch: LaunchTiming, core: CoreId) -> None:
+        self.launch, self.core = launch, core
         self.stream, self.times, self.links = launch.launch.streams[core], launch.cores[core], launch.links.local[core]
         self.ids = self.stream.ids
-        self.pipes = timing.program.pipe_index[self.ids]
+        self.pipes = launch.launch.pipe_index[self.ids]
 
     def instruction(self, position: int) -> Instruction:
-        return self.timing.program.instructions[self.stream.ops[position]]
+        return self.launch.launch.instructions[self.stream.ops[position]]
 
     def on_pipe(self, pipe: int) -> np.ndarray:
         return np.flatnonzero(self.pipes == pipe)
@@ -41,12 +40,12 @@ class History:
     @cached_property
     def gate(self) -> np.ndarray:
         """The instruction that had to start before this one found room in the queue."""
-        return self.earlier_on_pipe(self.timing.program.hardware.scalar.queue_depth)
+        return self.earlier_on_pipe(self.launch.launch.hardware.scalar.queue_depth)
 
     @cached_property
     def last_to_complete(self) -> np.ndarray:
         """Of the work on this pipe up to here, the instruction that ends last."""
-        found, is_work = np.full(len(self.ids), NEVER), self.timing.is_work[self.ids]
+        found, is_work = np.full(len(self.ids), NEVER), self.launch.is_work[self.ids]
         for pipe in range(len(PIPES)):
             at = self.on_pipe(pipe)
             ends = np.where(is_work[at], self.times.end[at], -1)
@@ -57,7 +56,7 @@ class History:
     @cached_property
     def transfers(self) -> np.ndarray:
         """The position of each GM operand."""
-        return self.timing.program.gm_positions(self.stream)
+        return self.launch.launch.gm_positions(self.stream)
 
     @cached_property
     def contended(self) -> np.ndarray:
@@ -67,12 +66,12 @@ class History:
 
     @cached_property
     def bank_conflicts(self) -> np.ndarray:
-        return np.array([cost.bank_conflicts for cost in self.timing.costs])[self.ids]
+        return np.array([cost.bank_conflicts for cost in self.launch.costs])[self.ids]
 
     @cached_property
     def freed(self) -> np.ndarray:
         """When the next instruction of the pipe could start."""
-        timing, times = self.timing, self.times
+        timing, times = self.launch, self.times
         held = times.start + np.array([cost.hold for cost in timing.costs])[self.ids]
         freed = np.where(timing.is_work[self.ids] | timing.holds_nothing[self.ids], held, times.end)
         moved = self.pipes[self.transfers] != 0

@@ -17,14 +17,14 @@ FLOW_ORDER = ("s", "mte2", "mte1", "m", "fix", "v", "mte3")
 
 
 class Lane(NamedTuple):
-    """Intervals in order of time, each busy or stalled, and each with its instruction's id and position."""
+    """Intervals in order of time, each busy or stalled, and each with its instruction and position."""
 
     core: CoreId
     pipe: str
     start: np.ndarray
     end: np.ndarray
     busy: np.ndarray
-    op: np.ndarray
+    instruction: np.ndarray
     position: np.ndarray
 
     @property
@@ -53,25 +53,25 @@ def choose_cores(timing: Timing, names: Iterable[str] | str | None = None) -> li
     return [core for core in cores if core.group(chip) == last.group(chip)]
 
 
-def launch_lanes(timing: Timing, launch: LaunchTiming, core: CoreId) -> list[Lane]:
+def launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
     ids, times = launch.launch.streams[core].ids, launch.cores[core]
-    pipes, positions = timing.program.pipe_index[ids], np.arange(len(ids))
-    busy, stalled = timing.spent(launch, core)
-    issuing, scalar = times.issued - timing.issue_cycles[ids], np.zeros_like(pipes)
+    pipes, positions = launch.launch.pipe_index[ids], np.arange(len(ids))
+    busy, stalled = launch.spent(core)
+    issuing, scalar = times.issued - launch.issue_cycles[ids], np.zeros_like(pipes)
     pieces = [  # (pipe, end, length, busy)
-        (scalar, issuing, timing.queue_stalls(launch, core), False),
-        (scalar, times.issued, timing.issue_cycles[ids], True),
-        (pipes, np.where(timing.is_work[ids], times.start, times.end), stalled, False),
+        (scalar, issuing, launch.queue_stalls(core), False),
+        (scalar, times.issued, launch.issue_cycles[ids], True),
+        (pipes, np.where(launch.is_work[ids], times.start, times.end), stalled, False),
         (pipes, times.end, busy, True),
     ]
     pipe, end, length = (np.concatenate([piece[field] for piece in pieces]) for field in range(3))
     is_busy, position = np.repeat([piece[3] for piece in pieces], len(ids)), np.tile(positions, len(pieces))
-    lanes = []
+    lanes, ran = [], np.fromiter(launch.launch.instructions, object)[ids]
     for name in FLOW_ORDER:
         at = np.flatnonzero((pipe == PIPES.index(name)) & (length > 0))
         if len(at):
             at = at[np.argsort(end[at], kind="stable")]
-            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ids[position[at]], position[at]))
+            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ran[position[at]], position[at]))
     return lanes
 
 
@@ -79,7 +79,7 @@ def lanes_of(timing: Timing, cores: list[CoreId]) -> list[Lane]:
     """Over all launches."""
     joined = []
     for core in cores:
-        parts = [lane for each in timing.launches if core in each.cores for lane in launch_lanes(timing, each, core)]
+        parts = [lane for each in timing.launches if core in each.cores for lane in launch_lanes(each, core)]
         for pipe in FLOW_ORDER:
             if own := [lane[2:] for lane in parts if lane.pipe == pipe]:
                 joined.append(Lane(core, pipe, *map(np.concatenate, zip(*own, strict=True))))

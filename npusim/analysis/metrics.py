@@ -12,7 +12,7 @@ from npusim.isa.cells import Cells
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import FRACTAL
-from npusim.isa.program import CoreId, Launch
+from npusim.isa.program import CoreId
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
 from npusim.timing import LaunchTiming, Timing
@@ -20,9 +20,8 @@ from npusim.timing import LaunchTiming, Timing
 
 def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
     """Each instruction that runs, and how often."""
-    program = timing.program
-    counts = np.sum([program.counts(launch) for launch in program.launches], axis=0).tolist()
-    return ((instruction, count) for instruction, count in zip(program.instructions, counts, strict=True) if count)
+    pairs = (zip(launch.instructions, launch.counts.tolist(), strict=True) for launch in timing.program.launches)
+    return ((instruction, count) for launch in pairs for instruction, count in launch if count)
 
 
 def _share(part: float, whole: float) -> float | None:
@@ -54,18 +53,18 @@ def path_use(timing: Timing, pipe: str) -> float | None:
 
     That is their path's own, or an even share of what all the cores can have, if that is less.
     """
-    program, chip, (kind, _, unit) = timing.program, timing.program.hardware, pipe.partition(".")
-    sizes, rates = np.zeros(len(program.instructions)), np.ones(len(program.instructions))
-    for op, each in enumerate(program.instructions):
-        if isinstance(each, Transfer) and each.pipe == unit:
-            sizes[op], rates[op] = each.nbytes, each.path(chip).bytes_per_cycle
+    chip, (kind, _, unit) = timing.program.hardware, pipe.partition(".")
     shared = chip.bytes_per_cycle(chip.memory.l2_gbps if chip.memory.l2_size else chip.memory.hbm_gbps)
     needed = busy = 0.0
     for launch in timing.launches:
+        sizes, rates = np.zeros(len(launch.costs)), np.ones(len(launch.costs))
+        for op, each in enumerate(launch.launch.instructions):
+            if isinstance(each, Transfer) and each.pipe == unit:
+                sizes[op], rates[op] = each.nbytes, each.path(chip).bytes_per_cycle
         users = {core: s.ids for core, s in launch.launch.streams.items() if core.kind == kind and sizes[s.ids].any()}
         for core, ids in users.items():
             needed += (sizes[ids] / np.minimum(rates[ids], shared / len(users))).sum()
-            busy += timing.core_pipes(launch, core)[unit][0]
+            busy += launch.core_pipes(core)[unit][0]
     return _share(needed, busy)
 
 
@@ -84,11 +83,12 @@ def l2_hit_rate(timing: Timing) -> float | None:
     program = timing.program
     if not program.hardware.memory.l2_size:
         return None
-    read = np.array([i.nbytes if isinstance(i, Transfer) and i.src.space == "gm" else 0 for i in program.instructions])
     hit = total = 0.0
     for launch in timing.launches:
+        table = launch.launch.instructions
+        read = np.array([i.nbytes if isinstance(i, Transfer) and i.src.space == "gm" else 0 for i in table])
         for core, stream in launch.launch.streams.items():
-            sizes = read[stream.ids[program.gm_positions(stream)]]
+            sizes = read[stream.ids[launch.launch.gm_positions(stream)]]
             hit, total = hit + launch.cores[core].hit_bytes[sizes > 0].sum(), total + sizes.sum()
     return _share(float(hit), float(total))
 
@@ -111,8 +111,9 @@ def _working_time(launch: LaunchTiming, core: CoreId) -> float:
     return float(times.finish - times.begin - waiting.sum())
 
 
-def cores_at_work(timing: Timing, launch: Launch) -> tuple[int, int]:
+def cores_at_work(timing: LaunchTiming) -> tuple[int, int]:
     """How many cores have any work, and how many are launched. In a mixed launch, of the cube cores."""
+    launch = timing.launch
     lead = next(iter(launch.streams)).kind
     working = [bool(timing.is_work[stream.ids].any()) for core, stream in launch.streams.items() if core.kind == lead]
     return sum(working), len(working)
@@ -149,11 +150,11 @@ def roofline(timing: Timing) -> Roofline:
 
 def regions(timing: Timing) -> dict[str, float]:
     """For each named region, the cycles in which any of its work is in flight: a mean over the cores that have any."""
-    named = [None if each.is_sync else each.region for each in timing.program.instructions]
     spans: dict[str, dict[CoreId, float]] = defaultdict(lambda: defaultdict(float))
-    for name in dict.fromkeys(filter(None, named)):
-        inside = np.array([region == name for region in named])
-        for launch in timing.launches:
+    for launch in timing.launches:
+        named = [None if each.is_sync else each.region for each in launch.launch.instructions]
+        for name in dict.fromkeys(filter(None, named)):
+            inside = np.array([region == name for region in named])
             for core, times in launch.cores.items():
                 at = np.flatnonzero(inside[launch.launch.streams[core].ids])
                 if len(at):
@@ -165,7 +166,7 @@ def regions(timing: Timing) -> dict[str, float]:
 
 def buffer_pressure(timing: Timing, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each buffer, times and the live bytes from then on: from the start of a write to the end of its last read."""
-    instructions, stream, times = timing.program.instructions, launch.launch.streams[core], launch.cores[core]
+    instructions, stream, times = launch.launch.instructions, launch.launch.streams[core], launch.cores[core]
     used = {op: instructions[op] for op in set(stream.ops)}
     cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
     space_of = {cell: view.space for view, some in cells.of.items() for cell in some}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Container
-from copy import copy
 from dataclasses import fields, replace
 from typing import Any
 
@@ -26,14 +25,19 @@ _TWIN_ALIGNMENT = 1024
 
 def without(program: Program, dropped: Callable[[Instruction], bool]) -> Program:
     """Less some flags or barriers."""
-    return program.without([op for op, each in enumerate(program.instructions) if each.is_sync and dropped(each)])
+    launches = [
+        launch.without([op for op, each in enumerate(launch.instructions) if each.is_sync and dropped(each)])
+        for launch in program.launches
+    ]
+    return replace(program, launches=launches)
 
 
 def with_automatic_sync(program: Program) -> Program:
-    bare = without(program, lambda each: isinstance(each, Flag) or each.automatic)
-    table = list(bare.instructions)
-    launches = [replace(each, streams=synchronise(bare.hardware, table, each.streams)) for each in bare.launches]
-    return replace(bare, instructions=table, launches=launches)
+    launches = []
+    for bare in without(program, lambda each: isinstance(each, Flag) or each.automatic).launches:
+        table = list(bare.instructions)
+        launches.append(replace(bare, instructions=table, streams=synchronise(bare.hardware, table, bare.streams)))
+    return replace(program, launches=launches)
 
 
 def without_barriers(program: Program, sites: Container[Site]) -> Program:
@@ -58,9 +62,9 @@ def _twin(tensor: Tensor, addr: int) -> Tensor:
     return Tensor(tensor.name, tensor.space, tensor.shape, tensor.dtype, tensor.layout, addr, site=tensor.site)
 
 
-def _refills(program: Program, stream: Stream) -> dict[Tensor, list[int]]:
+def _refills(launch: Launch, stream: Stream) -> dict[Tensor, list[int]]:
     """The positions at which each on-chip tensor is filled anew, for those whose old contents are then dead."""
-    used = {op: program.instructions[op] for op in set(stream.ops)}
+    used = {op: launch.instructions[op] for op in set(stream.ops)}
     cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
     refills: dict[Tensor, list[int]] = defaultdict(list)
     fresh: dict[Tensor, set[int]] = defaultdict(set)  # the cells written since the last refill
@@ -90,9 +94,9 @@ def _refills(program: Program, stream: Stream) -> dict[Tensor, list[int]]:
 
 def double_buffered(program: Program) -> tuple[Program, list[Tensor]] | None:
     """Each tensor that one pipe refills while another may still be using it gets a second copy, where there is room."""
-    table, doubled, launches = list(program.instructions), list[Tensor](), []
+    doubled, launches = list[Tensor](), []
     for launch in program.launches:
-        refills = {id(s.ops): _refills(program, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
+        refills = {id(s.ops): _refills(launch, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
         tops, twins = launch.buffer_peaks(), {}
         for tensor in dict.fromkeys(tensor for found in refills.values() for tensor in found):
             size = program.hardware.buffers[tensor.space]  # type: ignore[index]
@@ -102,10 +106,15 @@ def double_buffered(program: Program) -> tuple[Program, list[Tensor]] | None:
             if addr + tensor.nbytes <= size:
                 twins[tensor], tops[tensor.space] = _twin(tensor, addr), addr + tensor.nbytes
         doubled += twins
+        table = list(launch.instructions)
         launches.append(
-            replace(_alternating(table, launch, refills, twins), tensors=[*launch.tensors, *twins.values()])
+            replace(
+                _alternating(table, launch, refills, twins),
+                instructions=table,
+                tensors=[*launch.tensors, *twins.values()],
+            )
         )
-    return (with_automatic_sync(replace(program, instructions=table, launches=launches)), doubled) if doubled else None
+    return (with_automatic_sync(replace(program, launches=launches)), doubled) if doubled else None
 
 
 def _alternating(
@@ -157,11 +166,15 @@ def aligned(program: Program, alignment: int) -> tuple[Program, list[Tensor]] | 
             moves |= _with_pitch(tensor, views | {view.form for view in views}, old, round_up(old, alignment))
     if not padded:
         return None
-    table = [_remapped(i, lambda v: moves.get(v, v)) if i.gm in moves else i for i in program.instructions]
-    launches = [copy(launch) for launch in program.launches]
-    for launch in launches:
-        launch.streams = {c: Stream(s.ops, [moves.get(p, p) for p in s.places]) for c, s in launch.streams.items()}
-    return replace(program, instructions=table, launches=launches), padded
+    launches = [
+        replace(
+            launch,
+            instructions=[_remapped(i, lambda v: moves.get(v, v)) if i.gm in moves else i for i in launch.instructions],
+            streams={c: Stream(s.ops, [moves.get(p, p) for p in s.places]) for c, s in launch.streams.items()},
+        )
+        for launch in program.launches
+    ]
+    return replace(program, launches=launches), padded
 
 
 def _lies_in_rows(view: View, pitch: int) -> bool:

@@ -11,8 +11,7 @@ import numpy as np
 from npusim.analysis.history import History
 from npusim.errors import Site
 from npusim.isa.instruction import Instruction
-from npusim.isa.links import NEVER
-from npusim.isa.program import CoreId
+from npusim.isa.program import NEVER, CoreId
 from npusim.isa.sync import Barrier, SyncAll, Wait, WaitFlag
 from npusim.timing import Timing
 
@@ -37,12 +36,12 @@ def stalls(timing: Timing) -> list[Stall]:
     """Largest first. For each pipe they add up to its stalled cycles."""
     totals: dict[tuple[str, str, Site, str, str], float] = defaultdict(float)
     users: dict[str, set[CoreId]] = defaultdict(set)
-    instructions = timing.program.instructions
     for launch in timing.launches:
+        instructions = launch.launch.instructions
         for core in launch.cores:
-            for pipe in timing.core_pipes(launch, core):
+            for pipe in launch.core_pipes(core):
                 users[f"{core.kind}.{pipe}"].add(core)
-            for cause, op, behind, cycles in _charges(History(timing, launch, core)):
+            for cause, op, behind, cycles in _charges(History(launch, core)):
                 this = instructions[op]
                 pipe = "s" if cause == "full queue" else this.pipe
                 cause = cause or _CAUSES.get(type(this), "unit flag")
@@ -66,13 +65,13 @@ def _what(cause: str, instruction: Instruction) -> str:
 
 def _charges(history: History) -> Iterator[tuple[str, int, int, float]]:
     """(cause, the stalled instruction's id, the id of the one behind it, cycles). No cause: the wait's own kind."""
-    timing, ids = history.timing, history.ids
+    ids = history.ids
     if not len(ids):
         return
-    full = timing.queue_stalls(history.launch, history.core)
+    full = history.launch.queue_stalls(history.core)
     yield from _summed("full queue", ids, np.full(len(ids), NEVER), full)
 
-    stalled = timing.spent(history.launch, history.core)[1]
+    stalled = history.launch.spent(history.core)[1]
     at = np.flatnonzero(stalled)
     cycles, behind = stalled[at], _behind(history, at)
     behind_ids = np.where(behind == NEVER, NEVER, ids[behind])

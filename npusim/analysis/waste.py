@@ -10,7 +10,7 @@ from npusim.dtypes import BLOCK
 from npusim.errors import Site, counted
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
-from npusim.timing import Timing, requests
+from npusim.timing import Timing, memory
 
 _WASTEFUL = 0.5
 _SMALL = 0.25
@@ -47,9 +47,7 @@ def _vector(timing: Timing, legs: list[Leg]) -> str:
     work = [(each, count) for each, count in metrics.executed(timing) if isinstance(each, VectorInstruction)]
     site = _costliest(legs, {each.site for each, _ in work})
     streaming = sum(count * (each.cost(chip).hold - chip.vector.startup) for each, count in work)
-    busy = sum(
-        timing.core_pipes(launch, core).get("v", (0, 0))[0] for launch in timing.launches for core in launch.cores
-    )
+    busy = sum(launch.core_pipes(core).get("v", (0, 0))[0] for launch in timing.launches for core in launch.cores)
     if site and streaming < _WASTEFUL * busy:
         own = [(max(view.size for view in (*i.reads, *i.writes)), count) for i, count in work if i.site == site]
         sentences.append(
@@ -75,7 +73,7 @@ def _copies(timing: Timing, legs: list[Leg], pipe: str) -> str:
         cause = f"those at {site} average {counted(nbytes, 'byte')}, too few to pay for a copy's start-up and latency"
     elif width < nbytes and width <= _SMALL * chip.memory.line:
         cause = f"those at {site} take rows of {counted(width, 'byte')}, where GM moves lines of {chip.memory.line:,}"
-    elif any(requests.route(each, chip).least > each.cost(chip).hold for each, _ in own):
+    elif any(memory.route(each, chip).least > each.cost(chip).hold for each, _ in own):
         cause = f"those at {site} turn rows into fractals, which is slow unless the rows start on {BLOCK} bytes"
     else:
         cause = WAITING

@@ -1,6 +1,5 @@
 """Whether a program is right under every timing that the hardware allows."""
 
-from npusim.checks.redundancy import redundant_sync
-from npusim.checks.survey import check
+from npusim.checks.checker import Checker, check, redundant_sync
 
-__all__ = ["check", "redundant_sync"]
+__all__ = ["Checker", "check", "redundant_sync"]

@@ -1,11 +1,19 @@
-"""Count the repeats of each fault, and word only the first."""
+"""The faults that the checks find: each counted over its repeats, and worded once with its bytes, lines and advice."""
 
-from collections.abc import Callable, Hashable, Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from npusim.checks.fixes import RaceFix
+from npusim.checks.shadow import READ, SPOIL, WRITE, Access, StaleRead
 from npusim.errors import Diagnostic, Kind, Site
-from npusim.isa.program import CoreId, list_cores
+from npusim.isa.cells import Cells, run_starts
+from npusim.isa.program import CoreId, Launch, list_cores
+from npusim.isa.views import Tensor, View
 
 Severity = Literal["error", "warning"]
 MOST_REPORTED = 50
@@ -70,3 +78,125 @@ class Findings:
             count = sum(fault.count for fault in rest)
             shown.append(Diagnostic(rest[0].describe().kind, message, (), rest[0].severity, count))
         return shown
+
+
+Row = tuple[CoreId, int, str]
+"""An instruction, by core and position, and what to say of it."""
+
+_DOES = {READ: "reads them", WRITE: "writes them", SPOIL: "pads them with rubbish"}
+_MAY_BE = {READ: "reading them", WRITE: "writing them", SPOIL: "padding them with rubbish"}
+
+
+def unwritten_output(tensor: Tensor, cells: Cells, missing: list[int]) -> Text:
+    whole = len(missing) == len(cells.of[tensor.view])
+    title = f"output {tensor.name} is " + ("never written" if whole else "left partly unwritten")
+    detail = f"Nothing writes {bytes_of_cells(tensor.view, cells, missing)}, so they hold whatever was there before."
+    return Text("uninitialised", [title, detail, "Write them, or give the tensor initial values."], [tensor.site])
+
+
+class Messages:
+    """The messages for the faults of one launch. In a chain they name its step."""
+
+    def __init__(self, launch: Launch, in_chain: bool) -> None:
+        self._launch, self._in_chain = launch, in_chain
+
+    def text(self, kind: Kind, title: str, rows: list[Row], *advice: str) -> Text:
+        """A title, a line for each instruction with its place, pipe and iteration, and the advice."""
+        streams, several_cores = self._launch.streams, len({core for core, _, _ in rows}) > 1
+        instructions = [self._launch.at(core, position) for core, position, _ in rows]
+        site_width, op_width = max(len(str(i.site)) for i in instructions), max(len(i.op) for i in instructions)
+        cores = " and ".join(dict.fromkeys(str(core) for core, _, _ in rows))
+        step = f", in {self._launch.name}" if self._in_chain else ""
+        lines = [f"{title}, {'cores' if several_cores else 'core'} {cores}{step}"]
+        for instruction, (core, position, says) in zip(instructions, rows, strict=True):
+            pipe = instruction.pipe.upper() + f" of {core}" * several_cores
+            iteration = self._launch.describe_iteration(streams[core], position)
+            lines.append(f"{instruction.site!s:{site_width}}  {instruction.op:{op_width}}  {pipe} {says}{iteration}")
+        return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions])
+
+    def race(self, earlier: Access, later: Access) -> Text:
+        atomic = "them atomically ({})"
+        does = _DOES.get(later.use.mode) or f"updates {atomic.format(later.use.mode)}"
+        may_be = _MAY_BE.get(earlier.use.mode) or f"updating {atomic.format(earlier.use.mode)}"
+        still = "still " if earlier.core == later.core else ""
+        rows = [(*later[:2], does), (*earlier[:2], f"may {still}be {may_be}")]
+        fix = RaceFix(self._launch, earlier, later)
+        return self.text("race", f"race on {_subject(later, earlier)}", rows, *fix.lines())
+
+    def never_written(self, stale: StaleRead, cells: Cells) -> Text:
+        read, view = stale.read, stale.read.use.view
+        title = f"uninitialised read of {bytes_of_cells(view, cells, stale.cells)} (tensor {view.tensor.name})"
+        if read.use.mode == READ:
+            says, mend = "reads them", "Write them first, or read only the part that holds values"
+        else:
+            says, mend = f"updates them atomically ({read.use.mode})", "Give them a starting value first"
+        return self.text("uninitialised", title, [(*read[:2], says)], f"Nothing has written them. {mend}.")
+
+    def spare_lanes(self, read: Access) -> Text:
+        title = f"spare lanes of tensor {read.use.view.tensor.name} are uninitialised"
+        rows = [(*read[:2], "computes on them")]
+        advice = "Those results are never used. To save the work, slice the operands to the part that holds values."
+        return self.text("uninitialised", title, rows, advice)
+
+    def spoilt(self, read: Access, writer: Access) -> Text:
+        rows = [(*read[:2], "reads them"), (*writer[:2], "padded them with rubbish")]
+        advice = "A load fills its last 32-byte block. Give that copy a pad value, or read only what it loaded."
+        return self.text("uninitialised", f"uninitialised read of {_subject(read, writer)}", rows, advice)
+
+    def overlap(self, read: Access, writer: Access, overwritten: bool) -> Text:
+        mine, other = read.use.view.tensor.name, writer.use.view.tensor.name
+        rows = [(*read[:2], f"reads them as {mine}"), (*writer[:2], f"wrote them last, as {other}")]
+        if overwritten:
+            advice = (
+                f"The values of {mine} are lost. Move one of the tensors, or finish with {mine} before writing {other}."
+            )
+        else:
+            advice = f"Nothing has written them as {mine}. To see {other} in another shape or type, take a view of it."
+        title = f"tensors {mine} and {other} overlap on {common_bytes([read.use.view, writer.use.view])}"
+        return self.text("uninitialised", title, rows, advice)
+
+    def shared_line(self, first: Access, second: Access) -> Text:
+        size, view = self._launch.hardware.scalar.cache_line, second.use.view
+        start = view.address // size * size
+        title = (
+            f"scalar stores share the cache line at GM bytes {start}..{start + size - 1} (tensor {view.tensor.name})"
+        )
+        rows = [(*store[:2], f"writes {common_bytes([store.use.view])}") for store in (second, first)]
+        advice = (
+            "Each core writes the whole line back, so values can be lost. "
+            f"Keep the cores' values {size} bytes apart, or copy them out of UB."
+        )
+        return self.text("race", title, rows, advice)
+
+
+def _subject(one: Access, other: Access) -> str:
+    views = [one.use.view, other.use.view]
+    names = list(dict.fromkeys(view.tensor.name for view in views))
+    return f"{common_bytes(views)} (tensor{'s' * (len(names) > 1)} {' and '.join(names)})"
+
+
+def common_bytes(views: Sequence[View], without: Iterable[View] = ()) -> str:
+    """The bytes that are in all of `views` and in none of `without`, as in `UB bytes 0..8191`."""
+    groups = [[view] for view in views] + [list(without)]
+    starts = [[run_starts(view) for view in group] for group in groups]
+    ends = [
+        [at + view.pattern.width for at, view in zip(*pair, strict=True)] for pair in zip(starts, groups, strict=True)
+    ]
+    edges = np.unique(np.concatenate([at for group in (*starts, *ends) for at in group]))
+
+    def covered(number: int) -> np.ndarray:
+        opened, closed = (np.sort(np.concatenate([[], *side[number]])) for side in (starts, ends))
+        return np.searchsorted(opened, edges[:-1], "right") > np.searchsorted(closed, edges[:-1], "right")
+
+    pieces = np.flatnonzero(np.logical_and.reduce([*map(covered, range(len(views))), ~covered(-1)]))
+    first, end, count = int(edges[pieces[0]]), int(edges[pieces[-1] + 1]), int(np.diff(edges)[pieces].sum())
+    span = f"{views[0].space.upper()} bytes {first}..{end - 1}"
+    return span if count == end - first else f"{count:,} of {span}"
+
+
+def bytes_of_cells(view: View, cells: Cells, unwritten: Iterable[int]) -> str:
+    """The bytes of a view that were never written: what is left without the views that hold no such cell."""
+    missing = set(unwritten)
+    others = set(cells.of[view]) - missing
+    covering = (v for v, has in cells.of.items() if not others.isdisjoint(has) and missing.isdisjoint(has))
+    return common_bytes([view], covering)

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from npusim.checks.shadow import READ, Access
 from npusim.errors import Site
 from npusim.isa.instruction import Instruction
-from npusim.isa.links import NEVER, Links
-from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.program import NEVER, Launch
 from npusim.isa.sync import SetFlag, Signal, Wait, WaitFlag, has_flags
 
 
@@ -17,10 +16,10 @@ def line_of(site: Site, beside: Site) -> str:
 class RaceFix:
     """The advice for one race, in which `earlier` should be complete before `later` starts."""
 
-    def __init__(self, program: Program, launch: Launch, links: Links, earlier: Access, later: Access) -> None:
-        self._program, self._streams, self._links = program, launch.streams, links.local[later.core]
+    def __init__(self, launch: Launch, earlier: Access, later: Access) -> None:
+        self._launch, self._streams, self._links = launch, launch.streams, launch.links.local[later.core]
         self._earlier, self._later, self._core = earlier, later, later.core
-        self._first, self._second = first, second = earlier.touch.instruction, later.touch.instruction
+        self._first, self._second = first, second = earlier.use.instruction, later.use.instruction
         self._after, self._before = line_of(first.site, second.site), line_of(second.site, first.site)
 
     def lines(self) -> list[str]:
@@ -29,31 +28,29 @@ class RaceFix:
             return [f"Nothing orders {self._earlier.core} and {self._core}. {self._between_cores()}."]
         if source == target:
             advice = f"{source} can overlap its own instructions. Add barrier({source}) before {self._before}"
-            return [advice + (", as the vendor's compiler would." if source == "V" else ".")]
+            by_compiler = self._first.pipe in self._launch.rules.compiler_barriers
+            return [advice + (", as the vendor's compiler would." if by_compiler else ".")]
         unordered = f"Nothing orders {source} before {target}"
-        if not has_flags(self._program.hardware, self._core.kind, self._first.pipe, self._second.pipe):
+        if not has_flags(self._launch.hardware, self._core.kind, self._first.pipe, self._second.pipe):
             return [f"{unordered}, and no flag joins them. Add barrier(ALL) before {self._before}."]
         if mend := self._misplaced_flag():
             return [f"{unordered}. {mend}."]
         add = f"Add set_flag({source}, {target}) after {self._after} and wait_flag before {self._before}"
         return [f"{unordered}. {add}.", *self._priming(), *self._other_pipes()]
 
-    def _at(self, core: CoreId, position: int) -> Instruction:
-        return self._program.instructions[self._streams[core].ops[position]]
-
     def _line(self, instruction: Instruction) -> str:
         return line_of(instruction.site, self._second.site)
 
     def _iteration(self, position: int) -> tuple[int, int]:
-        return self._program.iteration(self._streams[self._core], position)
+        return self._launch.iteration(self._streams[self._core], position)
 
     def _beside(self, access: Access, step: int) -> Iterator[tuple[int, Instruction]]:
         """The sync instructions that follow an access, or precede it, as far as the work of another pipe."""
         for position in range(access.position + step, len(self._streams[access.core]) if step > 0 else -1, step):
-            instruction = self._at(access.core, position)
+            instruction = self._launch.at(access.core, position)
             if instruction.is_sync:
                 yield position, instruction
-            elif instruction.pipe != access.touch.instruction.pipe:
+            elif instruction.pipe != access.use.instruction.pipe:
                 return
 
     def _misplaced_flag(self) -> str | None:
@@ -91,14 +88,14 @@ class RaceFix:
         """A flag that stands alone between the two lines was probably meant for them."""
         first, second = self._earlier.position, self._later.position
         if second - first == 3 and self._links.partner[first + 1] == first + 2:
-            flag = self._at(self._core, first + 1)
+            flag = self._launch.at(self._core, first + 1)
             if isinstance(flag, SetFlag):
                 order = f"{flag.source.upper()} before {flag.target.upper()}"
                 yield f"The flag at {self._line(flag)} orders {order} instead."
 
     def _between_cores(self) -> str:
-        earlier, later, chip = self._earlier, self._later, self._program.hardware
-        if self._first.site == self._second.site and READ not in (earlier.touch.mode, later.touch.mode):
+        earlier, later, chip = self._earlier, self._later, self._launch.hardware
+        if self._first.site == self._second.site and READ not in (earlier.use.mode, later.use.mode):
             return "Give each core its own bytes, or combine them with atomics of one kind"
         signals = [found for _, found in self._beside(earlier, 1) if isinstance(found, Signal)]
         waits = [found for _, found in self._beside(later, -1) if isinstance(found, Wait)]

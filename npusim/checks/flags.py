@@ -5,23 +5,21 @@ from __future__ import annotations
 from functools import partial
 from itertools import pairwise
 
-from npusim.checks.findings import Findings, Severity
+from npusim.checks.findings import Findings, Messages, Row, Severity
 from npusim.checks.fixes import line_of
-from npusim.checks.messages import Row, Wording
 from npusim.checks.ordering import LocalOrder, Ordering
-from npusim.isa.instruction import Instruction
-from npusim.isa.links import Meeting
-from npusim.isa.program import CoreId, list_cores
+from npusim.isa.program import CoreId, Meeting, list_cores
 from npusim.isa.sync import CrossFlag, Flag, has_flags
 
 
 class FlagCheck:
     """One launch. `racing_pipes` are the pairs for which a race has shown that the first must precede the second."""
 
-    def __init__(self, ordering: Ordering, findings: Findings, racing_pipes: set[tuple[str, str]]) -> None:
-        self._ordering, self._findings, self._chip = ordering, findings, ordering.program.hardware
-        self._words = Wording(ordering.program, ordering.launch, ordering.links)
-        self._racing_pipes = racing_pipes
+    def __init__(
+        self, ordering: Ordering, findings: Findings, messages: Messages, racing_pipes: set[tuple[str, str]]
+    ) -> None:
+        self._ordering, self._findings, self._launch = ordering, findings, ordering.launch
+        self._messages, self._racing_pipes = messages, racing_pipes
 
     def run(self) -> None:
         for order in dict.fromkeys(self._ordering.local.values()):
@@ -32,19 +30,16 @@ class FlagCheck:
                 self._overtaking(channel)
                 self._untaken_signals(channel)
 
-    def _at(self, core: CoreId, position: int) -> Instruction:
-        return self._ordering.program.instructions[self._ordering.launch.streams[core].ops[position]]
-
     def _label(self, core: CoreId, position: int) -> str:
-        flag = self._at(core, position)
+        flag = self._launch.at(core, position)
         assert isinstance(flag, Flag | CrossFlag)
         return flag.label
 
     def _report(
         self, fault: str, title: str, rows: list[Row], advice: str, cores: list[CoreId], severity: Severity = "error"
     ) -> None:
-        key = (fault, *((found.site, found.pipe) for found in (self._at(core, at) for core, at, _ in rows)))
-        describe = partial(self._words.text, "flag", title, rows, advice)
+        key = (fault, *((found.site, found.pipe) for found in (self._launch.at(core, at) for core, at, _ in rows)))
+        describe = partial(self._messages.text, "flag", title, rows, advice)
         self._findings.add(key, severity, describe, cores, len(cores))
 
     def _second_sets(self, order: LocalOrder) -> set[int]:
@@ -57,7 +52,7 @@ class FlagCheck:
         for flag, positions in links.sets.items():
             sets, waits = positions.tolist(), links.waits[flag].tolist()
             for wait, again in zip(waits, sets[1:], strict=False):
-                if not order.precedes(wait, again):
+                if (self._launch.rules.strict_sets or again < wait) and not order.precedes(wait, again):
                     cores = [core for core in order.cores if not ordering.precedes(core, wait, core, again)]
                     if cores and again < wait and again == sets[-1] and len(sets) > len(waits):
                         self._report_surplus(cores, again, sets[-2])
@@ -77,13 +72,13 @@ class FlagCheck:
 
     def _report_second_set(self, cores: list[CoreId], again: int, wait: int) -> None:
         core = cores[0]
-        setter, waiter = self._at(core, again), self._at(core, wait)
+        setter, waiter = self._launch.at(core, again), self._launch.at(core, wait)
         source, target = setter.pipe.upper(), waiter.pipe.upper()
         rows = [(core, again, "sets it again"), (core, wait, "may not have taken the last set")]
         advice = "A flag is one bit, so a set can be lost and a wait hang. "
         if (waiter.pipe, setter.pipe) in self._racing_pipes:
             advice += f"Mend the race first: it lacks the same order, {target} before {source}"
-        elif wait < again and has_flags(self._chip, core.kind, waiter.pipe, setter.pipe):
+        elif wait < again and has_flags(self._launch.hardware, core.kind, waiter.pipe, setter.pipe):
             after, before = line_of(waiter.site, setter.site), line_of(setter.site, waiter.site)
             advice += f"Use another id, or add set_flag({target}, {source}) after {after} and wait_flag before {before}"
         else:
@@ -106,7 +101,7 @@ class FlagCheck:
 
     def _overflow(self, channel: list[Meeting]) -> None:
         """The count passes the limit unless each signal follows the wait that is one limit behind it."""
-        limit = self._chip.sync.cross_core_limit
+        limit = self._launch.hardware.sync.cross_core_limit
         for behind, meeting in zip(channel, channel[limit:], strict=False):
             if meeting.missing:
                 return
@@ -123,7 +118,7 @@ class FlagCheck:
 
     def _overtaking(self, channel: list[Meeting]) -> None:
         """A count does not say which signal raised it, so different pipes must use it in the order of issue."""
-        for earlier, later in pairwise(channel):
+        for number, (earlier, later) in enumerate(pairwise(channel)):
             for does, firsts, seconds in (
                 ("signal", earlier.sent, later.sent),
                 ("wait", earlier.received, later.received),
@@ -134,7 +129,27 @@ class FlagCheck:
                         rows = [(core, second, "can come first"), (core, first, "may not have run yet")]
                         title = f"{does}s on {self._label(core, second)} can run out of order"
                         advice = "A wait could then pass on the wrong signal. Give each pipe its own id."
-                        self._report("overtaking", title, rows, advice, [core], "warning")
+                        harmless = self._answered_together(channel, number, core, does == "signal")
+                        severity: Severity = "warning" if harmless else "error"
+                        self._report(f"overtaking {severity}", title, rows, advice, [core], severity)
+
+    def _answered_together(self, channel: list[Meeting], number: int, core: CoreId, signals: bool) -> bool:
+        """Whether the answers to a signal or wait, and to all that can overtake it, stand back to back on one pipe."""
+
+        def sides(meeting: Meeting) -> tuple[dict[CoreId, int], dict[CoreId, int]]:
+            return (meeting.sent, meeting.received) if signals else (meeting.received, meeting.sent)
+
+        own, answers = sides(channel[number])
+        for distance in range(1, len(channel) - number):
+            later, later_answers = sides(channel[number + distance])
+            if core in later and not self._ordering.precedes(core, own[core], core, later[core]):
+                for other, at in later_answers.items():
+                    pipes = self._ordering.local[other].pipes
+                    if at != answers[other] + distance or pipes[at] != pipes[answers[other]]:
+                        return False
+            elif distance > self._launch.hardware.sync.cross_core_limit:
+                break
+        return True
 
     def _untaken_signals(self, channel: list[Meeting]) -> None:
         for meeting in channel:
@@ -143,5 +158,5 @@ class FlagCheck:
                 rows = [(core, signal, f"signals, and no wait on {list_cores(deaf)} takes it")]
                 title = f"{self._label(core, signal)} is left raised at exit"
                 advice = "The count can release a wait of the next kernel too early. Add the last waits."
-                self._report("untaken", title, rows, advice, [core], "warning")
+                self._report("untaken", title, rows, advice, [core])
                 return

@@ -5,59 +5,77 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from functools import cache, partial
+from itertools import compress
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
-from npusim.checks import messages
-from npusim.checks.findings import Findings
-from npusim.checks.lanes import rubbish_stays_in_its_lanes
+from npusim.checks.findings import Findings, Messages, Text, unwritten_output
 from npusim.checks.ordering import LocalOrder, Ordering
-from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents, StaleRead, Touch
+from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents, OperandUse, StaleRead
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import SPACES_OF, Instruction
-from npusim.isa.links import uses_unit_flag
-from npusim.isa.program import CoreId, Program
+from npusim.isa.program import CoreId, Launch
 from npusim.isa.scalar import Store
+from npusim.isa.vector import Elementwise
 from npusim.isa.views import Tensor, View
 
 
 class GlobalMemory:
-    """What lasts from launch to launch. Inputs that nothing writes cannot be at fault, and are left out."""
+    """Which bytes of GM hold values. This is all that the checks keep from one launch to the next."""
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        written = {view.tensor for instruction in program.instructions for view in instruction.writes}
-        operands = [instruction.gm for instruction in program.instructions]
-        self.watched = np.array(
-            [v is not None and (v.tensor in written or v.tensor.role != "input") for v in operands], bool
-        )
-        self.outputs = [tensor for tensor in program.tensors if tensor.role == "output"]
-        views = [tensor.view for tensor in self.outputs]
-        for launch in program.launches:
-            for stream in launch.streams.values():
-                numbers = np.flatnonzero(self.watched[stream.ids[program.gm_positions(stream)]])
-                views += [stream.places[number] for number in numbers.tolist()]
-        self.cells, self.contents = Cells(views), Contents()
+    def __init__(self) -> None:
+        self._whole: set[Tensor] = set()
+        self._parts: dict[Tensor, dict[View, None]] = defaultdict(dict)  # what is written of the others
 
-    def check_outputs(self, findings: Findings) -> None:
-        for tensor in self.outputs:
-            if missing := [cell for cell in self.cells.of[tensor.view] if not self.contents.holds_values(cell)]:
-                findings.add(
-                    ("output", tensor), "error", partial(messages.unwritten_output, tensor, self.cells, missing)
-                )
+    def is_whole(self, tensor: Tensor) -> bool:
+        return tensor.role == "input" or tensor in self._whole
+
+    def shadow(self, places: Iterable[View]) -> tuple[Cells, Contents]:
+        """Cells for these places, and which of them earlier launches have written."""
+        places = dict.fromkeys(places)
+        unfinished = [tensor for tensor in dict.fromkeys(p.tensor for p in places) if not self.is_whole(tensor)]
+        written = [part for tensor in unfinished for part in self._parts[tensor]]
+        cells = Cells([*(tensor.view for tensor in unfinished), *written, *places])
+        return cells, Contents({cell: part.tensor for part in written for cell in cells.of[part]})
+
+    def record(self, stores: Iterable[View], cells: Cells, contents: Contents) -> None:
+        """Add a launch's stores, given the shadow that it left."""
+        tensors: set[Tensor] = set()
+        for place in stores:
+            self._parts[place.tensor][place] = None
+            tensors.add(place.tensor)
+        for tensor in tensors:
+            if tensor.view.pattern.nbytes == tensor.nbytes and not contents.unwritten(cells.of[tensor.view]):
+                self._whole.add(tensor)
+                del self._parts[tensor]
+
+    def check_output(self, tensor: Tensor, findings: Findings) -> None:
+        if not self.is_whole(tensor):
+            cells, contents = self.shadow([tensor.view])
+            if missing := contents.unwritten(cells.of[tensor.view]):
+                findings.add(("output", tensor), "error", partial(unwritten_output, tensor, cells, missing))
 
 
 class MemoryCheck:
     """One launch. A core's own buffers are followed once for each distinct stream, and the rest core by core."""
 
-    def __init__(self, ordering: Ordering, gm: GlobalMemory, findings: Findings) -> None:
-        self._ordering, self._gm, self._findings = ordering, gm, findings
-        self._program, self._launch = ordering.program, ordering.launch
-        self._words = messages.Wording(self._program, self._launch, ordering.links)
+    def __init__(self, ordering: Ordering, gm: GlobalMemory, findings: Findings, messages: Messages) -> None:
+        self._ordering, self._gm, self._findings, self._messages = ordering, gm, findings, messages
+        self._launch = launch = ordering.launch
+        # A tensor that is whole, and that this launch only reads, cannot be at fault.
+        self._stored = {view.tensor for instruction in launch.instructions for view in instruction.writes}
+        in_gm = [operand.tensor if (operand := instruction.gm) else None for instruction in launch.instructions]
+        self._watched = np.array([t is not None and (t in self._stored or not gm.is_whole(t)) for t in in_gm], bool)
+        self._gm_cells, self._gm_contents = gm.shadow(
+            place
+            for stream in launch.streams.values()
+            for place in compress(stream.places, self._watched[stream.ids[launch.gm_positions(stream)]].tolist())
+        )
         self._orders = list(dict.fromkeys(ordering.local.values()))
         self._kinds = {op: order.cores[0].kind for order in self._orders for op in set(self._ops(order))}
-        operands = {op: list(_on_chip_operands(self._program.instructions[op])) for op in sorted(self._kinds)}
+        operands = {op: list(_on_chip_operands(self._launch.instructions[op])) for op in sorted(self._kinds)}
         self._cells = Cells(view for found in operands.values() for view, _ in found)
         self._visited_by_others = {
             cell
@@ -70,7 +88,7 @@ class MemoryCheck:
         self.racing_pipes: set[tuple[str, str]] = set()  # of the races within a core, earlier pipe first
 
     def run(self) -> None:
-        private = {op: self._touches(op, shared=False) for op in self._kinds}
+        private = {op: self._uses(op, shared=False) for op in self._kinds}
         stale = [(self._follow_stream(order, private), order) for order in self._orders]
         between_cores = self._follow_shared()
         for reads, order in stale:
@@ -81,28 +99,28 @@ class MemoryCheck:
     def _ops(self, order: LocalOrder) -> Iterable[int]:
         return self._launch.streams[order.cores[0]].ops
 
-    def _touches(self, op: int, shared: bool) -> list[Touch]:
+    def _uses(self, op: int, shared: bool) -> list[OperandUse]:
         """An instruction's reads and then its writes, of the cells that other cores do, or do not, reach."""
-        instruction, reached = self._program.instructions[op], self._visited_by_others
-        overtakes, unit_flag = instruction.needs_barrier(self._program.hardware), uses_unit_flag(instruction)
+        instruction, reached = self._launch.instructions[op], self._visited_by_others
+        overtakes, unit_flag = instruction.needs_barrier(self._launch.hardware), bool(instruction.unit_flag)
         operands = list(_on_chip_operands(instruction))
         written = {cell for view, mode in operands if mode != READ for cell in self._cells.of[view]}
-        touches = []
+        uses = []
         for view, mode in operands:
             if cells := tuple(cell for cell in self._cells.of[view] if (cell in reached) == shared):
                 ordered = tuple(cell for cell in cells if cell not in written) if mode == READ else cells
-                touches.append(
-                    Touch(instruction, view, mode, cells, ordered, overtakes, unit_flag and view.space == "l0c")
+                uses.append(
+                    OperandUse(instruction, view, mode, cells, ordered, overtakes, unit_flag and view.space == "l0c")
                 )
-        return touches
+        return uses
 
-    def _follow_stream(self, order: LocalOrder, touches: dict[int, list[Touch]]) -> list[StaleRead]:
+    def _follow_stream(self, order: LocalOrder, uses: dict[int, list[OperandUse]]) -> list[StaleRead]:
         core, stale = order.cores[0], list[StaleRead]()
         ops = self._launch.streams[core].ops
         conflicts, contents = Conflicts(lambda _, first, __, second: order.precedes(first, second)), Contents()
         for position in order.visits:
-            for touch in touches[ops[position]]:
-                access = Access(core, position, touch)
+            for use in uses[ops[position]]:
+                access = Access(core, position, use)
                 conflicts.visit(access)
                 contents.visit(access, stale)
         for key, races in _by_lines(conflicts.races).items():
@@ -117,33 +135,35 @@ class MemoryCheck:
 
     def _follow_shared(self) -> list[StaleRead]:
         """GM, and the buffers that a cube core and its vector cores both reach."""
-        program, gm, chip = self._program, self._gm, self._program.hardware
-        touches = {op: self._touches(op, shared=True) for op in self._kinds} if self._visited_by_others else {}
-        wanted = gm.watched.copy()
-        wanted[[op for op, found in touches.items() if found]] = True
-        stored = {view.tensor for op in self._kinds for view in program.instructions[op].writes}
-        overtakes = {op: program.instructions[op].needs_barrier(chip) for op in self._kinds if gm.watched[op]}
+        launch, chip, stores = self._launch, self._launch.hardware, list[View]()
+        uses = {op: self._uses(op, shared=True) for op in self._kinds} if self._visited_by_others else {}
+        wanted = self._watched.copy()
+        wanted[[op for op, found in uses.items() if found]] = True
+        overtakes = {op: launch.instructions[op].needs_barrier(chip) for op in self._kinds if self._watched[op]}
         conflicts: dict[CoreId | None, Conflicts] = defaultdict(lambda: Conflicts(self._ordering.precedes))
         contents: dict[CoreId, Contents] = defaultdict(Contents)
         stale: list[StaleRead] = []
         for core, position, number in self._in_order(wanted):
             stream = self._launch.streams[core]
             op = stream.ops[position]
-            instruction = program.instructions[op]
-            for touch in touches.get(op, ()):
-                access = Access(core, position, touch)
-                owner = core.owner(touch.view.space, getattr(instruction, "peer", None), chip)
+            instruction = launch.instructions[op]
+            for use in uses.get(op, ()):
+                access = Access(core, position, use)
+                owner = core.owner(use.view.space, instruction.peer, chip)
                 conflicts[owner].visit(access)
                 contents[owner].visit(access, stale)
             if op in overtakes:
                 place = stream.places[number]
-                stores = any(view.space == "gm" for view in instruction.writes)
-                mode, cells = (getattr(instruction, "atomic", None) or WRITE) if stores else READ, gm.cells.of[place]
-                access = Access(core, position, Touch(instruction, place, mode, cells, cells, overtakes[op]))
-                if place.tensor in stored:
+                writes = any(view.space == "gm" for view in instruction.writes)
+                mode, cells = (instruction.atomic or WRITE) if writes else READ, self._gm_cells.of[place]
+                access = Access(core, position, OperandUse(instruction, place, mode, cells, cells, overtakes[op]))
+                if place.tensor in self._stored:
                     conflicts[None].visit(access)
-                if place.tensor.role != "input":
-                    gm.contents.visit(access, stale)
+                if not self._gm.is_whole(place.tensor):
+                    self._gm_contents.visit(access, stale)
+                    if writes:
+                        stores.append(place)
+        self._gm.record(stores, self._gm_cells, self._gm_contents)
         for key, races in _by_lines(race for found in conflicts.values() for race in found.races).items():
             for earlier, later in races:
                 self._report_race(key, earlier, later, 1)
@@ -154,79 +174,79 @@ class MemoryCheck:
         found = {}
         for core, stream in self._launch.streams.items():
             at = np.flatnonzero(wanted[stream.ids])
-            found[core] = at.tolist(), np.searchsorted(self._program.gm_positions(stream), at).tolist()
+            found[core] = at.tolist(), np.searchsorted(self._launch.gm_positions(stream), at).tolist()
         for core, start, stop in self._ordering.runs:
             positions, numbers = found[core]
             for index in range(bisect_left(positions, start), bisect_left(positions, stop)):
                 yield core, positions[index], numbers[index]
 
     def _report_race(self, key: tuple[object, ...], earlier: Access, later: Access, count: int) -> None:
-        pipes = {access.touch.instruction.pipe for access in (earlier, later)}
+        pipes = {access.use.instruction.pipe for access in (earlier, later)}
         one_pipe = earlier.core == later.core and len(pipes) == 1
         if not one_pipe:
-            self._racing.update((side.touch.view.tensor, side.touch.instruction.pipe) for side in (earlier, later))
+            self._racing.update((side.use.view.tensor, side.use.instruction.pipe) for side in (earlier, later))
         if earlier.core == later.core:
-            self.racing_pipes.add((earlier.touch.instruction.pipe, later.touch.instruction.pipe))
-        describe = partial(self._words.race, earlier, later)
-        mended_by_compiler = one_pipe and pipes == {"v"}
+            self.racing_pipes.add((earlier.use.instruction.pipe, later.use.instruction.pipe))
+        describe = partial(self._messages.race, earlier, later)
+        mended_by_compiler = one_pipe and pipes <= set(self._launch.rules.compiler_barriers)
         self._findings.add(
             key, "warning" if mended_by_compiler else "error", describe, [earlier.core, later.core], count
         )
 
     def _without_spare_lanes(self, reads: list[StaleRead], order: LocalOrder) -> list[StaleRead]:
         """Work on the whole of a partly filled tile only warns, if what the rest becomes is never used."""
-        in_ub = {stale.read: None for stale in reads if stale.is_rubbish and stale.read.touch.view.space == "ub"}
+        in_ub = {stale.read: None for stale in reads if stale.is_garbage and stale.read.use.view.space == "ub"}
         ops = self._launch.streams[order.cores[0]].ops
-        if not in_ub or not rubbish_stays_in_its_lanes(self._program, (ops[at] for at in order.visits)):
+        if not in_ub or not _garbage_stays_in_its_lanes(self._launch, (ops[at] for at in order.visits)):
             return reads
         for read in in_ub:
-            key = ("lanes", read.touch.instruction.site)
-            self._findings.add(key, "warning", partial(self._words.spare_lanes, read), order.cores, len(order.cores))
-        return [stale for stale in reads if not (stale.is_rubbish and stale.read in in_ub)]
+            key = ("lanes", read.use.instruction.site)
+            self._findings.add(key, "warning", partial(self._messages.spare_lanes, read), order.cores, len(order.cores))
+        return [stale for stale in reads if not (stale.is_garbage and stale.read in in_ub)]
 
     def _report_stale(self, reads: list[StaleRead], cores: list[CoreId] | None) -> None:
         unwritten = {stale.read for stale in reads if stale.writer is None}
         for stale in reads:
             read, writer = stale.read, stale.writer
-            tensor = read.touch.view.tensor
-            if (tensor, read.touch.instruction.pipe) in self._racing:
+            tensor = read.use.view.tensor
+            if (tensor, read.use.instruction.pipe) in self._racing:
                 continue  # the write may be one that is merely not ordered before it
-            describe: Callable[[], messages.Text]
+            describe: Callable[[], Text]
             is_error = True
             if writer is None:
-                cells = self._gm.cells if tensor.space == "gm" else self._cells
-                describe = partial(self._words.never_written, stale, cells)
-            elif writer.touch.mode == SPOIL:
+                cells = self._gm_cells if tensor.space == "gm" else self._cells
+                describe = partial(self._messages.never_written, stale, cells)
+            elif writer.use.mode == SPOIL:
                 if read in unwritten:
                     continue  # it runs past the padding too, so a pad value would not mend it
-                describe = partial(self._words.spoilt, read, writer)
-            elif writer.core != read.core and writer.touch.view.tensor.addr == tensor.addr:
+                describe = partial(self._messages.spoilt, read, writer)
+            elif writer.core != read.core and writer.use.view.tensor.addr == tensor.addr:
                 continue  # each kind of core has its own name for the tensor that they share
             elif tensor.may_alias and not stale.overwritten:
                 continue  # a second name for another tensor's bytes
             else:
-                describe = partial(self._words.overlap, read, writer, stale.overwritten)
+                describe = partial(self._messages.overlap, read, writer, stale.overwritten)
                 is_error = stale.overwritten and not tensor.may_alias
-            lines = (read.touch.instruction.site, writer and writer.touch.instruction.site)
+            lines = (read.use.instruction.site, writer and writer.use.instruction.site)
             key = ("stale", tensor if tensor.may_alias and not is_error else lines, is_error)
             on = cores or [read.core]
             self._findings.add(key, "error" if is_error else "warning", describe, on, len(on))
 
     def _check_cache_lines(self) -> None:
         """The Scalar unit's cache writes whole lines back, and is not coherent, so no flag makes sharing one safe."""
-        program, line_bytes = self._program, self._program.hardware.scalar.cache_line
-        stores = np.array([isinstance(i, Store) for i in program.instructions], bool) & program.touches_gm
+        launch, line_bytes = self._launch, self._launch.hardware.scalar.cache_line
+        stores = np.array([isinstance(i, Store) for i in launch.instructions], bool) & launch.touches_gm
         if not stores.any():
             return
         first_in_line: dict[tuple[Tensor, int], Access] = {}
         for core, position, number in self._in_order(stores):
             stream = self._launch.streams[core]
-            place, instruction = stream.places[number], program.instructions[stream.ops[position]]
-            store = Access(core, position, Touch(instruction, place, WRITE, (), (), False))
+            place, instruction = stream.places[number], launch.instructions[stream.ops[position]]
+            store = Access(core, position, OperandUse(instruction, place, WRITE, (), (), False))
             first = first_in_line.setdefault((place.tensor, place.address // line_bytes), store)
             if first.core != core:
-                key = ("line", first.touch.instruction.site, instruction.site)
-                self._findings.add(key, "warning", partial(self._words.shared_line, first, store), [first.core, core])
+                key = ("line", first.use.instruction.site, instruction.site)
+                self._findings.add(key, "error", partial(self._messages.shared_line, first, store), [first.core, core])
 
 
 def _on_chip_operands(instruction: Instruction) -> Iterator[tuple[View, str]]:
@@ -241,7 +261,48 @@ def _by_lines(races: Iterable[tuple[Access, Access]]) -> dict[tuple[object, ...]
     for earlier, later in races:
         if (pair := (*earlier[:2], *later[:2])) not in seen:
             seen.add(pair)
-            sides = [(side.touch.instruction.site, side.touch.instruction.pipe) for side in (earlier, later)]
+            sides = [(side.use.instruction.site, side.use.instruction.pipe) for side in (earlier, later)]
             same_core = earlier.core == later.core
             groups["race", same_core, *(sides if same_core else sorted(sides))].append((earlier, later))
     return groups
+
+
+def _garbage_stays_in_its_lanes(launch: Launch, ops: Iterable[int]) -> bool:
+    """Whether uninitialised bytes of UB never reach a result of one core's instructions.
+
+    Kernels often compute on the whole of a tile and store only the part that was loaded. Elementwise work keeps the
+    rest in its own lanes, and any other instruction spreads it. A tensor that holds no values has no spare lanes.
+    """
+    garbage = np.ones(launch.hardware.buffers["ub"], bool)
+
+    @cache
+    def bytes_of(view: View) -> np.ndarray:
+        width, steps = view.pattern
+        return as_strided(garbage[view.address :], (*(n for n, _ in steps), width), (*(s for _, s in steps), 1))
+
+    @cache
+    def lanes_of(view: View) -> np.ndarray:
+        size = view.dtype.bits // 8
+        return as_strided(garbage[view.address :], (*view.shape, size), (*(s * size for s in view.strides), 1))
+
+    for op in ops:
+        instruction = launch.instructions[op]
+        spoilt = [view for view in instruction.reads if view.space == "ub" and bytes_of(view).any()]
+        if spoilt:
+            if not isinstance(instruction, Elementwise) or not all(_in_step(v, instruction.dst) for v in spoilt):
+                return False
+            if any(bytes_of(view.tensor.view).all() for view in spoilt):
+                return False
+            lanes = np.logical_or.reduce([lanes_of(view).any(axis=-1) for view in spoilt])
+            lanes_of(instruction.dst)[...] = lanes[..., None]
+            continue
+        for views, value in ((instruction.writes, False), (instruction.spoils, True)):
+            for view in views:
+                if view.space == "ub":
+                    bytes_of(view)[...] = value
+    return True
+
+
+def _in_step(source: View, result: View) -> bool:
+    """Whether each element of the result comes from the one in the same place, and both are whole bytes."""
+    return source.shape == result.shape and all(v.layout == "nd" and v.dtype.bits % 8 == 0 for v in (source, result))

@@ -14,9 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.isa.instruction import PIPES, SCALAR
-from npusim.isa.links import Links, LocalLinks, Meeting
 from npusim.isa.order import execution_order
-from npusim.isa.program import CoreId, Launch, Program, Stream
+from npusim.isa.program import CoreId, Launch, LocalLinks, Meeting, Stream
 from npusim.isa.sync import Barrier, WaitFlag, drains_core
 
 Clock = tuple[int, ...]
@@ -35,12 +34,12 @@ def _through(clock: Clock, pipe: int, position: int) -> list[int]:
 class LocalOrder:
     """The order that a stream's own flags and barriers give. `visits` lists its positions in one possible order."""
 
-    def __init__(self, program: Program, stream: Stream, links: LocalLinks, visits: Sequence[int]) -> None:
+    def __init__(self, launch: Launch, stream: Stream, links: LocalLinks, visits: Sequence[int]) -> None:
         self.visits, self.cores = visits, list[CoreId]()
         ids = stream.ids
-        self.pipes: list[int] = program.pipe_index[ids].tolist()
+        self.pipes: list[int] = launch.pipe_index[ids].tolist()
         self.clocks = clocks = [_NOTHING] * len(ids)
-        used = {op: program.instructions[op] for op in set(stream.ops)}
+        used = {op: launch.instructions[op] for op in set(stream.ops)}
         waits = {op for op, instruction in used.items() if isinstance(instruction, WaitFlag)}
         barriers = {
             op for op, instruction in used.items() if isinstance(instruction, Barrier) or drains_core(instruction)
@@ -69,14 +68,14 @@ class LocalOrder:
         return first <= self.clocks[second][pipe] or (pipe == SCALAR and first < second)
 
 
-class _Horizon(NamedTuple):
+class _ChipClock(NamedTuple):
     """A clock over all cores. Most flags stay within a group, so the rest of the chip is shared and seldom copied."""
 
     near: Clock  # the pipes of one group's cores
     far: np.ndarray  # the same for every group, as of the last meeting between groups
 
-    def join(self, other: _Horizon) -> _Horizon:
-        return _Horizon(tuple(map(max, self.near, other.near)), _later(self.far, other.far))
+    def join(self, other: _ChipClock) -> _ChipClock:
+        return _ChipClock(tuple(map(max, self.near, other.near)), _later(self.far, other.far))
 
 
 def _later(one: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -88,18 +87,18 @@ def _later(one: np.ndarray, other: np.ndarray) -> np.ndarray:
 class Ordering:
     """Happens-before for one launch, which must be free of deadlock."""
 
-    def __init__(self, program: Program, launch: Launch) -> None:
-        self.program, self.launch, self.links = program, launch, Links(program, launch)
-        self.runs = execution_order(program, launch, self.links)
+    def __init__(self, launch: Launch) -> None:
+        self.launch, self.links = launch, launch.links
+        self.runs = execution_order(launch)
         self.local = dict(self._local_orders())
         groups: dict[int, list[CoreId]] = defaultdict(list)
         for core in launch.streams:
-            groups[core.group(program.hardware)].append(core)
+            groups[core.group(launch.hardware)].append(core)
         self._seat = {c: (g, i * len(PIPES)) for g, cores in enumerate(groups.values()) for i, c in enumerate(cores)}
         width = len(PIPES) * max(map(len, groups.values()), default=0)
-        self._start = _Horizon((-1,) * width, np.full((len(groups), width), -1, np.intc))
-        self._heard: dict[CoreId, dict[int, tuple[list[int], list[_Horizon]]]] = {core: {} for core in launch.streams}
-        self._meetings: dict[Meeting, _Horizon] = {}
+        self._start = _ChipClock((-1,) * width, np.full((len(groups), width), -1, np.intc))
+        self._heard: dict[CoreId, dict[int, tuple[list[int], list[_ChipClock]]]] = {core: {} for core in launch.streams}
+        self._meetings: dict[Meeting, _ChipClock] = {}
         self._follow_meetings()
 
     def precedes(self, core: CoreId, position: int, other: CoreId, other_position: int) -> bool:
@@ -108,11 +107,11 @@ class Ordering:
             return True
         local = self.local[other]
         reached = _through(local.clocks[other_position], local.pipes[other_position], other_position - 1)
-        return any(self._covers(horizon, other, core, position) for horizon in self._heard_by(other, reached))
+        return any(self._covers(clock, other, core, position) for clock in self._heard_by(other, reached))
 
     def precedes_meeting(self, core: CoreId, position: int, meeting: Meeting) -> bool:
         """Whether an instruction is always complete before the last sender arrives."""
-        return self._covers(self._horizon_of(meeting), meeting.senders[0], core, position)
+        return self._covers(self._clock_of(meeting), meeting.senders[0], core, position)
 
     def hears_others(self, core: CoreId) -> bool:
         return bool(self._heard[core])
@@ -127,7 +126,7 @@ class Ordering:
             key = (id(stream.ops), *ranges[core])
             if key not in shared:
                 visits = ranges[core][0] if len(ranges[core]) == 1 else [p for part in ranges[core] for p in part]
-                shared[key] = LocalOrder(self.program, stream, self.links.local[core], visits)
+                shared[key] = LocalOrder(self.launch, stream, self.links.local[core], visits)
             shared[key].cores.append(core)
             yield core, shared[key]
 
@@ -138,56 +137,56 @@ class Ordering:
             group, mine = self._seat[core][0], waits[core]
             for position in mine[bisect_left(mine, start) : bisect_left(mine, stop)]:
                 meeting = meetings[core][position]
-                horizon = self._horizon_of(meeting)
+                clock = self._clock_of(meeting)
                 if self._spans_groups(meeting):
-                    horizon = _Horizon(tuple(horizon.far[group].tolist()), horizon.far)
-                positions, horizons = self._heard[core].setdefault(self.local[core].pipes[position], ([], []))
-                horizons.append(horizons[-1].join(horizon) if horizons else horizon)
+                    clock = _ChipClock(tuple(clock.far[group].tolist()), clock.far)
+                positions, clocks = self._heard[core].setdefault(self.local[core].pipes[position], ([], []))
+                clocks.append(clocks[-1].join(clock) if clocks else clock)
                 positions.append(position)
 
     def _spans_groups(self, meeting: Meeting) -> bool:
         senders = meeting.senders
         return any(self._seat[core][0] != self._seat[senders[0]][0] for core in reversed(senders))
 
-    def _horizon_of(self, meeting: Meeting) -> _Horizon:
+    def _clock_of(self, meeting: Meeting) -> _ChipClock:
         """All that is complete when a meeting happens. `near` is for its first sender's group."""
         if meeting not in self._meetings:
             arrivals = {core: self._arrival(core, at, meeting.flag is None) for core, at in meeting.sent.items()}
-            horizon, *others = arrivals.values()
+            clock, *others = arrivals.values()
             if self._spans_groups(meeting):
                 far = np.maximum.reduce(list({id(each.far): each.far for each in arrivals.values()}.values())).copy()
                 for core, arrival in arrivals.items():
                     row = far[self._seat[core][0]]
                     np.maximum(row, arrival.near, out=row)
-                horizon = _Horizon(tuple(far[self._seat[meeting.senders[0]][0]].tolist()), far)
+                clock = _ChipClock(tuple(far[self._seat[meeting.senders[0]][0]].tolist()), far)
             else:
                 for other in others:
-                    horizon = horizon.join(other)
-            self._meetings[meeting] = horizon
+                    clock = clock.join(other)
+            self._meetings[meeting] = clock
         return self._meetings[meeting]
 
-    def _arrival(self, core: CoreId, position: int, drains: bool) -> _Horizon:
+    def _arrival(self, core: CoreId, position: int, drains: bool) -> _ChipClock:
         local, seat = self.local[core], self._seat[core][1]
         own = (
             [position - 1] * len(PIPES) if drains else _through(local.clocks[position], local.pipes[position], position)
         )
         near, far = self._start
-        horizon = _Horizon((*near[:seat], *own, *near[seat + len(PIPES) :]), far)
+        clock = _ChipClock((*near[:seat], *own, *near[seat + len(PIPES) :]), far)
         for heard in self._heard_by(core, own):
-            horizon = (
-                _Horizon(tuple(map(max, horizon.near, heard.near)), heard.far)
-                if horizon.far is far
-                else horizon.join(heard)
+            clock = (
+                _ChipClock(tuple(map(max, clock.near, heard.near)), heard.far)
+                if clock.far is far
+                else clock.join(heard)
             )
-        return horizon
+        return clock
 
-    def _heard_by(self, core: CoreId, reached: Sequence[int]) -> Iterator[_Horizon]:
+    def _heard_by(self, core: CoreId, reached: Sequence[int]) -> Iterator[_ChipClock]:
         """What each of a core's pipes has learnt from other cores, by the position that it is known to have reached."""
-        for pipe, (positions, horizons) in self._heard[core].items():
+        for pipe, (positions, clocks) in self._heard[core].items():
             if passed := bisect_right(positions, reached[pipe]):
-                yield horizons[passed - 1]
+                yield clocks[passed - 1]
 
-    def _covers(self, horizon: _Horizon, holder: CoreId, core: CoreId, position: int) -> bool:
+    def _covers(self, clock: _ChipClock, holder: CoreId, core: CoreId, position: int) -> bool:
         group, seat = self._seat[core]
-        known = horizon.near if group == self._seat[holder][0] else horizon.far[group]
+        known = clock.near if group == self._seat[holder][0] else clock.far[group]
         return bool(position <= known[seat + self.local[core].pipes[position]])

@@ -13,10 +13,9 @@ from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
-from npusim.runner.limits import trace_within_limits
 from npusim.timing.engine import launch_cycles
+from npusim.timing.memory import route
 from npusim.timing.record import on_tick
-from npusim.timing.requests import route
 
 
 @dataclass(frozen=True)
@@ -63,24 +62,23 @@ def measure(trial: Trial) -> Point:
 
 def lower_bound(program: Program, warm: bool) -> float:
     """No launch ends before its busiest pipe has done its work, nor before its bytes have passed through L2."""
-    chip = program.hardware
-    holds, in_l2 = np.zeros((2, len(program.instructions)))
-    for op, instruction in enumerate(program.instructions):
-        if isinstance(instruction, Transfer) and instruction.gm is not None:
-            undisturbed = route(instruction, chip)
-            holds[op], in_l2[op] = on_tick(undisturbed.hold), undisturbed.l2_cycles
-        elif not instruction.is_sync:
-            holds[op] = on_tick(instruction.cost(chip).hold)
-    total = 0.0
+    chip, total = program.hardware, 0.0
     for launch in program.launches:
+        holds, in_l2 = np.zeros((2, len(launch.instructions)))
+        for op, instruction in enumerate(launch.instructions):
+            if isinstance(instruction, Transfer) and instruction.gm is not None:
+                undisturbed = route(instruction, chip)
+                holds[op], in_l2[op] = on_tick(undisturbed.hold), undisturbed.l2_cycles
+            elif not instruction.is_sync:
+                holds[op] = on_tick(instruction.cost(chip).hold)
         distinct = {id(stream.ops): stream.ids for stream in launch.streams.values()}.values()
-        busiest = (np.bincount(program.pipe_index[ids], holds[ids], len(PIPES)).max() for ids in distinct)
-        total += launch_cycles(chip, launch, warm) + float(max([int(program.counts(launch) @ in_l2), *busiest]))
+        busiest = (np.bincount(launch.pipe_index[ids], holds[ids], len(PIPES)).max() for ids in distinct)
+        total += launch_cycles(launch, warm) + float(max([int(launch.counts @ in_l2), *busiest]))
     return total
 
 
 def _timed(plan: Plan, params: list[dict[str, Any]], cutoff: int | None) -> Point:
-    program = trace_within_limits(plan, timing_only=True)
+    program = plan.trace()
     warm = plan.file.l2 == "warm"
     bound = lower_bound(program, warm)
     if cutoff is not None and bound > cutoff:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -45,7 +46,7 @@ class Cost(NamedTuple):
     bank_conflicts: float = 0  # the part of `hold` that they cause
 
 
-class Memory(Protocol):
+class CoreState(Protocol):
     """One core's values, as an instruction sees them."""
 
     chip: Hardware
@@ -71,15 +72,19 @@ class Memory(Protocol):
     def set_register(self, register: Register, value: Any) -> None: ...
 
 
-@dataclass(eq=False)
-class Instruction:
-    """A machine instruction. Its fields are the arguments of the kernel-language call named `op`.
+class Instruction(ABC):
+    """A machine instruction: a dataclass, whose fields are the arguments of the kernel-language call named `op`.
 
     A GM operand is held as a form, at offset 0. Where it lies each time is in the stream's `places`.
     """
 
     op: ClassVar[str]
     is_sync: ClassVar[bool] = False
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    # Fields of the instructions that take them:
+    peer: int | None = None  # which of a group's vector cores it reaches
+    atomic: str | None = None  # how a store combines with what GM holds
+    unit_flag: int = 0
 
     def __post_init__(self) -> None:
         self.pipe = "s"
@@ -91,12 +96,14 @@ class Instruction:
         self.automatic = False  # inserted by automatic sync
 
     @property
+    @abstractmethod
     def reads(self) -> tuple[View, ...]:
-        return ()
+        """The views whose values it uses."""
 
     @property
+    @abstractmethod
     def writes(self) -> tuple[View, ...]:
-        return ()
+        """The views that hold its results."""
 
     @property
     def spoils(self) -> tuple[View, ...]:
@@ -108,17 +115,19 @@ class Instruction:
         """The one operand in GM, if any."""
         return next((view for view in (*self.writes, *self.reads) if view.space == "gm"), None)
 
+    @abstractmethod
     def bind(self, chip: Hardware, kind: str) -> None:
         """Choose the pipe, and refuse what this chip or this kind of core cannot do."""
 
-    def check_place(self, chip: Hardware, place: View) -> None:
+    def check_place(self, chip: Hardware, place: View) -> None:  # noqa: B027
         """Refuse a GM operand for where it lies, which `bind` does not see."""
 
+    @abstractmethod
     def cost(self, chip: Hardware) -> Cost:
         """The time taken with no other core in the way."""
-        return Cost(0)
 
-    def execute(self, memory: Memory) -> None:
+    @abstractmethod
+    def execute(self, memory: CoreState) -> None:
         """Compute the values."""
 
     def needs_barrier(self, chip: Hardware) -> bool:

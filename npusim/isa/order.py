@@ -5,22 +5,21 @@ from collections import deque
 import numpy as np
 
 from npusim.isa.instruction import PIPES
-from npusim.isa.links import NEVER, Links, Meeting
-from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.program import NEVER, CoreId, Launch, Links, Meeting
 from npusim.isa.sync import SyncAll, WaitFlag, drains_core
 
 Run = tuple[CoreId, int, int]
 """A core, and a range of positions in its stream."""
 
 
-def execution_order(program: Program, launch: Launch, links: Links) -> list[Run]:
+def execution_order(launch: Launch) -> list[Run]:
     """Program order wherever the flags allow it. Whatever would hang is left out.
 
     When the first core passes a barrier between cores, the others have run all that comes before it.
     """
-    runs = _in_program_order(launch, links)
+    runs = _in_program_order(launch, launch.links)
     complete = sum(stop - start for _, start, stop in runs) == launch.instruction_count
-    return runs if complete else _pipe_by_pipe(program, launch, links)
+    return runs if complete else _pipe_by_pipe(launch, launch.links)
 
 
 def _in_program_order(launch: Launch, links: Links) -> list[Run]:
@@ -56,11 +55,11 @@ def _in_program_order(launch: Launch, links: Links) -> list[Run]:
             return runs
 
 
-def _pipe_by_pipe(program: Program, launch: Launch, links: Links) -> list[Run]:
+def _pipe_by_pipe(launch: Launch, links: Links) -> list[Run]:
     """For programs in which a pipe waits for something that is issued later."""
     done = {core: np.zeros(len(stream), bool) for core, stream in launch.streams.items()}
     queues = {
-        core: [deque(np.flatnonzero(program.pipe_index[stream.ids] == pipe).tolist()) for pipe in range(len(PIPES))]
+        core: [deque(np.flatnonzero(launch.pipe_index[stream.ids] == pipe).tolist()) for pipe in range(len(PIPES))]
         for core, stream in launch.streams.items()
     }
 
@@ -68,7 +67,7 @@ def _pipe_by_pipe(program: Program, launch: Launch, links: Links) -> list[Run]:
         return all(queue[0] >= position for queue in queues[core] if queue)
 
     def can_run(core: CoreId, position: int) -> bool:
-        instruction, local = program.instructions[launch.streams[core].ops[position]], links.local[core]
+        instruction, local = launch.at(core, position), links.local[core]
         scalar = queues[core][0]
         if (scalar and scalar[0] < position) or (drains_core(instruction) and not drained(core, position)):
             return False

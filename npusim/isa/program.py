@@ -1,16 +1,19 @@
-"""A program as plain data: for each launch, one stream of instructions for each core."""
+"""A launch as plain data: a table of instructions, a stream of ids for each core, and the links of their flags."""
 
 from __future__ import annotations
 
 from array import array
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
+from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait
 from npusim.isa.views import Tensor, View
 
 if TYPE_CHECKING:
@@ -49,7 +52,7 @@ def list_cores(cores: list[CoreId]) -> str:
 class Stream:
     """What one core runs.
 
-    `ops` indexes the program's instructions. Cores that run the same sequence share one array, so that work on it is
+    `ops` indexes the launch's instructions. Cores that run the same sequence share one array, so that work on it is
     done once, keyed by `id(ops)`. `places` holds the GM operand of each instruction that has one, in order.
     """
 
@@ -64,13 +67,32 @@ class Stream:
         return np.frombuffer(self.ops, np.intc)
 
 
+class SyncRules(NamedTuple):
+    """What a launch's language promises about its sync, and so what the checks hold it to."""
+
+    strict_sets: bool = True
+    """A set must be ordered after the wait that took the last. Otherwise it need only be issued after that wait."""
+    compiler_barriers: tuple[str, ...] = ("v",)
+    """The pipes on which the vendor's compiler adds a missing barrier, so that its lack is only a warning."""
+
+
 @dataclass(eq=False)
 class Launch:
-    """One kernel on its cores. `tensors` are those on chip."""
+    """One kernel on its cores: the unit that is timed, checked and computed. `tensors` are those on chip."""
 
     name: str
+    hardware: Hardware
+    instructions: list[Instruction]
     streams: dict[CoreId, Stream]
     tensors: list[Tensor]
+    rules: SyncRules = SyncRules()  # noqa: RUF009
+
+    def at(self, core: CoreId, position: int) -> Instruction:
+        return self.instructions[self.streams[core].ops[position]]
+
+    @cached_property
+    def links(self) -> Links:
+        return Links(self)
 
     @property
     def instruction_count(self) -> int:
@@ -90,20 +112,6 @@ class Launch:
         streams = {core: Stream(changed[id(stream.ops)], stream.places) for core, stream in self.streams.items()}
         return replace(self, streams=streams)
 
-
-@dataclass(eq=False)
-class Program:
-    """Launches that run one after another, and share GM and L2. `tensors` are those in GM."""
-
-    hardware: Hardware
-    tensors: list[Tensor]
-    instructions: list[Instruction]
-    launches: list[Launch]
-
-    @property
-    def instruction_count(self) -> int:
-        return sum(launch.instruction_count for launch in self.launches)
-
     @cached_property
     def touches_gm(self) -> np.ndarray:
         """By instruction id."""
@@ -114,16 +122,17 @@ class Program:
         """Each instruction's place in `PIPES`, by instruction id."""
         return np.array([PIPES.index(instruction.pipe) for instruction in self.instructions], np.int8)
 
-    def counts(self, launch: Launch) -> np.ndarray:
-        """How often each instruction runs in a launch, over all cores."""
+    @cached_property
+    def counts(self) -> np.ndarray:
+        """How often each instruction runs, over all cores."""
         size = len(self.instructions)
-        return sum((np.bincount(s.ids, minlength=size) for s in launch.streams.values()), np.zeros(size, np.int64))
+        return sum((np.bincount(s.ids, minlength=size) for s in self.streams.values()), np.zeros(size, np.int64))
 
-    def without(self, ops: list[int]) -> Program:
-        """This program with every run of these sync instructions taken out."""
+    def without(self, ops: list[int]) -> Launch:
+        """This launch with every run of these sync instructions taken out."""
         kept = np.ones(len(self.instructions), bool)
         kept[ops] = False
-        return replace(self, launches=[each.with_ops(lambda s: s.ids[kept[s.ids]]) for each in self.launches])
+        return self.with_ops(lambda stream: stream.ids[kept[stream.ids]])
 
     def gm_positions(self, stream: Stream) -> np.ndarray:
         """The position in `ops` of each of `places`."""
@@ -144,3 +153,159 @@ class Program:
         """A clause such as `, iteration 2 of 8`, or nothing for a line that runs once."""
         this, total = self.iteration(stream, position)
         return f", iteration {this} of {total}" if total > 1 else ""
+
+
+@dataclass(eq=False)
+class Program:
+    """Launches that run one after another, and share GM and L2. `tensors` are those in GM."""
+
+    tensors: list[Tensor]
+    launches: list[Launch]
+
+    @property
+    def hardware(self) -> Hardware:
+        return self.launches[0].hardware
+
+    @property
+    def instruction_count(self) -> int:
+        return sum(launch.instruction_count for launch in self.launches)
+
+    def on(self, chip: Hardware) -> Program:
+        """The same instructions on another chip."""
+        return Program(self.tensors, [replace(launch, hardware=chip) for launch in self.launches])
+
+
+NEVER = -1
+FlagKey = tuple[str, str, int]
+
+
+@dataclass(eq=False)
+class LocalLinks:
+    """The links within a stream, by position."""
+
+    sets: dict[FlagKey, np.ndarray]
+    waits: dict[FlagKey, np.ndarray]
+    partner: np.ndarray  # for a wait its set, and for a set its wait; otherwise, or if there is none, NEVER
+    follows: dict[int, int]  # under the unit flag: whose L0C blocks an instruction waits for, or NEVER
+    left_full: list[int]  # MMADs whose blocks nothing empties
+
+
+@dataclass(eq=False)
+class Meeting:
+    """One count of a cross-core flag, or one barrier between cores. It happens once all `senders` have arrived."""
+
+    senders: tuple[CoreId, ...]
+    receivers: tuple[CoreId, ...]
+    flag: int | None  # None for a barrier
+    number: int  # how many came before it on the same flag
+    sent: dict[CoreId, int] = field(default_factory=dict)  # positions
+    received: dict[CoreId, int] = field(default_factory=dict)
+
+    @property
+    def missing(self) -> list[CoreId]:
+        return [core for core in self.senders if core not in self.sent]
+
+
+class Links:
+    """Which set each wait takes: `local[core]`, and `meetings[core][position]` for what crosses cores.
+
+    A pipe runs in order, so the n-th wait on a flag always takes the n-th set.
+    """
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        shared: dict[int, LocalLinks] = {}
+        for stream in launch.streams.values():
+            if id(stream.ops) not in shared:
+                shared[id(stream.ops)] = _link_stream(launch.instructions, stream)
+        self.local = {core: shared[id(stream.ops)] for core, stream in launch.streams.items()}
+        self.channels: dict[tuple[object, ...], list[Meeting]] = defaultdict(list)
+        crossing = np.array([isinstance(i, CrossFlag | SyncAll) for i in launch.instructions], bool)
+        self.meetings = {core: dict(self._meet(core, crossing)) for core in launch.streams}
+
+    def _meet(self, core: CoreId, crossing: np.ndarray) -> Iterator[tuple[int, Meeting]]:
+        stream, passed = self._launch.streams[core], Counter[tuple[int, str]]()
+        known: dict[int, tuple[tuple[CoreId, ...], tuple[CoreId, ...], int | None, list[Meeting]]] = {}
+        for position in np.flatnonzero(crossing[stream.ids]).tolist():
+            op = stream.ops[position]
+            instruction = self._launch.instructions[op]
+            if op not in known:
+                key = (
+                    *self._parties(instruction, core),
+                    instruction.id if isinstance(instruction, CrossFlag) else None,
+                )
+                known[op] = (*key, self.channels[key])
+            senders, receivers, flag, channel = known[op]
+            number = passed[id(channel), instruction.op]
+            passed[id(channel), instruction.op] += 1
+            if number == len(channel):
+                channel.append(Meeting(senders, receivers, flag, number))
+            if not isinstance(instruction, Wait):
+                channel[number].sent[core] = position
+            if not isinstance(instruction, Signal):
+                channel[number].received[core] = position
+            yield position, channel[number]
+
+    def _parties(self, instruction: Instruction, core: CoreId) -> tuple[tuple[CoreId, ...], tuple[CoreId, ...]]:
+        chip, launched = self._launch.hardware, tuple(self._launch.streams)
+        if isinstance(instruction, SyncAll):
+            if instruction.cores is not None:
+                launched = tuple(CoreId(core.kind, index) for index in instruction.cores)
+            members = tuple(other for other in launched if instruction.among in (None, other.kind) or chip.coupled)
+            return members, members
+        assert isinstance(instruction, CrossFlag)
+        near = launched if instruction.scope == "all" else [c for c in launched if c.group(chip) == core.group(chip)]
+        if instruction.peer is not None and not chip.coupled:
+            near = [c for c in near if c.kind == "cube" or c.index % chip.vector_cores_per_cube == instruction.peer]
+        ours = tuple(other for other in near if other.kind == core.kind)
+        theirs = tuple(other for other in near if other.kind != core.kind)
+        if instruction.scope != "group" or chip.coupled:
+            theirs = ours
+        elif not theirs:  # the other side was not launched, so it never answers
+            lanes = chip.vector_cores_per_cube
+            theirs = (
+                CoreId("vector", core.index * lanes) if core.kind == "cube" else CoreId("cube", core.group(chip)),
+            )
+        return (ours, theirs) if isinstance(instruction, Signal) else (theirs, ours)
+
+
+def _link_stream(instructions: list[Instruction], stream: Stream) -> LocalLinks:
+    ids = stream.ids
+    used = {op: instructions[op] for op in np.flatnonzero(np.bincount(ids)).tolist()}
+    numbers: dict[tuple[FlagKey, bool], int] = {}
+    number_of = np.full(len(instructions), -1, np.int16)
+    for op, instruction in used.items():
+        if isinstance(instruction, Flag):
+            number_of[op] = numbers.setdefault((instruction.flag, isinstance(instruction, SetFlag)), len(numbers))
+    numbered, none = number_of[ids], np.zeros(0, np.intp)
+    sets, waits = ({flag: none for flag, _ in numbers} for _ in range(2))
+    for (flag, is_set), number in numbers.items():
+        (sets if is_set else waits)[flag] = np.flatnonzero(numbered == number)
+    partner = np.full(len(ids), NEVER, np.intc)
+    for flag in sets:
+        paired = min(len(sets[flag]), len(waits[flag]))
+        partner[waits[flag][:paired]] = sets[flag][:paired]
+        partner[sets[flag][:paired]] = waits[flag][:paired]
+    return LocalLinks(sets, waits, partner, *_link_unit_flags(used, stream))
+
+
+def _link_unit_flags(used: dict[int, Instruction], stream: Stream) -> tuple[dict[int, int], list[int]]:
+    """Follow each L0C block's full/empty bit through the stream. An MMAD waits for empty, and FixPipe for full."""
+    blocks = {op: (*i.writes, *i.reads)[i.pipe != "m"] for op, i in used.items() if i.unit_flag}
+    if not blocks:
+        return {}, []
+    cells = Cells(blocks.values())
+    steps = {op: (used[op].pipe == "m", used[op].unit_flag == 3, cells.of[view]) for op, view in blocks.items()}
+    full, turned_by = [False] * len(cells.sizes), [NEVER] * len(cells.sizes)
+    follows, awaited = {}, {True: NEVER, False: NEVER}
+    for position in np.flatnonzero(np.isin(stream.ids, list(blocks))).tolist():
+        fills, hands_over, touched = steps[stream.ops[position]]
+        for cell in touched:
+            if full[cell] == fills:
+                follows[position] = NEVER
+                return follows, []
+            if turned_by[cell] > awaited[fills]:
+                follows[position] = awaited[fills] = turned_by[cell]
+            if hands_over:
+                full[cell], turned_by[cell] = fills, position
+    return follows, sorted({turned_by[cell] for cell, is_full in enumerate(full) if is_full})

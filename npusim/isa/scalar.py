@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from npusim.errors import error, suggest
-from npusim.isa.instruction import SPACES_OF, Cost, Instruction, Memory, Register, require_scalar, require_space
+from npusim.isa.instruction import SPACES_OF, CoreState, Cost, Instruction, Register, require_scalar, require_space
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
 
@@ -57,6 +57,7 @@ class Load(Instruction):
     """One element into a register."""
 
     op: ClassVar[str] = "load"
+    writes = ()
     src: View
     into: Register
 
@@ -70,7 +71,7 @@ class Load(Instruction):
     def cost(self, chip: Hardware) -> Cost:
         return _access_cost(self.src, chip)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         memory.set_register(self.into, _as_register(memory.read(self.src).flat[0]))
 
 
@@ -79,6 +80,7 @@ class Store(Instruction):
     """A register or a constant into one element. In GM it goes through a cache that other cores do not see."""
 
     op: ClassVar[str] = "store"
+    reads = ()
     dst: View
     value: Register | float
 
@@ -93,7 +95,7 @@ class Store(Instruction):
     def cost(self, chip: Hardware) -> Cost:
         return _access_cost(self.dst, chip)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         memory.write(self.dst, memory.scalar(self.value))
 
 
@@ -102,6 +104,7 @@ class Compute(Instruction):
     """One of `OPERATIONS` on registers and constants."""
 
     op: ClassVar[str] = "compute"
+    reads = writes = ()
     operation: str
     a: Register | float
     b: Register | float | None
@@ -126,6 +129,6 @@ class Compute(Instruction):
     def cost(self, chip: Hardware) -> Cost:
         return Cost(chip.scalar.arithmetic_cycles)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         values = [_as_register(memory.scalar(operand)) for operand in self.operands]
         memory.set_register(self.into, _as_register(OPERATIONS[self.operation][1](*values)))

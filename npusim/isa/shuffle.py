@@ -9,10 +9,10 @@ import numpy as np
 
 from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
-from npusim.isa import banks, formats
-from npusim.isa.instruction import Memory, Register, require_alignment
+from npusim.isa import formats
+from npusim.isa.instruction import CoreState, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
-from npusim.isa.vector import VectorInstruction, lanes, walk
+from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
 from npusim.isa.views import View
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Reduce(Shuffle):
     def repeats(self, chip: Hardware) -> int:
         return ceil_div(len(self.src), chip.vector.bytes_per_repeat // BLOCK if rows_are_blocks(self.src) else 1)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         rows = memory.read(self.src)
         if self.function != "sum":
             memory.write(self.dst, rows.max(axis=1) if self.function == "max" else rows.min(axis=1))
@@ -89,7 +89,7 @@ class Broadcast(Shuffle):
 
     op: ClassVar[str] = "broadcast"
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src)[:, None])
 
 
@@ -104,14 +104,14 @@ class Transpose(Shuffle):
 
     op: ClassVar[str] = "transpose"
 
-    def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         # A repeat takes one block from each of several rows, so the row pitch is its block stride.
         blocks = chip.vector.bytes_per_repeat // BLOCK
         by_rows = (walk(view, view.dtype.per_block) for view in (self.src, self.dst))
-        src, dst = (banks.Walk(rows.start, blocks, rows.repeat_stride, 0) for rows in by_rows)
+        src, dst = (Walk(rows.start, blocks, rows.repeat_stride, 0) for rows in by_rows)
         return (src,), dst
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src).T.copy())
 
 
@@ -126,7 +126,7 @@ class Gather(Shuffle):
     def reads(self) -> tuple[View, ...]:
         return (self.src, self.indices)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         indices = memory.read(self.indices)
         if indices.min() < 0 or indices.max() >= self.src.size:
             message = f"gather's indices run from {indices.min()} to {indices.max()}, out of bounds for {self.src}"
@@ -139,6 +139,7 @@ class Iota(VectorInstruction):
     """dst[i] = start + i * step."""
 
     op: ClassVar[str] = "iota"
+    reads = ()
     dst: View
     start: Register | float = 0
     step: float = 1
@@ -154,5 +155,5 @@ class Iota(VectorInstruction):
         super().bind(chip, kind)
         require_alignment(self.dst, BLOCK, self.op)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         memory.write(self.dst, memory.scalar(self.start) + np.arange(self.dst.size) * self.step)

@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, ClassVar
 
 from npusim.errors import error, suggest
-from npusim.isa.instruction import PIPES, PIPES_OF, Cost, Instruction, lacking
+from npusim.isa.instruction import PIPES, PIPES_OF, CoreState, Cost, Instruction, lacking
 
 if TYPE_CHECKING:
     from npusim.hardware.model import Hardware
@@ -32,11 +32,23 @@ def _require_id(value: object, limit: int, chip: Hardware, what: str) -> None:
         raise error("flag", f"flag id {value!r} does not exist: {chip.name} has {limit} ids {what}, 0 to {limit - 1}")
 
 
-@dataclass(eq=False)
-class Flag(Instruction):
-    """One bit for each (source, target, id)."""
+class Sync(Instruction):
+    """An instruction that orders others, and touches no memory."""
 
     is_sync: ClassVar[bool] = True
+    reads = writes = ()
+
+    def cost(self, chip: Hardware) -> Cost:
+        return Cost(0)
+
+    def execute(self, memory: CoreState) -> None:
+        pass
+
+
+@dataclass(eq=False)
+class Flag(Sync):
+    """One bit for each (source, target, id)."""
+
     source: str
     target: str
     id: int
@@ -75,11 +87,10 @@ class WaitFlag(Flag):
 
 
 @dataclass(eq=False)
-class Barrier(Instruction):
+class Barrier(Sync):
     """Holds a pipe until its earlier work is complete. `all` holds the Scalar unit until every pipe's is."""
 
     op: ClassVar[str] = "barrier"
-    is_sync: ClassVar[bool] = True
     drains: str = "all"
 
     def arguments(self) -> dict[str, str]:
@@ -97,14 +108,13 @@ class Barrier(Instruction):
 
 
 @dataclass(eq=False)
-class CrossFlag(Instruction):
+class CrossFlag(Sync):
     """A counter in each receiving core, which goes up when every sender has signalled.
 
     `group` joins a cube core and its vector cores, or with `peer` just one of them; `pair` joins the vector cores
     of a group; `all` joins every core of the same kind.
     """
 
-    is_sync: ClassVar[bool] = True
     id: int
     queue: str = "s"
     scope: str = "group"
@@ -150,14 +160,13 @@ class Wait(CrossFlag):
 
 
 @dataclass(eq=False)
-class SyncAll(Instruction):
+class SyncAll(Sync):
     """Drains the core, then holds it until the others have done the same.
 
     Every launched core takes part, or those of the kind `among`, or those of this core's kind listed in `cores`.
     """
 
     op: ClassVar[str] = "sync_all"
-    is_sync: ClassVar[bool] = True
     among: str | None = None
     cores: tuple[int, ...] | None = None
 

@@ -1,10 +1,10 @@
-"""Copies between spaces: the memory transfer engines, and FixPipe on the way out of L0C."""
+"""Copies between spaces: the memory transfer engines, image to columns, and FixPipe on the way out of L0C."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import ceil
+from math import ceil, prod
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -16,9 +16,9 @@ from npusim.isa.instruction import (
     OTHER_UNITS,
     PIPES_OF,
     SPACES_OF,
+    CoreState,
     Cost,
     Instruction,
-    Memory,
     Register,
     lacking,
     require_alignment,
@@ -30,6 +30,7 @@ from npusim.isa.views import View
 
 if TYPE_CHECKING:
     from npusim.hardware.model import Hardware, Path
+
 
 ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 
@@ -108,7 +109,7 @@ class Transfer(Instruction):
         data = max(converting, self.nbytes / path.bytes_per_cycle * cycle)
         return Cost(path.startup * cycle + ceil(data), path.latency * cycle)
 
-    def _deliver(self, memory: Memory, values: np.ndarray) -> None:
+    def _deliver(self, memory: CoreState, values: np.ndarray) -> None:
         if self.atomic:
             values = ATOMICS[self.atomic](memory.read(self.dst), formats.round_to(values, self.dst.dtype))
         memory.write(self.dst, values)
@@ -186,7 +187,7 @@ class Copy(Transfer):
             message = f"the leading dimension of {place} is {pitch} elements, but {what} needs a multiple of {multiple}"
             raise error("alignment", message)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         if self.atomic or self.src.dtype.name != self.dst.dtype.name:
             self._deliver(memory, memory.read(self.src))
         else:
@@ -237,7 +238,7 @@ class Drain(Transfer):
         converting = self.src.shape[0] * round_up(self.src.shape[1], FRACTAL) / rate if rate else 0
         return self._moving(chip, converting)
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         values = memory.read(self.src)
         if self.relu:
             values = np.maximum(values, 0)
@@ -262,3 +263,74 @@ def require_unit_flag(value: int, chip: Hardware) -> None:
         raise error("input", f"unit_flag is 0 (off), 2 (keep the state) or 3 (hand over), not {value!r}")
     if value and not chip.cube.unit_flag:
         raise lacking(chip, "unit flag", lambda other: other.cube.unit_flag)
+
+
+Pair = tuple[int, int]
+
+
+@dataclass(eq=False)
+class ImageToColumns(Transfer):
+    """Unrolls the windows of an image [channels, rows, columns] into a matrix: [taps, windows] in L0B, or its
+    transpose in L0A. It costs what a plain load of that matrix does.
+
+    Taps count through channel, window row and window column, from `first_tap`. Windows run `across` to a row.
+    The first one starts `padding` above and to the left of the image, and whatever lies outside it is zero.
+    """
+
+    op: ClassVar[str] = "im2col"
+    window: Pair = (1, 1)
+    across: int = 1
+    stride: Pair = (1, 1)
+    padding: Pair = (0, 0)
+    dilation: Pair = (1, 1)
+    first_tap: int = 0
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "window": self.window, "across": self.across}
+
+    @property
+    def extents(self) -> tuple[int, ...]:
+        """Taps and windows."""
+        return self.dst.shape if self.dst.space == "l0b" else self.dst.shape[::-1]
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        dst, src = self.dst, self.src
+        require_space(src, ("l1",), "the image of im2col")
+        require_space(dst, ("l0a", "l0b"), "the target of im2col")
+        if src.ndim != 3 or src.layout != "nd" or not src.size or dst.ndim != 2:
+            raise error(
+                "input", f"im2col unrolls [channels, rows, columns] in row layout to a matrix, not {src} to {dst}"
+            )
+        if src.dtype is not dst.dtype or src.dtype.bits % 8:
+            raise error("unsupported", f"im2col needs one type of whole bytes, but got {src} and {dst}")
+        if min(*self.window, self.across, *self.stride, *self.dilation) < 1:
+            raise error("input", "the window, across, stride and dilation of im2col must be positive")
+        taps, end = len(src) * prod(self.window), self.first_tap + self.extents[0]
+        if self.first_tap < 0 or end > taps:
+            raise error("bounds", f"im2col takes taps {self.first_tap}..{end - 1}, but a window of {src} has {taps}")
+        # The rows of a channel may be packed, so only the channels need to start on a block.
+        Transfer.bind(Copy(dst, src[:, 0, :1]), chip, kind)
+        require_alignment(dst, dst.dtype.nbytes(prod(dst.fractal)), "im2col")
+        self.pipe = self.path(chip).pipe
+
+    @cached_property
+    def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Each tap's channel, and for each place in a window the pixels that it reads. One past the last is zero."""
+        (taps, windows), (_, height, width) = self.extents, self.src.shape
+        channel, place = np.divmod(np.arange(self.first_tap, self.first_tap + taps), prod(self.window))
+        within = np.divmod(np.arange(prod(self.window)), self.window[1])
+        corners = np.divmod(np.arange(windows), self.across)
+        row, column = (
+            np.add.outer(within[axis] * self.dilation[axis], corners[axis] * self.stride[axis] - self.padding[axis])
+            for axis in (0, 1)
+        )
+        inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
+        return channel, place, np.where(inside, row * width + column, height * width)
+
+    def execute(self, memory: CoreState) -> None:
+        channel, place, pixels = self._places
+        image = memory.read_codes(self.src)[channel[0] : channel[-1] + 1]
+        flat = np.zeros((len(image), image[0].size + 1), image.dtype)
+        flat[:, :-1] = image.reshape(len(image), -1)
+        matrix = flat.take(pixels, axis=1)[channel - channel[0], place]
+        memory.write_codes(self.dst, matrix if self.dst.space == "l0b" else matrix.T)

@@ -1,27 +1,24 @@
-"""The vector unit's elementwise instructions.
-
-One instruction runs up to 255 repeats of 256 bytes. Its operands have one of three forms:
-(n,) contiguous, with a mask for the tail; (repeats, lanes) with a repeat stride; or (repeats, blocks, one block)
-with a block stride too. A source that is one block wide, beside a wider result, is repeated along the row.
-"""
+"""The vector unit's elementwise instructions, and what UB bank conflicts cost them."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
-from npusim.isa import banks, formats
+from npusim.isa import formats
 from npusim.isa.instruction import (
     OTHER_UNITS,
     PIPES_OF,
+    CoreState,
     Cost,
     Instruction,
-    Memory,
     Operand,
     lacking,
     require_alignment,
@@ -31,7 +28,8 @@ from npusim.isa.layouts import ceil_div
 from npusim.isa.views import View
 
 if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware, VectorOp
+    from npusim.hardware.model import Banks, Hardware, VectorOp
+
 
 RELATIONS = {
     "lt": np.less,
@@ -110,7 +108,7 @@ class VectorInstruction(Instruction):
         views = (*self.reads, *self.writes)
         return min(1, max(view.size for view in views) / (self.repeats(chip) * lanes(chip, *views)))
 
-    def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         """How the sources and the result move through the banks."""
         return (), None
 
@@ -132,18 +130,18 @@ class VectorInstruction(Instruction):
         rate = self._rate(chip)
         assert rate, "bind refuses what has no rate"
         (entry, cycles), unit, repeats = rate, chip.vector, self.repeats(chip)
-        fed = max(cycles, banks.cycles_per_repeat(unit.banks, *self.walks(chip), repeats)) if unit.banks else cycles
+        fed = max(cycles, cycles_per_repeat(unit.banks, *self.walks(chip), repeats)) if unit.banks else cycles
         return Cost(unit.startup + repeats * fed, unit.latency + entry.latency, repeats * (fed - cycles))
 
 
-def walk(view: View, per_repeat: int, repeated: bool = False) -> banks.Walk:
+def walk(view: View, per_repeat: int, repeated: bool = False) -> Walk:
     """The blocks that an operand in machine form touches."""
     strides = [view.dtype.nbytes(stride) // BLOCK for stride in view.strides[:-1]]
     start = view.address // BLOCK
     if view.ndim == 3:
-        return banks.Walk(start, view.shape[1], strides[1], strides[0])
+        return Walk(start, view.shape[1], strides[1], strides[0])
     blocks = 1 if repeated else ceil_div(view.dtype.nbytes(min(per_repeat, view.shape[-1])), BLOCK)
-    return banks.Walk(start, blocks, 1, strides[0] if strides else 0 if repeated else blocks)
+    return Walk(start, blocks, 1, strides[0] if strides else 0 if repeated else blocks)
 
 
 @dataclass(eq=False)
@@ -196,7 +194,7 @@ class Elementwise(VectorInstruction):
     def repeats(self, chip: Hardware) -> int:
         return self.dst.shape[0] if self.dst.ndim > 1 else ceil_div(self.dst.size, lanes(chip, *self._data))
 
-    def walks(self, chip: Hardware) -> tuple[tuple[banks.Walk, ...], banks.Walk | None]:
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         per_repeat = lanes(chip, *self._data)
         reads = tuple(walk(v, per_repeat, v.shape != self.dst.shape) for v in self.tensors if v.dtype.name != "bit")
         return reads, None if self.dst.dtype.name == "bit" else walk(self.dst, per_repeat)
@@ -229,7 +227,7 @@ class Elementwise(VectorInstruction):
         moving = -(-self.dst.dtype.nbytes(self.dst.size) // path.bytes_per_cycle) if path else 0
         return cost._replace(hold=max(cost.hold, moving))
 
-    def execute(self, memory: Memory) -> None:
+    def execute(self, memory: CoreState) -> None:
         function = FUNCTIONS[self.function]
         values = [self._fetch(memory, source) for source in self.sources]
         if function.updates:
@@ -241,10 +239,50 @@ class Elementwise(VectorInstruction):
             result = formats.round_to_whole(result, self.mode)
         memory.write(self.dst, result, self.mode, self.saturate)
 
-    def _fetch(self, memory: Memory, source: Operand) -> Any:
+    def _fetch(self, memory: CoreState, source: Operand) -> Any:
         if not isinstance(source, View):
             return formats.round_to(np.array([memory.scalar(source)]), self._data[0].dtype)
         values, width = memory.read(source), self.dst.shape[-1]
         if source.shape[-1] == width:
             return values
         return np.tile(values, ceil_div(width, source.shape[-1]))[..., :width]
+
+
+_SAMPLED_REPEATS = 4
+
+
+class Walk(NamedTuple):
+    """How an operand moves through UB, in 32-byte blocks."""
+
+    start: int
+    blocks: int
+    block_stride: int
+    repeat_stride: int
+
+    def at(self, repeat: int) -> set[int]:
+        first = self.start + repeat * self.repeat_stride
+        return {first + block * self.block_stride for block in range(self.blocks)}
+
+
+@lru_cache(maxsize=65536)
+def cycles_per_repeat(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeats: int) -> float:
+    """The mean cycles that the banks need for a repeat. After the first the pattern is periodic, so a few tell."""
+    first = _repeat_cycles(banks, reads, write, 0)
+    later = [_repeat_cycles(banks, reads, write, repeat) for repeat in range(1, min(repeats, 1 + _SAMPLED_REPEATS))]
+    return (first + (repeats - 1) * sum(later) / len(later)) / repeats if later else first
+
+
+def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeat: int) -> float:
+    def bank(block: int) -> tuple[int, int]:
+        return block % banks.groups, block * BLOCK // banks.bank_stride % banks.banks_per_group
+
+    def most(places: list[int] | list[tuple[int, int]]) -> int:
+        return max(Counter(places).values(), default=0)
+
+    read = [bank(block) for block in set().union(*(walk.at(repeat) for walk in reads))]
+    written = [bank(block) for block in write.at(repeat + 1)] if write else []
+    cycles = max(ceil_div(most([group for group, _ in read]), banks.reads_per_group), most(read))
+    cycles = max(cycles, most([group for group, _ in written]))
+    # Writes trail reads by one repeat, which is why working in place is free.
+    trailing = {bank(block) for block in write.at(repeat - 1)} if write and repeat else set()
+    return max(cycles, 1 + banks.read_write_cycles) if trailing.intersection(read) else cycles

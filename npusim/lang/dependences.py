@@ -9,7 +9,6 @@ import numpy as np
 
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
-from npusim.isa.links import uses_unit_flag
 from npusim.isa.program import CoreId, Stream
 
 Needs = list[tuple[int, int]]
@@ -85,7 +84,7 @@ class Dependences:
             instruction, place = self._instructions[stream.ops[position]], stream.places[number]
             cells = self._in_gm.of[place]
             reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
-            atomic = (operation := getattr(instruction, "atomic", None)) and (operation, place.dtype)
+            atomic = (operation := instruction.atomic) and (operation, place.dtype)
             accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
         return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
 
@@ -102,7 +101,7 @@ class Dependences:
         if (op, kind) not in self._accesses:
             instruction, cells = self._instructions[op], self._on_chip
             # A buffer of another core is another memory, whose cells are numbered after this core's own.
-            theirs = len(cells.sizes) * (1 + (getattr(instruction, "peer", None) or 0))
+            theirs = len(cells.sizes) * (1 + (instruction.peer or 0))
             reads, writes = (
                 {
                     cell if view.space in SPACES_OF[kind] else cell + theirs
@@ -113,5 +112,5 @@ class Dependences:
                 for views in self._touched[op]
             )
             pipe = PIPES.index(instruction.pipe)
-            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), uses_unit_flag(instruction))
+            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), bool(instruction.unit_flag))
         return self._accesses[op, kind]

@@ -6,12 +6,10 @@ from typing import Any
 
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.cube import Mmad
-from npusim.isa.image import ImageToColumns
+from npusim.isa.cube import Mmad, SideLoad
 from npusim.isa.instruction import Instruction, require_space
 from npusim.isa.layouts import merge_axes, spans
-from npusim.isa.operand_loads import SideLoad
-from npusim.isa.transfer import Copy, Drain
+from npusim.isa.transfer import Copy, Drain, ImageToColumns
 from npusim.isa.views import View
 from npusim.lang.lower_vector import lower_elementwise
 

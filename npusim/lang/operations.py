@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.image import Pair
+from npusim.isa.cube import LoadMx, LoadSparse
 from npusim.isa.instruction import Instruction, Register, require_space
-from npusim.isa.operand_loads import LoadMx, LoadSparse
 from npusim.isa.scalar import Compute, Load, Store
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
+from npusim.isa.transfer import Pair
 from npusim.isa.views import View
 from npusim.lang.builder import Builder
 from npusim.lang.lower_copy import lower_copy, lower_im2col, lower_mmad, lower_side_load

@@ -11,8 +11,7 @@ import numpy as np
 
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction
-from npusim.isa.program import CoreId, Launch, Program, Stream
+from npusim.isa.program import CoreId, Launch, Stream
 from npusim.isa.views import Tensor
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import Budget
@@ -43,29 +42,19 @@ class Tracer:
     peek: Callable[[Tensor], np.ndarray] | None = None
     budget: Budget = field(default_factory=Budget)
     progress: Callable[[int], None] | None = None
-    instructions: list[Instruction] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
 
     def launch(self, name: str, body: Callable[[Core], None], cores: list[CoreId], sync: str | None = None) -> Launch:
         """Without `sync`, a launch that has flags runs as written, and any other is synchronised automatically."""
-        known = len(self.instructions)
         try:
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(True), self.instructions)
+            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(True), [])
             streams = self._trace(state, body)
         except PaddingOverflow:
-            del self.instructions[known:]
-            state = LaunchState(
-                self.hardware, cores, sync, self.budget, self.peek, TensorPool(False), self.instructions
-            )
+            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(False), [])
             streams = self._trace(state, body)
         if state.auto_sync:
             streams = synchronise(self.hardware, state.instructions, streams)
-        self.budget.spend(state.size(sum(map(len, streams.values())))._replace(distinct=len(self.instructions) - known))
-        self.launches.append(Launch(name, streams, list(state.tensors.known.values())))
-        return self.launches[-1]
-
-    def finish(self, tensors: list[Tensor]) -> Program:
-        return Program(self.hardware, list(tensors), self.instructions, self.launches)
+        self.budget.spend(state.size(sum(map(len, streams.values())))._replace(distinct=len(state.instructions)))
+        return Launch(name, self.hardware, state.instructions, streams, list(state.tensors.known.values()))
 
     def _trace(self, state: LaunchState, body: Callable[[Core], None]) -> dict[CoreId, Stream]:
         streams: dict[CoreId, Stream] = {}

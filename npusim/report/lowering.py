@@ -29,7 +29,7 @@ def lowering(result: "Record") -> list[Lowered]:
             for (site, name), count in ops.items():
                 runs[site] += count
                 names[site][name] = None
-            for instruction, count in zip(program.instructions, program.counts(launch).tolist(), strict=True):
+            for instruction, count in zip(launch.instructions, launch.counts.tolist(), strict=True):
                 if count:
                     became[instruction.site][None if instruction.automatic else instruction.op] += count
     if all(ops is None for ops in result.source_ops):

@@ -71,17 +71,18 @@ def page(why: Explanation) -> str:
 
 def _timeline(result: Record, lanes: list[Lane], until: float) -> go.Figure:
     """One trace of thick lines for each source line of a lane, since a browser draws that far quicker than bars."""
-    figure, instructions = go.Figure(), result.program.instructions
+    figure = go.Figure()
     for row, lane in enumerate(lanes):
         labels: dict[tuple[bool, str], list[np.ndarray]] = {}
-        for busy, op in set(zip(lane.busy.tolist(), lane.op.tolist(), strict=True)):
-            each = instructions[op]
+        for busy, each in set(zip(lane.busy.tolist(), lane.instruction.tolist(), strict=True)):
             verb = "issuing " if lane.pipe != each.pipe else ""
             lines = [f"{'' if busy else 'stalled at '}{verb}{each.op} {operands(each)}", str(each.site)]
             text = "<br>".join(
                 escape(line, quote=False) for line in [*lines, linecache.getline(*each.site).strip()[:120]]
             )
-            labels.setdefault((busy, text), []).append((lane.busy == busy) & (lane.op == op) & (lane.end <= until))
+            labels.setdefault((busy, text), []).append(
+                (lane.busy == busy) & (lane.instruction == each) & (lane.end <= until)
+            )
         for (busy, text), masks in sorted(labels.items(), key=lambda item: item[0]):
             at = np.any(masks, axis=0)
             start, end = lane.start[at], lane.end[at]

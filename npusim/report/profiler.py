@@ -60,7 +60,7 @@ def _core_row(timing: Timing, launch: LaunchTiming, core: CoreId) -> Row:
     cycles = times.finish - times.begin
     own: Row = {"time(us)": cycles / chip.clock_mhz, "total_cycles": round(cycles)}
     if cycles:
-        busy = {pipe: spent[0] for pipe, spent in timing.core_pipes(launch, core).items()}
+        busy = {pipe: spent[0] for pipe, spent in launch.core_pipes(core).items()}
         for pipe, unit in _UNITS.items():
             own[f"{unit}_time(us)"], own[f"{unit}_ratio"] = (
                 busy.get(pipe, 0) / chip.clock_mhz,
@@ -83,11 +83,11 @@ def _core_row(timing: Timing, launch: LaunchTiming, core: CoreId) -> Row:
 def _work(timing: Timing, launch: LaunchTiming, core: CoreId, own: Row, cycles: float) -> Counter[str]:
     """Add instruction counts and shares to the row, and return the bytes moved by path, by space and by pipe."""
     ids = launch.launch.streams[core].ids
-    counts, busy = np.bincount(ids).tolist(), np.bincount(ids, timing.spent(launch, core)[0]).tolist()
+    counts, busy = np.bincount(ids).tolist(), np.bincount(ids, launch.spent(core)[0]).tolist()
     totals: Counter[str] = Counter()
     moved: Counter[str] = Counter()
     for op in np.flatnonzero(counts).tolist():
-        each, count = timing.program.instructions[op], counts[op]
+        each, count = launch.launch.instructions[op], counts[op]
         if isinstance(each, Mmad):
             totals.update({"cube_fops": 2 * each.macs * count, "cube_total_instr_number": count})
             totals[f"cube_{'fp' if each.a.dtype.is_float else 'int'}_instr_number"] += count
@@ -116,22 +116,20 @@ def _bandwidths(moved: Counter[str], busy: dict[str, float], cycles: float, cloc
 
 
 def _scalar_stalls(timing: Timing, launch: LaunchTiming, core: CoreId) -> Row:
-    pipes, clock = timing.program.pipe_index[launch.launch.streams[core].ids], timing.program.hardware.clock_mhz
-    full = np.bincount(pipes, timing.queue_stalls(launch, core), len(PIPES)) / clock
+    pipes, clock = launch.launch.pipe_index[launch.launch.streams[core].ids], timing.program.hardware.clock_mhz
+    full = np.bincount(pipes, launch.queue_stalls(core), len(PIPES)) / clock
     names = {"mte1": "mte1", "mte2": "mte2", "mte3": "mte3", "m": "cube", "v": "vector"}
     row = {f"scalar_{name}_stall_time(us)": float(full[PIPES.index(pipe)]) for pipe, name in names.items()}
-    return row | {"scalar_wait_time(us)": float(timing.spent(launch, core)[1][pipes == 0].sum() / clock)}
+    return row | {"scalar_wait_time(us)": float(launch.spent(core)[1][pipes == 0].sum() / clock)}
 
 
 def _l2(timing: Timing, launch: LaunchTiming, core: CoreId) -> Row:
-    program, stream = timing.program, launch.launch.streams[core]
-    copies = [program.instructions[op] for op in stream.ids[program.gm_positions(stream)].tolist()]
+    code, stream = launch.launch, launch.launch.streams[core]
+    copies = [code.instructions[op] for op in stream.ids[code.gm_positions(stream)].tolist()]
     sizes = np.array([each.nbytes if isinstance(each, Transfer) else 0 for each in copies])
     writes = np.array([each.gm in each.writes for each in copies], bool)
     kinds = (
-        {"write": writes, "read": ~writes, "total": np.ones(len(copies), bool)}
-        if program.hardware.memory.l2_size
-        else {}
+        {"write": writes, "read": ~writes, "total": np.ones(len(copies), bool)} if code.hardware.memory.l2_size else {}
     )
     hits = launch.cores[core].hit_bytes
     return {

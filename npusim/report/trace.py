@@ -53,15 +53,15 @@ def _core_events(
     timing: Timing, launch: LaunchTiming, core: CoreId, process: int, most: int, first_flow: int
 ) -> Iterator[Event]:
     """Slices on a lane may not overlap, so each shows the time that its instruction adds; `args` has all of it."""
-    program, times, stream = timing.program, launch.cores[core], launch.launch.streams[core]
-    busy, stalled = timing.spent(launch, core)
-    length = np.where(timing.is_work[stream.ids], busy, stalled)[:most].tolist()
-    partner, clock = launch.links.local[core].partner.tolist(), program.hardware.clock_mhz
-    details = {op: operands(program.instructions[op]) for op in set(stream.ops)}
+    code, times, stream = launch.launch, launch.cores[core], launch.launch.streams[core]
+    busy, stalled = launch.spent(core)
+    length = np.where(launch.is_work[stream.ids], busy, stalled)[:most].tolist()
+    partner, clock = launch.links.local[core].partner.tolist(), code.hardware.clock_mhz
+    details = {op: operands(code.instructions[op]) for op in set(stream.ops)}
     for position, (op, start, end, cycles) in enumerate(
         zip(stream.ops, times.start.tolist(), times.end.tolist(), length, strict=False)
     ):
-        instruction = program.instructions[op]
+        instruction = code.instructions[op]
         place = {"pid": process, "tid": _thread(process, instruction.pipe), "ts": (end - cycles) / clock}
         args = {"source": str(instruction.site), "operands": details[op], "start": start, "end": end}
         kind = "sync" if instruction.is_sync else "work"

@@ -2,62 +2,65 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from npusim.errors import Diagnostic, Site, error, suggest
 from npusim.frontends.user_code import guarded
-from npusim.isa.program import Program
+from npusim.isa.program import Launch
 from npusim.lang.operands import Expect
 from npusim.runner.compare import Check, compare, usual_tolerance
+from npusim.runner.limits import lifetimes
 from npusim.runner.plan import Plan, Step
 from npusim.runner.tensors import LazyArrays
 from npusim.values import Machine
 
 
-class Evaluation(NamedTuple):
-    """The run's tensors at its end, each step's check and metrics, and every mismatch."""
+class Evaluation:
+    """Computes a plan's steps in turn. `tensors` has the run's values so far, and `mismatches` what was wrong."""
 
-    tensors: Mapping[str, np.ndarray]
-    checks: list[Check | None]
-    metrics: list[dict[str, float]]
-    mismatches: list[Diagnostic]
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._machine, self._lifetimes = plan, Machine(plan.hardware), iter(lifetimes(plan))
+        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self._machine))
+        self.mismatches: list[Diagnostic] = []
 
-
-def evaluate(plan: Plan, program: Program, progress: Callable[[int], None] | None) -> Evaluation:
-    machine = Machine(program)
-    for name, tensor in plan.tensors.items():
-        if plan.host.has_values(name):
-            machine.store(tensor, plan.host.values(name))
-
-    def load(name: str) -> np.ndarray:
-        return machine.load(plan.tensors[name]) if name in plan.tensors else plan.host.values(name)
-
-    def seen_by(step: Step) -> LazyArrays:
-        def look(local: str) -> np.ndarray:
-            values = step.bindings[local].to_kernel(load(step.bindings[local].name))
-            values.flags.writeable = False  # they may be the simulated memory itself
-            return values
-
-        return LazyArrays(step.bindings, look)
-
-    found = Evaluation(LazyArrays(plan.shared, load), [], [], [])
-    for step, launch in zip(plan.steps, program.launches, strict=True):
+    def run(
+        self, step: Step, launch: Launch, progress: Callable[[int], None] | None = None
+    ) -> tuple[Check | None, dict[str, float]]:
+        """The step's check and metrics. A tensor is in memory only from its first step to its last."""
+        plan, (first_used, last_used) = self._plan, next(self._lifetimes)
+        for tensor in first_used:
+            if plan.host.has_values(tensor.name):
+                self._machine.store(tensor, plan.host.values(tensor.name))
         # The reference comes first, so that it sees the inputs of a kernel that works in place.
-        expectations = _expectations(plan, step, seen_by(step))
-        machine.run(launch, progress)
-        after, checks = seen_by(step), []
+        expectations = _expectations(plan, step, self._seen_by(step))
+        self._machine.run(launch, progress)
+        after, checks = self._seen_by(step), []
         while expectations:
             local, expect, site = expectations.pop(0)
             check, mismatch = compare(
                 step.bindings[local].name, after[local], step.job.tensors[local].dtype, expect, site
             )
             checks.append(check)
-            found.mismatches.extend([mismatch] if mismatch else [])
-        found.checks.append(Check.of_all(checks))
-        found.metrics.append(_metrics(step, after))
-    return found
+            self.mismatches.extend([mismatch] if mismatch else [])
+        metrics = _metrics(step, after)
+        if step is not plan.steps[-1]:
+            for tensor in last_used:
+                self._machine.release(tensor)
+        return Check.of_all(checks), metrics
+
+    def _seen_by(self, step: Step) -> LazyArrays:
+        def look(local: str) -> np.ndarray:
+            values = step.bindings[local].to_kernel(_load(self._plan, self._machine, step.bindings[local].name))
+            values.flags.writeable = False  # they may be the simulated memory itself
+            return values
+
+        return LazyArrays(step.bindings, look)
+
+
+def _load(plan: Plan, machine: Machine, name: str) -> np.ndarray:
+    return machine.load(plan.tensors[name]) if name in plan.tensors else plan.host.values(name)
 
 
 def _expectations(plan: Plan, step: Step, before: Mapping[str, np.ndarray]) -> list[tuple[str, Expect, Site]]:

@@ -1,17 +1,18 @@
-"""Simulating a plan: timing, then hazards, then values."""
+"""A run's whole way. Each step in turn is traced to a launch, timed, checked for hazards and computed.
 
-from collections.abc import Callable, Mapping
-from typing import Any
+What lasts from one launch to the next is in three objects: the Timer has L2 and the clock, the Checker knows which
+bytes of GM are written, and the Evaluation has GM's values. So a step is traced only after the last one has run.
+"""
 
-from npusim import timing
-from npusim.errors import Diagnostic
+from collections.abc import Callable, Iterable
+
 from npusim.hardware.loading import base_preset
-from npusim.isa.program import Program
-from npusim.runner.compare import Check
-from npusim.runner.limits import trace_within_limits
+from npusim.isa.program import Launch, Program
+from npusim.runner.limits import values_bytes
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
+from npusim.timing import Timer, Timing
 
 Progress = Callable[[str, int, int], None]
 
@@ -21,36 +22,41 @@ def execute(
     *,
     timing_only: bool = False,
     progress: Progress | None = None,
-    rewrite: Callable[[Program], Program] | None = None,
+    rewrite: Callable[[Launch], Launch] | None = None,
 ) -> Record:
-    """Trace and simulate a plan. `rewrite` changes the traced program first, as a piece of advice would."""
+    """Trace and simulate a plan. `rewrite` changes each launch first, as a piece of advice would."""
     cores = sum(len(step.job.cores) for step in plan.steps)
-    program = trace_within_limits(plan, timing_only, _counter(progress, "tracing", cores))
-    program = rewrite(program) if rewrite else program
-    counts = [launch.instruction_count for launch in program.launches]
-    times = timing.simulate(program, plan.file.l2 == "warm", _counter(progress, "timing", sum(counts)))
-    diagnostics: list[Diagnostic] = []
-    checks: list[Check | None] = [None] * len(plan.steps)
-    metrics: list[dict[str, float]] = [{} for _ in plan.steps]
-    tensors: Mapping[str, Any] = {}
+    traced = plan.launches(0 if timing_only else values_bytes(plan), _counter(progress, "tracing", cores))
+    launches: Iterable[Launch] = map(rewrite, traced) if rewrite else traced
+    warm_with: list[Launch] = []
+    if plan.file.l2 == "warm":  # L2 starts as an earlier run left it, so the whole chain must be known
+        launches = warm_with = list(launches)
+    timer = Timer(plan.hardware, warm_with)
     if not timing_only:
-        from npusim.checks import check
-        from npusim.runner.evaluation import evaluate
+        from npusim.checks import Checker
+        from npusim.runner.evaluation import Evaluation
 
-        diagnostics += check(program)
-        tensors, checks, metrics, mismatches = evaluate(plan, program, _counter(progress, "values", sum(counts)))
-        diagnostics += mismatches
-    clock = plan.hardware.clock_mhz
-    steps = [
-        StepResult(step.name, step.job.name, step.job.params, launch.cycles, launch.cycles / clock, count, check, named)
-        for step, launch, count, check, named in zip(plan.steps, times.launches, counts, checks, metrics, strict=True)
-    ]
+        checker, values = Checker(chain=len(plan.steps) > 1), Evaluation(plan)
+
+    timed, steps = [], []
+    for step, launch in zip(plan.steps, launches, strict=True):
+        count, check, metrics = launch.instruction_count, None, dict[str, float]()
+        timed.append(timer.run(launch, _counter(progress, "timing", count)))
+        if not timing_only:
+            checker.run(launch)
+            check, metrics = values.run(step, launch, _counter(progress, "values", count))
+        cycles = timed[-1].cycles
+        time_us = cycles / plan.hardware.clock_mhz
+        steps.append(StepResult(step.name, step.job.name, step.job.params, cycles, time_us, count, check, metrics))
+
+    in_gm = list(plan.tensors.values())
+    times = Timing(Program(in_gm, [each.launch for each in timed]), timed)
     checked = Checked(hazards=not timing_only, outputs=[], unchecked=[], random_inputs=[])
     return Record(
         timing=times,
         steps=steps,
-        diagnostics=diagnostics,
-        tensors=tensors,
+        diagnostics=[] if timing_only else checker.findings(in_gm).diagnostics() + values.mismatches,
+        tensors={} if timing_only else values.tensors,
         notes=plan.notes + notes_on_coverage(times, checked),
         checked=checked,
         timing_only=timing_only,

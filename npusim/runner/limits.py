@@ -1,9 +1,8 @@
 """Refusing a run that would not fit in memory, before it tries."""
 
-from collections.abc import Callable
 from math import prod
 
-from npusim.isa.program import Program
+from npusim.isa.views import Tensor
 from npusim.runner.plan import Plan, Step
 
 _BYTES_PER_EXPECTED_FLOAT = 6
@@ -12,15 +11,27 @@ _BYTES_PER_ELEMENT_IN_TRANSIT = 2
 """Tensors pass between the host and GM one at a time, so only the largest counts."""
 
 
-def trace_within_limits(plan: Plan, timing_only: bool, progress: Callable[[int], None] | None = None) -> Program:
-    """The Program, unless its tensors, its first tasks, its first core or the whole of it will not fit in memory."""
-    return plan.trace(0 if timing_only else values_bytes(plan), progress)
-
-
 def values_bytes(plan: Plan) -> int:
     """The bytes that a run's values will need, roughly."""
-    in_gm = sum(tensor.nbytes for tensor in plan.tensors.values())
-    return in_gm + max(_host_bytes(step) for step in plan.steps)
+    live = most = 0
+    for step, (first_used, last_used) in zip(plan.steps, lifetimes(plan), strict=True):
+        live += sum(tensor.nbytes for tensor in first_used)
+        most = max(most, live + _host_bytes(step))
+        live -= sum(tensor.nbytes for tensor in last_used)
+    return most
+
+
+def lifetimes(plan: Plan) -> list[tuple[list[Tensor], list[Tensor]]]:
+    """For each step, the tensors in GM that it is the first to use, and those that no later step uses."""
+    users: dict[str, list[int]] = {name: [] for name in plan.tensors}
+    for number, step in enumerate(plan.steps):
+        for binding in step.bindings.values():
+            users.get(binding.name, []).append(number)
+    found: list[tuple[list[Tensor], list[Tensor]]] = [([], []) for _ in plan.steps]
+    for name, steps in users.items():
+        found[min(steps, default=0)][0].append(plan.tensors[name])
+        found[max(steps, default=0)][1].append(plan.tensors[name])
+    return found
 
 
 def _host_bytes(step: Step) -> int:

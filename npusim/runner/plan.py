@@ -1,6 +1,6 @@
 """A run file, read and resolved: the chip, the launches and their tensors. Nothing is traced until it is asked for."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from os import PathLike
@@ -14,7 +14,7 @@ from npusim.frontends.args import TensorArgument, read_args, split_kernel
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
-from npusim.isa.program import Program
+from npusim.isa.program import Launch, Program
 from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
 from npusim.lang.budget import Amount, Budget
@@ -101,8 +101,12 @@ class Plan:
         """The tensors in GM."""
         return {name: shared.tensor() for name, shared in self.shared.items() if shared.on_chip}
 
-    def trace(self, for_values: int = 0, progress: Callable[[int], None] | None = None) -> Program:
-        """Run every kernel's body, to build the Program. `for_values` is the memory to leave for the tensors."""
+    def trace(self) -> Program:
+        """Every step's launch."""
+        return Program(list(self.tensors.values()), list(self.launches()))
+
+    def launches(self, for_values: int = 0, progress: Callable[[int], None] | None = None) -> Iterator[Launch]:
+        """Trace each step when it is asked for. `for_values` is the memory to leave for the tensors."""
         budget = Budget(self.file.limits.instructions, self.file.limits.memory, for_values)
         tracer = Tracer(self.hardware, lambda tensor: self.host.peek(tensor.name), budget, progress)
         with guarded(self.steps[0].site):
@@ -114,8 +118,8 @@ class Plan:
                     for local, binding in step.bindings.items()
                     if binding.name in self.tensors
                 }
-                tracer.launch(step.name, partial(_run_body, step.job, views), step.job.cores, step.job.sync)
-        return tracer.finish(list(self.tensors.values()))
+                launch = tracer.launch(step.name, partial(_run_body, step.job, views), step.job.cores, step.job.sync)
+            yield launch
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, UserArray]:
         folder, where = self.document.folder, self.document.where

@@ -207,9 +207,8 @@ class Record:
 
 def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
     """Each instruction that runs, and how often."""
-    program = timing.program
-    counts = np.sum([program.counts(launch) for launch in program.launches], axis=0).tolist()
-    return ((instruction, count) for instruction, count in zip(program.instructions, counts, strict=True) if count)
+    pairs = (zip(launch.instructions, launch.counts.tolist(), strict=True) for launch in timing.program.launches)
+    return ((instruction, count) for launch in pairs for instruction, count in launch if count)
 
 
 def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
@@ -233,7 +232,7 @@ def _features(instruction: Instruction) -> dict[str, str]:
         return {"vector": "the vector unit"}
     if instruction.op == "sync_all":
         return {"sync_all": "barriers among all cores"}
-    return {"atomics": "atomic stores"} if getattr(instruction, "atomic", None) else {}
+    return {"atomics": "atomic stores"} if instruction.atomic else {}
 
 
 def _rates(timing: Timing) -> dict[str, Rate]:

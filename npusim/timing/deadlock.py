@@ -9,8 +9,7 @@ import numpy as np
 
 from npusim.errors import Diagnostic, ProgramError, Site, counted
 from npusim.isa.instruction import Instruction
-from npusim.isa.links import NEVER, Links, Meeting
-from npusim.isa.program import CoreId, Launch, Program, list_cores
+from npusim.isa.program import NEVER, CoreId, Launch, Meeting, list_cores
 from npusim.isa.sync import CrossFlag, SyncAll, WaitFlag
 from npusim.timing.record import CoreTimes
 
@@ -26,17 +25,17 @@ class _Stop(NamedTuple):
     fix: str = ""
 
 
-def deadlock(program: Program, launch: Launch, links: Links, times: dict[CoreId, CoreTimes]) -> ProgramError:
+def deadlock(launch: Launch, times: dict[CoreId, CoreTimes]) -> ProgramError:
     """The waits that are at fault come first: the others only wait for those."""
     blocked: dict[tuple[bool, Site, str], tuple[str, str, list[CoreId]]] = {}
     surplus: dict[tuple[Site, str], list[CoreId]] = {}
     for core, stream in launch.streams.items():
-        stuck = _StuckCore(program, launch, links, times, core)
+        stuck = _StuckCore(launch, times, core)
         for position, stop in stuck.stops():
             instruction = stuck.at(position)
             key = (not stop.fix, instruction.site, stop.pipe)
             if key not in blocked:
-                iteration = program.describe_iteration(stream, position)
+                iteration = launch.describe_iteration(stream, position)
                 line = f"{instruction.site}  {instruction.op}  {stop.pipe.upper()} {stop.reason}{iteration}"
                 blocked[key] = line, stop.fix, []
             blocked[key][2].append(core)
@@ -53,18 +52,16 @@ def deadlock(program: Program, launch: Launch, links: Links, times: dict[CoreId,
 
 
 class _StuckCore:
-    def __init__(
-        self, program: Program, launch: Launch, links: Links, times: dict[CoreId, CoreTimes], core: CoreId
-    ) -> None:
-        self._program, self._stream, self._all_times = program, launch.streams[core], times
-        self._times, self._local, self._meetings = times[core], links.local[core], links.meetings[core]
+    def __init__(self, launch: Launch, times: dict[CoreId, CoreTimes], core: CoreId) -> None:
+        self._launch, self._stream, self._all_times = launch, launch.streams[core], times
+        self._times, self._local, self._meetings = times[core], launch.links.local[core], launch.links.meetings[core]
 
     def at(self, position: int) -> Instruction:
-        return self._program.instructions[self._stream.ops[position]]
+        return self._launch.instructions[self._stream.ops[position]]
 
     def stops(self) -> Iterator[tuple[int, _Stop]]:
         """The instruction at which each pipe has stopped."""
-        issued, pipes = self._times.issued >= 0, self._program.pipe_index[self._stream.ids]
+        issued, pipes = self._times.issued >= 0, self._launch.pipe_index[self._stream.ids]
         unfinished = np.flatnonzero(issued & (self._times.end < 0))
         heads = sorted(unfinished[np.unique(pipes[unfinished], return_index=True)[1]].tolist())
         yield from ((position, self._stop(position)) for position in heads)

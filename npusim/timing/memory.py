@@ -6,18 +6,103 @@ with the recent load, and a core can keep only so many requests in flight.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import compress
-from math import exp
+from math import exp, gcd
 from typing import NamedTuple
 
 import numpy as np
 
-from npusim.isa.program import Program
+from npusim.dtypes import BLOCK
+from npusim.hardware.model import Hardware, Memory
+from npusim.isa.layouts import Pattern, ceil_div, round_up
+from npusim.isa.program import Launch
 from npusim.isa.transfer import Transfer
 from npusim.isa.views import View
 from npusim.timing.cache import Cache, lines_of
 from npusim.timing.record import TICKS, on_tick
-from npusim.timing.requests import Route, route, straddling
+
+
+class Route(NamedTuple):
+    """What is the same each time that an instruction runs."""
+
+    nbytes: int
+    hold: float  # if every request hits, in a quiet chip
+    latency: float
+    write: bool
+    cached: bool
+    requests: int
+    exposed: float  # the part of a request's delay that holds the pipe: 1 / the requests in flight
+    l2_cycles: float  # for which it occupies L2
+    least: float  # the hold that unaligned rows need, which hides that of their misses
+    l2_crowding: float  # the load that it is felt as, for each cycle of service
+    hbm_crowding: float
+    miss_bytes: float  # what a request that misses fetches
+    miss_latency: float  # what a quiet HBM adds
+    bypass_conflict: float
+
+
+def route(instruction: Transfer, chip: Hardware) -> Route:
+    cost, path, memory, form = instruction.cost(chip), instruction.path(chip), chip.memory, instruction.gm
+    assert form is not None
+    write = instruction.dst.space == "gm"
+    width, bursts, least = form.pattern.width, form.pattern.runs, 0.0
+    if not write and form.layout == "nd" and instruction.dst.layout != "nd":
+        # The conversion takes a row at a time, even of a matrix whose rows join up.
+        along = form.shape[-1 if instruction.dst.layout in ("nz", "zz") else -2]
+        width, bursts = form.dtype.nbytes(along), form.size // max(1, along)
+        if path.unaligned_nd_to_nz and any(pitch % BLOCK for _, pitch in form.pattern.steps):
+            least = instruction.nbytes / path.unaligned_nd_to_nz
+    requests, exposed = bursts * memory.requests(width), 1 / path.outstanding if path.outstanding else 0.0
+    # Little's law: a full window of requests takes one latency, however few bytes each moves.
+    each = max(path.latency * exposed, memory.min_request / path.bytes_per_cycle)
+    pages = _pages_opened(form.pattern, memory)
+    crowding = _crowding(form.pattern, memory.line, memory.channel_span) ** 2
+    return Route(
+        nbytes=instruction.nbytes,
+        hold=max(cost.hold, (path.startup + requests * each) * chip.memory_cycle),
+        latency=cost.latency,
+        write=write,
+        cached=memory.l2_size > 0 and not instruction.bypass,
+        requests=requests,
+        exposed=exposed,
+        miss_bytes=round_up(width, memory.line) / memory.requests(width) if width else memory.line,
+        miss_latency=(memory.hbm_latency + pages * memory.hbm_page_latency) * chip.memory_cycle,
+        l2_cycles=instruction.nbytes / chip.bytes_per_cycle(memory.l2_gbps),
+        least=least * chip.memory_cycle,
+        bypass_conflict=path.bypass_conflict,
+        l2_crowding=1 + memory.l2_conflict * crowding,
+        hbm_crowding=1 + memory.hbm_conflict * crowding,
+    )
+
+
+def _pages_opened(pattern: Pattern, memory: Memory) -> float:
+    """The share of misses that are the first of a burst, and that find another page of HBM open."""
+    if not pattern.steps or not pattern.width or not memory.hbm_page:
+        return 0.0
+    return min(1, pattern.steps[0][1] / memory.hbm_page) / memory.requests(pattern.width)
+
+
+def _crowding(pattern: Pattern, line: int, span: int) -> float:
+    """Near 0 if the bursts spread over all channels, and 1 if they all fall on one line of the interleave."""
+    if not pattern.steps or not span:
+        return 0.0
+    count, pitch = pattern.steps[0]
+    period = gcd(pitch, span)
+    return max(0.0, period / max(pattern.width, line) * line / span - 1 / count)
+
+
+def straddling(place: View, line: int) -> float:
+    """The extra lines that bursts touch because they start or end within one, for each line's worth of their bytes."""
+    width, steps = place.pattern
+    if not width:
+        return 0.0
+    # Over many bursts, the starts take every value that the pitches allow.
+    grain = gcd(line, *(stride for _, stride in steps))
+    needed = ceil_div(width, line)
+    slack, first = needed * line - width, place.offset % grain
+    fitting = (slack - first) // grain + 1 if slack >= first else 0
+    return (needed + 1 - fitting * grain / line) / max(1, width / line) - 1
 
 
 class Footprint(NamedTuple):
@@ -32,9 +117,8 @@ class Footprint(NamedTuple):
 class SharedMemory:
     """Asked in the order of time, it knows at once when a transfer will end."""
 
-    def __init__(self, program: Program, warm: bool) -> None:
-        self._chip = chip = program.hardware
-        memory, self.warm = chip.memory, warm
+    def __init__(self, chip: Hardware, warm_with: Sequence[Launch] = ()) -> None:
+        self._chip, memory = chip, chip.memory
         self._window, self._smallest = memory.load_window, memory.min_request
         self._same_address = memory.same_address_latency * chip.memory_cycle
         self._l2_queueing = memory.l2_queueing * chip.memory_cycle
@@ -45,9 +129,10 @@ class SharedMemory:
         self._hbm_read = self._hbm_written = 0
         self._reads: dict[View, Footprint] = {}
         self._writes: dict[View, Footprint] = {}
-        self._cache = self._survey(program)
-        if warm and memory.l2_size:
-            self._warm_up(program)
+        self._prepared: set[Launch] = set()
+        self._cache = Cache(memory.l2_size, memory.written_share)
+        if warm_with and memory.l2_size:
+            self._warm_up(warm_with)
 
     @property
     def hbm_bytes(self) -> tuple[int, int]:
@@ -112,7 +197,7 @@ class SharedMemory:
             hbm_load += hbm_cycles * route.hbm_crowding / window
             if served > free:
                 free = served
-        if cached and (missing or cache.overflows) and (evicted := cache.touch(cells, free, write)):
+        if cached and (evicted := cache.touch(cells, free, write)):
             # A line is free for new data only when its old data has gone to HBM.
             self._hbm_free = served = max(self._hbm_free, now) + evicted * self._hbm_byte
             hbm_load += evicted * self._hbm_byte / window
@@ -127,37 +212,41 @@ class SharedMemory:
             loads.append(free)
         return free, free + round(latency * TICKS) / TICKS, hit, free - now - round(hold * TICKS) / TICKS
 
-    def _survey(self, program: Program) -> Cache:
-        """Find the footprint of each place. A read fetches whole lines, and a write fetches nothing."""
-        stores = np.array([bool(i.writes) and i.writes[0].space == "gm" for i in program.instructions], bool)
+    def prepare(self, launches: Sequence[Launch]) -> None:
+        """Find the footprint of each place that is to come. A read fetches whole lines, and a write fetches nothing."""
+        if self._prepared.issuperset(launches):
+            return
+        self._prepared, self._reads, self._writes = set(launches), {}, {}
         read: dict[View, None] = {}
         written: dict[View, None] = {}
-        for launch in program.launches:
+        for launch in launches:
+            stores = np.array([bool(i.writes) and i.writes[0].space == "gm" for i in launch.instructions], bool)
             for stream in launch.streams.values():
-                is_store = stores[stream.ids[program.gm_positions(stream)]]
+                is_store = stores[stream.ids[launch.gm_positions(stream)]]
                 read.update(dict.fromkeys(compress(stream.places, (~is_store).tolist())))
                 written.update(dict.fromkeys(compress(stream.places, is_store.tolist())))
-        capacity, line = self._chip.memory.l2_size, self._chip.memory.line
+        cache, line = self._cache, self._chip.memory.line
         read_lines = [lines_of(place, line) for place in read]
         written_bytes = [lines_of(place, 1) for place in written]
-        cache = Cache(capacity, self._chip.memory.written_share, read_lines + written_bytes if capacity else [])
+        if self._chip.memory.l2_size:
+            cache.add(read_lines + written_bytes)
         for footprints, places, touched in ((self._reads, read, read_lines), (self._writes, written, written_bytes)):
             for place, lines in zip(places, touched, strict=True):
                 split = 1 + self._chip.memory.straddle_cost * straddling(place, line)
                 footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
-        return cache
 
-    def _warm_up(self, program: Program) -> None:
+    def _warm_up(self, launches: Sequence[Launch]) -> None:
         """Replay the accesses with the cores in step."""
-        for launch in program.launches:
+        self.prepare(launches)
+        for launch in launches:
             accesses: list[tuple[int, View]] = []
             progress: list[int] = []
             for stream in launch.streams.values():
-                ops = stream.ids[program.gm_positions(stream)].tolist()
+                ops = stream.ids[launch.gm_positions(stream)].tolist()
                 accesses += zip(ops, stream.places, strict=True)
                 progress += range(len(ops))
             for number in np.argsort(progress, kind="stable").tolist():
                 op, place = accesses[number]
-                if isinstance(instruction := program.instructions[op], Transfer) and not instruction.bypass:
+                if isinstance(instruction := launch.instructions[op], Transfer) and not instruction.bypass:
                     write = instruction.dst.space == "gm"
                     self._cache.touch((self._writes if write else self._reads)[place].cells, 0.0, write)

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.isa.instruction import PIPES, Cost
-from npusim.isa.links import Links
-from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.program import CoreId, Launch, Links, Program
 from npusim.isa.sync import SetFlag, Signal
 
 TICKS = 16
@@ -53,44 +52,38 @@ class CoreTimes:
 
 @dataclass(eq=False)
 class LaunchTiming:
-    """One launch, from `begin` for a whole number of `cycles`. `hbm_bytes` is what it read and wrote there."""
+    """One launch, from `begin` for a whole number of `cycles`. `hbm_bytes` is what it read and wrote there.
+
+    `costs` and `issue_cycles` go by instruction id.
+    """
 
     launch: Launch
-    links: Links
+    costs: list[Cost]
+    issue_cycles: np.ndarray
     begin: int
     cycles: int
     cores: dict[CoreId, CoreTimes]
     hbm_bytes: tuple[int, int]
 
-
-@dataclass(eq=False)
-class Timing:
-    """A whole run. `costs` and `issue_cycles` go by instruction id."""
-
-    program: Program
-    costs: list[Cost]
-    issue_cycles: np.ndarray
-    launches: list[LaunchTiming]
-
     @property
-    def cycles(self) -> int:
-        return sum(launch.cycles for launch in self.launches)
+    def links(self) -> Links:
+        return self.launch.links
 
     @cached_property
     def is_work(self) -> np.ndarray:
-        return np.array([not instruction.is_sync for instruction in self.program.instructions], bool)
+        return np.array([not instruction.is_sync for instruction in self.launch.instructions], bool)
 
     @cached_property
     def holds_nothing(self) -> np.ndarray:
-        return np.array([isinstance(i, SetFlag | Signal) for i in self.program.instructions], bool)
+        return np.array([isinstance(i, SetFlag | Signal) for i in self.launch.instructions], bool)
 
-    def spent(self, launch: LaunchTiming, core: CoreId) -> tuple[np.ndarray, np.ndarray]:
+    def spent(self, core: CoreId) -> tuple[np.ndarray, np.ndarray]:
         """The busy and the stalled cycles that each instruction adds to its pipe. Overlapping time counts once.
 
         The Scalar unit's cycles for issue, and its stalls at full queues, are not among them: see `queue_stalls`.
         """
-        ids, times = launch.launch.streams[core].ids, launch.cores[core]
-        pipes = np.where(self.holds_nothing[ids], -1, self.program.pipe_index[ids])
+        ids, times = self.launch.streams[core].ids, self.cores[core]
+        pipes = np.where(self.holds_nothing[ids], -1, self.launch.pipe_index[ids])
         covered = np.full(len(ids), times.begin)
         for pipe in np.flatnonzero(np.bincount(pipes + 1)[1:]):
             at = np.flatnonzero(pipes == pipe)
@@ -98,39 +91,51 @@ class Timing:
         added = np.where(pipes < 0, 0, np.maximum(0, times.end - np.maximum(times.start, covered)))
         busy = added * self.is_work[ids]
         stalled = added - busy
-        follows = list(launch.links.local[core].follows)
+        follows = list(self.links.local[core].follows)
         stalled[follows] = np.maximum(0, times.start[follows] - np.maximum(times.issued[follows], covered[follows]))
         return busy, stalled
 
-    def queue_stalls(self, launch: LaunchTiming, core: CoreId) -> np.ndarray:
+    def queue_stalls(self, core: CoreId) -> np.ndarray:
         """The cycles for which the Scalar unit waited, before each instruction, for room in its queue."""
-        ids, times = launch.launch.streams[core].ids, launch.cores[core]
-        ready = np.concatenate([[times.begin], self.scalar_left(launch, core)])[:-1]
+        ids, times = self.launch.streams[core].ids, self.cores[core]
+        ready = np.concatenate([[times.begin], self.scalar_left(core)])[:-1]
         return times.issued - self.issue_cycles[ids] - ready
 
-    def scalar_left(self, launch: LaunchTiming, core: CoreId) -> np.ndarray:
+    def scalar_left(self, core: CoreId) -> np.ndarray:
         """When the Scalar unit was done with each instruction."""
-        ids, times = launch.launch.streams[core].ids, launch.cores[core]
-        return np.where((self.program.pipe_index[ids] == 0) & ~self.holds_nothing[ids], times.end, times.issued)
+        ids, times = self.launch.streams[core].ids, self.cores[core]
+        return np.where((self.launch.pipe_index[ids] == 0) & ~self.holds_nothing[ids], times.end, times.issued)
 
-    def core_pipes(self, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[float, float]]:
+    def core_pipes(self, core: CoreId) -> dict[str, tuple[float, float]]:
         """Busy and stalled cycles of the pipes that a core uses."""
-        ids = launch.launch.streams[core].ids
+        ids = self.launch.streams[core].ids
         if not len(ids):
             return {}
-        pipes = self.program.pipe_index[ids]
-        busy, stalled = (np.bincount(pipes, cycles, len(PIPES)) for cycles in self.spent(launch, core))
+        pipes = self.launch.pipe_index[ids]
+        busy, stalled = (np.bincount(pipes, cycles, len(PIPES)) for cycles in self.spent(core))
         busy[0] += self.issue_cycles[ids].sum()
-        stalled[0] += self.queue_stalls(launch, core).sum()
+        stalled[0] += self.queue_stalls(core).sum()
         used = np.bincount(pipes, minlength=len(PIPES))
         return {name: (float(busy[p]), float(stalled[p])) for p, name in enumerate(PIPES) if used[p] or p == 0}
+
+
+@dataclass(eq=False)
+class Timing:
+    """A whole run."""
+
+    program: Program
+    launches: list[LaunchTiming]
+
+    @cached_property
+    def cycles(self) -> int:
+        return sum(launch.cycles for launch in self.launches)
 
     @cached_property
     def _pipes(self) -> dict[str, PipeTime]:
         totals: dict[tuple[str, str], dict[CoreId, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
         for launch in self.launches:
             for core in launch.cores:
-                for pipe, cycles in self.core_pipes(launch, core).items():
+                for pipe, cycles in launch.core_pipes(core).items():
                     totals[core.kind, pipe][core] += cycles
         means = {}
         for kind, pipe in sorted(totals, key=lambda key: (key[0], PIPES.index(key[1]))):

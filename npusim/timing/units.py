@@ -8,24 +8,107 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any
 
 import numpy as np
 from simpy import Environment, Event
 
-from npusim.isa.instruction import PIPES, SCALAR
-from npusim.isa.links import Meeting
-from npusim.isa.program import CoreId, Stream
+from npusim.hardware.model import Hardware
+from npusim.isa.cube import Mmad
+from npusim.isa.instruction import PIPES, SCALAR, Cost, Instruction
+from npusim.isa.layouts import FRACTAL
+from npusim.isa.program import NEVER, CoreId, Launch, LocalLinks, Meeting, Stream
+from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.timing.memory import SharedMemory
-from npusim.timing.record import CoreTimes
-from npusim.timing.steps import BARRIER, FOLLOW, MEET_ALL, OWN, SET, SIGNAL, TRANSFER, WAIT, WORK, Steps
+from npusim.timing.record import CoreTimes, on_tick
+
+WORK, WAIT, SET, TRANSFER, BARRIER, FOLLOW, SIGNAL, MEET, MEET_ALL = range(9)
+Entry = tuple[int, Any, Any]
+"""What a unit finds in its queue: a kind, and two figures, usually an instruction's hold and latency."""
+
+OWN = -2
+"""In place of a gate: the Scalar unit runs this instruction itself."""
+
+_KINDS = {WaitFlag: WAIT, SetFlag: SET, Barrier: BARRIER, Signal: SIGNAL, Wait: MEET, SyncAll: MEET_ALL}
+
+
+def entry_of(instruction: Instruction, cost: Cost, route: Callable[[Any], Any]) -> Entry:
+    if instruction.pipe != "s" and instruction.gm is not None:
+        return TRANSFER, route(instruction), None
+    return _KINDS.get(type(instruction), WORK), cost.hold, cost.latency
+
+
+def issue_cycles(chip: Hardware, instruction: Instruction) -> float:
+    if instruction.is_sync:
+        return on_tick(chip.scalar.sync_issue_cycles)
+    return 0.0 if instruction.pipe == "s" else on_tick(chip.scalar.issue_cycles)
+
+
+def unit_flag_lead(instruction: Instruction, cost: Cost, awaited: Cost) -> float:
+    """How long before the other's end an instruction can start, if it is to stay one L0C block behind."""
+    tile = instruction.writes[0] if isinstance(instruction, Mmad) else instruction.reads[0]
+    blocks = max(1, tile.size // FRACTAL**2)
+    # FixPipe has emptied a block once it has read it, long before the data lands.
+    return on_tick(cost.hold - cost.hold / blocks) + (awaited.latency if isinstance(instruction, Mmad) else 0)
+
+
+def _integers(values: np.ndarray) -> array[int]:
+    return array("i", values.astype(np.intc).tobytes())
+
+
+class PipeQueues:
+    """For each pipe, positions and their entries. For the Scalar unit, each position's `gates` and `issue` cycles.
+
+    A gate is the instruction one queue depth earlier on the same pipe, which must start before this one can be issued.
+    `links` gives a wait's set, and a transfer's number among the stream's places.
+    """
+
+    def __init__(
+        self,
+        launch: Launch,
+        stream: Stream,
+        local: LocalLinks,
+        table: np.ndarray,
+        costs: list[Cost],
+        issue: np.ndarray,
+    ) -> None:
+        ids, depth = stream.ids, launch.hardware.scalar.queue_depth
+        pipes = launch.pipe_index[ids]
+        gates = np.full(len(ids), -1)  # the times have a last entry that stands for the launch
+        self.pipes: dict[int, tuple[array[int], list[Entry]]] = {}
+        for pipe in np.flatnonzero(np.bincount(pipes)).tolist():
+            at = np.flatnonzero(pipes == pipe)
+            gates[at[depth:]] = at[:-depth] if len(at) > depth else []
+            entries = table[ids[at]]
+            if following := [p for p in local.follows if pipes[p] == pipe]:
+                follows = np.fromiter(
+                    (self._follow(launch, stream, costs, p, local.follows[p]) for p in following), object
+                )
+                where = np.searchsorted(at, following)
+                at, entries = np.insert(at, where, following), np.insert(entries, where, follows)
+            self.pipes[pipe] = _integers(at), entries.tolist()
+        gates[pipes == PIPES.index("s")] = OWN
+        self.gates = _integers(gates)
+        self.issue = array("d", issue[ids].tobytes())
+        links = local.partner.copy()
+        links[links == NEVER] = len(ids)  # and one more, which never comes
+        links[launch.gm_positions(stream)] = np.arange(len(stream.places))
+        self.links = _integers(links)
+
+    @staticmethod
+    def _follow(launch: Launch, stream: Stream, costs: list[Cost], position: int, awaited: int) -> Entry:
+        if awaited == NEVER:
+            return FOLLOW, len(stream), 0
+        op = stream.ops[position]
+        return FOLLOW, awaited, unit_flag_lead(launch.instructions[op], costs[op], costs[stream.ops[awaited]])
+
 
 UNKNOWN = -1.0
 Process = Generator[Event, Any, None]
 
 
-class Turn(Event):
+class MemoryTurn(Event):
     """A unit's turn at the shared memory. Turns at one time go in the order of `rank`, after all other events."""
 
     def __init__(self, env: Environment, time: float, rank: int) -> None:
@@ -62,13 +145,20 @@ class CoreUnits:
         core: CoreId,
         number: int,
         stream: Stream,
-        steps: Steps,
+        queues: PipeQueues,
         meetings: dict[int, Meeting],
         rendezvous: dict[Meeting, Rendezvous],
         memory: SharedMemory,
         begin: float,
     ) -> None:
-        self.env, self.core, self.stream, self.steps, self.memory, self.begin = env, core, stream, steps, memory, begin
+        self.env, self.core, self.stream, self.queues, self.memory, self.begin = (
+            env,
+            core,
+            stream,
+            queues,
+            memory,
+            begin,
+        )
         self.meetings = {position: rendezvous[meeting] for position, meeting in meetings.items()}
         self.rank = 2 + number * len(PIPES)
         self.issued, self.start, self.end = (array("d", [UNKNOWN]) * (len(stream) + 2) for _ in range(3))
@@ -77,7 +167,7 @@ class CoreUnits:
         self.blocked: dict[int, tuple[array[float], int, Event]] = {}
         self._wake_ups = [WakeUp(env) for _ in PIPES]
         self.processes = [env.process(self._scalar())]
-        self.processes += [env.process(self._pipe(pipe)) for pipe in steps.pipes if pipe != SCALAR]
+        self.processes += [env.process(self._pipe(pipe)) for pipe in queues.pipes if pipe != SCALAR]
 
     def times(self) -> CoreTimes:
         by_position = (np.frombuffer(times)[:-2] for times in (self.issued, self.start, self.end))
@@ -112,10 +202,10 @@ class CoreUnits:
 
     def _scalar(self) -> Process:
         """Issue in order. An instruction needs room in its pipe's queue, and one full queue holds up all."""
-        issued, start, end, links = self.issued, self.start, self.end, self.steps.links
-        own = iter(self.steps.pipes.get(SCALAR, ((), ()))[1])
+        issued, start, end, links = self.issued, self.start, self.end, self.queues.links
+        own = iter(self.queues.pipes.get(SCALAR, ((), ()))[1])
         now, drained = self.begin, 0
-        for position, (gate, cycles) in enumerate(zip(self.steps.gates, self.steps.issue, strict=True)):
+        for position, (gate, cycles) in enumerate(zip(self.queues.gates, self.queues.issue, strict=True)):
             if gate != OWN:
                 room = start[gate]
                 if room > now:
@@ -150,16 +240,16 @@ class CoreUnits:
         self._hand_over()
 
     def _drain(self, position: int) -> Process:
-        for positions, _ in self.steps.pipes.values():
+        for positions, _ in self.queues.pipes.values():
             earlier = bisect_left(positions, position)
             if earlier and self.end[positions[earlier - 1]] < 0:
                 yield self._until_known(SCALAR, self.end, positions[earlier - 1])
 
     def _pipe(self, pipe: int) -> Process:
         """Start instructions in order. The next may start before the last is complete."""
-        issued, start, end, links = self.issued, self.start, self.end, self.steps.links
+        issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         free = complete = self.begin
-        for position, (kind, hold, latency) in zip(*self.steps.pipes[pipe], strict=True):
+        for position, (kind, hold, latency) in zip(*self.queues.pipes[pipe], strict=True):
             now = issued[position]
             if now < free:
                 if now < 0:
@@ -189,7 +279,7 @@ class CoreUnits:
             elif kind == TRANSFER:
                 start[position], number = now, links[position]
                 self._hand_over()
-                yield Turn(self.env, now, self.rank + pipe)
+                yield MemoryTurn(self.env, now, self.rank + pipe)
                 free, now, self.hit_bytes[number], self.contended[number] = self.memory.transfer(
                     hold, self.stream.places[number], now
                 )

@@ -1,34 +1,54 @@
-"""Run a program's instructions for their values, in an order that its flags allow."""
+"""Byte-addressed memories, and a launch's instructions run on them in an order that its flags allow."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
+from math import prod
+from os import SEEK_END
+from tempfile import SpooledTemporaryFile
 from typing import Any
+from weakref import finalize
 
 import numpy as np
 
-from npusim.isa.links import Links
+from npusim.dtypes import TYPES, DType
+from npusim.hardware.model import Hardware
+from npusim.isa import formats
+from npusim.isa.instruction import Register
 from npusim.isa.order import Run, execution_order
-from npusim.isa.program import CoreId, Launch, Program
+from npusim.isa.program import CoreId, Launch
 from npusim.isa.views import Tensor, View
-from npusim.values.memory import UNWRITTEN, CoreMemory, Windows
 
 _PROGRESS_STEP = 4096
+_RELEASED_IN_MEMORY = 16 * 2**20
+"""Released tensors reach the disk only once they add up to this."""
 
 
 class Machine:
     """GM, which lasts from launch to launch, and the cores that work on it."""
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._windows = program, Windows()
+    def __init__(self, chip: Hardware) -> None:
+        self._chip = chip
         self._gm: dict[Tensor, np.ndarray] = {}
-        self._host = CoreMemory(program.hardware, self._windows, lambda view, _: self._bytes_of(view.tensor))
+        self._released: dict[Tensor, int] = {}  # where each lies in the file
+        self._host = CoreMemory(chip, _ArrayForms(), lambda view, _: self._bytes_of(view.tensor))
+        self._file = SpooledTemporaryFile(_RELEASED_IN_MEMORY)  # noqa: SIM115
+        finalize(self, self._file.close)
 
     def _bytes_of(self, tensor: Tensor) -> np.ndarray:
         if tensor not in self._gm:
             self._gm[tensor] = np.full(tensor.nbytes, UNWRITTEN, np.uint8)
+            if tensor in self._released:
+                self._file.seek(self._released.pop(tensor))
+                self._file.readinto(self._gm[tensor].data)
         return self._gm[tensor]
+
+    def release(self, tensor: Tensor) -> None:
+        """Free a tensor's memory. Its bytes go to a temporary file, from which any later use reads them back."""
+        if tensor in self._gm:
+            self._released[tensor] = self._file.seek(0, SEEK_END)
+            self._file.write(self._gm.pop(tensor).data)
 
     def store(self, target: Tensor | View, values: Any) -> None:
         """Round values to a GM tensor's type, and lay them out in it."""
@@ -46,8 +66,7 @@ class Machine:
         self, launch: Launch, progress: Callable[[int], None] | None = None, order: Iterable[Run] | None = None
     ) -> None:
         """Compute a launch's values, in `order` if one is given. `progress` is told of each batch of instructions."""
-        program, chip = self._program, self._program.hardware
-        sizes = launch.buffer_peaks()
+        chip, forms, sizes = self._chip, _ArrayForms(), launch.buffer_peaks()
         buffers: dict[tuple[CoreId, str], np.ndarray] = {}
 
         def buffer(core: CoreId, view: View, peer: int | None) -> np.ndarray:
@@ -58,17 +77,17 @@ class Machine:
                 buffers[key] = np.full(sizes[view.space], UNWRITTEN, np.uint8)
             return buffers[key]
 
-        memories = {core: CoreMemory(chip, self._windows, partial(buffer, core)) for core in launch.streams}
+        memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in launch.streams}
         offsets = {
-            core: dict(zip(program.gm_positions(stream).tolist(), (p.offset for p in stream.places), strict=True))
+            core: dict(zip(launch.gm_positions(stream).tolist(), (p.offset for p in stream.places), strict=True))
             for core, stream in launch.streams.items()
         }
-        runs = list(order or execution_order(program, launch, Links(program, launch)))
+        runs = list(order or execution_order(launch))
         reached = dict.fromkeys(launch.streams, 0)
         for core, start, stop in runs:
             memories[core].in_order &= start == reached[core]
             reached[core] = stop
-        steps = [None if i.is_sync else (i.execute, getattr(i, "peer", None)) for i in program.instructions]
+        steps = [None if i.is_sync else (i.execute, i.peer) for i in launch.instructions]
 
         with np.errstate(all="ignore"):
             for core, start, stop in runs:
@@ -81,3 +100,151 @@ class Machine:
                             step[0](memory)
                     if progress:
                         progress(last - first)
+
+
+UNWRITTEN = 0xFF
+"""Fresh memory reads as NaN, or as -1, so that a missed write shows."""
+
+
+class ArrayForm:
+    """How a view maps to an array over a buffer's bytes."""
+
+    def __init__(self, view: View, dtype: DType | None = None) -> None:
+        dtype, axes = dtype or view.dtype, view.axes or ((1, 1),)
+        self.flipped = view.layout in ("zn", "nn")
+        self.shape = (*view.shape[:-2], *view.shape[:-3:-1]) if self.flipped else view.shape
+        self.stored = tuple(extent for extent, _ in axes)
+        self.padded = self.shape
+        if view.layout != "nd":
+            batch = view.ndim - 2
+            self.padded = (*self.stored[:batch], prod(self.stored[batch:-2]), prod(self.stored[-2:]))
+        self.bits, self.codes = dtype.bits, np.dtype(dtype.codes)
+        self.packed_axis = None
+        self.extents, self.strides = self.stored, tuple(dtype.nbytes(stride) for _, stride in axes)
+        if dtype.bits % 8:
+            axis = self.packed_axis = max(range(len(axes)), key=lambda i: (axes[i][1] == 1, axes[i][0] > 1, i))
+            self.extents = (*self.stored[:axis], dtype.nbytes(self.stored[axis]), *self.stored[axis + 1 :])
+            self.strides = (*self.strides[:axis], 1, *self.strides[axis + 1 :])
+        self.valid = tuple(map(slice, self.shape)) if self.padded != self.shape else None
+        # NumPy copies a fractal's 32-byte lines several times quicker as single items.
+        self.line = np.dtype((np.void, self.extents[-1] * self.codes.itemsize)) if view.layout != "nd" else None
+
+    def over(self, data: np.ndarray, address: int) -> np.ndarray:
+        return np.ndarray(self.extents, self.codes, data, address, self.strides)
+
+    def read(self, array: np.ndarray) -> np.ndarray:
+        if self.line:
+            array = np.ascontiguousarray(array.view(self.line)).view(self.codes)
+        if (axis := self.packed_axis) is not None:
+            array = np.moveaxis(formats.unpack(np.moveaxis(array, axis, -1), self.bits, self.stored[axis]), -1, axis)
+        array = array.reshape(self.padded)
+        if self.valid:
+            array = array[self.valid]
+        return array.swapaxes(-1, -2) if self.flipped else array
+
+    def write(self, array: np.ndarray, codes: Any) -> None:
+        if not self.line and self.packed_axis is None:
+            array[...] = codes
+            return
+        if self.flipped and np.ndim(codes) > 1:
+            codes = codes.swapaxes(-1, -2)
+        if self.valid or np.shape(codes) != self.padded:
+            whole = np.zeros(self.padded, self.codes)
+            whole[self.valid or ...] = codes
+            codes = whole
+        codes = np.ascontiguousarray(codes, self.codes).reshape(self.stored)
+        if (axis := self.packed_axis) is not None:
+            codes = np.ascontiguousarray(np.moveaxis(formats.pack(np.moveaxis(codes, axis, -1), self.bits), -1, axis))
+        if self.line:
+            array, codes = array.view(self.line), codes.view(self.line)
+        array[...] = codes
+
+
+class _ArrayForms(dict[View, ArrayForm]):
+    """Made on first use."""
+
+    def __missing__(self, view: View) -> ArrayForm:
+        form = self[view] = ArrayForm(view)
+        return form
+
+
+class CoreMemory:
+    """What one core's instructions read and write. `buffer` finds the bytes that a view lies in."""
+
+    def __init__(self, chip: Hardware, forms: _ArrayForms, buffer: Callable[[View, int | None], np.ndarray]) -> None:
+        self.chip, self._forms, self._buffer = chip, forms, buffer
+        self._arrays: dict[tuple[View, int | None], tuple[ArrayForm, np.ndarray]] = {}
+        self._sides: dict[str, np.ndarray] = {}
+        self._registers: dict[Register, list[tuple[int, Any]]] = {}
+        # A chain of products rewrites one accumulator. It is laid out in L0C only when other bytes there are touched.
+        self._accumulator: tuple[View, np.ndarray] | None = None
+        # The state of the instruction that is running.
+        self.position, self.gm_offset = 0, 0
+        self.peer: int | None = None
+        self.in_order = True
+
+    def _locate(self, view: View) -> tuple[ArrayForm, np.ndarray]:
+        found = self._arrays.get((view, self.peer))
+        if found is None:
+            form = self._forms[view.form]
+            if view.space == "gm":
+                return form, form.over(self._buffer(view, None), view.offset + self.gm_offset)
+            found = self._arrays[view, self.peer] = form, form.over(self._buffer(view, self.peer), view.address)
+        return found
+
+    def _settle_accumulator(self, unless: View) -> None:
+        if self._accumulator and self._accumulator[0] is not unless:
+            form, array = self._locate(self._accumulator[0])
+            form.write(array, self._accumulator[1])
+            self._accumulator = None
+
+    def read_codes(self, view: View) -> np.ndarray:
+        if view.space == "l0c":
+            self._settle_accumulator(unless=view)
+            if self._accumulator:
+                return self._accumulator[1]
+        form, array = self._locate(view)
+        return form.read(array)
+
+    def write_codes(self, view: View, codes: Any) -> None:
+        if view.space == "l0c":
+            self._settle_accumulator(unless=view)
+            self._accumulator = view, codes
+            return
+        form, array = self._locate(view)
+        form.write(array, codes)
+
+    def read(self, view: View) -> np.ndarray:
+        return formats.decode(self.read_codes(view), view.dtype)
+
+    def write(self, view: View, values: Any, mode: str = "rint", saturate: bool | None = None) -> None:
+        values = values if np.ndim(values) else np.array([values])
+        self.write_codes(view, formats.encode(values, view.dtype, mode, saturate))
+
+    def _locate_side(self, view: View) -> tuple[ArrayForm, np.ndarray]:
+        """A side buffer is kept as a byte for each element, in the operand's layout, so any slice finds its own."""
+        if view.space not in self._sides:
+            self._sides[view.space] = np.full(2 * self.chip.buffers[view.space], UNWRITTEN, np.uint8)  # type: ignore[index]
+        form = ArrayForm(view, TYPES["uint8"])
+        return form, form.over(self._sides[view.space], view.address * 8 // min(8, view.dtype.bits))
+
+    def read_side(self, view: View) -> np.ndarray:
+        form, array = self._locate_side(view)
+        return form.read(array)
+
+    def write_side(self, view: View, codes: np.ndarray) -> None:
+        form, array = self._locate_side(view)
+        form.write(array, codes)
+
+    def scalar(self, operand: Register | float) -> Any:
+        if not isinstance(operand, Register):
+            return operand
+        # An instruction takes its registers when it is issued, which may be long before it runs.
+        history = reversed(self._registers.get(operand, []))
+        return next((value for position, value in history if position < self.position), np.float32("nan"))
+
+    def set_register(self, register: Register, value: Any) -> None:
+        if self.in_order:
+            self._registers[register] = [(self.position, value)]
+        else:
+            self._registers.setdefault(register, []).append((self.position, value))

@@ -106,7 +106,7 @@ def test_doubling_a_programs_buffers_keeps_its_values_and_equals_a_ring_of_two()
     doubled, tensors = rewrites.double_buffered(single.program)
     assert [tensor.name for tensor in tensors] == ["inputs", "outputs"]
     assert timing.simulate(doubled).cycles == npu.run(run, overrides={"params.depth": 2}).cycles < single.cycles
-    machine, (x, y) = Machine(doubled), doubled.tensors
+    machine, (x, y) = Machine(doubled.hardware), doubled.tensors
     machine.store(x, single.tensors["x"])
     machine.run(doubled.launches[0])
     assert (machine.load(y) == single.tensors["y"]).all() and check(doubled) == []

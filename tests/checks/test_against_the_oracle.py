@@ -12,6 +12,7 @@ from npusim.checks.ordering import Ordering
 from npusim.dtypes import as_dtype
 from npusim.hardware import load_hardware
 from npusim.isa.instruction import PIPES_OF
+from npusim.isa.program import Program
 from npusim.isa.sync import has_flags
 from npusim.isa.views import Tensor
 from npusim.lang.trace import Tracer, launch_cores
@@ -88,21 +89,19 @@ class Script:
                 else:
                     core.copy(tiles[target], tiles[source], atomic=atomic, peer=peer)
 
-        tracer = Tracer(self.chip)
-        tracer.launch("random", body, self.cores, "manual")
-        return tracer.finish([gm])
+        return Program([gm], [Tracer(self.chip).launch("random", body, self.cores, "manual")])
 
 
 def compare(chip, seed):
     program = Script(chip, seed).program()
-    graph = Graph(program, program.launches[0])
+    graph = Graph(program.launches[0])
     try:
         timing.simulate(program)
     except ProgramError as hang:
         assert graph.hangs(), (seed, str(hang))
         return "hang"
     assert not graph.hangs(), seed
-    ordering, ended = Ordering(program, program.launches[0]), graph.ended()
+    ordering, ended = Ordering(program.launches[0]), graph.ended()
     work = [(i, item[:2]) for i, item in enumerate(graph.items) if not item[2].is_sync]
     for (i, first), (j, second) in product(work, work):
         assert ordering.precedes(*first, *second) == bool(ended[4 * j + START] >> i & 1), (seed, first, second)

@@ -30,8 +30,8 @@ def assert_sound(chip, units, seed):
     assert check(program) == [], seed
     assert Oracle(program).judge(program) == (None, False), seed
     timing.simulate(program)
-    for order in (None, Graph(program, launch).random_schedule(random.Random(seed))):
-        machine = Machine(program)
+    for order in (None, Graph(launch).random_schedule(random.Random(seed))):
+        machine = Machine(program.hardware)
         for tensor in program.tensors:
             machine.store(tensor, first[tensor.name])
         machine.run(launch, order=order)

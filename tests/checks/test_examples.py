@@ -97,7 +97,7 @@ EXPECTED = {
     ],
     "shared_cache_line": [
         "race",
-        "warning: scalar stores share the cache line at GM bytes 0..63 (tensor counts), cores vector1 and vector0",
+        "error: scalar stores share the cache line at GM bytes 0..63 (tensor counts), cores vector1 and vector0",
         "  shared_cache_line.yaml:8  store  S of vector1 writes GM bytes 4..7",
         "  shared_cache_line.yaml:6  store  S of vector0 writes GM bytes 0..3",
         "  Each core writes the whole line back, so values can be lost. Keep the cores' values 64 bytes apart, or "

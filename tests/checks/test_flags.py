@@ -91,7 +91,7 @@ def test_a_copy_out_that_is_issued_before_its_mmad_is_told_to_follow_it():
     assert "Issue its copy out after them" in advice
 
 
-def test_a_signal_that_nobody_takes_warns():
+def test_a_signal_that_nobody_takes_is_an_error():
     def body(core):
         if core.has_cube:
             core.signal(3)
@@ -99,7 +99,7 @@ def test_a_signal_that_nobody_takes_warns():
             core.wait(3)
 
     result = run(body, units="mixed")
-    assert titles(result) == ["warning: cross-core flag 3 (scope group) is left raised at exit, core cube0"]
+    assert titles(result) == ["error: cross-core flag 3 (scope group) is left raised at exit, core cube0"]
     assert "no wait on vector1 takes it" in result.diagnostics[0].message
 
 
@@ -114,6 +114,21 @@ def test_two_pipes_that_share_a_cross_core_id_can_swap(senders, receivers, unord
 
     found = titles(run(body, units="mixed", hardware="ascend950pr"))
     assert [title.split()[1] for title in found] == [unordered] * bool(unordered)
+
+
+@pytest.mark.parametrize(("work_between", "severity"), [(False, "warning"), (True, "error")])
+def test_swapped_signals_are_an_error_once_work_can_start_on_the_wrong_one(work_between, severity):
+    def body(core):
+        if core.has_cube:
+            core.signal(0, "fix")
+            core.signal(0, "mte2")
+        else:
+            core.wait(0)
+            if work_between:
+                core.fill(core.ub.alloc(8, "fp32"), 0)
+            core.wait(0)
+
+    assert [found.severity for found in run(body, units="mixed").diagnostics] == [severity]
 
 
 def over_synchronised(core, x, y, spare=True):

@@ -125,7 +125,7 @@ def test_launches_are_ordered_and_only_gm_outlives_them():
     first = {"name": "first", "streams": {"vector0": [{"op": "fill", "dst": "t", "value": 1}, store]}}
     for streams, expected in (
         ({"vector1": [load]}, []),
-        ({"vector0": [store]}, ["error: uninitialised read of UB bytes 0..31 (tensor t_2), core vector0, in second"]),
+        ({"vector0": [store]}, ["error: uninitialised read of UB bytes 0..31 (tensor t), core vector0, in second"]),
     ):
         assert (
             titles(npu.run({"tensors": tensors, "steps": [first, {"name": "second", "streams": streams}]})) == expected

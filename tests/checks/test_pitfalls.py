@@ -239,8 +239,8 @@ def test_a_cross_core_count_can_pass_15_however_kind_the_timing(params, expected
     assert all(each.severity == "error" and (each.kind == "race" or "count past 15" in each.message) for each in found)
 
 
-@pytest.mark.parametrize(("stride", "by_copy", "warnings"), [(1, False, 1), (16, False, 0), (1, True, 0)])
-def test_scalar_stores_into_one_cache_line_warn(stride, by_copy, warnings):
+@pytest.mark.parametrize(("stride", "by_copy", "faults"), [(1, False, 1), (16, False, 0), (1, True, 0)])
+def test_scalar_stores_into_one_cache_line_are_an_error(stride, by_copy, faults):
     def body(core, y):
         word = y[core.index * stride :][:1]
         if by_copy:
@@ -251,9 +251,9 @@ def test_scalar_stores_into_one_cache_line_warn(stride, by_copy, warnings):
             core.store(word, 7)
 
     result = run(body, {"y": npu.Output(256, "int32", initial=0)}, cores=16)
-    title = "warning: scalar stores share the cache line at GM bytes 0..63 (tensor y), cores vector1 and vector0"
-    assert titles(result) == [title] * warnings
-    assert [found.count for found in result.diagnostics] == [15] * warnings
+    title = "error: scalar stores share the cache line at GM bytes 0..63 (tensor y), cores vector1 and vector0"
+    assert titles(result) == [title] * faults
+    assert [found.count for found in result.diagnostics] == [15] * faults
 
 
 def test_an_overflow_of_ub_gives_the_table_and_the_size_that_fits():

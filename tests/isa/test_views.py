@@ -7,7 +7,7 @@ from npusim import ProgramError
 from npusim.dtypes import as_dtype
 from npusim.isa.cells import Cells
 from npusim.isa.views import Tensor
-from npusim.values.memory import Window
+from npusim.values.machine import ArrayForm
 
 R, C = 48, 64
 OFFSETS = {  # of element (i, j), with c elements in 32 bytes, from the vendor's definitions
@@ -20,13 +20,13 @@ OFFSETS = {  # of element (i, j), with c elements in 32 bytes, from the vendor's
 
 
 def stored(view, values):
-    data, window = np.zeros(view.tensor.nbytes, np.uint8), Window(view)
+    data, window = np.zeros(view.tensor.nbytes, np.uint8), ArrayForm(view)
     window.write(window.over(data, view.offset), values)
     return data
 
 
 def loaded(view, data):
-    window = Window(view)
+    window = ArrayForm(view)
     return window.read(window.over(data, view.offset))
 
 

@@ -81,7 +81,7 @@ def test_4_bit_codes_are_packed_low_nibble_first_and_padded_with_zero(kernel):
     x = np.tile(np.float16([[1, -2, 7], [3, 4, -7], [5, 6, -1]]), (43, 43))
     plan = load_plan({"kernel": kernel, "params": {"bits": 4, "tile": 4096}, "inputs": {"x": x}, "cores": 1})
     program = plan.trace()
-    machine = Machine(program)
+    machine = Machine(program.hardware)
     machine.store(plan.tensors["x"], x)
     machine.run(program.launches[0])
     stored = machine.load(plan.tensors["q"].view.as_strided((129, 130), (130, 1)).reinterpret("uint8"))

@@ -42,7 +42,9 @@ def test_tails_and_long_tiles(shape):
     a, b = normal(*shape), normal(shape[-1])
     result = in_ub(lambda core, y, a, b: core.sub(y, a, b), (shape, "fp32"), a=a, b=b)
     assert np.array_equal(result.tensors["y"], a - b)
-    assert all(each.repeats(result.hardware) <= 255 for each in result.program.instructions if each.op == "sub")
+    assert all(
+        each.repeats(result.hardware) <= 255 for each in result.program.launches[0].instructions if each.op == "sub"
+    )
 
 
 @pytest.mark.parametrize("name", ["sum", "max", "min"])

@@ -17,14 +17,14 @@ def traced(params, hardware="ascend910b2", **keys):
 
 
 def bytes_moved(program, path):
-    counts = program.counts(program.launches[0])
-    moves = zip(counts, program.instructions, strict=True)
+    counts = program.launches[0].counts
+    moves = zip(counts, program.launches[0].instructions, strict=True)
     return sum(count * each.nbytes for count, each in moves if getattr(each, "path_name", None) == path)
 
 
 def mmad_steps(program):
-    counts = program.counts(program.launches[0])
-    pairs = zip(counts, program.instructions, strict=True)
+    counts = program.launches[0].counts
+    pairs = zip(counts, program.launches[0].instructions, strict=True)
     return sum(count * each.steps(program.hardware) for count, each in pairs if each.op == "mmad")
 
 
@@ -133,7 +133,7 @@ def test_mx_scales_are_fetched_and_add_to_the_load_into_l0():
     params = {"m": 64, "n": 64, "k": 256, "dtype": "mxfp4_e2m1", "l1_tile": [64, 64, 256]}
     program = traced(params, "ascend950pr")
     assert bytes_moved(program, "gm_to_l1") == 2 * 64 * (256 // 2 + 256 // 32)
-    load = next(each for each in program.instructions if each.op == "load_mx")
+    load = next(each for each in program.launches[0].instructions if each.op == "load_mx")
     startup = program.hardware.path("l1", "l0a").startup
     assert load.cost(program.hardware).hold == pytest.approx(startup + 64 * 128 / 256 + 64 * 8 / 32)
 

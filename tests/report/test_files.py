@@ -36,7 +36,7 @@ def test_lanes_hold_exactly_the_busy_and_stalled_cycles():
     for lane in lanes_of(timing, [core]):
         assert (lane.start[1:] >= lane.end[:-1]).all()
         drawn = [occupancy(lane, edges, busy).mean() * timing.cycles for busy in (True, False)]
-        assert drawn == pytest.approx(timing.core_pipes(timing.launches[0], core)[lane.pipe])
+        assert drawn == pytest.approx(timing.launches[0].core_pipes(core)[lane.pipe])
 
 
 def test_the_picture_has_a_lane_for_each_pipe(saved):

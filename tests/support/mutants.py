@@ -6,8 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npusim import NpusimError
-from npusim.isa.links import NEVER, Links
-from npusim.isa.program import Stream
+from npusim.isa.program import NEVER, Stream
 from npusim.kernels import builtin
 from npusim.runner import load_plan
 
@@ -85,10 +84,10 @@ def small_programs(name, preset):
 def deletions(program):
     """Each flag pair and barrier as it runs, on the first core of each kind, as (launch number, {core: positions})."""
     for number, launch in enumerate(program.launches):
-        links = Links(program, launch)
+        links = launch.links
         for core in {core.kind: core for core in reversed(launch.streams)}.values():
             partners = links.local[core].partner
-            for position, (instruction, _) in enumerate(program.walk(launch.streams[core])):
+            for position, (instruction, _) in enumerate(launch.walk(launch.streams[core])):
                 if instruction.op == "barrier":
                     yield number, {core: [position]}
                 elif instruction.op == "set_flag" and partners[position] != NEVER:

@@ -22,12 +22,12 @@ class Verdict(NamedTuple):
 class Graph:
     """The events of a launch, and which must come before which."""
 
-    def __init__(self, program, launch):
-        self.chip, self.cores = program.hardware, list(launch.streams)
+    def __init__(self, launch):
+        self.chip, self.cores = launch.hardware, list(launch.streams)
         self.items = [
             (core, position, instruction, place)
             for core, stream in launch.streams.items()
-            for position, (instruction, place) in enumerate(program.walk(stream))
+            for position, (instruction, place) in enumerate(launch.walk(stream))
         ]
         self.before = [[] for _ in range(4 * len(self.items))]
         self.sets, self.waits, self.unanswered = defaultdict(list), defaultdict(list), False
@@ -116,7 +116,7 @@ class Graph:
         return self.unanswered or len(self.sorted_events()) < len(self.before)
 
     def keep_unit_flags_in_order(self):
-        flagged = [i for i, item in enumerate(self.items) if getattr(item[2], "unit_flag", 0)]
+        flagged = [i for i, item in enumerate(self.items) if item[2].unit_flag]
         for first, second in pairwise(flagged):
             if self.items[first][0] == self.items[second][0]:
                 self.edge(first, START, second, START)
@@ -145,7 +145,7 @@ def operands(instruction, place):
     for view in instruction.reads:
         yield place if view.space == "gm" else view, "read"
     for view in (*instruction.writes, *instruction.spoils):
-        atomic = getattr(instruction, "atomic", None)
+        atomic = instruction.atomic
         yield place if view.space == "gm" else view, atomic and (atomic, view.dtype)
 
 
@@ -156,7 +156,7 @@ class Oracle:
         by_memory = defaultdict(dict)
         for launch in program.launches:
             for stream in launch.streams.values():
-                for instruction, place in program.walk(stream):
+                for instruction, place in launch.walk(stream):
                     for view, _ in operands(instruction, place):
                         by_memory[view.tensor if view.space == "gm" else view.space][view] = None
         self.classes = {}  # bytes that no view tells apart are compared once
@@ -170,7 +170,7 @@ class Oracle:
             self.classes |= {view: np.unique(labels[byte_addresses(view)]).tolist() for view in views}
 
     def judge(self, program):
-        verdicts = [self._judge_launch(Graph(program, launch)) for launch in program.launches]
+        verdicts = [self._judge_launch(Graph(launch)) for launch in program.launches]
         race = min((verdict.race for verdict in verdicts if verdict.race), default=None)
         return Verdict(race, any(verdict.lost_set for verdict in verdicts))
 
@@ -187,12 +187,8 @@ class Oracle:
         for i in (event // 4 for event in graph.sorted_events() if event % 4 == START):
             core, _, instruction, place = graph.items[i]
             for view, how in operands(instruction, place):
-                owner = (
-                    view.tensor
-                    if view.space == "gm"
-                    else core.owner(view.space, getattr(instruction, "peer", None), graph.chip)
-                )
-                unit_flag = view.space == "l0c" and bool(getattr(instruction, "unit_flag", 0))
+                owner = view.tensor if view.space == "gm" else core.owner(view.space, instruction.peer, graph.chip)
+                unit_flag = view.space == "l0c" and bool(instruction.unit_flag)
                 for label in self.classes[view]:
                     histories[owner, view.space, label].append((i, how, unit_flag))
         distinct = {tuple(history) for history in histories.values()}

@@ -9,24 +9,23 @@ from math import ceil
 import simpy
 
 from npusim.isa.instruction import PIPES, Cost
-from npusim.isa.links import Links
 from npusim.timing.engine import launch_cycles, meeting_cycles
 from npusim.timing.memory import SharedMemory
 from npusim.timing.record import on_tick
-from npusim.timing.steps import issue_cycles, unit_flag_lead
-from npusim.timing.units import Turn
+from npusim.timing.units import MemoryTurn, issue_cycles, unit_flag_lead
 
 
 def plain_times(program, warm=False):
     """The cycles, and for each launch and core when each instruction ended."""
-    memory, cycles, ends = SharedMemory(program, warm), 0, []
+    memory, cycles, ends = SharedMemory(program.hardware, program.launches if warm else ()), 0, []
     for launch in program.launches:
-        env, links = simpy.Environment(cycles), Links(program, launch)
+        memory.prepare([launch])
+        env, links = simpy.Environment(cycles), launch.links
         arrivals = {m: simpy.Container(env) for channel in links.channels.values() for m in channel}
         meetings = {m: (count, env.process(_meet(env, program, m, count))) for m, count in arrivals.items()}
-        begin = cycles + launch_cycles(program.hardware, launch, warm)
+        begin = cycles + launch_cycles(launch, warm)
         cores = {
-            core: _Core(env, program, core, number, stream, links, meetings, memory, begin)
+            core: _Core(env, launch, core, number, stream, links, meetings, memory, begin)
             for number, (core, stream) in enumerate(launch.streams.items())
         }
         env.run()
@@ -41,9 +40,9 @@ def _meet(env, program, meeting, count):
 
 
 class _Core:
-    def __init__(self, env, program, core, number, stream, links, meetings, memory, begin):
-        self.env, self.chip, self.core, self.number, self.memory = env, program.hardware, core, number, memory
-        self.code = list(program.walk(stream))
+    def __init__(self, env, launch, core, number, stream, links, meetings, memory, begin):
+        self.env, self.chip, self.core, self.number, self.memory = env, launch.hardware, core, number, memory
+        self.code = list(launch.walk(stream))
         self.follows = links.local[core].follows
         self.meetings = {position: meetings[meeting] for position, meeting in links.meetings[core].items()}
         self.queues = {pipe: simpy.Store(env, self.chip.scalar.queue_depth) for pipe in PIPES}
@@ -109,7 +108,7 @@ class _Core:
             yield from self.finish(position, delay=hold)
         else:
             if place is not None and pipe != "s":
-                yield Turn(env, env.now, 2 + self.number * len(PIPES) + PIPES.index(pipe))
+                yield MemoryTurn(env, env.now, 2 + self.number * len(PIPES) + PIPES.index(pipe))
                 free, end, *_ = self.memory.transfer(self.memory.route(instruction), place, env.now)
                 hold, latency = free - env.now, end - free
             self.foreseen[position].succeed((env.now, env.now + hold + latency))

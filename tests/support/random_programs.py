@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from npusim.dtypes import as_dtype
+from npusim.isa.program import Program
 from npusim.isa.views import Tensor
 from npusim.lang.trace import Tracer, launch_cores
 
@@ -169,8 +170,9 @@ def random_program(chip, units, seed):
         name: rng.choice([-1, 0, 0, 0, 0, 1], (2 * SIDE,) * 2).astype(NUMPY_TYPES[kind])
         for name, kind in GM_TYPES.items()
     }
-    tracer = Tracer(chip)
-    tracer.launch("random", lambda core: RandomKernel(core, {n: t.view for n, t in tensors.items()}, seed).run(), cores)
+    launch = Tracer(chip).launch(
+        "random", lambda core: RandomKernel(core, {n: t.view for n, t in tensors.items()}, seed).run(), cores
+    )
     last = {name: values.copy() for name, values in first.items()}
     RandomKernel(SequentialCore(chip, identity), last, seed).run()
-    return tracer.finish(list(tensors.values())), first, last
+    return Program(list(tensors.values()), [launch]), first, last

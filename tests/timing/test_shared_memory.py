@@ -8,7 +8,7 @@ import npusim as npu
 from npusim.dtypes import as_dtype
 from npusim.isa.views import Tensor
 from npusim.timing.cache import ABSENT, Cache, lines_of
-from npusim.timing.requests import straddling
+from npusim.timing.memory import straddling
 
 KB = 1024
 L2 = {"memory.l2_size": 64 * KB}
@@ -204,7 +204,8 @@ def test_straddling_agrees_with_counting_lines():
 def test_with_no_limit_on_written_data_the_cache_is_plain_lru():
     rng = random.Random(1)
     rows = [lines_of(row, 64) for row in Tensor("x", "gm", (20, 64), as_dtype("int8")).view]
-    cache, resident = Cache(8 * 64, 1, rows), {}
+    cache, resident = Cache(8 * 64, 1), {}
+    cache.add(rows)
     for _ in range(2000):
         row, write = rng.choice(rows), rng.random() < 0.3
         (cell,) = cache.cells[row]

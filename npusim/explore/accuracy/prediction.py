@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from npusim import timing
@@ -82,8 +81,8 @@ def predict(request: Request) -> list[Prediction]:
 def _time(row: Measurement, traced: Traced, chip: Hardware) -> Prediction:
     cycles, busy = 0.0, defaultdict[str, float](float)
     for program, weight in traced.programs:
-        times = timing.simulate(replace(program, hardware=chip), traced.warm)
-        overhead = 0 if row.with_launch else sum(launch_cycles(chip, each, traced.warm) for each in program.launches)
+        times = timing.simulate(program.on(chip), traced.warm)
+        overhead = 0 if row.with_launch else sum(launch_cycles(each, traced.warm) for each in times.program.launches)
         cycles += weight * (times.cycles - overhead)
         for pipe, spent in times.pipes().items() if row.busy_us else ():
             busy[pipe] += weight * spent.busy

@@ -75,7 +75,7 @@ class _LaunchWriter:
     """In a stream file, GM tensors, on-chip tensors and registers share one set of names."""
 
     def __init__(self, program: Program, launch: Launch) -> None:
-        self.program, self.launch = program, launch
+        self.launch = launch
         self.names = {tensor: tensor.name for tensor in program.tensors}
         self.taken = set(self.names.values())
         for tensor in launch.tensors:
@@ -91,7 +91,7 @@ class _LaunchWriter:
         yield "streams:"
         for core, stream in self.launch.streams.items():
             yield f"  {core}:" if len(stream) else f"  {core}: []"
-            for instruction, place in self.program.walk(stream):
+            for instruction, place in self.launch.walk(stream):
                 if instruction not in self.templates:
                     self.templates[instruction] = self.template(instruction)
                 line = self.templates[instruction]

@@ -1,5 +1,5 @@
 """The `npusim` command. Each subcommand is a module here with `add_arguments(parser)` and `execute(args) -> int`."""
 
-from npusim.cli.frame import main
+from npusim.cli.dispatch import main
 
 __all__ = ["main"]

@@ -36,7 +36,7 @@ def execute(args: argparse.Namespace) -> int:
         contents = {main: _editable_preset(name).encode()}
         advice = f"Edit it, and name it in a run file as 'hardware: {main}'."
     elif name in known:
-        sources = needed_by(known[name])
+        sources = [file.resolve() for file in files_of(load_yaml(known[name]))]
         root = commonpath([source.parent for source in sources])
         targets = [folder / source.relative_to(root) for source in sources]
         main = targets[0] = targets[0].with_name(renamed.name) if renamed else targets[0]
@@ -69,9 +69,6 @@ def _write_new(contents: dict[Path, bytes]) -> None:
         print(f"wrote {path}")
 
 
-_IMPORT = re.compile(r"^(?:from|import) (\w+)", re.MULTILINE)
-
-
 def examples() -> dict[str, Path]:
     """Each run file by its name, such as `matmul` or `large/matmul_4096`."""
     found = {path.relative_to(PROGRAMS).with_suffix("").as_posix(): path for path in PROGRAMS.rglob("*.yaml")}
@@ -88,13 +85,3 @@ def headline(path: Path) -> str:
     comment = re.match(r"(#.*\n)*", read_text(path))
     text = " ".join(line.lstrip("# ") for line in comment[0].splitlines()) if comment else ""
     return re.split(r"(?<=\.) (?=[A-Z0-9`])", text)[0].removesuffix(".")
-
-
-def needed_by(example: Path) -> list[Path]:
-    """A run file, followed by the files that it names and the neighbours that its kernels import."""
-    needed = list(dict.fromkeys(file.resolve() for file in files_of(load_yaml(example))))
-    for path in needed:  # which grows as it goes
-        if path.suffix == ".py":
-            neighbours = (path.with_name(f"{module}.py") for module in _IMPORT.findall(read_text(path)))
-            needed.extend(file for file in neighbours if file.is_file() and file not in needed)
-    return needed

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +11,13 @@ from typing import IO, Any
 import numpy as np
 
 from npusim.errors import NpusimError, error
-from npusim.files.reading import load_npy, read_text
+from npusim.files.reading import load_npy
 from npusim.files.writing import Batch, among, explained, plain, require_writable, safe_name
 
 LIST = ".npusim-saved.json"
 REPORTS = ("result.json", "timeline.png", "trace.json")
 _PROFILES = ("OpBasicInfo", "PipeUtilization", "ArithmeticUtilization", "Memory", "L2Cache")
 _NAMES_SHOWN = 5
-_QUOTED_ARRAY = re.compile(r"""["']([^"'\n]+\.npy)["']""")
 
 Content = bytes | np.ndarray
 
@@ -29,7 +27,7 @@ class SavedFolder:
 
     def __init__(self, path: Path, inputs: Sequence[Path]) -> None:
         require_writable(path / LIST)
-        self.path, self.inputs = path, [*inputs, *(array for file in inputs for array in _arrays_named_in(file))]
+        self.path, self.inputs = path, inputs
         self.from_release_1 = not (path / LIST).exists() and _has_reports(path)
         self.unchanged: dict[str, str] = {}
         """The checksums of the files that are still as the last save wrote them."""
@@ -95,14 +93,6 @@ class SavedFolder:
         with suppress(OSError):  # at the first folder that is not empty
             for folder in name.parents[:-1]:
                 (self.path / folder).rmdir()
-
-
-def _arrays_named_in(file: Path) -> list[Path]:
-    """What a kernel's own code may load, such as a golden result that an earlier run saved."""
-    with suppress(NpusimError):
-        names = _QUOTED_ARRAY.findall(read_text(file)) if file.suffix == ".py" else []
-        return [folder / name for name in names for folder in (Path(), file.parent)]
-    return []
 
 
 def _has_reports(folder: Path) -> bool:

@@ -5,7 +5,8 @@ from contextlib import contextmanager, suppress
 from difflib import get_close_matches
 from io import BytesIO, TextIOWrapper
 from json import detect_encoding
-from os import PathLike, fstat, listdir
+from os import PathLike, listdir
+from os.path import getsize, isfile
 from pathlib import Path
 from typing import BinaryIO
 
@@ -48,8 +49,10 @@ def _similar_file(path: Path) -> str:
 def read_text(path: str | PathLike[str], where: Site | None = None) -> str:
     """The text of a Unicode file, in which every line then ends in LF."""
     with open_input(path, where) as file:
-        # A pipe's size shows only as it is read.
-        content = None if fstat(file.fileno()).st_size > MAX_TEXT_BYTES else file.read(MAX_TEXT_BYTES + 1)
+        if isfile(path):
+            content = file.read() if getsize(path) <= MAX_TEXT_BYTES else None
+        else:  # a pipe, whose size shows only as it is read
+            content = file.read(MAX_TEXT_BYTES + 1)
     if content is None or len(content) > MAX_TEXT_BYTES:
         raise error("input", f"'{path}' is larger than the limit of {MAX_TEXT_BYTES >> 20} MB", where)
     try:

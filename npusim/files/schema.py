@@ -16,96 +16,6 @@ Key = str | int
 _SIZE = re.compile(
     r"([-+]?(?:\d+(?:_\d+)*(?:\.\d+)?|\.\d+)(?:e[-+]?\d{1,2})?)\s*(?:([kmgt])(?:i?b)?|b|bytes)?", re.IGNORECASE
 )
-
-
-def describe(value: object) -> str:
-    """A value as a message shows it: spelt as in YAML, and short."""
-    if isinstance(value, Mapping | list | tuple):
-        return "a mapping" if isinstance(value, Mapping) else "a list"
-    if value is None or isinstance(value, bool):
-        return "empty" if value is None else str(value).lower()
-    text = f"'{value}'" if isinstance(value, str) else str(value)
-    return text if len(text) <= 60 else f"{text[:57]}..."
-
-
-def _whole(value: object) -> object:
-    """An int for anything that spells one. Booleans become words, which no number accepts."""
-    if isinstance(value, bool):
-        return describe(value)
-    if isinstance(value, Integral):
-        return int(value)
-    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+(\.\d*)?[eE]\+?\d{1,2}\s*", value):
-        return float(value)
-    return value
-
-
-def _bytes(value: object) -> object:
-    if not isinstance(value, str):
-        return _whole(value)
-    match = _SIZE.fullmatch(value.strip())
-    if not match:
-        raise ValueError(f"{describe(value)} is not a size. Write bytes, or a number with KB, MB or GB, such as 512KB")
-    size = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
-    return round(size) if match[2] else size
-
-
-Size = Annotated[int, Field(ge=0, le=2**50), BeforeValidator(_bytes, json_schema_input_type=int | str)]
-"""Bytes. `512KB`, `512 KiB` and `1.5MB` are all binary."""
-
-Count = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-"""A positive whole number, which may be written `1e3` or quoted."""
-
-
-def bare(annotation: Any) -> Any:
-    """An annotation without its constraints and without `| None`."""
-    if get_origin(annotation) is Annotated:
-        return bare(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
-        options = [option for option in get_args(annotation) if option is not type(None)]
-        return bare(options[0]) if len(options) == 1 else annotation
-    return annotation
-
-
-def _tidy(value: Any, annotation: Any) -> Any:
-    """Respell a value as its annotation wants it: names in their proper case, and numbers as numbers."""
-    annotation = bare(annotation)
-    origin, inner = get_origin(annotation), get_args(annotation)
-    if annotation in (int, float):
-        return _whole(value)
-    if annotation is str and type(value) in (int, float):
-        return str(value)
-    if origin is Literal and isinstance(value, str):
-        return next((name for name in inner if str(name).lower() == value.strip().lower()), value)
-    if origin is dict and isinstance(value, Mapping):
-        tidied = {_tidy(key, inner[0]): _tidy(item, inner[1]) for key, item in value.items()}
-        if len(tidied) < len(value):
-            raise ValueError("a name is given twice, in different letter case")
-        return tidied
-    if origin in (list, tuple) and isinstance(value, list | tuple):
-        kinds = inner if len(inner) == len(value) and ... not in inner else inner[:1] * len(value)
-        return [_tidy(item, kind) for item, kind in zip(value, kinds, strict=True)]
-    if origin in (Union, UnionType):
-        for option in inner:
-            if bare(option) not in (str, int, float) or (isinstance(value, bool) and bool not in inner):
-                value = _tidy(value, option)
-    return value
-
-
-class BadEntry(ValueError):
-    """Raised by the validator of a whole table to blame one key of it, as `BadEntry("ub", "must be ...")`."""
-
-
-class Model(BaseModel):
-    """Refuses unknown keys, infinities and booleans for numbers, and takes fixed names in any letter case."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _respell(cls, value: object, info: ValidationInfo) -> object:
-        return _tidy(value, cls.model_fields[str(info.field_name)].annotation)
-
-
 MAX_REPORTED = 10
 _MAX_EXAMINED = 10_000
 """The details of a mistake take a kilobyte, and a wrong file can hold millions."""
@@ -122,6 +32,94 @@ _EXPECTED = {
 }
 
 M = TypeVar("M", bound=BaseModel)
+
+
+def describe(value: object) -> str:
+    """A value as a message shows it: spelt as in YAML, and short."""
+    if isinstance(value, Mapping | list | tuple):
+        return "a mapping" if isinstance(value, Mapping) else "a list"
+    if value is None or isinstance(value, bool):
+        return "empty" if value is None else str(value).lower()
+    text = f"'{value}'" if isinstance(value, str) else str(value)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _as_integer(value: object) -> object:
+    """An int for anything that spells one. Booleans become words, which no number accepts."""
+    if isinstance(value, bool):
+        return describe(value)
+    if isinstance(value, Integral):
+        return int(value)
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\d+(\.\d*)?[eE]\+?\d{1,2}\s*", value):
+        return float(value)
+    return value
+
+
+def _bytes(value: object) -> object:
+    if not isinstance(value, str):
+        return _as_integer(value)
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise ValueError(f"{describe(value)} is not a size. Write bytes, or a number with KB, MB or GB, such as 512KB")
+    size = float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower())
+    return round(size) if match[2] else size
+
+
+Size = Annotated[int, Field(ge=0, le=2**50), BeforeValidator(_bytes, json_schema_input_type=int | str)]
+"""Bytes. `512KB`, `512 KiB` and `1.5MB` are all binary."""
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_as_integer)]
+"""A positive whole number, which may be written `1e3` or quoted."""
+
+
+def _unwrap(annotation: Any) -> Any:
+    """An annotation without its constraints and without `| None`."""
+    if get_origin(annotation) is Annotated:
+        return _unwrap(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        options = [option for option in get_args(annotation) if option is not type(None)]
+        return _unwrap(options[0]) if len(options) == 1 else annotation
+    return annotation
+
+
+def _normalise(value: Any, annotation: Any) -> Any:
+    """Respell a value as its annotation wants it: names in their proper case, and numbers as numbers."""
+    annotation = _unwrap(annotation)
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if annotation in (int, float):
+        return _as_integer(value)
+    if annotation is str and type(value) in (int, float):
+        return str(value)
+    if origin is Literal and isinstance(value, str):
+        return next((name for name in inner if str(name).lower() == value.strip().lower()), value)
+    if origin is dict and isinstance(value, Mapping):
+        entries = {_normalise(key, inner[0]): _normalise(item, inner[1]) for key, item in value.items()}
+        if len(entries) < len(value):
+            raise ValueError("a name is given twice, in different letter case")
+        return entries
+    if origin in (list, tuple) and isinstance(value, list | tuple):
+        kinds = inner if len(inner) == len(value) and ... not in inner else inner[:1] * len(value)
+        return [_normalise(item, kind) for item, kind in zip(value, kinds, strict=True)]
+    if origin in (Union, UnionType):
+        for option in inner:
+            if _unwrap(option) not in (str, int, float) or (isinstance(value, bool) and bool not in inner):
+                value = _normalise(value, option)
+    return value
+
+
+class BadEntry(ValueError):
+    """Raised by the validator of a whole table to blame one key of it, as `BadEntry("ub", "must be ...")`."""
+
+
+class Model(BaseModel):
+    """Refuses unknown keys, infinities and booleans for numbers, and takes fixed names in any letter case."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _respell(cls, value: object, info: ValidationInfo) -> object:
+        return _normalise(value, cls.model_fields[str(info.field_name)].annotation)
 
 
 def validate(
@@ -169,14 +167,14 @@ def is_table_entry(model_class: type[BaseModel], path: tuple[Key, ...]) -> bool:
     return get_origin(_follow(model_class, path)[1]) is dict
 
 
-def homes_of(model_class: Any, key: Key) -> list[str]:
+def sections_with(model_class: Any, key: Key) -> list[str]:
     """The sections of a model that have this key."""
-    homes = []
+    sections = []
     for name, annotation in _fields(model_class).items():
-        inner = bare(annotation)
-        if key in (get_args(bare(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)):
-            homes.append(name)
-    return homes
+        inner = _unwrap(annotation)
+        if key in (get_args(_unwrap(get_args(inner)[0])) if get_origin(inner) is dict else _fields(inner)):
+            sections.append(name)
+    return sections
 
 
 def _fields(annotation: Any) -> dict[str, Any]:
@@ -193,14 +191,14 @@ def _follow(model_class: type[BaseModel], location: tuple[Key, ...]) -> tuple[tu
     for step in location:
         origin, inner = get_origin(annotation), get_args(annotation)
         if step == "[key]":
-            annotation = bare(get_args(parent)[0])
+            annotation = _unwrap(get_args(parent)[0])
         elif origin in (Union, UnionType):  # pydantic adds a step that names the alternative it tried
-            options = map(bare, inner)
+            options = map(_unwrap, inner)
             annotation = next((o for o in options if getattr(o, "__name__", "?").lower() in str(step).lower()), None)
         else:
             path.append(step)
             parent = annotation
-            annotation = bare(
+            annotation = _unwrap(
                 inner[origin is dict] if origin in (dict, list, tuple) and inner else _fields(annotation).get(str(step))
             )
     return tuple(path), parent, annotation
@@ -210,8 +208,8 @@ def _misplaced(detail: ErrorDetails, path: tuple[Key, ...], parent: Any) -> str 
     """For an unknown key that is right one level down, as `hbm_gbps` is within `memory`."""
     if detail["type"] != "extra_forbidden":
         return None
-    homes = [f"'{dotted((*path[:-1], name, path[-1]))}'" for name in homes_of(parent, path[-1])]
-    return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(homes)}?" if homes else None
+    places = [f"'{dotted((*path[:-1], name, path[-1]))}'" for name in sections_with(parent, path[-1])]
+    return f"unknown key '{dotted(path)}'. Did you mean {' or '.join(places)}?" if places else None
 
 
 def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str], parent: Any, annotation: Any) -> str:

@@ -27,6 +27,8 @@ _HEADER = re.compile(r"# Written by `?npusim.*\n(?:# Checksum (\w{8}).*\n)?")  #
 _CHIP_KEYS = ("base", "clock_mhz", "cube_cores")
 _MAX_CHIP_BYTES = 2**20
 _WRITABLE = 0o222
+_WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
 
 class Batch:
@@ -113,7 +115,7 @@ def explained(path: Path) -> Iterator[None]:
 
 def check_outputs(named: Iterable[Path | None], inputs: Iterable[Path], unnamed: Iterable[Path | None] = ()) -> None:
     """Refuse outputs that break the rule, before the work starts. npusim itself chose the names of the `unnamed`."""
-    read, written = [path for path in inputs if path.exists()], set()
+    read, written = list(inputs), set()
     for outputs, by_user in ((named, True), (unnamed, False)):
         for output in filter(None, outputs):
             if among(output, read):
@@ -176,10 +178,6 @@ def _standard_stream(path: Path) -> int | None:
     return None
 
 
-_WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
-_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-
-
 def safe_name(name: str) -> str:
     """A file name for a user's name that stays in its folder. Ordinary names are kept, and others stay distinct."""
     plain = re.sub(r"[^\w\-. ]", "_", name)[:60].strip(". ")
@@ -197,7 +195,7 @@ def csv_cell(value: object) -> object:
 
 def plain(value: Any, strict: bool = False) -> Any:
     """Only dicts, lists, text, numbers and None. With `strict`, an infinity or a NaN, which JSON lacks, is None."""
-    if hasattr(type(value), "tolist"):  # NumPy's arrays and scalars, without waiting for its import
+    if hasattr(type(value), "tolist"):  # NumPy's arrays and scalars
         value = value.tolist()
     if isinstance(value, Mapping):
         return {str(key): plain(item, strict) for key, item in value.items()}

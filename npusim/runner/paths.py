@@ -1,11 +1,15 @@
 """The places where a run file names other files."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from npusim.files.documents import Document
+from npusim.errors import NpusimError
+from npusim.files.documents import Document, load_yaml
+from npusim.files.reading import read_text
 from npusim.frontends.args import split_kernel
 from npusim.frontends.table import FRONT_ENDS
 from npusim.hardware import preset_names
@@ -21,18 +25,40 @@ _PLACES: dict[str, Any] = {
     "steps": {"*": _LAUNCH},
 }
 """The keys under which a string may be a path. `*` is any key or index."""
+_IMPORT = re.compile(r"^ *(?:from|import) (\w+)", re.MULTILINE)
+_ARRAY = re.compile(r"""["']([^"'\n]+\.npy)["']""")
 
 
 def files_of(document: Document) -> list[Path]:
-    """A run file, if there is one, and the files that it names."""
-    found = [document.path] if document.path else []
+    """A run file, if there is one, the files that it names, and those that they name in turn."""
+    found = {path.resolve(): path for path in [document.path] if path}
+    waiting = _named_by(document)
+    for path in waiting:  # which grows as it goes
+        if os.path.isfile(path) and path.resolve() not in found:
+            found[path.resolve()] = path
+            with suppress(NpusimError):  # the run reports it
+                waiting += _named_in(path)
+    return list(found.values())
+
+
+def _named_by(document: Document) -> list[Path]:
+    found = []
 
     def note(path: Path) -> str:
         found.append(path)
         return str(path)
 
     _rewrite(document.data, _PLACES, document.folder, note)
-    return [path for path in found if not path.is_dir()]
+    return found
+
+
+def _named_in(file: Path) -> list[Path]:
+    """A chip's base, or what a kernel may import or load, such as a golden result. No code is run to find out."""
+    if file.suffix.lower() in (".yaml", ".yml", ".json"):
+        return _named_by(Document({"hardware": load_yaml(file).data.get("base")}, file))
+    source = read_text(file) if file.suffix == ".py" else ""
+    modules = [file.with_name(f"{module}.py") for module in _IMPORT.findall(source)]
+    return modules + [folder / name for name in _ARRAY.findall(source) for folder in (Path(), file.parent)]
 
 
 def moved_to(document: Document, folder: Path) -> dict[str, Any]:

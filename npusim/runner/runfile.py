@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, GetPydanticSchema, NonNegativeFloat, NonNegativeInt, WithJsonSchema
 
 from npusim.files.documents import Document
-from npusim.files.schema import MAX_REPORTED, Count, Model, Size, homes_of, validate
+from npusim.files.schema import MAX_REPORTED, Count, Model, Size, sections_with, validate
 from npusim.frontends.args import Values
 from npusim.frontends.table import LaunchKeys
 from npusim.hardware import DEFAULT_PRESET, Hardware
@@ -95,5 +95,5 @@ def _home(key: str, document: Document) -> str:
             [(inner, value)] = value.items()
             key += f".{inner}"
         return f"hardware.{key}"
-    homes = homes_of(Hardware, key)
+    homes = sections_with(Hardware, key)
     return f"hardware.{homes[0]}.{key}" if homes else ""

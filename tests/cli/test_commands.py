@@ -7,14 +7,16 @@ import subprocess
 import sys
 
 import jsonschema
+import numpy as np
 import pytest
 
 import npusim
 from npusim.cli import main
 from npusim.cli.copy import examples, headline
-from npusim.cli.frame import COMMANDS
+from npusim.cli.dispatch import COMMANDS
 from npusim.files.documents import load_yaml
 from npusim.files.reading import CONFIGS
+from npusim.files.writing import write_yaml
 from npusim.hardware import load_hardware, preset_names
 from npusim.kernels import KERNELS
 from npusim.runner import load_plan
@@ -248,3 +250,14 @@ def test_a_bundled_file_that_is_not_here_is_pointed_to(cli, words, name):
 def test_the_schema_has_the_short_and_the_long_forms(cli, expect, bind, valid):
     validator = jsonschema.Draft202012Validator(json.loads(cli("schema", "run")[1]))
     assert validator.is_valid({"steps": [{"kernel": "softmax", "bind": {"x": bind}}], "expect": {"y": expect}}) == valid
+
+
+@pytest.mark.parametrize("out", ["fitted.yaml", "mine.yaml", "settings.py", "golden.npy"])
+def test_no_output_replaces_what_a_run_reads_through_another_file(cli, kernel, folder, out):
+    (folder / "settings.py").write_text("import numpy\nGOLDEN = numpy.load('golden.npy')\n")
+    np.save("golden.npy", [1.0])
+    write_yaml(folder / "fitted.yaml", {"base": "textbook"}, "calibrate.")
+    (folder / "chip.yaml").write_text("base: fitted.yaml\n")
+    file, before = kernel("import settings"), (folder / out).read_bytes()
+    status, _, err = cli("dump", file, "--set", "hardware=chip.yaml", "--out", out)
+    assert (status, (folder / out).read_bytes()) == (2, before) and "a file that the run reads" in err

@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import npusim
-from npusim.cli.frame import COMMANDS
+from npusim.cli.dispatch import COMMANDS
 from npusim.hardware import Hardware
 from npusim.kernels import KERNELS, builtin
 from npusim.runner.runfile import RunFile

@@ -226,7 +226,10 @@ class MemoryCheck:
                 continue  # a second name for another tensor's bytes
             else:
                 describe = partial(self._messages.overlap, read, writer, stale.overwritten)
-                is_error = stale.overwritten and not tensor.may_alias
+                other = writer.use.view.tensor
+                exact = (tensor.addr, tensor.nbytes) == (other.addr, other.nbytes)
+                on_purpose = exact if tensor.may_alias == "exact" else tensor.may_alias
+                is_error = stale.overwritten and not on_purpose
             lines = (read.use.instruction.site, writer and writer.use.instruction.site)
             key = ("stale", tensor if tensor.may_alias and not is_error else lines, is_error)
             on = cores or [read.core]

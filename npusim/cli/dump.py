@@ -13,10 +13,11 @@ import numpy as np
 from npusim.cli import options
 from npusim.cli.output import prints_to_stderr
 from npusim.files.writing import atomic_write
-from npusim.frontends.streams.dump import dump_program, flow
+from npusim.frontends.streams.dump import dump_program, flow, section
 from npusim.hardware.changes import as_spec
 from npusim.lang.operands import Input
 from npusim.runner import Plan
+from npusim.runner.paths import relative_path
 
 MAX_INLINE_ELEMENTS = 16384
 
@@ -28,19 +29,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     with prints_to_stderr():
-        lines = dump(Plan(options.load_document(args, args.out)))
+        lines = dump(Plan(options.load_document(args, args.out)), args.out)
     with atomic_write(args.out) if args.out else nullcontext(sys.stdout) as file:
         file.writelines(f"{line}\n" for line in lines)
     return 0
 
 
-def dump(plan: Plan) -> Iterator[str]:
-    """The lines of a stream file for a run. All of the kernels' code has run by the time this returns."""
+def dump(plan: Plan, out: Path | None = None) -> Iterator[str]:
+    """The lines of the stream file `out` for a run. All of the kernels' code has run by the time this returns."""
     program = plan.trace()
     inits, inputs, lost = {}, {}, []
     for tensor in program.tensors:
         if plan.host.has_values(tensor.name):
-            source = _first_values(plan, tensor.name)
+            source = _first_values(plan, tensor.name, out)
             if source in ("random", "zeros", None):
                 inits[tensor.name] = source or "random"
                 lost += [tensor.name] * (source is None)
@@ -54,18 +55,31 @@ def dump(plan: Plan) -> Iterator[str]:
     head += ["format_version: 1", f"hardware: {flow(as_spec(plan.hardware))}"]
     settings = plan.file.model_dump(include={"l2", "seed", "limits"}, exclude_defaults=True)
     head += [f"{key}: {flow(value)}" for key, value in settings.items()]
-    tail = ["inputs:", *(f"  {flow(name)}: {flow(source)}" for name, source in inputs.items())] if inputs else []
+    expect = {}
+    for name, keys in (plan.file.expect or {}).items():
+        source = _path(plan, name, keys.file, out) or plan.expected[name].values
+        expect[name] = {"file": source, **keys.model_dump(exclude={"file"}, exclude_none=True)}
+    tail = []
+    for key, entries in (("inputs", inputs), ("expect", expect)):
+        tail += section(key, [f"  {flow(name)}: {flow(entry)}" for name, entry in entries.items()])
     return (line for part in (head, dump_program(program, inits, bool(plan.file.steps)), tail) for line in part)
 
 
-def _first_values(plan: Plan, name: str) -> Any:
+def _first_values(plan: Plan, name: str, out: Path | None) -> Any:
     """How a stream file can give what a tensor starts with: an `init`, a path, or a list. None if it cannot."""
     shared = plan.shared[name]
-    operand, given = shared.operand, (plan.file.inputs or {}).get(name)
-    if isinstance(given, str):
-        return str((plan.document.folder / given).resolve())
+    operand = shared.operand
     if isinstance(operand, Input) and shared.given is None and operand.random is None:
         return "random"
     if operand.initial is not None and not np.any(operand.initial):
         return "zeros"
+    if path := _path(plan, name, plan.input_files.get(name), out):
+        return path
     return plan.host.values(name).tolist() if prod(shared.shape) <= MAX_INLINE_ELEMENTS else None
+
+
+def _path(plan: Plan, name: str, file: object, out: Path | None) -> str | None:
+    """A tensor's file, as seen from the dump. A printed dump may be saved anywhere, so it holds small arrays itself."""
+    if not isinstance(file, str) or (out is None and prod(plan.shared[name].shape) <= MAX_INLINE_ELEMENTS):
+        return None
+    return relative_path(plan.document.folder / file, out.parent if out else Path())

@@ -5,13 +5,16 @@ from collections.abc import Iterable, Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, WithJsonSchema
+import numpy as np
+from pydantic import Field, PositiveFloat, WithJsonSchema, model_validator
 
 from npusim.dtypes import DType, as_dtype
 from npusim.errors import Site, error
 from npusim.files.documents import Locate
-from npusim.files.schema import Count, Model, validate
-from npusim.lang.operands import Input, Operand, Output, Shape, TypeName
+from npusim.files.schema import Count, Model, Size, validate
+from npusim.isa.instruction import Instruction
+from npusim.isa.views import Tensor
+from npusim.lang.operands import Input, Operand, Output, Shape, TypeName, Workspace
 
 Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
 """The path of a `.npy` file, or the values themselves."""
@@ -41,6 +44,45 @@ def split_kernel(kernel: object) -> tuple[str, str]:
     return (match[1], match[2]) if match else (text, "")
 
 
+class TensorEntry(Model):
+    """A tensor as a run file declares it."""
+
+    space: Literal["gm", "l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"] = "gm"
+    shape: Shape
+    dtype: TypeName
+    layout: Literal["row", "col", "nz", "zz", "zn", "nn"] | None = Field(
+        None, description="By default, the one that is usual in its space"
+    )
+    addr: Size | None = Field(None, description="In bytes, on chip; by default, the next free address")
+    init: Literal["random", "zeros", "none", "workspace"] | None = Field(
+        None, description="What a GM tensor starts with. With none it is an output, and a workspace is scratch space"
+    )
+    may_alias: bool | Literal["exact"] = Field(False, description="Whether it lies over other tensors on purpose")
+    scale: PositiveFloat | None = Field(None, description="The standard deviation of random floats; by default 1")
+
+    @model_validator(mode="after")
+    def _keys_suit_the_space(self) -> "TensorEntry":
+        if self.space == "gm" and self.addr:
+            raise ValueError("addr places a tensor on chip; tensors in GM never overlap, and take none")
+        if self.space != "gm" and self.init in ("random", "zeros"):
+            raise ValueError(f"only a tensor in GM can have init: {self.init}; fill or copy into one on chip")
+        if self.scale and not (self.init == "random" and as_dtype(self.dtype).is_float):
+            raise ValueError("scale applies to a float tensor with init: random")
+        return self
+
+    def _scaled_normal(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32) * np.float32(self.scale)
+
+    def operand(self, given: bool = False) -> Operand:
+        """The GM tensor that this declares. `given` says that the run file has values for it."""
+        layout = self.layout or "row"
+        if given or self.init == "random":
+            return Input(self.shape, self.dtype, layout, random=self._scaled_normal if self.scale else None)
+        if self.init == "workspace":
+            return Workspace(self.shape, self.dtype, layout)
+        return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None)
+
+
 class TensorArgument(Model):
     """A tensor under `args`. What is left out follows from its file, or from the kernel."""
 
@@ -54,24 +96,38 @@ class TensorArgument(Model):
         if self.dtype and as_dtype(self.dtype) is not dtype:
             raise error("input", f"'{self.name}' is given as {self.dtype}, but {parameter} points to {dtype}", site)
 
-    def operand(self, shape: tuple[int, ...], dtype: DType, has_values: bool) -> Operand:
-        """The GM tensor that this declares. Without values or `init`, the trace decides its role."""
+    def operand(
+        self, shape: tuple[int, ...], dtype: DType, has_values: bool, filled: bool = True, is_output: bool = False
+    ) -> Operand:
+        """The GM tensor that this declares. Without values or `init` the trace decides its role: see `Undeclared`."""
         if has_values or self.init == "random":
             return Input(shape, dtype)
         if self.init:
             return Output(shape, dtype, initial=0 if self.init == "zeros" else None)
-        return Undeclared(shape, dtype)
+        return Undeclared(shape, dtype, filled, is_output)
 
 
 class Undeclared(Input):
-    """A tensor that is a random input until the first launch that uses it has been traced."""
+    """A tensor that counts as a random input until its launch has been traced.
 
-    def resolve(self, uses: Iterable[str]) -> Operand:
-        """`uses` says what the launch's instructions do with it: "read", "write" or "accumulate"."""
-        found = set(uses)
-        if "accumulate" in found:
-            return Output(self.shape, self.dtype, initial=0)
-        return (Output if found == {"write"} else Input)(self.shape, self.dtype)
+    As an output it must be `filled` whole. With `is_output` it is one even if the code that writes it never runs.
+    """
+
+    def __init__(self, shape: tuple[int, ...], dtype: DType, filled: bool, is_output: bool) -> None:
+        super().__init__(shape, dtype)
+        self.filled, self.is_output = filled, is_output
+
+    def resolve(self, tensor: Tensor, instructions: Iterable[Instruction]) -> Operand:
+        """What the launch's instructions make of it."""
+        read, written = False, self.is_output
+        for instruction in instructions:
+            if instruction.gm is not None and instruction.gm.tensor is tensor:
+                if instruction.atomic:
+                    return Output(self.shape, self.dtype, initial=0)
+                read |= instruction.gm in instruction.reads
+                written |= instruction.gm in instruction.writes
+        kind = Input if read or not written else Output if self.filled else Workspace
+        return kind(self.shape, self.dtype)
 
 
 def read_args(entries: list[Any], where: Locate) -> list[Any]:

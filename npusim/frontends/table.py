@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 from npusim.errors import error
 from npusim.files.documents import Locate
 from npusim.frontends import pto, python, streams
-from npusim.frontends.args import CommonKeys, split_kernel
+from npusim.frontends.args import CommonKeys, TensorEntry, split_kernel
 from npusim.hardware import Hardware
 from npusim.lang.job import Job
 from npusim.lang.operands import Outline
-from npusim.lang.tensor_entry import TensorEntry
 
 
 class FrontEnd(NamedTuple):

@@ -44,7 +44,7 @@ class Tensor:
         self.layout, self.addr, self.role, self.site = layout, addr, role, site
         strides, size = layouts.arrange(space, shape, dtype, layout)
         self.nbytes = dtype.nbytes(size)
-        self.may_alias = False  # whether its author may have laid it over live tensors on purpose
+        self.may_alias: bool | str = False  # laid over live tensors on purpose: any, or its "exact" twins
         self._views: dict[tuple[Any, ...], View] = {}
         self.view = self.window(0, shape, strides, dtype, layout if layout in TRANSPOSED else "nd")
 

@@ -62,12 +62,12 @@ def _named_in(file: Path) -> list[Path]:
 
 
 def moved_to(document: Document, folder: Path) -> dict[str, Any]:
-    """The document's data, with relative paths as seen from another folder."""
+    """The document's data, with every path as seen from another folder."""
+    return _rewrite(document.data, _PLACES, document.folder, lambda path: relative_path(path, folder))
 
-    def relative(path: Path) -> str:
-        return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
 
-    return _rewrite(document.data, _PLACES, document.folder, relative)
+def relative_path(path: Path, folder: Path) -> str:
+    return os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
 
 
 def _rewrite(data: Any, places: dict[str, Any] | None, folder: Path, change: Callable[[Path], str]) -> Any:
@@ -75,8 +75,7 @@ def _rewrite(data: Any, places: dict[str, Any] | None, folder: Path, change: Cal
         name, function = split_kernel(data)
         for file, rest in ((data, ""), (name, f":{function}" * bool(function))):
             if file and os.path.exists(folder / file):
-                changed = change(folder / file) + rest
-                return data if os.path.isabs(file) else changed
+                return change(folder / file) + rest
     elif places and isinstance(data, Mapping):
         return {
             key: _rewrite(item, places.get(key, places.get("*")), folder, change) if {key, "*"} & set(places) else item

@@ -1,16 +1,19 @@
 """A run file, read and resolved: the chip, the launches and their tensors. Nothing is traced until it is asked for."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from difflib import get_close_matches
 from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from npusim.errors import Site, error, suggest
+from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe
-from npusim.frontends.args import TensorArgument, read_args, split_kernel
+from npusim.frontends.args import TensorArgument, Undeclared, read_args, split_kernel
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
@@ -20,7 +23,7 @@ from npusim.kernels import KERNELS
 from npusim.lang.budget import Amount, Budget
 from npusim.lang.core import Core
 from npusim.lang.job import Job
-from npusim.lang.operands import Input
+from npusim.lang.operands import Input, Operand, Prepared
 from npusim.lang.trace import Tracer
 from npusim.runner.runfile import Bind, StepKeys, read_keys
 from npusim.runner.tensors import (
@@ -72,8 +75,16 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     return source
 
 
-def _run_body(job: Job, views: dict[str, View], core: Core) -> None:
-    job.body(core, views)
+def _run_body(step: Step, views: dict[str, View], core: Core) -> None:
+    try:
+        step.job.body(core, views)
+    except NpusimError as fault:
+        turned = [f"'{local}'" for local, each in step.bindings.items() if each.axes != tuple(sorted(each.axes))]
+        if not (step.built_in and turned):
+            raise
+        problem = f"{step.job.name} cannot run with {' and '.join(turned)} bound through these 'axes'"
+        advice = "If it needs the values in order, move them in a step of their own, such as transpose"
+        raise error("input", f"{problem}: {fault.diagnostics[0].message}\n  {advice}", step.site) from None
 
 
 class Plan:
@@ -86,12 +97,16 @@ class Plan:
         self.steps: list[Step] = []
         self.shared: dict[str, RunTensor] = {}
         self.notes: list[str] = []
+        self.input_files = dict(self.file.inputs or {})
+        """Where the values of given tensors were read from, as the run file says it."""
+        self._name_counts = Counter[str]()  # for each step's name, the steps that it was the base of
         given = self._read("inputs", self.file.inputs or {})
         if self.file.steps:
             self._add_chain(self.file.steps, given)
         else:
             self._add_step(self.file, (), given)
         self._take_inputs(given)
+        self._refuse_misspelt_bindings()
         self.expected = self._read("expect", {name: each.file for name, each in (self.file.expect or {}).items()})
         self._check_expected()
         self.host = Host(self.shared, [(step.job, step.bindings, step.site) for step in self.steps], self.file.seed)
@@ -118,8 +133,20 @@ class Plan:
                     for local, binding in step.bindings.items()
                     if binding.name in self.tensors
                 }
-                launch = tracer.launch(step.name, partial(_run_body, step.job, views), step.job.cores, step.job.sync)
+                launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
+            self._resolve_roles(step, launch)
             yield launch
+
+    def _resolve_roles(self, step: Step, launch: Launch) -> None:
+        """Give the tensors that a step leaves undeclared the roles that its instructions show."""
+        for local, operand in step.job.tensors.items():
+            if isinstance(operand, Undeclared):
+                name = step.bindings[local].name
+                shared, tensor = self.shared[name], self.tensors[name]
+                step.job.tensors[local] = resolved = operand.resolve(tensor, launch.instructions)
+                if shared.operand is operand:
+                    shared.operand, shared.role = resolved, resolved.role if shared.role == "input" else shared.role
+                    tensor.role = shared.tensor().role
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, UserArray]:
         folder, where = self.document.folder, self.document.where
@@ -148,13 +175,14 @@ class Plan:
         for position, arg in enumerate(args):
             if isinstance(arg, TensorArgument) and arg.file is not None:
                 values = read_values(arg.name, arg.file, self.document.folder, where("args", position, "file"))
-                given.setdefault(binds[arg.name].tensor if arg.name in binds else prefix + arg.name, values)
+                tensor = binds[arg.name].tensor if arg.name in binds else prefix + arg.name
+                given.setdefault(tensor, values)
+                self.input_files.setdefault(tensor, arg.file)
 
-        existing = {key: each.outline for key, each in (given | self.shared).items()}
         known = {key.removeprefix(prefix): each.outline for key, each in given.items() if key.startswith(prefix)}
         for local, bind in binds.items():
-            if bind.tensor in existing:
-                known[local] = outline_through(bind, existing[bind.tensor], where("bind", local))
+            if existing := self.shared.get(bind.tensor) or given.get(bind.tensor):
+                known[local] = outline_through(bind, existing.outline, where("bind", local))
         job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer))
         for local in written:
             if local not in job.tensors:
@@ -170,6 +198,8 @@ class Plan:
         for local, operand in job.tensors.items():
             bind = binds.get(local) or Bind(tensor=prefix + local)
             named_at = where("bind", local) if local in written else where("tensors", local) if keys.tensors else site
+            if chained and local in known:
+                _refuse_two_readings(local, operand.shape, known[local].shape, named_at)
             if local in outer and local not in written and bind.tensor == local:
                 bindings[local] = self.shared[local].binding
             else:
@@ -187,16 +217,32 @@ class Plan:
         return self.document.where(*path, *keys)
 
     def _step_name(self, keys: StepKeys, path: tuple[Key, ...]) -> str:
-        taken = {step.name for step in self.steps}
+        taken = self._name_counts
         if keys.name in taken:
             raise self.document.error(f"two steps are named '{keys.name}'", *path, "name")
         file, function = split_kernel(str(getattr(keys.kernel, "name", keys.kernel or "streams")))
         base = name = keys.name or Path(function or file).stem
-        number = 1
         while name in taken:
-            number += 1
-            name = f"{base}{number}"
+            taken[base] += 1
+            name = f"{base}{taken[base]}"
+        taken[name] = 1
         return name
+
+    def _refuse_misspelt_bindings(self) -> None:
+        """A name that nothing declares becomes a random input, so a slip would cut a chain in two unnoticed."""
+        declared = self.file.tensors or {}
+        uses = Counter(name for step in self.steps for name in {each.name for each in step.bindings.values()})
+        unread = _Spellings(name for name in declared if name in self.shared and not uses[name])
+        for position, (step, keys) in enumerate(zip(self.steps, self.file.steps or [], strict=False)):
+            for local, bind in (keys.bind or {}).items():
+                shared = self.shared[bind.tensor]
+                fresh = shared.operand is step.job.tensors[local] and shared.given is None
+                if fresh and not _is_result(shared.operand) and (meant := unread.near(bind.tensor)):
+                    message = f"nothing writes '{bind.tensor}', and nothing reads '{meant}'. Did you mean that one?"
+                    advice = f"If '{bind.tensor}' is a new input, declare it under 'tensors' with 'init: random'"
+                    raise self.document.error(f"{message} {advice}", "steps", position, "bind", local)
+            written = (each.name for local, each in step.bindings.items() if _is_result(step.job.tensors[local]))
+            unread.add(name for name in written if uses[name] == 1)
 
     def _take_inputs(self, given: dict[str, UserArray]) -> None:
         inputs = {name: shared for name, shared in self.shared.items() if isinstance(shared.operand, Input)}
@@ -206,8 +252,11 @@ class Plan:
                 raise error("input", f"'{name}' is not an input. {advice}", values.site)
             shared = inputs[name]
             if self.file.steps and values.values.size == shared.outline.size and shared.operand.layout == "row":
+                if name in (self.file.tensors or {}):
+                    _refuse_two_readings(name, shared.shape, values.outline.shape, values.site)
                 shared.shape = values.outline.shape  # steps reshape what they bind
-            if isinstance(shared.operand, Input) and shared.operand.broadcast:
+            if isinstance(shared.operand, Input) and shared.operand.broadcast and values.values.shape != shared.shape:
+                del self.input_files[name]  # it holds less than the tensor does
                 values = repeated(values, shared.shape, shared.operand.layout)
             shared.given, note = convert(name, values, shared.shape, shared.operand.dtype)
             self.notes += [note] if note else []
@@ -219,3 +268,35 @@ class Plan:
                 outputs = [key for key, shared in on_chip.items() if shared.role != "input"] or on_chip
                 raise error("input", f"there is no output '{name}'. {suggest(name, outputs)}", values.site)
             self.expected[name] = values._replace(values=shaped(name, values, on_chip[name].shape))
+
+
+def _is_result(operand: Operand) -> bool:
+    return operand.is_output if isinstance(operand, Undeclared) else not isinstance(operand, Input | Prepared)
+
+
+class _Spellings:
+    """Names, among which to look for one that another is a slip for. A slip is in the letters or in the digits."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._alike: dict[str, dict[str, str]] = defaultdict(dict)
+        self.add(names)
+
+    def add(self, names: Iterable[str]) -> None:
+        for name in names:
+            for part in (r"\d", r"\D"):
+                self._alike[re.sub(part, "", name.lower())][name.lower()] = name
+
+    def near(self, name: str) -> str | None:
+        text = name.lower()
+        names = ChainMap(*(self._alike[re.sub(part, "", text)] for part in (r"\d", r"\D")))
+        swaps = (text[:at] + text[at + 1] + text[at] + text[at + 2 :] for at in range(len(text) - 1))
+        close = [each for each in swaps if each in names] or get_close_matches(text, names, 1, 0.8)
+        return names[close[0]] if close else None
+
+
+def _refuse_two_readings(name: str, wanted: tuple[int, ...], held: tuple[int, ...], site: Site) -> None:
+    """The same extents in another order could ask for a reshape or for a transpose, which give different values."""
+    ours, theirs = ([extent for extent in shape if extent > 1] for shape in (wanted, held))
+    if ours != theirs and sorted(ours) == sorted(theirs):
+        problem = f"'{name}' is {list(wanted)}, but its values are {list(held)}"
+        raise error("input", f"{problem}. Bind it with 'shape' to reshape them, or with 'axes' to transpose them", site)

@@ -117,6 +117,23 @@ def test_a_chain_dumps_as_steps_with_the_same_values(dump, tmp_path):
     np.testing.assert_array_equal(again.tensors["back"], original.tensors["back"])
 
 
+@pytest.mark.parametrize(("tolerance", "status"), [("", 1), (", atol: 2", 0)])
+def test_expectations_are_kept_and_paths_are_relative(dump, tmp_path, tolerance, status):
+    np.save(tmp_path / "x.npy", np.ones(64, np.float32))
+    np.save(tmp_path / "z.npy", np.zeros(64, np.float32))
+    run, out = tmp_path / "run.yaml", tmp_path / "elsewhere" / "d.yaml"
+    run.write_text(
+        f"kernel: elementwise\nparams: {{op: relu}}\ninputs: {{x: {tmp_path / 'x.npy'}}}\n"
+        f"expect: {{z: {{file: z.npy{tolerance}}}}}"
+    )
+    printed = dump(run)
+    assert main(["dump", str(run), "--out", str(out)]) == 0
+    assert load_yaml(out).data["inputs"] == {"x": "../x.npy"}
+    for path in (printed, out):
+        assert str(tmp_path) not in path.read_text()
+        assert main(["run", str(path)]) == status
+
+
 def test_a_chip_is_written_as_its_nearest_preset():
     chip = load_hardware({"base": "ascend950dt", "name": "mine", "vector.banks": None})
     assert as_spec(load_hardware("ascend910c")) == "ascend910c"

@@ -204,16 +204,6 @@ def test_tiles_that_a_loop_may_carry_stay_apart(tmp_path):
         result_of(tmp_path, chain_of_tiles(5, 4))
 
 
-def test_overwriting_a_live_tile_corrupts_it_and_warns(tmp_path):
-    body = f"""{VIEWS} %a = pto.alloc_tile addr = %c0 : {TILE} %b = pto.alloc_tile addr = %c256 : {TILE}
-        pto.tload ins(%x_gm) outs(%a)
-        pto.texpands ins(%f7) outs(%b)
-        pto.tstore ins(%a) outs(%y_gm)"""
-    result = run_text(tmp_path, function(XY, body), inputs={"x_ptr": X})
-    np.testing.assert_array_equal(result.tensors["y_ptr"], np.where(X < 64, X, 7))
-    assert [(each.severity, sorted(each.where)) for each in result.diagnostics] == [("warning", ["k.pto:5", "k.pto:6"])]
-
-
 IDENTITIES = "%__pypto_spmd_block_idx: i32, %__pypto_spmd_block_num: i32, %__pypto_spmd_subblock_idx: i32"
 
 

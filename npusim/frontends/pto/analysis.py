@@ -37,13 +37,16 @@ class ArgumentUse:
 
     read: bool = False
     written: bool = False
-    accumulated: bool = False
     indexes: bool = False
     """Whether the scalar unit reads it, so that it may steer loops and addresses."""
     pipe: Op | None = None
     """The statement that makes it the slots of a pipe between cores."""
     shapes: list[tuple[int, ...] | None] = field(default_factory=list)
     """The smallest array that holds each of its views, or None where that is not static."""
+
+    sized_by: set[str] = field(default_factory=set)
+    placed_by: set[str] = field(default_factory=set)
+    """The scalars from outside the kernel on which its views' sizes depend, and which parts of it are stored."""
 
     def shape(self) -> tuple[int, ...] | None:
         known = [shape for shape in self.shapes if shape is not None]
@@ -68,11 +71,15 @@ class Lifetime:
         self.last = max(self.last, last)
 
 
+_Root = ArgumentUse | Lifetime | str
+"""Storage that a value may refer to, or the name of a scalar argument or of a load that it depends on."""
+
+
 class _Fact(NamedTuple):
     """A scalar's value, or the storage that a value may refer to and its offset there."""
 
     value: Number | None = None
-    roots: frozenset[ArgumentUse | Lifetime] = frozenset()
+    roots: frozenset[_Root] = frozenset()
 
 
 class _Loop(NamedTuple):
@@ -99,6 +106,7 @@ class StaticAnalysis:
         self._depth = 0
         self._loops: list[_Loop] = []
         self._calls: list[Function] = []
+        self._conditions: list[set[str]] = [set()]  # what decides whether, and how often, this statement runs
         facts = [self._argument(index, entry, scalars[index]) for index in range(len(entry.parameters))]
         for function in entry.functions:
             self._call(function, facts, None)
@@ -108,9 +116,9 @@ class StaticAnalysis:
         return not self.names.isdisjoint(_FLAGS)
 
     def _argument(self, index: int, entry: Entry, value: Number | None) -> _Fact:
-        kind = entry.parameters[index].type
+        name, kind = entry.parameters[index]
         if isinstance(kind, ScalarType):
-            return _Fact(value)
+            return _Fact(value, frozenset(() if name.startswith(IDENTITY) else [name]))
         buffer = self.buffers[index] = ArgumentUse()
         if isinstance(kind, WindowType):
             buffer.shapes.append(None if None in kind.shape else tuple(extent or 1 for extent in kind.shape))
@@ -163,14 +171,16 @@ class StaticAnalysis:
             return self._call(self.module.callee(op), operands, side)
         if op.regions:
             sections: dict[str, Side] = {"pto.section.cube": "cube", "pto.section.vector": "vector"}
+            self._conditions.append(_scalars(roots))
             branches = [self._region(region, scope, sections.get(op.name, side)) for region in op.regions]
+            self._conditions.pop()
             return [_Fact(None, _roots(facts)) for facts in zip(*branches, strict=False)]
         if op.name in arithmetic.OPS:
             with suppress(NpusimError):  # an operand is unknown, or the fault may lie in a branch that never runs
-                return [_Fact(arithmetic.evaluate(op, [fact.value for fact in operands]))]
+                return [_Fact(arithmetic.evaluate(op, [fact.value for fact in operands]), roots)]
         elif op.name in _ALLOCATIONS:
             (addr,) = self._facts(op, op.clauses.get("addr", []), scope)[:1] or [_Fact()]
-            return [_Fact(None, frozenset([self.lifetimes.setdefault(op, Lifetime(op, self._position, addr.value))]))]
+            return [_Fact(None, roots | {self.lifetimes.setdefault(op, Lifetime(op, self._position, addr.value))})]
         elif op.name in ("pto.addptr", "pto.make_tensor_view"):
             return [self._pointer(op, operands, scope)]
         elif op.name == "pto.reserve_buffer":
@@ -179,13 +189,18 @@ class StaticAnalysis:
             self.queries.add(op.name.removeprefix("pto.get_"))
         elif op.name not in _DESCRIPTORS:
             self._use(op, roots, scope, side)
-        return [] if op.name in _SCALAR_READS else [_Fact(None, roots)]
+        if op.name == "pto.set_validshape":
+            self._conditions[0] |= _scalars(roots)
+        if op.name in _SCALAR_READS:
+            return [_Fact(None, frozenset([op.name] if op.name == "pto.load_scalar" else _scalars(roots)))] * 2
+        return [_Fact(None, roots)]
 
     def _loop(self, op: Op, scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
         counted = op.name == "scf.for"
         carried = op.clauses.get("iter_args", []) if counted else op.operands
-        self._facts(op, [*op.operands[1:], *op.clauses.get("to", []), *op.clauses.get("step", [])] * counted, scope)
+        bounds = [*op.operands[1:], *op.clauses.get("to", []), *op.clauses.get("step", [])]
         initial = self._facts(op, carried[1::2], scope)
+        self._conditions.append(_scalars(_roots(self._facts(op, bounds, scope))) if counted else {op.name})
         inner = scope.new_child({str(name): _Fact() for name in op.operands[:1]})
         inner.update((str(name), _Fact(None, fact.roots)) for name, fact in zip(carried[::2], initial, strict=False))
         inner[""] = _Fact(None, _roots(initial))
@@ -193,6 +208,7 @@ class StaticAnalysis:
         self._loops.append(loop)
         yielded = [self._region(region, inner, side) for region in op.regions]
         self._loops.pop()
+        self._conditions.pop()
         everything = _roots([*initial, *(fact for facts in yielded for fact in facts)])
         for lifetime in loop.carried | {root for root in everything if isinstance(root, Lifetime)}:
             lifetime.cover(loop.start, self._position)
@@ -211,15 +227,16 @@ class StaticAnalysis:
             for root in _roots(operands):
                 if isinstance(root, ArgumentUse):
                     root.shapes.append(_holder(offset, shape, strides) if known else None)  # type: ignore[arg-type]
+                    root.sized_by |= _scalars(_roots(self._facts(op, op.clauses.get("shape", []), scope)))
         return _Fact(offset, _roots(operands))
 
-    def _use(
-        self, op: Op, roots: frozenset[ArgumentUse | Lifetime], scope: ChainMap[str, _Fact], side: Side | None
-    ) -> None:
+    def _use(self, op: Op, roots: frozenset[_Root], scope: ChainMap[str, _Fact], side: Side | None) -> None:
         written = _roots(self._facts(op, op.clauses.get("outs", []), scope))
         if op.name.endswith("_initialize_pipe"):
             self.pipes.append(op)
         for root in roots:
+            if isinstance(root, str):
+                continue
             if isinstance(root, Lifetime):
                 root.cover(self._position, self._position)
                 for loop in self._loops:
@@ -232,7 +249,7 @@ class StaticAnalysis:
                 root.pipe = op
             elif root in written or op.name == "pto.store_scalar":
                 root.written = True
-                root.accumulated |= op.attributes.get("atomicType", "atomic_none") != "atomic_none"
+                root.placed_by.update(_scalars(roots), *self._conditions)
             elif not op.name.startswith(("pto.tpush", "pto.tfree")):
                 root.read = True
                 root.indexes |= op.name == "pto.load_scalar"
@@ -247,8 +264,12 @@ class StaticAnalysis:
             buffer.shapes.append(None)
 
 
-def _roots(facts: Sequence[_Fact]) -> frozenset[ArgumentUse | Lifetime]:
+def _roots(facts: Sequence[_Fact]) -> frozenset[_Root]:
     return frozenset(root for fact in facts for root in fact.roots)
+
+
+def _scalars(roots: frozenset[_Root]) -> set[str]:
+    return {root for root in roots if isinstance(root, str)}
 
 
 def _static(values: Sequence[Number | None]) -> bool:

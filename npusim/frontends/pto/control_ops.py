@@ -108,7 +108,8 @@ def _belongs_elsewhere(run: Interpreter, *pipes: str) -> bool:
     """Outside any section of a mixed kernel, a core leaves the other kind's pipes to the other kind."""
     if run.side or run.core.chip.coupled or len(run.setup.analysis.sides) < 2:
         return False
-    return not {*PIPES_OF["cube" if run.core.has_cube else "vector"], "all"}.issuperset(pipes)
+    kinds = {kind for kind in ("cube", "vector") if {*PIPES_OF[kind], "all"}.issuperset(pipes)}
+    return kinds == {"vector" if run.core.has_cube else "cube"}
 
 
 @lowers("set_flag", "wait_flag", "record_event", "wait_event", keywords=(*_PIPES, *_IDS))

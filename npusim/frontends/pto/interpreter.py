@@ -134,7 +134,7 @@ class Interpreter:
                 name=name if name[:1].isalpha() else f"tile{name}",
                 addr=addr,
             )
-            view.tensor.may_alias = op not in self.setup.addresses
+            view.tensor.may_alias = op not in self.setup.addresses and "exact"
         return view
 
     def scratch(self, shape: tuple[int, ...], dtype: DType, offered: Tile | None = None) -> View:

@@ -4,14 +4,14 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from math import isinf
 from os import fspath
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from npusim.dtypes import DType, as_dtype
+from npusim.dtypes import DType
 from npusim.errors import NpusimError, Site, error, located
 from npusim.files.reading import read_text
 from npusim.files.schema import describe
@@ -42,7 +42,7 @@ from npusim.isa.program import CoreId
 from npusim.isa.views import View
 from npusim.lang.core import Core
 from npusim.lang.job import Job
-from npusim.lang.operands import Input, Operand, Output, Workspace
+from npusim.lang.operands import Operand, Workspace
 from npusim.lang.trace import launch_cores
 
 MAX_BLOCKS = 65535
@@ -86,11 +86,12 @@ class PtoKernel:
             blocks = max(1, self._stated["block_num"] - self._stated.get("block_idx", 0))
         if self._stated.get("subblock_idx"):
             self.notes.append("both sub-blocks of a block always run, so the value given for their index is not used")
-        if blocks is None:
-            # A kernel that never asks how many blocks there are cannot adapt to all the cores.
-            blocks = self._at_once if "block_num" in analysis.queries else 1
-            if blocks == 1 and "block_idx" in analysis.queries:
-                self.notes.append(f"{entry.name} does not say how many blocks it expects, so one ran. Set 'cores'")
+        # A kernel that never asks how many blocks there are cannot adapt to all the cores.
+        adapts, asks = "block_num" in analysis.queries, "block_idx" in analysis.queries
+        self.lacks_blocks = blocks is None and asks and not adapts
+        blocks = blocks or (self._at_once if adapts else 1)
+        some_left_out = self._stated.get("block_idx") or self._stated.get("block_num", 0) > blocks
+        self.runs_all_blocks = not asks or (not some_left_out and (blocks > 1 or "pto.get_block_num" in analysis.names))
         if blocks > MAX_BLOCKS:
             raise error("input", f"a launch has at most {MAX_BLOCKS:,} blocks, not {blocks:,}", self.site)
         self.setup = Setup(module, analysis, addresses, scratch, blocks, subblocks)
@@ -104,9 +105,8 @@ class PtoKernel:
         analysis, file, notes = self.analysis, Site(self.site.file, 0), list(self.notes)
         manual = sync == "manual" or (sync is None and analysis.has_flags)
         if self.setup.undivided and not self.chip.coupled:
-            manual = False
-            notes.append(f"{file} has no sections, so its cube and vector ops were parted, and ordered automatically")
-        elif not manual and not analysis.has_flags:
+            notes.append(f"{file} has no sections, so its cube and vector ops were parted, and the cores kept in order")
+        if not manual and not analysis.has_flags:
             notes.append(f"{file} has no flags, so they were placed automatically; the compiler's own may differ")
         if len(analysis.sides) == 2:
             cores = launch_cores(self.chip, "mixed", self.groups)
@@ -124,8 +124,9 @@ class PtoKernel:
                     runs[op.site, op.name] += count
             return runs
 
-        mode: Literal["manual", "auto"] = "manual" if manual else "auto"
-        return Job(self.entry.name, tensors, cores, body, mode, notes=notes, source_ops=source_ops)
+        return Job(
+            self.entry.name, tensors, cores, body, "manual" if manual else "auto", notes=notes, source_ops=source_ops
+        )
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
         core.builder.at(self.site)
@@ -185,14 +186,18 @@ def load(keys: Keys, context: Context) -> Job:
         for at, parameter in enumerate(parameters)
     ]
     kernel = PtoKernel(module, entry, scalars, hardware, keys.cores)
+    if kernel.lacks_blocks:
+        raise template(f"{entry.name} does not say how many blocks it expects", kernel.site)
     arguments: list[Argument] = list(scalars)
     tensors: dict[str, Operand] = {}
     for at in kernel.analysis.buffers:
         argument = (args[at] if args else None) or TensorArgument(name=_name(parameters[at]))
         outline = known.get(argument.name)
         shape = argument.shape or (outline and outline.shape) or _static_shape(kernel, at)
+        site = where("args", at) if keys.args else kernel.site
+        if _steers(kernel, at) and outline is None and not argument.init:
+            raise template(f"'{argument.name}' holds indices or counts, so it needs values", site)
         if not shape:
-            site = where("args", at) if keys.args else kernel.site
             raise template(f"the size of '{argument.name}' does not follow from the kernel", site)
         tensors[argument.name] = _operand(kernel, at, argument, shape, outline is not None, where("args", at))
         arguments[at] = argument.name
@@ -222,10 +227,11 @@ def _scalar(parameter: Parameter, value: Any, site: Site) -> int | float | None:
         number: Any = TypeAdapter(float if is_float(kind) else int).validate_python(value)
     except ValidationError:
         number = None
-    if number is None or (not is_float(kind) and convert(number, kind) != number):
+    held = None if number is None else convert(number, kind)
+    if held is None or (isinf(held) != isinf(number) if is_float(kind) else held != number):
         found = f"the tensor '{value.name}'" if isinstance(value, TensorArgument) else describe(value)
         raise error("input", f"{parameter.name} is a scalar of type {kind}, which cannot be {found}", site)
-    return convert(number, kind)
+    return held
 
 
 def _static_shape(kernel: PtoKernel, at: int) -> tuple[int, ...] | None:
@@ -235,29 +241,22 @@ def _static_shape(kernel: PtoKernel, at: int) -> tuple[int, ...] | None:
     return use.shape()
 
 
+def _steers(kernel: PtoKernel, at: int) -> bool:
+    """Whether the argument holds integers that loops and addresses may follow. A guess at them could hide a fault."""
+    use = kernel.analysis.buffers[at]
+    return use.indexes and not use.written and not _dtype(kernel, at).is_float
+
+
 def _operand(
-    kernel: PtoKernel, at: int, argument: TensorArgument, shape: tuple[int, ...], given: bool, site: Site
+    kernel: PtoKernel, at: int, argument: TensorArgument, shape: tuple[int, ...], has_values: bool, site: Site
 ) -> Operand:
-    """The file does not mark inputs and outputs, so what the kernel does with a tensor decides."""
     use, dtype = kernel.analysis.buffers[at], _dtype(kernel, at)
-    if argument.dtype and as_dtype(argument.dtype) is not dtype:
-        pointer = kernel.entry.parameters[at].name
-        raise error("input", f"'{argument.name}' is given as {argument.dtype}, but {pointer} points to {dtype}", site)
-    if given or argument.init == "random":
-        return Input(shape, dtype)
-    if use.pipe:
+    argument.require_type(dtype, kernel.entry.parameters[at].name, site)
+    if use.pipe and not has_values and argument.init != "random":
         return Workspace(shape, dtype)
-    if argument.init:
-        return Output(shape, dtype, initial=0 if argument.init == "zeros" else None)
-    if use.indexes and not dtype.is_float:
-        kernel.notes.append(f"'{argument.name}' holds indices or counts and has no file, so it is all zeros")
-        return Input(shape, dtype, random=lambda rng, extents: np.zeros(extents, dtype.codes))
-    if use.accumulated:
-        return Output(shape, dtype, initial=0)
-    if use.read or not use.written:
-        return Input(shape, dtype)
-    # A launch often fills only its own part of a model's tensor. A stated shape is a promise to fill it all.
-    return Output(shape, dtype) if argument.shape else Workspace(shape, dtype)
+    # A launch fills only its own part of a model's tensor if other blocks, or other scalars, choose other parts.
+    filled = bool(argument.shape) or (kernel.runs_all_blocks and use.placed_by <= use.sized_by)
+    return argument.operand(shape, dtype, has_values, filled, is_output=use.written and not use.read)
 
 
 def _run_file(kernel: PtoKernel, keys: Keys, needed: int) -> str:
@@ -265,7 +264,7 @@ def _run_file(kernel: PtoKernel, keys: Keys, needed: int) -> str:
     plain = re.fullmatch(r"[\w./\\][\w./\\:-]*", path)
     lines = [
         f"kernel: {path if plain else json.dumps(path, ensure_ascii=False)}",
-        f"cores: {kernel.setup.blocks}  # blocks",
+        f"cores: {'VALUE' if kernel.lacks_blocks else kernel.setup.blocks}  # blocks",
     ]
     lines.append("args:" if needed else "args: []")
     for at, parameter in enumerate(kernel.entry.parameters[:needed]):
@@ -276,5 +275,7 @@ def _run_file(kernel: PtoKernel, keys: Keys, needed: int) -> str:
         use, shape = kernel.analysis.buffers[at], _static_shape(kernel, at)
         role = "pipe slots" if use.pipe else " and ".join(["read"] * use.read + ["written"] * use.written) or "unused"
         size = f"shape {list(shape)}" if shape else "add a file or a shape, unless the scalars fix its size"
-        lines.append(f"  - {{name: {_name(parameter)}, dtype: {_dtype(kernel, at)}}}  # {role}; {size}")
+        values = ", file: VALUES" if _steers(kernel, at) else ""
+        role += " as indices or counts: give a .npy file or a list" * bool(values)
+        lines.append(f"  - {{name: {_name(parameter)}, dtype: {_dtype(kernel, at)}{values}}}  # {role}; {size}")
     return "\n".join(lines)

@@ -1,7 +1,6 @@
 """Kernels written in Python with `@npu.kernel`: the library's and users' own."""
 
-from npusim.frontends.args import Cores, KernelKeys, Params
-from npusim.lang.tensor_entry import TensorEntry
+from npusim.frontends.args import Cores, KernelKeys, Params, TensorEntry
 
 
 class Keys(KernelKeys):

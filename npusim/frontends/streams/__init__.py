@@ -4,8 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
-from npusim.frontends.args import CommonKeys
-from npusim.lang.tensor_entry import TensorEntry
+from npusim.frontends.args import CommonKeys, TensorEntry
 
 
 class Keys(CommonKeys):

@@ -36,21 +36,21 @@ def dump_program(program: Program, inits: Mapping[str, str], chained: bool) -> I
     """The `tensors`, `sync` and `streams` of a stream file, or its `steps`. `inits` has each GM tensor's `init`."""
     in_gm = [_declaration(tensor, tensor.name, inits.get(tensor.name)) for tensor in program.tensors]
     if chained:
-        yield from _section("tensors", in_gm)
+        yield from section("tensors", in_gm)
         yield from ("sync: manual", "steps:")
     for launch in program.launches:
         writer = _LaunchWriter(program, launch)
         if chained:
             yield f"  - name: {flow(launch.name)}"
-            yield from (f"    {line}" for line in _section("tensors", writer.declarations()))
+            yield from (f"    {line}" for line in section("tensors", writer.declarations()))
             yield from (f"    {line}" for line in writer.streams())
         else:
-            yield from _section("tensors", in_gm + writer.declarations())
+            yield from section("tensors", in_gm + writer.declarations())
             yield "sync: manual"
             yield from writer.streams()
 
 
-def _section(key: str, lines: list[str]) -> list[str]:
+def section(key: str, lines: list[str]) -> list[str]:
     return [f"{key}:", *lines] if lines else []
 
 
@@ -61,7 +61,7 @@ def _declaration(tensor: Tensor, name: str, init: str | None = None) -> str:
     if tensor.space != "gm":
         entry["addr"] = tensor.addr
     if tensor.may_alias:
-        entry["may_alias"] = True
+        entry["may_alias"] = tensor.may_alias
     return f"  {flow(name)}: {flow({**entry, 'init': init} if init else entry)}"
 
 

@@ -67,19 +67,22 @@ def scalar(text: str) -> object:
 
 def parse(text: str, file: str, numbered: bool = True) -> tuple[Any, Lines]:
     """The one document in `text`. Errors name `file`, and a line if the text is `numbered`."""
-    parser = _Parser(text, file, numbered)
     try:
+        parser = _Parser(text, file, numbered)
         return parser.document()
     except yaml.MarkedYAMLError as failure:
         raise parser.syntax_error(failure) from None
     except yaml.reader.ReaderError:
         line = yaml.reader.Reader.NON_PRINTABLE.split(text, 1)[0].count("\n") + 1
-        raise parser.refuse(line, "this is not YAML text: it holds a control character") from None
+        site = Site(file, line if numbered else 0)
+        raise error("input", "this is not YAML text: it holds a control character", site) from None
 
 
 class _Parser:
     def __init__(self, text: str, file: str, numbered: bool) -> None:
         self.text, self.file, self.numbered = text, file, numbered
+        loader: Any = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
+        self.next_event: Callable[[], Any] = loader(text.encode(errors="replace")).get_event
         self.scalars: dict[str, object] = {}
         self.keys: dict[str, str] = {}  # long streams repeat a few keys, which then share their memory
         self.anchors: dict[str, tuple[Any, Lines, int, int]] = {}
@@ -89,8 +92,6 @@ class _Parser:
         return error("input", message, Site(self.file, line if self.numbered else 0))
 
     def document(self) -> tuple[Any, Lines]:
-        loader = yaml.CSafeLoader if yaml.__with_libyaml__ else yaml.SafeLoader
-        self.next_event: Any = loader(self.text.encode(errors="replace")).get_event
         self.next_event()
         if type(self.next_event()) is yaml.StreamEndEvent:
             return None, 0

@@ -9,6 +9,7 @@ import re
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from io import StringIO
 from math import isfinite
 from pathlib import Path
 from typing import IO, Any
@@ -84,7 +85,7 @@ def atomic_write(path: str | os.PathLike[str], mode: str = "w", named: bool = Tr
 
 def write_yaml(path: Path, data: Mapping[str, Any], comment: str, named: bool = True) -> None:
     """Write data that reads back equal, under a header by which npusim knows the file until somebody edits it."""
-    root: Any = yaml.representer.SafeRepresenter(default_flow_style=None, sort_keys=False).represent_data(plain(data))
+    root: Any = _Dumper(StringIO(), default_flow_style=None, sort_keys=False).represent_data(plain(data))
     root.flow_style = False  # one key to a line
     text = yaml.serialize(root, None, _Dumper, allow_unicode=True, width=120)
     with atomic_write(path, named=named) as file:
@@ -95,7 +96,7 @@ class _Dumper(yaml.SafeDumper):
     """Also quotes text that YAML 1.2 would read as something else, such as '1e3'."""
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        tag = super().resolve(kind, value, implicit)
         misread = kind is yaml.ScalarNode and implicit[0] and not isinstance(scalar(value), str)
         return None if misread and tag == self.DEFAULT_SCALAR_TAG else tag
 

@@ -89,7 +89,7 @@ def stage_seconds(run, folder):
 
     plan = runner.load_plan(run)
     program = stage("tracing, with sync", plan.trace)
-    stage("automatic sync", lambda: with_automatic_sync(program))
+    stage("automatic sync", lambda: list(map(with_automatic_sync, program.launches)))
     stage("timing", lambda: timing.simulate(program))
     stage("checks", lambda: checks.check(program))
     stage("values and reference", lambda: list(map(Evaluation(plan).run, plan.steps, program.launches)))

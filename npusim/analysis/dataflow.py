@@ -4,8 +4,6 @@ Only a value that one instruction writes and another reads counts. The bound is 
 units and buffers, on which each instruction still takes what it takes with no other in its way.
 """
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,53 +1,33 @@
-"""Everything that can be said about why a run takes its time, in one place."""
-
-from __future__ import annotations
+"""Why a run takes its time, and where the cycles went between two runs."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from npusim.analysis import metrics
-from npusim.analysis.advice import Advice, advise
+from npusim.analysis.advice import Rebuild, advise
 from npusim.analysis.bottleneck import bottleneck
-from npusim.analysis.critical import Leg, critical_path
 from npusim.analysis.dataflow import dependence_bound
-from npusim.analysis.stalls import Stall, stalls
-from npusim.runner import Plan, Record
+from npusim.analysis.delays import PathPart, Stall, by_pipe, critical_path, stalls, summed
+from npusim.hardware.changes import differences
+from npusim.runner import Record
 from npusim.runner.execution import Progress
 
 
 class Explanation:
-    """Why a run takes its time. Each part is worked out when it is first asked for."""
+    """Why a run takes its time. With `rebuild` it has advice too, unless the run has errors to mend first."""
 
-    def __init__(self, result: Record, plan: Plan | None = None, progress: Progress | None = None) -> None:
-        self.result, self.timing, self.advises, self._progress = result, result.timing, bool(plan), progress
-        self._plan = plan
-
-    @cached_property
-    def stalls(self) -> list[Stall]:
-        return stalls(self.timing)
-
-    @cached_property
-    def critical_path(self) -> list[Leg]:
-        return critical_path(self.timing)
-
-    @cached_property
-    def dependence_bound(self) -> float:
-        return dependence_bound(self.timing)
-
-    @cached_property
-    def roofline(self) -> metrics.Roofline:
-        return metrics.roofline(self.timing)
-
-    @cached_property
-    def advice(self) -> list[Advice]:
-        return advise(self._plan, self.result, self.stalls, self._progress) if self._plan else []
-
-    @cached_property
-    def shares(self) -> dict[str, float | None]:
-        timing = self.timing
-        return {
-            "pipeline_efficiency": self.result.pipeline_efficiency,
+    def __init__(self, record: Record, rebuild: Rebuild | None = None, progress: Progress | None = None) -> None:
+        timing = record.timing
+        self.record, self.advises = record, rebuild is not None
+        self.stalls, self.critical_path = stalls(timing), critical_path(timing)
+        self.roofline, self.traffic = metrics.roofline(record), metrics.traffic(timing)
+        self.bottleneck = bottleneck(record, self.critical_path, self.roofline)
+        self.advice = advise(record, rebuild, self.stalls, progress) if rebuild and not record.failed else []
+        self.regions = metrics.regions(timing)
+        self.shares = {
+            "pipeline_efficiency": record.pipeline_efficiency,
             "cube_use": metrics.cube_use(timing),
             "vector_lane_use": metrics.lane_use(timing),
             "l2_hit_rate": metrics.l2_hit_rate(timing),
@@ -55,23 +35,62 @@ class Explanation:
         }
 
     @cached_property
-    def bottleneck(self) -> str:
-        return bottleneck(self.result, self.critical_path, self.roofline)
+    def dependence_bound(self) -> float:
+        return dependence_bound(self.record.timing)
 
     def to_dict(self) -> dict[str, Any]:
         """The run's own figures, and then the explanation's."""
-        return self.result.to_dict() | {
+        return self.record.to_dict() | {
             "bottleneck": self.bottleneck,
-            "advice": [advice._asdict() for advice in self.advice],
-            "critical_path": [_with_where(leg._asdict()) for leg in self.critical_path],
+            "advice": [each._asdict() | {"warnings": list(map(asdict, each.warnings))} for each in self.advice],
+            "critical_path": list(map(_with_where, self.critical_path)),
             "dependence_bound": self.dependence_bound,
-            "stalls": [_with_where(stall._asdict()) for stall in self.stalls],
+            "stalls": list(map(_with_where, self.stalls)),
             **self.shares,
             "roofline": self.roofline._asdict(),
-            "traffic": metrics.traffic(self.timing),
-            "regions": metrics.regions(self.timing),
+            "traffic": self.traffic,
+            "regions": self.regions,
         }
 
 
-def _with_where(row: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in row.items() if key != "site"} | {"where": row["site"] and str(row["site"])}
+def _with_where(row: PathPart | Stall) -> dict[str, Any]:
+    return {key: value for key, value in row._asdict().items() if key != "site"} | {"where": row.site and str(row.site)}
+
+
+class Difference(NamedTuple):
+    name: str
+    a: float
+    b: float
+    change: float
+
+
+class Comparison:
+    """Tables of differences, the largest first. Those of the critical path add up to the difference in cycles."""
+
+    def __init__(self, a: Record, b: Record) -> None:
+        self.a, self.b, self.failed = a, b, a.failed or b.failed
+        pairs = {name: (a.params.get(name), b.params.get(name)) for name in a.params | b.params}
+        self.params = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+        self.hardware = differences(a.hardware, b.hardware)
+        first, second = _tables(a), _tables(b)
+        self.tables = {title: _differences(first[title], second[title]) for title in first}
+
+    def to_dict(self) -> dict[str, Any]:
+        """There is no `speedup` unless both runs are free of errors."""
+        tables = {title: [row._asdict() for row in rows] for title, rows in self.tables.items()}
+        speedup = self.a.time_us / self.b.time_us if self.b.time_us and not self.failed else None
+        return {"a": self.a.to_dict(), "b": self.b.to_dict(), "speedup": speedup, **tables}
+
+
+def _tables(record: Record) -> dict[str, Mapping[str, float]]:
+    return {
+        "critical_path": by_pipe(critical_path(record.timing)),
+        "busy": {name: pipe.busy for name, pipe in record.pipes.items()},
+        "stalls": summed((f"{s.pipe}: {s.cause}, {s.what} at {s.site}", s.cycles) for s in stalls(record.timing)),
+        "traffic": metrics.traffic(record.timing),
+    }
+
+
+def _differences(a: Mapping[str, float], b: Mapping[str, float]) -> list[Difference]:
+    rows = [Difference(name, a.get(name, 0), b.get(name, 0), b.get(name, 0) - a.get(name, 0)) for name in {**a, **b}]
+    return sorted(rows, key=lambda row: -abs(row.change))

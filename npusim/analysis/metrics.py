@@ -1,44 +1,30 @@
 """Figures that describe how well a run uses the chip."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from npusim.isa.cells import Cells
 from npusim.isa.cube import Mmad
-from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import CoreId
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
+from npusim.runner.record import Record, executed
 from npusim.timing import LaunchTiming, Timing
-
-
-def executed(timing: Timing) -> Iterator[tuple[Instruction, int]]:
-    """Each instruction that runs, and how often."""
-    pairs = (zip(launch.instructions, launch.counts.tolist(), strict=True) for launch in timing.program.launches)
-    return ((instruction, count) for launch in pairs for instruction, count in launch if count)
 
 
 def _share(part: float, whole: float) -> float | None:
     return part / whole if whole else None
 
 
-def _cube_steps(timing: Timing) -> tuple[float, float]:
-    """The Cube's steps without padding, and with it."""
+def cube_use(timing: Timing) -> float | None:
+    """The share of the Cube's multiply-adds that are not padding."""
     chip = timing.program.hardware
     products = [(each, count) for each, count in executed(timing) if isinstance(each, Mmad)]
     useful = sum(count * each.macs / (FRACTAL**2 * each.k_per_cycle(chip)) for each, count in products)
-    return useful, sum(count * each.steps(chip) for each, count in products)
-
-
-def cube_use(timing: Timing) -> float | None:
-    """The share of the Cube's multiply-adds that are not padding."""
-    return _share(*_cube_steps(timing))
+    return _share(useful, sum(count * each.steps(chip) for each, count in products))
 
 
 def lane_use(timing: Timing) -> float | None:
@@ -111,6 +97,11 @@ def _working_time(launch: LaunchTiming, core: CoreId) -> float:
     return float(times.finish - times.begin - waiting.sum())
 
 
+def first_issue(launch: LaunchTiming) -> float:
+    """When the launch itself is over, and the cores start."""
+    return next(iter(launch.cores.values())).begin
+
+
 def cores_at_work(timing: LaunchTiming) -> tuple[int, int]:
     """How many cores have any work, and how many are launched. In a mixed launch, of the cube cores."""
     launch = timing.launch
@@ -132,17 +123,13 @@ class Roofline(NamedTuple):
         return max(self._asdict().items(), key=lambda item: item[1])
 
 
-def roofline(timing: Timing) -> Roofline:
-    chip, moved = timing.program.hardware, traffic(timing)
-    vector = 0.0
-    for instruction, count in executed(timing):
-        if isinstance(instruction, VectorInstruction):
-            cost = instruction.cost(chip)
-            vector += count * (cost.hold - cost.bank_conflicts - chip.vector.startup) * instruction.lanes_used(chip)
+def roofline(record: Record) -> Roofline:
+    chip, moved = record.hardware, traffic(record.timing)
+    at_peak = {name: record.cycles * rate.achieved / rate.peak for name, rate in record.rates.items() if rate.peak}
     through_l2 = sum(size for path, size in moved.items() if "gm" in path.split("_to_"))
     return Roofline(
-        _cube_steps(timing)[0] / chip.cube_cores,
-        vector / chip.vector_cores,
+        at_peak.get("cube", 0.0),
+        at_peak.get("vector", 0.0),
         (moved["hbm_read"] + moved["hbm_write"]) / chip.bytes_per_cycle(chip.memory.hbm_gbps),
         through_l2 / chip.bytes_per_cycle(chip.memory.l2_gbps),
     )
@@ -164,7 +151,7 @@ def regions(timing: Timing) -> dict[str, float]:
     return {name: float(np.mean(list(cores.values()))) for name, cores in spans.items()}
 
 
-def buffer_pressure(timing: Timing, launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def buffer_pressure(launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each buffer, times and the live bytes from then on: from the start of a write to the end of its last read."""
     instructions, stream, times = launch.launch.instructions, launch.launch.streams[core], launch.cores[core]
     used = {op: instructions[op] for op in set(stream.ops)}

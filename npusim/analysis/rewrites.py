@@ -1,9 +1,4 @@
-"""Changes to a Program that its author could make, so that their gain can be simulated whatever its front end.
-
-Each returns a new Program that is fit for timing, or None if it does not apply.
-"""
-
-from __future__ import annotations
+"""Changes to a launch that its author could make, so that their gain can be simulated whatever its front end."""
 
 from collections import defaultdict
 from collections.abc import Callable, Container
@@ -23,27 +18,18 @@ from npusim.lang.autosync import synchronise
 _TWIN_ALIGNMENT = 1024
 
 
-def without(program: Program, dropped: Callable[[Instruction], bool]) -> Program:
-    """Less some flags or barriers."""
-    launches = [
-        launch.without([op for op, each in enumerate(launch.instructions) if each.is_sync and dropped(each)])
-        for launch in program.launches
-    ]
-    return replace(program, launches=launches)
+def with_automatic_sync(launch: Launch) -> Launch:
+    bare = _without(launch, lambda each: isinstance(each, Flag) or each.automatic)
+    table = list(bare.instructions)
+    return replace(bare, instructions=table, streams=synchronise(bare.hardware, table, bare.streams))
 
 
-def with_automatic_sync(program: Program) -> Program:
-    launches = []
-    for bare in without(program, lambda each: isinstance(each, Flag) or each.automatic).launches:
-        table = list(bare.instructions)
-        launches.append(replace(bare, instructions=table, streams=synchronise(bare.hardware, table, bare.streams)))
-    return replace(program, launches=launches)
+def without_barriers(sites: Container[Site], launch: Launch) -> Launch:
+    return _without(launch, lambda i: i.op in ("barrier", "sync_all") and i.site in sites and not i.automatic)
 
 
-def without_barriers(program: Program, sites: Container[Site]) -> Program:
-    return without(
-        program, lambda each: each.op in ("barrier", "sync_all") and each.site in sites and not each.automatic
-    )
+def _without(launch: Launch, dropped: Callable[[Instruction], bool]) -> Launch:
+    return launch.without([op for op, each in enumerate(launch.instructions) if each.is_sync and dropped(each)])
 
 
 def _remapped(instruction: Instruction, move: Callable[[View], View]) -> Instruction:
@@ -53,13 +39,9 @@ def _remapped(instruction: Instruction, move: Callable[[View], View]) -> Instruc
         return tuple(map(moved, value)) if type(value) is tuple else value
 
     new = replace(instruction, **{field.name: moved(getattr(instruction, field.name)) for field in fields(instruction)})
-    for name in ("pipe", "site", "region", "part", "automatic"):
+    for name in ("pipe", "site", "callers", "word", "region", "part", "automatic"):
         setattr(new, name, getattr(instruction, name))
     return new
-
-
-def _twin(tensor: Tensor, addr: int) -> Tensor:
-    return Tensor(tensor.name, tensor.space, tensor.shape, tensor.dtype, tensor.layout, addr, site=tensor.site)
 
 
 def _refills(launch: Launch, stream: Stream) -> dict[Tensor, list[int]]:
@@ -92,34 +74,23 @@ def _refills(launch: Launch, stream: Stream) -> dict[Tensor, list[int]]:
     return {tensor: positions for tensor, positions in refills.items() if tensor not in stale}
 
 
-def double_buffered(program: Program) -> tuple[Program, list[Tensor]] | None:
+def double_buffered(launch: Launch) -> Launch:
     """Each tensor that one pipe refills while another may still be using it gets a second copy, where there is room."""
-    doubled, launches = list[Tensor](), []
-    for launch in program.launches:
-        refills = {id(s.ops): _refills(launch, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
-        tops, twins = launch.buffer_peaks(), {}
-        for tensor in dict.fromkeys(tensor for found in refills.values() for tensor in found):
-            size = program.hardware.buffers[tensor.space]  # type: ignore[index]
-            # The same offset within a period of the banks keeps its conflicts as they are.
-            addr = tops[tensor.space] + (tensor.addr - tops[tensor.space]) % _TWIN_ALIGNMENT
-            addr = addr if addr + tensor.nbytes <= size else round_up(tops[tensor.space], BLOCK)
-            if addr + tensor.nbytes <= size:
-                twins[tensor], tops[tensor.space] = _twin(tensor, addr), addr + tensor.nbytes
-        doubled += twins
-        table = list(launch.instructions)
-        launches.append(
-            replace(
-                _alternating(table, launch, refills, twins),
-                instructions=table,
-                tensors=[*launch.tensors, *twins.values()],
-            )
-        )
-    return (with_automatic_sync(replace(program, launches=launches)), doubled) if doubled else None
+    refills = {id(s.ops): _refills(launch, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
+    tops, twins = launch.buffer_peaks(), dict[Tensor, Tensor]()
+    for old in dict.fromkeys(tensor for found in refills.values() for tensor in found):
+        top, size = tops[old.space], launch.hardware.buffers[old.space]  # type: ignore[index]
+        # The same offset within a period of the banks keeps its conflicts as they are.
+        addr = top + (old.addr - top) % _TWIN_ALIGNMENT
+        addr = addr if addr + old.nbytes <= size else round_up(top, BLOCK)
+        if addr + old.nbytes <= size:
+            twins[old] = Tensor(old.name, old.space, old.shape, old.dtype, old.layout, addr, site=old.site)
+            tops[old.space] = addr + old.nbytes
+    return with_automatic_sync(_alternating(launch, refills, twins)) if twins else launch
 
 
-def _alternating(
-    table: list[Instruction], launch: Launch, refills: dict[int, dict[Tensor, list[int]]], twins: dict[Tensor, Tensor]
-) -> Launch:
+def _alternating(launch: Launch, refills: dict[int, dict[Tensor, list[int]]], twins: dict[Tensor, Tensor]) -> Launch:
+    table = list(launch.instructions)
     variants: dict[tuple[int, frozenset[Tensor]], int] = {}
 
     def variant(op: int, swapped: frozenset[Tensor]) -> int:
@@ -145,36 +116,31 @@ def _alternating(
             ops.append(variant(op, own) if (own := swapped & touched[op]) else op)
         return ops
 
-    return launch.with_ops(alternate)
+    return replace(launch.with_ops(alternate), instructions=table, tensors=[*launch.tensors, *twins.values()])
 
 
-def aligned(program: Program, alignment: int) -> tuple[Program, list[Tensor]] | None:
-    """GM matrices whose rows are padded to a multiple of `alignment` bytes."""
+def padded_rows(program: Program, alignment: int) -> dict[View, View]:
+    """Where GM operands would lie if the rows of their matrices were padded to a multiple of `alignment` bytes."""
     places: dict[Tensor, set[View]] = defaultdict(set)
     for launch in program.launches:
         for stream in launch.streams.values():
             for place in stream.places:
                 places[place.tensor].add(place)
     moves: dict[View, View] = {}
-    padded = []
     for tensor, views in places.items():
         pitch = max(tensor.view.strides[-2:]) if tensor.layout in ("row", "col") else 1
         old = tensor.dtype.nbytes(pitch)
         by_rows = all(_lies_in_rows(view, old) for view in views)
         if pitch > 1 and old % alignment and by_rows and any(view.pattern.steps for view in views):
-            padded.append(tensor)
             moves |= _with_pitch(tensor, views | {view.form for view in views}, old, round_up(old, alignment))
-    if not padded:
-        return None
-    launches = [
-        replace(
-            launch,
-            instructions=[_remapped(i, lambda v: moves.get(v, v)) if i.gm in moves else i for i in launch.instructions],
-            streams={c: Stream(s.ops, [moves.get(p, p) for p in s.places]) for c, s in launch.streams.items()},
-        )
-        for launch in program.launches
-    ]
-    return replace(program, launches=launches), padded
+    return moves
+
+
+def relocated(moves: dict[View, View], launch: Launch) -> Launch:
+    """The launch with some of its GM operands in other places."""
+    table = [_remapped(i, lambda view: moves.get(view, view)) if i.gm in moves else i for i in launch.instructions]
+    streams = {core: replace(s, places=[moves.get(p, p) for p in s.places]) for core, s in launch.streams.items()}
+    return replace(launch, instructions=table, streams=streams)
 
 
 def _lies_in_rows(view: View, pitch: int) -> bool:

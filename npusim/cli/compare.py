@@ -2,11 +2,11 @@
 
 import argparse
 
-from npusim.analysis.comparison import Comparison
+from npusim import runner
+from npusim.analysis.explanation import Comparison
 from npusim.cli import options
 from npusim.cli.output import progress_bar
 from npusim.report.explanation import comparison_text
-from npusim.result import run
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,16 +15,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_set(parser)
     parser.add_argument("--set-b", action="append", default=[], metavar="KEY=VALUE", help="as --set, but for B alone")
     options.add_json(parser)
+    options.add_timing_only(parser)
 
 
 def execute(args: argparse.Namespace) -> int:
     a_file, b_file = options.run_file(args.a), options.run_file(args.b or args.a)
     both, only_b = options.overrides(args), options.overrides(args, "--set-b")
     with progress_bar() as progress:
-        a = run(a_file, timing_only=True, overrides=both, progress=progress)
-        b = run(b_file, timing_only=True, overrides=both | only_b, progress=progress)
+        a = runner.execute(runner.load_plan(a_file, both), timing_only=args.timing_only, progress=progress)
+        b = runner.execute(runner.load_plan(b_file, both | only_b), timing_only=args.timing_only, progress=progress)
+    comparison = Comparison(a, b)
     if args.json:
-        args.reply(Comparison(a, b).to_dict())
+        args.reply(comparison.to_dict())
     else:
-        print(comparison_text(Comparison(a, b), (a_file, b_file)))
-    return 0
+        print(comparison_text(comparison, (a_file, b_file)))
+    return int(comparison.failed)

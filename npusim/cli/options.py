@@ -37,6 +37,10 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON object, and nothing else on stdout")
 
 
+def add_timing_only(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--timing-only", action="store_true", help="skip values and hazards; the cycles are the same")
+
+
 def load_document(args: argparse.Namespace, *named: Path | None, unnamed: Sequence[Path | None] = ()) -> Document:
     """The run file after `--set`, once `check_outputs` has allowed the command's outputs."""
     document = plan.load_document(run_file(args.file), overrides(args))

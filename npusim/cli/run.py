@@ -17,9 +17,7 @@ from npusim.runner.paths import files_of
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_run_file(parser)
     options.add_json(parser)
-    parser.add_argument(
-        "--timing-only", action="store_true", help="skip values and hazard analysis; the cycles are the same"
-    )
+    options.add_timing_only(parser)
     parser.add_argument(
         "--save", metavar="DIR", help="write result.json, timeline.png, trace.json and each GM tensor as NAME.npy"
     )
@@ -37,7 +35,7 @@ def execute(args: argparse.Namespace) -> int:
         result.diagnostics += result.redundant_sync()
     figures, tables = {}, []
     if args.lowering:
-        from npusim.report.lowering import lowering, show_lowering
+        from npusim.report.summary import lowering, show_lowering
 
         lines = lowering(result)
         figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]

@@ -1,15 +1,14 @@
 """An explanation, or a comparison of two runs, as text."""
 
-from __future__ import annotations
-
-from textwrap import wrap
+from collections import defaultdict
+from textwrap import indent, wrap
 from typing import Any
 
-from npusim.analysis import metrics
-from npusim.analysis.comparison import Comparison, Difference
-from npusim.analysis.critical import by_pipe
-from npusim.analysis.explanation import Explanation
+from npusim.analysis.delays import by_pipe
+from npusim.analysis.explanation import Comparison, Difference, Explanation
+from npusim.report.summary import remarks, title, verdict
 from npusim.report.text import paragraphs, table, yaml_value
+from npusim.runner import Record
 
 _ROWS = 8
 _HARDWARE_ROWS = 12
@@ -26,34 +25,39 @@ _TITLES = {"critical_path": "critical path", "busy": "busy", "stalls": "stalled"
 
 
 def explanation_text(why: Explanation) -> str:
-    result = why.result
-    title = f"{', '.join(step.name for step in result.steps)} on {result.hardware.name}"
-    head = [f"{title}: {result.cycles:,} cycles, {result.time_us:,.3f} µs", *wrap(why.bottleneck, _WIDTH)]
-    if not why.critical_path:
-        return paragraphs([head])
-    sections = [head, _advice(why) if why.advises else [], _path(why), _stalls(why), _figures(why)]
-    return paragraphs([*sections, [str(diagnostic) for diagnostic in result.diagnostics]])
+    record = why.record
+    head = [f"{title(record)}: {record.cycles:,} cycles, {record.time_us:,.3f} µs", *wrap(why.bottleneck, _WIDTH)]
+    sections = [_advice(why) if why.advises else [], _path(why), _stalls(why), _figures(why)]
+    closing = [f"check: {verdict(record)}", *remarks(record)]
+    return paragraphs([head, *sections * bool(why.critical_path), closing])
 
 
 def _advice(why: Explanation) -> list[str]:
+    if why.record.failed:
+        return ["No change was tried, since the run has errors. They are listed at the end."]
     if not why.advice:
-        further = " `npusim tune` searches all that a kernel marks as tunable." * any(
-            step.params for step in why.result.steps
-        )
+        tunable = any(step.params for step in why.record.steps)
+        further = " `npusim tune` searches all that a kernel marks as tunable." * tunable
         return [f"None of the changes that were tried gains 2% or more.{further}"]
-    return ["advice, each simulated on its own"] + [
-        f"  {rank}. {advice.topic}: {advice.change}. That takes {advice.cycles:,} cycles, {advice.gain:.1%} fewer."
-        for rank, advice in enumerate(why.advice, 1)
-    ]
+    how = "simulated on its own, and not checked" if why.record.timing_only else "simulated and checked on its own"
+    lines = [f"advice, each {how}"]
+    for rank, each in enumerate(why.advice, 1):
+        lines.append(
+            f"  {rank}. {each.topic}: {each.change}. That takes {each.cycles:,} cycles, {each.gain:.1%} fewer."
+        )
+        lines += [indent(str(warning), " " * 5) for warning in each.warnings]
+    return lines
 
 
 def _path(why: Explanation) -> list[str]:
-    total = max(1, why.result.cycles)
+    total = max(1, why.record.cycles)
     rows = [("critical path", "", "cycles", "share")]
     for pipe, cycles in by_pipe(why.critical_path).items():
         rows.append((f"  {pipe}", "", f"{cycles:,.0f}", f"{cycles / total:.1%}"))
-        legs = [leg for leg in why.critical_path[:_ROWS] if leg.pipe == pipe and leg.site and leg.cycles > total / 200]
-        rows += [(f"    {leg.site}", leg.op, f"{leg.cycles:,.0f}", "") for leg in legs]
+        parts = [
+            part for part in why.critical_path[:_ROWS] if part.pipe == pipe and part.site and part.cycles > total / 200
+        ]
+        rows += [(f"    {part.site}", part.op, f"{part.cycles:,.0f}", "") for part in parts]
     roof, least = why.roofline.roof
     bounds = {"data dependences alone": why.dependence_bound, f"roofline, set by {_ROOFS[roof]}": least}
     rows += [(f"bound: {name}", "", f"{cycles:,.0f}", f"{cycles / total:.1%}") for name, cycles in bounds.items()]
@@ -72,9 +76,9 @@ def _stalls(why: Explanation) -> list[str]:
 
 def _figures(why: Explanation) -> list[str]:
     rows = [(_SHARE_NAMES[name], f"{share:.2%}", "") for name, share in why.shares.items() if share is not None]
-    for path, size in metrics.traffic(why.timing).items():
+    for path, size in why.traffic.items():
         rows += [(_path_name(path), f"{size:,}", "bytes")] * (size > 0)
-    rows += [(f"region {name}", f"{cycles:,.0f}", "cycles") for name, cycles in metrics.regions(why.timing).items()]
+    rows += [(f"region {name}", f"{cycles:,.0f}", "cycles") for name, cycles in why.regions.items()]
     return table(rows, "<><")
 
 
@@ -83,34 +87,47 @@ def _path_name(path: str) -> str:
 
 
 def comparison_text(comparison: Comparison, names: tuple[str, str]) -> str:
-    runs = zip("AB", names, (comparison.a, comparison.b), strict=True)
+    runs = {"A": comparison.a, "B": comparison.b}
     rows = [
-        (side, name, run.hardware.name, f"{run.cycles:,} cycles", f"{run.time_us:,.3f} µs") for side, name, run in runs
+        (side, name, run.hardware.name, f"{run.cycles:,} cycles", f"{run.time_us:,.3f} µs", verdict(run))
+        for (side, run), name in zip(runs.items(), names, strict=True)
     ]
-    a, b = comparison.a.time_us, comparison.b.time_us
-    verdict = "They take the same time."
-    if a != b:
-        ratio = f"{max(a, b) / min(a, b):.2f} times as {'fast' if b < a else 'slow'} as" if min(a, b) else None
-        verdict = f"B is {ratio or ('faster than' if b < a else 'slower than')} A."
     sections = [
-        [*table(rows, "<<<>>"), verdict],
+        [*table(rows, "<<<>><"), _ranking(comparison.a, comparison.b)],
         _settings("hardware", comparison.hardware, _HARDWARE_ROWS),
         _settings("parameter", comparison.params, len(comparison.params)),
+        *(_differences(_TITLES[name], rows) for name, rows in comparison.tables.items()),
     ]
-    return paragraphs(sections + [_differences(_TITLES[name], rows) for name, rows in comparison.tables.items()])
+    sides = defaultdict(list)
+    for side, run in runs.items():
+        for line in remarks(run):
+            sides[line].append(side)
+    return paragraphs([*sections, [f"{' and '.join(both)}: {line}" for line, both in sides.items()]])
 
 
-def _settings(title: str, changed: dict[str, tuple[Any, Any]], most: int) -> list[str]:
+def _ranking(first: Record, second: Record) -> str:
+    if first.failed or second.failed:
+        who = "Both have" if first.failed and second.failed else "A has" if first.failed else "B has"
+        return f"{who} errors, listed at the end, so neither is called faster."
+    a, b = first.time_us, second.time_us
+    if a == b:
+        return "They take the same time."
+    if not min(a, b):
+        return f"B is {'faster' if b < a else 'slower'} than A."
+    return f"B is {max(a, b) / min(a, b):.2f} times as {'fast' if b < a else 'slow'} as A."
+
+
+def _settings(heading: str, changed: dict[str, tuple[Any, Any]], most: int) -> list[str]:
     rows = [
         (f"  {name}", *("-" if value is None else yaml_value(value) for value in both))
         for name, both in changed.items()
     ]
     rest = [f"  and {len(rows) - most} more"] * (len(rows) > most)
-    return table([(title, "A", "B"), *rows[:most]], "<<<") + rest if rows else []
+    return table([(heading, "A", "B"), *rows[:most]], "<<<") + rest if rows else []
 
 
-def _differences(title: str, differences: list[Difference]) -> list[str]:
-    changed = [row for row in differences if round(row.change)][: None if title == "critical path" else _ROWS]
-    name = _path_name if title == "bytes" else str
+def _differences(heading: str, differences: list[Difference]) -> list[str]:
+    changed = [row for row in differences if round(row.change)][: None if heading == "critical path" else _ROWS]
+    name = _path_name if heading == "bytes" else str
     rows = [(f"  {name(row.name)}", f"{row.a:,.0f}", f"{row.b:,.0f}", f"{row.change:+,.0f}") for row in changed]
-    return table([(title, "A", "B", "change"), *rows], "<>>>") if rows else []
+    return table([(heading, "A", "B", "change"), *rows], "<>>>") if rows else []

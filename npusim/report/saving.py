@@ -31,5 +31,5 @@ def _contents(result: "Record") -> Iterator[tuple[str, Content]]:
     yield "trace.json", json.dumps(trace_events(timing), separators=(",", ":")).encode()
     for number, launch in enumerate(timing.launches, 1):
         own = f"{number}-{safe_name(launch.launch.name)}/" if len(timing.launches) > 1 else ""
-        for name, text in profile_files(timing, launch):
+        for name, text in profile_files(launch):
             yield f"profile/{own}{name}", text.encode()

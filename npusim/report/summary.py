@@ -1,6 +1,9 @@
 """A result as text for the terminal."""
 
-from npusim.errors import counted
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+from npusim.errors import Site, counted, error
 from npusim.report.text import paragraphs, table, yaml_value
 from npusim.runner.compare import Check
 from npusim.runner.record import Record
@@ -12,16 +15,22 @@ _RATE_NAMES = {"cube": "Cube", "vector": "Vector", "gm": "GM"}
 
 
 def summarise(result: Record) -> str:
-    sections = [_title(result), _headline(result), _steps(result), _pipes(result), _usage(result), remarks(result)]
+    sections = [_settings(result), _headline(result), _steps(result), _pipes(result), _usage(result), remarks(result)]
     return paragraphs(sections)
 
 
-def _title(result: Record) -> list[str]:
+def title(result: Record) -> str:
+    """What ran, and on which chip."""
+    what = counted(len(result.steps), "step") if len(result.steps) > 1 else result.steps[0].name
+    return f"{what} on {result.hardware.name}"
+
+
+def _settings(result: Record) -> list[str]:
     if result.is_chain:
         return [f"{counted(len(result.steps), 'step')} on {result.hardware.name}, {result.l2} L2"]
     kinds = [core.kind for core in result.timing.launches[0].cores]
     cores = [counted(kinds.count(kind), kind if kind == "core" else f"{kind} core") for kind in dict.fromkeys(kinds)]
-    lines = [f"{result.steps[0].name} on {result.hardware.name}, {' and '.join(cores)}"]
+    lines = [f"{title(result)}, {' and '.join(cores)}"]
     lines[0] += ", warm L2" * (result.l2 == "warm")
     for name, value in result.params.items():
         if value is not None:
@@ -113,3 +122,48 @@ def _error(check: Check) -> str:
 
 def _figure(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+class LoweredLine(NamedTuple):
+    """One line of the file, summed over all cores. `automatic` counts the flags and barriers placed for it."""
+
+    where: str
+    op: str
+    runs: int
+    instructions: dict[str, int]
+    automatic: int
+
+
+def lowering(result: Record) -> list[LoweredLine]:
+    program, runs = result.program, Counter[Site]()
+    names: dict[Site, dict[str, None]] = defaultdict(dict)
+    became: dict[Site, Counter[str | None]] = defaultdict(Counter)
+    for ops, launch in zip(result.source_ops, program.launches, strict=True):
+        if ops is not None:
+            for (site, name), count in ops.items():
+                runs[site] += count
+                names[site][name] = None
+            for instruction, count in zip(launch.instructions, launch.counts.tolist(), strict=True):
+                if count:
+                    became[instruction.site][None if instruction.automatic else instruction.op] += count
+    if all(ops is None for ops in result.source_ops):
+        raise error("input", "only a .pto kernel has a lowering to show. `npusim dump` lists any run's instructions")
+    return [
+        LoweredLine(
+            str(site), ", ".join(names[site]), runs[site], {op: n for op, n in counts.items() if op}, counts[None]
+        )
+        for site, counts in sorted(became.items())
+    ]
+
+
+def show_lowering(lines: list[LoweredLine]) -> str:
+    rows = [("line", "op", "runs", "instructions", "each", "auto sync", "made of")]
+    for line in lines:
+        total = sum(line.instructions.values())
+        parts = ", ".join(f"{count:,} {op}" for op, count in line.instructions.items())
+        each = f"{total / line.runs:,.1f}".removesuffix(".0") if line.runs else ""
+        rows.append((line.where, line.op, f"{line.runs:,}", f"{total:,}", each, f"{line.automatic:,}", parts))
+    runs, automatic = sum(line.runs for line in lines), sum(line.automatic for line in lines)
+    total = sum(sum(line.instructions.values()) for line in lines)
+    rows.append(("total", "", f"{runs:,}", f"{total:,}", f"{total / max(1, runs):,.1f}", f"{automatic:,}", ""))
+    return "\n".join(table(rows, "<<>>>><"))

@@ -1,12 +1,9 @@
 """The timeline picture: one lane for each pipe."""
 
-from __future__ import annotations
-
 from base64 import b64encode
 from collections.abc import Iterable
 from functools import partial
 from html import escape
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -15,14 +12,12 @@ from matplotlib.legend_handler import HandlerTuple
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from npusim.analysis.lanes import Lane, choose_cores, lanes_of, occupancy
+from npusim.analysis.metrics import first_issue
 from npusim.errors import error
-from npusim.report.palette import PIPE_COLOURS, STALLED
+from npusim.report.lanes import PIPE_COLOURS, STALLED, Lane, choose_cores, lanes_of, occupancy
 from npusim.report.pictures import label, render
 from npusim.report.summary import summarise
-
-if TYPE_CHECKING:
-    from npusim.runner.record import Record
+from npusim.runner.record import Record
 
 _MOST_BARS = 250
 """With more instructions than this in a lane, it shows the share of time that is busy instead."""
@@ -30,6 +25,7 @@ _BINS = 300
 _DETAIL_BARS = 100
 _HEIGHT = 0.76
 _MAX_NAME = 24
+_MOST_STEP_NAMES = 48
 _NOTEBOOK_DPI = 88
 _LAUNCH_HATCH = "///"
 _MOSTLY_LAUNCH = 2 / 3
@@ -74,7 +70,7 @@ def plot(result: Record, cores: Iterable[str] | str | None = None, window: tuple
         caption = "The whole run: a lane's height is the share of time." if crowded else "The whole run."
         axes[0].set_title(f"{caption} The box is enlarged below.", size=9, loc="left")
         _draw(axes[1], lanes, *detail)
-    launching = [(launch.begin, next(iter(launch.cores.values())).begin) for launch in timing.launches]
+    launching = [(launch.begin, first_issue(launch)) for launch in timing.launches]
     for span in launching:
         axes[0].axvspan(*span, facecolor="none", edgecolor="0.8", hatch=_LAUNCH_HATCH, linewidth=0)
     if len(timing.launches) > 1:
@@ -122,7 +118,7 @@ def _detail(lanes: list[Lane]) -> tuple[float, float] | None:
 
 def _after_long_launch(result: Record) -> tuple[float, float] | None:
     """The kernel's own time, if the launch leaves it little of the picture."""
-    started = next(iter(result.timing.launches[0].cores.values())).begin
+    started = first_issue(result.timing.launches[0])
     return (started, result.cycles) if _MOSTLY_LAUNCH * result.cycles < started < result.cycles else None
 
 
@@ -164,4 +160,5 @@ def _mark_launches(axes: Axes, result: Record, window: tuple[float, float]) -> N
         if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
             middles.append(middle)
             names.append(label(step.name, _MAX_NAME))
-    axes.secondary_xaxis("top").set_xticks(middles, names, size=8, rotation=30, ha="left", parse_math=False)
+    some = slice(None, None, len(names) // _MOST_STEP_NAMES + 1)
+    axes.secondary_xaxis("top").set_xticks(middles[some], names[some], size=8, rotation=30, ha="left", parse_math=False)

@@ -1,17 +1,15 @@
 """A run in the Trace Event format, which Perfetto and chrome://tracing open."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from npusim.analysis.lanes import FLOW_ORDER, all_cores, choose_cores
 from npusim.isa.instruction import Instruction
 from npusim.isa.program import CoreId
 from npusim.isa.sync import SetFlag, WaitFlag
 from npusim.isa.views import View
+from npusim.report.lanes import FLOW_ORDER, all_cores, choose_cores
 from npusim.timing import LaunchTiming, Timing
 
 MOST_INSTRUCTIONS = 200_000
@@ -33,7 +31,7 @@ def trace_events(timing: Timing) -> dict[str, Any]:
             events.append(lane | {"name": "thread_name", "args": {"name": pipe.upper()}})
             events.append(lane | {"name": "thread_sort_index", "args": {"sort_index": thread}})
         for launch in launches:
-            events += _core_events(timing, launch, core, process, max(0, room), first_flow=len(events))
+            events += _core_events(launch, core, process, max(0, room), first_flow=len(events))
             room -= min(max(0, room), len(launch.launch.streams[core]))
     left_out = timing.program.instruction_count - (MOST_INSTRUCTIONS - room)
     about = {"hardware": timing.program.hardware.name, "cycles": timing.cycles, "instructions_left_out": left_out}
@@ -49,9 +47,7 @@ def operands(instruction: Instruction) -> str:
     return ", ".join(f"{name}={getattr(value, 'name', value)}" for name, value in shown.items())
 
 
-def _core_events(
-    timing: Timing, launch: LaunchTiming, core: CoreId, process: int, most: int, first_flow: int
-) -> Iterator[Event]:
+def _core_events(launch: LaunchTiming, core: CoreId, process: int, most: int, first_flow: int) -> Iterator[Event]:
     """Slices on a lane may not overlap, so each shows the time that its instruction adds; `args` has all of it."""
     code, times, stream = launch.launch, launch.cores[core], launch.launch.streams[core]
     busy, stalled = launch.spent(core)

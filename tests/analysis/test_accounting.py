@@ -4,9 +4,9 @@ import pytest
 
 import npusim as npu
 from npusim.analysis import metrics
-from npusim.analysis.comparison import Comparison
 from npusim.analysis.dataflow import dependence_graph
-from npusim.analysis.explanation import Explanation
+from npusim.analysis.explanation import Comparison, Explanation
+from npusim.runner import load_plan
 from tests.support.examples import PROGRAMS, SOUND
 
 
@@ -66,7 +66,7 @@ def test_buffer_pressure_follows_each_value_from_its_write_to_its_last_read():
         core.copy(y, b)  # 68 to 132
 
     timing = textbook(two_hops, x=npu.Input(1024, "fp32"), y=npu.Output(1024, "fp32")).timing
-    times, live = metrics.buffer_pressure(timing, timing.launches[0], next(iter(timing.launches[0].cores)))["ub"]
+    times, live = metrics.buffer_pressure(timing.launches[0], next(iter(timing.launches[0].cores)))["ub"]
     assert dict(zip(times, live, strict=True)) == {0: 4096, 64: 8192, 68: 4096, 132: 0}
 
 
@@ -102,14 +102,14 @@ def pipelined(full_barrier):
 
     double.tensors(lambda: {"x": npu.Input(16384, "fp32"), "y": npu.Output(16384, "fp32")})
     double.reference(lambda x: {"y": x + x})
-    return npu.run({"hardware": "textbook", "kernel": double, "cores": 1})
+    return {"hardware": "textbook", "kernel": double, "cores": 1}
 
 
 def test_a_full_barrier_in_place_of_a_flag_is_charged_with_the_loss():
-    flagged, barred = pipelined(False), pipelined(True)
+    flagged, barred = npu.run(pipelined(False)), npu.run(pipelined(True))
     assert flagged.check.passed and barred.check.passed and not barred.diagnostics
     assert (flagged.cycles, barred.cycles) == (4 * 256 + 16 + 256, 4 * (256 + 16) + 256)
-    why = Explanation(barred)
+    why = Explanation(barred, lambda keys: load_plan(pipelined(True), keys))
     (stall,) = [stall for stall in why.stalls if stall.cause == "barrier"]
     assert stall.cycles == 4 * (256 + 16)
     assert (why.advice[0].topic, why.advice[0].cycles) == ("needless barrier", flagged.cycles)

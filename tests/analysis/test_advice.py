@@ -1,14 +1,13 @@
 """Kernels with one planted flaw each. The first advice must name it."""
 
+from functools import partial
+
 import pytest
 
 import npusim as npu
-from npusim import timing
 from npusim.analysis import metrics, rewrites
 from npusim.analysis.explanation import Explanation
-from npusim.checks import check
-from npusim.runner import load_plan
-from npusim.values import Machine
+from npusim.runner import execute, load_plan
 
 
 @npu.kernel
@@ -63,8 +62,8 @@ def flat(chip=None, **params):
     return {"hardware": {"base": "textbook", "cube_cores": 1} | (chip or {}), "kernel": exp_flat, "params": params}
 
 
-def explained(run):
-    return Explanation(npu.run(run), load_plan(run))
+def explained(run, timing_only=True):
+    return Explanation(npu.run(run, timing_only=timing_only), partial(load_plan, run))
 
 
 def matmul(m, n, k, **params):
@@ -103,13 +102,10 @@ def test_a_quoted_gain_is_what_the_change_gives():
 def test_doubling_a_programs_buffers_keeps_its_values_and_equals_a_ring_of_two():
     run = {"hardware": "textbook", "kernel": exp_rows, "params": {"shape": [100, 700], "depth": 1}, "cores": 2}
     single = npu.run(run)
-    doubled, tensors = rewrites.double_buffered(single.program)
-    assert [tensor.name for tensor in tensors] == ["inputs", "outputs"]
-    assert timing.simulate(doubled).cycles == npu.run(run, overrides={"params.depth": 2}).cycles < single.cycles
-    machine, (x, y) = Machine(doubled.hardware), doubled.tensors
-    machine.store(x, single.tensors["x"])
-    machine.run(doubled.launches[0])
-    assert (machine.load(y) == single.tensors["y"]).all() and check(doubled) == []
+    doubled = execute(load_plan(run), rewrite=rewrites.double_buffered)
+    assert [tensor.name for tensor in doubled.program.launches[0].tensors] == ["inputs", "outputs"] * 2
+    assert doubled.cycles == npu.run(run, overrides={"params.depth": 2}).cycles < single.cycles
+    assert (doubled.tensors["y"] == single.tensors["y"]).all() and doubled.diagnostics == []
 
 
 def test_a_barrier_that_is_needed_is_not_called_needless():
@@ -133,7 +129,7 @@ def test_a_setting_that_only_skips_work_is_not_advised():
     one_row_each.tensors(lambda: {"x": npu.Input((8, 64), "fp32"), "y": npu.Output((8, 64), "fp32")})
     run = flat({"cube_cores": 8, "launch.cycles_per_core": 100}) | {"kernel": one_row_each}
     assert npu.run(run | {"cores": 4}).cycles < npu.run(run).cycles
-    assert explained(run).advice == []
+    assert explained(run, timing_only=False).advice == []
 
 
 def test_a_ring_is_advised_by_its_own_name():

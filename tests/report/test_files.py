@@ -9,10 +9,9 @@ from matplotlib.colors import to_hex
 from matplotlib.image import imread
 
 import npusim as npu
-from npusim.analysis.lanes import all_cores, lanes_of, occupancy
 from npusim.cli import main
 from npusim.report import trace
-from npusim.report.palette import PIPE_COLOURS
+from npusim.report.lanes import PIPE_COLOURS, all_cores, lanes_of, occupancy
 from tests.support.examples import PROGRAMS, timed
 
 HOSTILE = "</script><img src=x onerror=window.hacked=1>=cmd$^$"
@@ -93,7 +92,7 @@ def test_an_empty_run_is_drawn_explained_and_compared(tmp_path, capsys):
     empty.write_text("hardware: textbook\nstreams: {core0: []}\n")
     assert list(npu.run(empty).plot().axes[0].get_xticks()) == [0, 1]
     assert main(["explain", str(empty)]) == 0
-    assert capsys.readouterr().out.endswith("The run has nothing to do.\n")
+    assert "The run has nothing to do.\n\ncheck: none" in capsys.readouterr().out
     assert main(["compare", str(empty), str(PROGRAMS / "stream_double.yaml")]) == 0
     assert "B is slower than A." in capsys.readouterr().out
 
@@ -101,7 +100,7 @@ def test_an_empty_run_is_drawn_explained_and_compared(tmp_path, capsys):
 def test_a_comparison_lists_the_hardware_keys_that_differ(capsys):
     file = str(PROGRAMS / "stream_double.yaml")
     assert main(["compare", file, "--set", "hardware.buffers.l1=1MB", "--set-b", "hardware.buffers.l1=2MB"]) == 0
-    assert " ".join(capsys.readouterr().out.split()).endswith("hardware A B buffers.l1 1048576 2097152")
+    assert "hardware A B buffers.l1 1048576 2097152 A: note" in " ".join(capsys.readouterr().out.split())
 
 
 def test_the_trace_has_every_instruction_and_an_arrow_from_each_set_to_its_wait(saved):

@@ -6,7 +6,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
 from npusim.errors import counted
 from npusim.explore.accuracy.scoring import Scores
-from npusim.report.palette import PIPE_COLOURS
+from npusim.report.lanes import PIPE_COLOURS
 
 BAND = 5
 """Per cent either way that is shaded."""

@@ -1,7 +1,5 @@
 """A run as lanes of intervals that do not overlap, one lane for each pipe of a core. Pictures and traces draw these."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -12,12 +10,22 @@ from npusim.isa.instruction import PIPES
 from npusim.isa.program import CoreId
 from npusim.timing import LaunchTiming, Timing
 
-FLOW_ORDER = ("s", "mte2", "mte1", "m", "fix", "v", "mte3")
-"""Pipes in the order in which data passes through them."""
+PIPE_COLOURS = {
+    "s": "#333333",
+    "mte2": "#0072B2",
+    "mte1": "#56B4E9",
+    "m": "#D55E00",
+    "fix": "#CC79A7",
+    "v": "#009E73",
+    "mte3": "#E69F00",
+}
+"""In the order in which data passes through the pipes. Okabe and Ito's colours, which suit colour-blind readers."""
+FLOW_ORDER = tuple(PIPE_COLOURS)
+STALLED = "#DDDDDD"
 
 
 class Lane(NamedTuple):
-    """Intervals in order of time, each busy or stalled, and each with its instruction and position."""
+    """Intervals in order of time, each busy or stalled, and each with its instruction."""
 
     core: CoreId
     pipe: str
@@ -25,7 +33,6 @@ class Lane(NamedTuple):
     end: np.ndarray
     busy: np.ndarray
     instruction: np.ndarray
-    position: np.ndarray
 
     @property
     def label(self) -> str:
@@ -53,9 +60,9 @@ def choose_cores(timing: Timing, names: Iterable[str] | str | None = None) -> li
     return [core for core in cores if core.group(chip) == last.group(chip)]
 
 
-def launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
+def _launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
     ids, times = launch.launch.streams[core].ids, launch.cores[core]
-    pipes, positions = launch.launch.pipe_index[ids], np.arange(len(ids))
+    pipes = launch.launch.pipe_index[ids]
     busy, stalled = launch.spent(core)
     issuing, scalar = times.issued - launch.issue_cycles[ids], np.zeros_like(pipes)
     pieces = [  # (pipe, end, length, busy)
@@ -65,13 +72,13 @@ def launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
         (pipes, times.end, busy, True),
     ]
     pipe, end, length = (np.concatenate([piece[field] for piece in pieces]) for field in range(3))
-    is_busy, position = np.repeat([piece[3] for piece in pieces], len(ids)), np.tile(positions, len(pieces))
-    lanes, ran = [], np.fromiter(launch.launch.instructions, object)[ids]
+    is_busy = np.repeat([piece[3] for piece in pieces], len(ids))
+    lanes, ran = [], np.tile(np.fromiter(launch.launch.instructions, object)[ids], len(pieces))
     for name in FLOW_ORDER:
         at = np.flatnonzero((pipe == PIPES.index(name)) & (length > 0))
         if len(at):
             at = at[np.argsort(end[at], kind="stable")]
-            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ran[position[at]], position[at]))
+            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ran[at]))
     return lanes
 
 
@@ -79,7 +86,7 @@ def lanes_of(timing: Timing, cores: list[CoreId]) -> list[Lane]:
     """Over all launches."""
     joined = []
     for core in cores:
-        parts = [lane for each in timing.launches if core in each.cores for lane in launch_lanes(each, core)]
+        parts = [lane for each in timing.launches if core in each.cores for lane in _launch_lanes(each, core)]
         for pipe in FLOW_ORDER:
             if own := [lane[2:] for lane in parts if lane.pipe == pipe]:
                 joined.append(Lane(core, pipe, *map(np.concatenate, zip(*own, strict=True))))

@@ -29,6 +29,8 @@ class Job:
     params: dict[str, Any] = field(default_factory=dict)
     fixed: frozenset[str] = frozenset()
     """The parameters that the run file set, or that follow from its inputs."""
+    inputs: frozenset[str] = frozenset()
+    """The tensors that the kernel itself declares as inputs. They stay unchanged, unless a reference names them."""
     notes: list[str] = field(default_factory=list)
     """What the front end decided on the user's behalf."""
     prepare: Hook | None = None

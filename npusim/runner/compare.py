@@ -1,17 +1,19 @@
 """Outputs against what was expected of them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from npusim.dtypes import DType
 from npusim.errors import Diagnostic, Site, error
-from npusim.isa.formats import epsilon, round_to, smallest
+from npusim.isa.formats import round_to, unfit
 from npusim.isa.layouts import spans
 from npusim.lang.operands import Expect
 from npusim.runner.tensors import CHUNK
+
+Slack = Callable[[slice, np.ndarray], np.ndarray]
+"""For a stretch of a flattened tensor and its values: how far each may lie from the rounded expected value."""
 
 
 @dataclass(frozen=True)
@@ -27,24 +29,11 @@ class Check:
         return Check(all(c.passed for c in made), max(c.max_abs_error for c in made)) if made else None
 
 
-def usual_tolerance(values: ArrayLike, dtype: DType) -> Expect:
-    """Integers are exact. Floats get an ulp for each byte of the type, of the value and of the typical value.
-
-    The second part allows for a result near zero that is the difference of two typical ones.
-    """
-    if not dtype.is_float:
-        return Expect(values)
-    rtol = epsilon(dtype) * max(1, dtype.bits // 8)
-    flat = np.asarray(values).reshape(-1)
-    sample = np.abs(flat[:: flat.size // CHUNK + 1].astype(np.float64))
-    sample = np.sort(sample[np.isfinite(sample)])
-    typical = sample[sample.size // 2] if sample.size else 0.0
-    return Expect(values, rtol * typical + smallest(dtype), rtol)
-
-
 @np.errstate(all="ignore")
-def compare(name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site) -> tuple[Check, Diagnostic | None]:
-    """NaN equals NaN, and a value always passes if it is the expected one rounded to the type."""
+def compare(
+    name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site, slack: Slack | None = None
+) -> tuple[Check, Diagnostic | None]:
+    """NaN equals NaN, and a value passes if it is the expected one rounded to the type, but not if that overflows."""
     wanted = np.asarray(expect.values)
     if wanted.dtype.kind not in "biuf" or (wanted.shape != got.shape and not wanted.size == got.size == 1):
         found = f"{wanted.dtype} of shape {list(wanted.shape)}"
@@ -58,22 +47,29 @@ def compare(name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site
     flat_got, flat_wanted = got.reshape(-1), wanted.reshape(-1)
     worst, wrong, first = 0.0, 0, None
     for part in spans(got.size, CHUNK):
-        if got.dtype == wanted.dtype and flat_got[part].tobytes() == flat_wanted[part].tobytes():
+        actual, target = flat_got[part], flat_wanted[part]
+        if got.dtype == wanted.dtype and actual.tobytes() == target.tobytes():
             continue
-        actual, target = flat_got[part].astype(np.float64), flat_wanted[part].astype(np.float64)
-        gap = np.abs(actual - target)
-        allowed = _piece(atol, part) + _piece(rtol, part) * np.abs(target)
-        suspects = np.flatnonzero(~((gap <= allowed) & np.isfinite(gap)))
-        if suspects.size:
-            actual, target = actual[suspects], target[suspects]
-            nearest = round_to(target, dtype) if dtype.is_float else target
-            equal = (actual == nearest) | (np.isnan(actual) & np.isnan(target))
-            gap[suspects] = np.where(equal, 0, np.where(np.isnan(gap[suspects]), np.inf, gap[suspects]))
-            bad = suspects[~equal]
-            wrong += bad.size
-            if bad.size and first is None:
-                first = part.start + bad[0], allowed[bad[0]]
-        worst = max(worst, float(gap.max()))
+        gap = _distance(actual, target)
+        allowed = stretch(atol, part) + stretch(rtol, part) * np.abs(target, dtype=np.float64)
+        passes = (gap <= allowed) & np.isfinite(gap)
+        if dtype.is_float and not passes.all():
+            same = (actual == target) | (np.isnan(actual) & np.isnan(target))
+            nearest, fits = round_to(target, dtype), np.isfinite(target) & ~unfit(target, dtype)
+            if slack:  # either neighbour of a tie will do
+                allowed = slack(part, actual)
+                passes |= fits & ((_distance(actual, nearest) <= allowed) | (gap <= _distance(nearest, target)))
+            else:
+                same |= fits & ~passes & (actual == nearest)
+            passes, gap = passes | same, np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
+        elif slack and not passes.all():
+            allowed = slack(part, actual)
+            passes = (gap <= allowed) & ~unfit(np.rint(target) if target.dtype.kind == "f" else target, dtype)
+        worst = max(worst, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf).max()))
+        bad = np.flatnonzero(~passes)
+        wrong += bad.size
+        if bad.size and first is None:
+            first = part.start + bad[0], allowed[bad[0]]
     if first is None:
         return Check(True, worst), None
     position, tolerance = first
@@ -82,13 +78,23 @@ def compare(name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site
         f"mismatch in {wrong:,} of the {got.size:,} elements of {name}. The first is {name}[{index}], "
         f"which is {flat_got[position]!s} and should be {flat_wanted[position]!s}"
     )
-    if 0 < tolerance < np.inf:
+    if unfit(np.rint(flat_wanted[position]) if not dtype.is_float else flat_wanted[position], dtype):
+        message += f", which {dtype} cannot hold"
+    elif 0 < tolerance < np.inf:
         message += f" ± {tolerance:.3g}"
     return Check(False, worst), Diagnostic("mismatch", message, (str(site),))
 
 
-def _piece(bound: np.ndarray, part: slice) -> np.ndarray:
-    """A stretch of a broadcast tolerance, without making the whole of it."""
-    if not any(bound.strides):
-        return bound.flat[0]
-    return bound.reshape(-1)[part] if bound.flags.c_contiguous else bound.flat[part]
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """|a - b| in float64. The low bits of 64-bit integers, which that would lose, are subtracted apart."""
+    if not any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (a, b)):
+        return np.abs(np.subtract(a, b, dtype=np.float64))
+    low_a, low_b = (each & 0x7FF if each.dtype.kind in "iu" and each.itemsize == 8 else 0 for each in (a, b))
+    return np.abs(np.subtract(a - low_a, b - low_b, dtype=np.float64) + np.subtract(low_a, low_b, dtype=np.float64))
+
+
+def stretch(array: np.ndarray, part: slice) -> np.ndarray:
+    """A stretch of a flattened array that may be broadcast or transposed, without making the whole of it."""
+    if not any(array.strides):
+        return array.flat[0]
+    return array.reshape(-1)[part] if array.flags.c_contiguous else array.flat[part]

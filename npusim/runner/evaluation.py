@@ -1,106 +1,238 @@
-"""Running the values of each step, and checking them against its reference."""
+"""Running the values of each step, and checking them against its reference and the run file's `expect`."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 
-from npusim.errors import Diagnostic, Site, error, suggest
+from npusim.errors import Diagnostic, NpusimError, Site, error, suggest
 from npusim.frontends.user_code import guarded
+from npusim.isa.formats import epsilon
+from npusim.isa.layouts import spans
 from npusim.isa.program import Launch
 from npusim.lang.operands import Expect
-from npusim.runner.compare import Check, compare, usual_tolerance
+from npusim.runner.compare import Check, compare, stretch
 from npusim.runner.limits import lifetimes
 from npusim.runner.plan import Plan, Step
-from npusim.runner.tensors import LazyArrays
+from npusim.runner.tensors import CHUNK, LazyArrays
 from npusim.values import Machine
+from npusim.values.rounding import RoundingErrors, ulp
+
+Verdict = tuple[Check, Diagnostic | None]
+
+
+class _Expectation(NamedTuple):
+    """What a step's tensor should hold, and the line that says so. A `bare` one came with no tolerance."""
+
+    local: str
+    expect: Expect
+    site: Site
+    bare: bool
 
 
 class Evaluation:
-    """Computes a plan's steps in turn. `tensors` has the run's values so far, and `mismatches` what was wrong."""
+    """Computes a plan's steps in turn. `tensors` has the values so far, and `written` the steps that wrote each."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan, self._machine, self._lifetimes = plan, Machine(plan.hardware), iter(lifetimes(plan))
-        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self._machine))
-        self.mismatches: list[Diagnostic] = []
+        self.plan, self.machine, self._lifetimes = plan, Machine(plan.hardware), enumerate(lifetimes(plan))
+        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self.machine))
+        self.written: dict[str, list[int]] = {}
+        self._by_reference: dict[tuple[int, str], Verdict] = {}
+        self._by_expect: dict[str, tuple[int, Verdict]] = {}
 
-    def run(
-        self, step: Step, launch: Launch, progress: Callable[[int], None] | None = None
-    ) -> tuple[Check | None, dict[str, float]]:
-        """The step's check and metrics. A tensor is in memory only from its first step to its last."""
-        plan, (first_used, last_used) = self._plan, next(self._lifetimes)
+    def run(self, step: Step, launch: Launch, progress: Callable[[int], None] | None = None) -> dict[str, float]:
+        """Compute and check a step, and give its metrics. A tensor is in memory from its first step to its last."""
+        plan, (number, (first_used, last_used)) = self.plan, next(self._lifetimes)
         for tensor in first_used:
             if plan.host.has_values(tensor.name):
-                self._machine.store(tensor, plan.host.values(tensor.name))
-        # The reference comes first, so that it sees the inputs of a kernel that works in place.
-        expectations = _expectations(plan, step, self._seen_by(step))
-        self._machine.run(launch, progress)
-        after, checks = self._seen_by(step), []
-        while expectations:
-            local, expect, site = expectations.pop(0)
-            check, mismatch = compare(
-                step.bindings[local].name, after[local], step.job.tensors[local].dtype, expect, site
-            )
-            checks.append(check)
-            self.mismatches.extend([mismatch] if mismatch else [])
-        metrics = _metrics(step, after)
+                self.machine.store(tensor, plan.host.values(tensor.name))
+        trial = _Trial(self, step, launch)
+        self.machine.run(launch, progress)
+        for name, verdict in trial.changed_inputs().items():
+            self._by_reference[number, name] = verdict
+        for each in trial.referenced.values():
+            self._by_reference[number, step.bindings[each.local].name] = trial.judge(each, may_ask_again=True)
+        for each in trial.expected:
+            self._by_expect[step.bindings[each.local].name] = number, trial.judge(each)
+        for name in trial.stores:
+            self.written.setdefault(name, []).append(number)
+        metrics = {}
+        if step.job.metrics:
+            with np.errstate(all="ignore"), guarded(step.site):
+                metrics = {str(label): float(value) for label, value in step.job.metrics(trial.arrays()).items()}
         if step is not plan.steps[-1]:
             for tensor in last_used:
-                self._machine.release(tensor)
-        return Check.of_all(checks), metrics
+                self.machine.release(tensor)
+        return metrics
 
-    def _seen_by(self, step: Step) -> LazyArrays:
-        def look(local: str) -> np.ndarray:
-            values = step.bindings[local].to_kernel(_load(self._plan, self._machine, step.bindings[local].name))
-            values.flags.writeable = False  # they may be the simulated memory itself
-            return values
+    def is_judged(self, name: str) -> bool:
+        return name in self._by_expect
 
-        return LazyArrays(step.bindings, look)
+    def conclude(self) -> tuple[list[Check | None], list[Diagnostic], list[str], list[str]]:
+        """Each step's check, the mismatches, the tensors that were checked, and the outputs that were not."""
+        # `expect` stands in for the reference of the last step that wrote its tensor, and covers the earlier ones.
+        verdicts = self._by_reference | {(number, name): it for name, (number, it) in self._by_expect.items()}
+        checks: list[list[Check]] = [[] for _ in self.plan.steps]
+        for (number, _), (check, _) in verdicts.items():
+            checks[number].append(check)
+        judged, unchecked = dict.fromkeys(name for _, name in verdicts), []
+        for name, tensor in self.plan.shared.items():
+            missed = any((number, name) not in verdicts for number in self.written.get(name, ()))
+            missed &= tensor.operand.role != "workspace" and name not in self._by_expect
+            if missed or (tensor.is_output and name not in judged):
+                unchecked.append(name)
+                judged.pop(name, None)
+        mismatches = [mismatch for _, mismatch in verdicts.values() if mismatch]
+        return [Check.of_all(each) for each in checks], mismatches, list(judged), unchecked
 
 
 def _load(plan: Plan, machine: Machine, name: str) -> np.ndarray:
     return machine.load(plan.tensors[name]) if name in plan.tensors else plan.host.values(name)
 
 
-def _expectations(plan: Plan, step: Step, before: Mapping[str, np.ndarray]) -> list[tuple[str, Expect, Site]]:
-    """What each tensor should hold after a step, and the line that says so."""
-    tensors, found = step.job.tensors, {}
-    with np.errstate(all="ignore"):
-        reference = step.job.reference(before) if step.job.reference else {}
-    for local, wanted in reference.items():
-        if local not in tensors:
-            message = f"the reference of {step.job.name} gives '{local}', which is not one of its tensors"
-            raise error("input", f"{message}. {suggest(local, tensors)}", step.site)
-        with guarded(step.site):
-            expect = wanted if isinstance(wanted, Expect) else usual_tolerance(wanted, tensors[local].dtype)
-        if isinstance(expect.values, np.ndarray) and not expect.values.flags.writeable:
-            expect = replace(expect, values=expect.values.copy())  # a view of GM, which the launch may change
-        found[local] = local, expect, step.site
-    for local, binding in step.bindings.items():
-        if binding.name in plan.expected and step is _last_user(plan, binding.name):
-            given, keys = plan.expected[binding.name], (plan.file.expect or {})[binding.name]
-            values = binding.to_kernel(given.values)
-            bounds = found[local][1] if local in found else usual_tolerance(values, tensors[local].dtype)
-            if keys.atol is not None or keys.rtol is not None:
-                bounds = Expect(values, keys.atol or 0.0, keys.rtol or 0.0)
-            found[local] = local, Expect(values, bounds.atol, bounds.rtol), given.site
-    return list(found.values())
+class _Trial:
+    """The check of one step. It is made before the launch runs, so that a kernel may work in place."""
+
+    def __init__(self, run: Evaluation, step: Step, launch: Launch) -> None:
+        self._run, self._plan, self._step, self._launch = run, run.plan, step, launch
+        self.stores = {
+            view.tensor.name: each.site for each in launch.instructions for view in each.writes if view.space == "gm"
+        }
+        self.referenced = self._ask_reference(self.arrays())
+        self.expected = [
+            self._from_run_file(local, binding.name)
+            for local, binding in step.bindings.items()
+            if binding.name in run.plan.expected and (binding.name in self.stores or not run.is_judged(binding.name))
+        ]
+        self._protected = self._read_only()
+        may_rerun = any(each.bare for each in (*self.referenced.values(), *self.expected))
+        self._before = {
+            name: _load(run.plan, run.machine, name).copy()
+            for name in self.stores
+            if (may_rerun or name in self._protected) and (run.plan.host.has_values(name) or name in run.written)
+        }
+
+    def arrays(self, instead: Mapping[str, np.ndarray] | None = None, wide: bool = False) -> LazyArrays:
+        """The step's tensors as its hooks see them. With `wide`, floats are float64."""
+
+        def look(local: str) -> np.ndarray:
+            binding = self._step.bindings[local]
+            whole = (instead or {}).get(binding.name)
+            values = binding.to_kernel(_load(self._plan, self._run.machine, binding.name) if whole is None else whole)
+            values.flags.writeable = False  # they may be the simulated memory itself
+            return values.astype(np.float64) if wide and values.dtype.kind == "f" else values
+
+        return LazyArrays(self._step.bindings, look)
+
+    def _ask_reference(self, arrays: LazyArrays) -> dict[str, _Expectation]:
+        job, site, found = self._step.job, self._step.site, {}
+        with np.errstate(all="ignore"):
+            answers = job.reference(arrays) if job.reference else {}
+        for local, wanted in answers.items():
+            if local not in job.tensors:
+                message = f"the reference of {job.name} gives '{local}', which is not one of its tensors"
+                raise error("input", f"{message}. {suggest(local, job.tensors)}", site)
+            expect = wanted if isinstance(wanted, Expect) else Expect(wanted)
+            with guarded(site):
+                values = np.asarray(expect.values)
+            if not values.flags.writeable:
+                values = values.copy()  # a view of GM, which the launch may change
+            found[local] = _Expectation(local, replace(expect, values=values), site, not isinstance(wanted, Expect))
+        return found
+
+    def _from_run_file(self, local: str, name: str) -> _Expectation:
+        given, keys = self._plan.expected[name], (self._plan.file.expect or {})[name]
+        values = self._step.bindings[local].to_kernel(given.values)
+        if keys.atol is not None or keys.rtol is not None:
+            return _Expectation(local, Expect(values, keys.atol or 0.0, keys.rtol or 0.0), given.site, False)
+        if reference := self.referenced.get(local):
+            return reference._replace(expect=replace(reference.expect, values=values), site=given.site)
+        return _Expectation(local, Expect(values), given.site, True)
+
+    def _read_only(self) -> set[str]:
+        """The tensors that the launch writes, though they are declared as inputs and nothing says what they become."""
+        job = self._step.job
+        if not job.reference and all(operand.role != "output" for operand in job.tensors.values()):
+            return set()  # it can only mean to work in place
+        free = {each.name for local, each in self._step.bindings.items() if local not in job.inputs}
+        named = {self._step.bindings[each.local].name for each in (*self.referenced.values(), *self.expected)}
+        return self.stores.keys() - free - named
+
+    def changed_inputs(self) -> dict[str, Verdict]:
+        found = {}
+        for name in sorted(self._protected & self._before.keys()):
+            tensor = self._plan.tensors[name]
+            after = self._run.machine.load(tensor)
+            check, mismatch = compare(name, after, tensor.dtype, Expect(self._before[name]), self.stores[name])
+            if mismatch:
+                advice = f"If {self._step.job.name} works in place, have its reference give the new values"
+                message = f"'{name}' is an npu.Input, but the kernel changed it: {mismatch.message}. {advice}"
+                found[name] = check, replace(mismatch, message=message)
+        return found
+
+    def judge(self, each: _Expectation, may_ask_again: bool = False) -> Verdict:
+        """Values with no tolerance are held to the nearest number first, which costs nothing, and then to more."""
+        if not each.bare:
+            return self._compare(each)
+        verdict = self._compare(each, lambda part, values: np.zeros(len(values)))
+        if verdict[1]:
+            verdict = self._compare(each, self._slack(each))
+        if verdict[1] and may_ask_again:  # NumPy computes in the inputs' type, so the error may be the reference's own
+            with suppress(NpusimError, KeyError):
+                precise = self._precise_reference[each.local]
+                if not (second := self._compare(precise, self._slack(precise)))[1]:
+                    return second
+        return verdict
+
+    def _compare(self, each: _Expectation, slack: Callable[[slice, np.ndarray], np.ndarray] | None = None) -> Verdict:
+        name, dtype = self._step.bindings[each.local].name, self._step.job.tensors[each.local].dtype
+        return compare(name, self.arrays()[each.local], dtype, each.expect, each.site, slack)
+
+    @cached_property
+    def _precise_reference(self) -> dict[str, _Expectation]:
+        return self._ask_reference(self.arrays(self._before, wide=True))
+
+    @cached_property
+    def _precision(self) -> float:
+        """The epsilon of the coarsest float type among the step's inputs and outputs. Narrower types hold codes."""
+        types = [each.dtype for each in self._step.job.tensors.values() if each.role != "workspace"]
+        return max(epsilon(dtype) for dtype in ("fp32", *(dtype for dtype in types if dtype.bits >= 16)))
+
+    @cached_property
+    def _errors(self) -> RoundingErrors:
+        """Runs the launch again from the same start, to follow its rounding errors."""
+        plan, machine = self._plan, self._run.machine
+        for name, values in self._before.items():
+            machine.store(plan.tensors[name], values)
+        # `expect` may have been computed from values before they were rounded, here or by an earlier step.
+        names = [binding.name for binding in self._step.bindings.values() if binding.name in plan.tensors]
+        inexact = [name for name in names if self.expected and (plan.shared[name].rounded or name in self._run.written)]
+        errors = RoundingErrors(self._precision, [plan.tensors[name] for name in inexact])
+        machine.run(self._launch, execute=errors.execute)
+        return errors
+
+    def _slack(self, each: _Expectation) -> Callable[[slice, np.ndarray], np.ndarray]:
+        """What the kernel's arithmetic allows, but for an unstable one: rounding never excuses half of the digits."""
+        binding, tensors = self._step.bindings[each.local], self._step.job.tensors
+        if binding.name not in self._plan.tensors:
+            return lambda part, values: np.zeros(len(values))
+        ulps, dtype = binding.to_kernel(self._errors.slack(self._plan.tensors[binding.name])), tensors[each.local].dtype
+        before = self.arrays(self._before)
+        inputs = [_peak(before[local]) for local, it in tensors.items() if it.role == "input" and it.dtype.is_float]
+        most = max(self._precision**0.5 * _peak(each.expect.values), 64 * self._precision * max(inputs, default=0))
+
+        def slack(part: slice, values: np.ndarray) -> np.ndarray:
+            unit = ulp(values, dtype)
+            return np.minimum(stretch(ulps, part) * unit, np.maximum(most, unit))
+
+        return slack
 
 
-def _last_user(plan: Plan, name: str) -> Step:
-    """The last step that may write a tensor, or else the last that reads it."""
-    uses = [
-        (step.job.tensors[local].role != "input", position)
-        for position, step in enumerate(plan.steps)
-        for local, binding in step.bindings.items()
-        if binding.name == name
-    ]
-    return plan.steps[max(uses)[1]]
-
-
-def _metrics(step: Step, after: Mapping[str, np.ndarray]) -> dict[str, float]:
-    if not step.job.metrics:
-        return {}
-    with np.errstate(all="ignore"), guarded(step.site):
-        return {str(label): float(value) for label, value in step.job.metrics(after).items()}
+def _peak(values: object) -> float:
+    """The largest finite magnitude."""
+    flat = np.asarray(values).reshape(-1)
+    sizes = (np.abs(flat[part], dtype=np.float64) for part in spans(flat.size, CHUNK))
+    return max(float(size.max(where=np.isfinite(size), initial=0)) for size in sizes)

@@ -5,6 +5,7 @@ bytes of GM are written, and the Evaluation has GM's values. So a step is traced
 """
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from npusim.hardware.loading import base_preset
 from npusim.isa.program import Launch, Program
@@ -40,22 +41,28 @@ def execute(
 
     timed, steps = [], []
     for step, launch in zip(plan.steps, launches, strict=True):
-        count, check, metrics = launch.instruction_count, None, dict[str, float]()
+        count, metrics = launch.instruction_count, dict[str, float]()
         timed.append(timer.run(launch, _counter(progress, "timing", count)))
         if not timing_only:
             checker.run(launch)
-            check, metrics = values.run(step, launch, _counter(progress, "values", count))
+            metrics = values.run(step, launch, _counter(progress, "values", count))
         cycles = timed[-1].cycles
         time_us = cycles / plan.hardware.clock_mhz
-        steps.append(StepResult(step.name, step.job.name, step.job.params, cycles, time_us, count, check, metrics))
+        steps.append(StepResult(step.name, step.job.name, step.job.params, cycles, time_us, count, None, metrics))
 
     in_gm = list(plan.tensors.values())
     times = Timing(Program(in_gm, [each.launch for each in timed]), timed)
-    checked = Checked(hazards=not timing_only, outputs=[], unchecked=[], random_inputs=[])
+    outputs = [name for name, each in plan.shared.items() if each.is_output]
+    checked = Checked(hazards=not timing_only, outputs=[], unchecked=outputs, random_inputs=plan.host.random_inputs)
+    diagnostics = []
+    if not timing_only:
+        checks, mismatches, checked["outputs"], checked["unchecked"] = values.conclude()
+        steps = [replace(step, check=check) for step, check in zip(steps, checks, strict=True)]
+        diagnostics = checker.findings(in_gm).diagnostics() + mismatches
     return Record(
         timing=times,
         steps=steps,
-        diagnostics=[] if timing_only else checker.findings(in_gm).diagnostics() + values.mismatches,
+        diagnostics=diagnostics,
         tensors={} if timing_only else values.tensors,
         notes=plan.notes + notes_on_coverage(times, checked),
         checked=checked,

@@ -259,6 +259,7 @@ class Plan:
                 del self.input_files[name]  # it holds less than the tensor does
                 values = repeated(values, shared.shape, shared.operand.layout)
             shared.given, note = convert(name, values, shared.shape, shared.operand.dtype)
+            shared.rounded = bool(note)
             self.notes += [note] if note else []
 
     def _check_expected(self) -> None:

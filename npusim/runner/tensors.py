@@ -178,6 +178,12 @@ class RunTensor:
     site: Site
     role: str
     given: np.ndarray | None = None
+    rounded: bool = False
+    """Whether the values that the user gave had to be rounded."""
+
+    @property
+    def is_output(self) -> bool:
+        return self.role == "output" and self.operand.role != "workspace"
 
     @property
     def on_chip(self) -> bool:

@@ -15,7 +15,7 @@ import numpy as np
 from npusim.dtypes import TYPES, DType
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
-from npusim.isa.instruction import Register
+from npusim.isa.instruction import Instruction, Register
 from npusim.isa.order import Run, execution_order
 from npusim.isa.program import CoreId, Launch
 from npusim.isa.views import Tensor, View
@@ -63,9 +63,13 @@ class Machine:
         return self._host.read(view) if view.size else np.zeros(view.shape, view.dtype.codes)
 
     def run(
-        self, launch: Launch, progress: Callable[[int], None] | None = None, order: Iterable[Run] | None = None
+        self,
+        launch: Launch,
+        progress: Callable[[int], None] | None = None,
+        order: Iterable[Run] | None = None,
+        execute: Callable[[Instruction, CoreMemory], None] | None = None,
     ) -> None:
-        """Compute a launch's values, in `order` if one is given. `progress` is told of each batch of instructions."""
+        """Compute a launch's values, in `order` and through `execute` if given. `progress` is told of each batch."""
         chip, forms, sizes = self._chip, _ArrayForms(), launch.buffer_peaks()
         buffers: dict[tuple[CoreId, str], np.ndarray] = {}
 
@@ -87,7 +91,9 @@ class Machine:
         for core, start, stop in runs:
             memories[core].in_order &= start == reached[core]
             reached[core] = stop
-        steps = [None if i.is_sync else (i.execute, i.peer) for i in launch.instructions]
+        steps = [
+            None if i.is_sync else (partial(execute, i) if execute else i.execute, i.peer) for i in launch.instructions
+        ]
 
         with np.errstate(all="ignore"):
             for core, start, stop in runs:
@@ -191,6 +197,10 @@ class CoreMemory:
                 return form, form.over(self._buffer(view, None), view.offset + self.gm_offset)
             found = self._arrays[view, self.peer] = form, form.over(self._buffer(view, self.peer), view.address)
         return found
+
+    def place(self, view: View) -> tuple[np.ndarray, int]:
+        """The buffer that an operand of the running instruction lies in, and its first byte there."""
+        return self._buffer(view, self.peer), view.offset + self.gm_offset if view.space == "gm" else view.address
 
     def _settle_accumulator(self, unless: View) -> None:
         if self._accumulator and self._accumulator[0] is not unless:

@@ -4,7 +4,7 @@ import pytest
 from npusim import Expect
 from npusim.dtypes import TYPES
 from npusim.errors import Site
-from npusim.runner.compare import compare, usual_tolerance
+from npusim.runner.compare import compare
 from npusim.runner.tensors import CHUNK
 
 NAN, INF = np.nan, np.inf
@@ -19,7 +19,7 @@ def verdict(got, expect, dtype="fp16"):
     [
         (NAN, NAN, True, 0),
         (INF, INF, True, 0),
-        (INF, 1e9, True, 0),
+        (INF, 1e9, False, INF),
         (-0.0, 0.0, True, 0),
         (1, 1.5, True, 0.5),
         (1, 2.5, False, 1.5),
@@ -32,13 +32,6 @@ def verdict(got, expect, dtype="fp16"):
 def test_special_values(got, wanted, passed, error):
     check, mismatch = verdict([got], Expect([wanted], atol=0.25, rtol=0.25))
     assert (check.passed, check.max_abs_error, mismatch is None) == (passed, error, passed)
-
-
-def test_the_usual_tolerance_is_a_few_ulp_and_none_for_integers():
-    ones = usual_tolerance(np.ones(2), TYPES["fp16"])
-    assert verdict([1, 1 + 4 * 2**-10], ones)[0].passed
-    assert not verdict([1, 1 + 5 * 2**-10], ones)[0].passed
-    assert not verdict([2**30], usual_tolerance([2**30 + 1], TYPES["int32"]), "int32")[0].passed
 
 
 def test_array_tolerances_and_positions_hold_across_chunks():

@@ -90,6 +90,7 @@ class _Resolver:
             sync=self.option("sync", SYNC_MODES),
             params=self.parameters(tensors, written),
             fixed=frozenset(fixed),
+            inputs=frozenset(name for name, each in tensors.items() if each.role == "input" and not declared),
             prepare=self.hook("prepare"),
             reference=self.hook("reference"),
             metrics=self.hook("metrics"),

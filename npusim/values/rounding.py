@@ -250,7 +250,7 @@ class _Terms(NamedTuple):
         if not rounds:
             return inherited
         size = np.sqrt(self.depth * (self.squares + total**2))
-        exact = self.whole & (np.maximum(np.sqrt(self.squares), total) * epsilon(dtype) < 1)
+        exact = self.whole & (np.maximum(np.sqrt(self.squares), total) * epsilon(dtype) < 2)
         return np.hypot(inherited, np.where(exact, 0, 0.75 * _ROUNDING * (size * epsilon(dtype) + spacing(0, dtype))))
 
 

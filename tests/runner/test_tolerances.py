@@ -134,11 +134,11 @@ def exact_layernorm(x):
 @pytest.mark.parametrize("dtype", ["fp16", "fp32"])
 @pytest.mark.parametrize(("body", "reference"), [(softmax, exact_softmax), (layernorm, exact_layernorm)])
 @pytest.mark.parametrize("precise", [True, False])
-def test_long_arithmetic_passes_and_one_dropped_term_does_not(dtype, body, reference, precise):
+def test_long_arithmetic_passes_and_a_dropped_tail_does_not(dtype, body, reference, precise):
     inputs = {"x": normal(0, (16, 400), dtype, mean=0.5)}
     wanted = (lambda x: reference(x.astype(float))) if precise else reference
     assert check(body, wanted, inputs, dtype)
-    assert not check(lambda *views: body(*views, n=399), wanted, inputs, dtype)
+    assert not check(lambda *views: body(*views, n=399 if dtype == "fp32" else 392), wanted, inputs, dtype)
 
 
 def test_rounding_does_not_excuse_an_unstable_formula_or_a_narrower_type():

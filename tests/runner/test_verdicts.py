@@ -79,7 +79,12 @@ def test_an_input_may_be_rounded_but_not_otherwise_changed(dtype, legal, refused
     [
         {"kernel": "softmax", "params": {"dtype": "fp16"}, "inputs": {"x": [[70000.0, 1, 2, 3]]}},
         {"kernel": "matmul", "inputs": {"a": np.float16([[1]]), "b": np.float32([[1e5]])}},
-        {"hardware": "ascend950pr", "kernel": "matmul", "params": {"dtype": "fp8_e4m3"}, "inputs": {"a": [[500]]}},
+        {
+            "hardware": "ascend950pr",
+            "kernel": "matmul",
+            "params": {"dtype": "fp8_e4m3", "n": 1},
+            "inputs": {"a": [[500]]},
+        },
     ],
 )
 def test_a_kernels_input_that_overflows_is_refused(keys):

@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, mod
 
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, round_up, spans
-from npusim.kernels.formats import epsilon, smallest
+from npusim.kernels.formats import epsilon, finite_or_zero, smallest
 from npusim.kernels.tiles import FRACTAL, Count, TileProduct, largest_fitting, matrix, operand_elements, result_elements
 
 _both_ways = BeforeValidator(
@@ -102,10 +102,14 @@ def conv2d(core: npu.Core, x: npu.View, w: npu.View, y: npu.View, params: Any) -
     channels, taps = min(params.channels_per_load, x.shape[1]), prod(window)
     filters, pixels = tile[0], tile[1] * tile[2]
     unit = max(FRACTAL, x.dtype.per_block)
-    depth = max(unit, operand_elements(core.chip, x.dtype) // round_up(max(filters, pixels), unit) // unit * unit)
+    depth = operand_elements(core.chip, x.dtype) // round_up(max(filters, pixels), unit)
+    depth = max(unit, min(depth, core.chip.cube.max_extent) // unit * unit)
     cube = TileProduct(core, x.dtype, filters, pixels, min(depth, channels * taps))
     bands = core.l1.ring(2, channels * _band_size(params, *tile[1:]), x.dtype)
-    weights = core.l1.ring(2, (filters, channels * taps), x.dtype)
+    room = core.l1.free // x.dtype.nbytes(2 * round_up(filters, FRACTAL))
+    # A filter that is too large for L1 passes through it in runs of taps.
+    run = channels * taps if round_up(channels * taps, x.dtype.per_block) <= room else max(1, room // depth) * depth
+    weights = core.l1.ring(2, (filters, run), x.dtype)
     # A chip with no path from L0C to GM stores through UB.
     staged = None if core.chip.path("l0c", "gm") else core.ub.alloc((filters, pixels), y.dtype, name="staged")
     unroll = partial(core.im2col, window=window, stride=params.stride, dilation=params.dilation)
@@ -116,14 +120,15 @@ def conv2d(core: npu.Core, x: npu.View, w: npu.View, y: npu.View, params: Any) -
         target = y[image.start, group, rows, columns]
         result = cube.start(len(target), target[0].size)
         for part in spans(x.shape[1], channels):
-            wanted = w[group, part.start * taps : part.stop * taps]
-            if wanted is not held:
-                held, filter_tile = wanted, weights.next(wanted)
-                core.copy(filter_tile, wanted)
-            band = _load_band(core, bands.next(), x[image.start, part, down, along], tile[2] == y.shape[3])
-            for step in spans(wanted.shape[1], depth):
+            filter_taps, band = w[group, part.start * taps : part.stop * taps], None
+            for step in spans(filter_taps.shape[1], depth):
+                first = step.start - step.start % run
+                if (wanted := filter_taps[:, first : min(first + run, filter_taps.shape[1])]) is not held:
+                    held, filter_tile = wanted, weights.next(wanted)
+                    core.copy(filter_tile, wanted)
+                band = band or _load_band(core, bands.next(), x[image.start, part, down, along], tile[2] == y.shape[3])
                 fill = partial(unroll, src=band, across=target.shape[2], padding=(top, left), first_tap=step.start)
-                cube.add(filter_tile[:, step], fill)
+                cube.add(filter_tile[:, step.start - first : step.stop - first], fill)
         if staged:
             core.copy(staged[: len(result), : result.shape[1]], result)
             result = staged[: len(result), : result.shape[1]]
@@ -156,7 +161,9 @@ def _defaults(params: ConvParams, chip: Hardware, cores: int) -> dict[str, Any]:
 
     sides = product((_FILTERS >> shift for shift in range(4)), (_PIXELS >> shift for shift in range(9)))
     tiles = [shaped(m, n) for m, n in sides if round_up(min(m, all_filters), FRACTAL) * n <= result_elements(chip)]
-    tile = params.tile or min((each for each in tiles if fits(each, 1)), key=steps, default=(1, 1, 1))
+    tiles = [each for each in tiles if max(each[0], each[1] * each[2]) <= chip.cube.max_extent]
+    roomy = [each for each in tiles if dtype.nbytes(4 * _band_size(params, *each[1:])) <= chip.buffers["l1"]]
+    tile = params.tile or min([each for each in tiles if fits(each, 1)] or roomy, key=steps, default=(1, 1, 1))
     channels = max(1, largest_fitting(params.shape[1], partial(fits, tile)))
     if dtype.per_block < channels < params.shape[1]:  # whole fractals of taps
         channels -= channels % dtype.per_block
@@ -176,24 +183,27 @@ def _tensors(params: Any) -> dict[str, Any]:
 
 
 def _correlate(x: np.ndarray, w: np.ndarray, params: ConvParams) -> np.ndarray:
-    """One product for each place in the filter, which shares nothing with the unrolling on the chip."""
-    batch, filters, *sides = params.out_shape
-    padded = np.pad(x, [(0, 0), (0, 0), *((each, each) for each in params.padding)])
-    y = np.zeros((batch, filters, prod(sides)), x.dtype)
+    """Of one image: a product for each place in the filter, unlike the unrolling on the chip."""
+    padded, sides = np.pad(x, [(0, 0), *((each, each) for each in params.padding)]), params.out_shape[2:]
+    y = np.zeros((len(w), prod(sides)))
     for place in np.ndindex(w.shape[2:]):
         rows, columns = (slice(place[axis] * params.dilation[axis], None, params.stride[axis]) for axis in (0, 1))
-        seen = padded[:, :, rows, columns][:, :, : sides[0], : sides[1]]
-        y += np.ascontiguousarray(w[:, :, place[0], place[1]]) @ seen.reshape(batch, x.shape[1], -1)
-    return y.reshape(params.out_shape)
+        seen = padded[:, rows, columns][:, : sides[0], : sides[1]]
+        y += w[:, :, place[0], place[1]].astype(x.dtype) @ seen.reshape(len(x), -1)
+    return y.reshape(len(w), *sides)
 
 
 @conv2d.reference
 def _reference(x: np.ndarray, w: np.ndarray, params: Any) -> dict[str, npu.Expect]:
-    y = _correlate(x.astype(np.float64), w.astype(np.float64), params)
     if params.dtype == "int8":
-        return {"y": npu.Expect(y.astype(np.int64))}
-    terms = np.nan_to_num(_correlate(np.abs(x, dtype=np.float32), np.abs(w, dtype=np.float32), params))
-    return {"y": npu.Expect(y, 8 * epsilon("fp32") * terms + smallest(params.dtype), epsilon(params.dtype))}
+        sums = (_correlate(image.astype(np.float64), w, params).clip(-(2**31), 2**31 - 1) for image in x)
+        return {"y": npu.Expect(np.fromiter(sums, (np.int32, params.out_shape[1:]), len(x)))}
+    y, atol = np.empty(params.out_shape, np.float32), np.empty(params.out_shape, np.float32)
+    for number, image in enumerate(x):
+        y[number] = _correlate(image.astype(np.float64), w, params)
+        terms = _correlate(np.abs(image, dtype=np.float32), np.abs(w), params)
+        atol[number] = finite_or_zero(8 * epsilon("fp32") * terms) + smallest(params.dtype)
+    return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
 
 
 @conv2d.tunable

@@ -10,10 +10,8 @@ from pydantic import Field, model_validator
 import npusim as npu
 from npusim import Hardware, as_dtype, spans
 from npusim.kernels.activations import ACTIVATIONS
-from npusim.kernels.formats import epsilon, is_mx, round_to, smallest
+from npusim.kernels.formats import HOST_CHUNK, epsilon, is_mx, round_to, smallest
 from npusim.kernels.tiles import Count, TiledParams, default_tile, tile_choices
-
-_HOST_CHUNK = 1 << 17
 
 
 class Operation(NamedTuple):
@@ -149,7 +147,7 @@ def _reference(x: np.ndarray, y: np.ndarray | None, op: str, dtype: str) -> dict
     if not as_dtype(dtype).is_float:
         return {"z": npu.Expect(operation.reference(*inputs).reshape(x.shape))}
     z = np.empty(x.size, np.float32)
-    for part in spans(x.size, _HOST_CHUNK):
+    for part in spans(x.size, HOST_CHUNK):
         wide = operation.reference(*(values[part].astype(np.float64) for values in inputs))
         z[part] = round_to(wide.astype(np.float32), dtype) if operation.exact else wide
     if operation.exact:

@@ -6,6 +6,9 @@ import numpy as np
 
 from npusim import DType, as_dtype
 
+HOST_CHUNK = 1 << 18
+"""Elements that the host works on at a time, so that its temporaries stay small however large a tensor is."""
+
 MX_GROUP = 32
 """Elements along K that share one scale."""
 
@@ -49,6 +52,11 @@ def largest(dtype: DType | str) -> float:
     """The largest finite float or integer."""
     dtype = as_dtype(dtype)
     return _FLOATS[dtype.name][2] if dtype.is_float else 2 ** (dtype.bits - dtype.name.startswith("int")) - 1
+
+
+def finite_or_zero(values: np.ndarray) -> np.ndarray:
+    """For tolerances: an infinity or a NaN has to be met exactly, and excuses nothing else."""
+    return np.where(np.isfinite(values), values, 0)
 
 
 def round_to(values: np.ndarray, dtype: DType | str, fraction_bits: int | None = None) -> np.ndarray:

@@ -7,9 +7,9 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
-from npusim import as_dtype, ceil_div, round_up
+from npusim import as_dtype, ceil_div, round_up, spans
 from npusim.kernels import formats
-from npusim.kernels.formats import MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate
+from npusim.kernels.formats import HOST_CHUNK, MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate
 from npusim.kernels.tiles import BLOCK_LANES, FP32, SMALLEST_NORMAL, Converter, Count, FloatType
 
 PAIR = 2 * MX_GROUP
@@ -85,11 +85,13 @@ def _tensors(shape: tuple[int, int], dtype: str, out_dtype: str) -> dict[str, An
 
 @quantize_per_token.reference
 def _reference(x: np.ndarray, out_dtype: str) -> dict[str, npu.Expect]:
-    x = x.astype(np.float32)
-    with np.errstate(all="ignore"):
-        scale = np.maximum(np.abs(x).max(axis=1) / np.float32(formats.largest(out_dtype)), np.float32(SMALLEST_NORMAL))
-        scaled, dtype = x / scale[:, None], as_dtype(out_dtype)
-        q = formats.round_to(scaled, dtype) if dtype.is_float else saturate(scaled, dtype)
+    dtype = as_dtype(out_dtype)
+    q, scale = np.empty(x.shape, np.float32 if dtype.is_float else np.int8), np.empty(len(x), np.float32)
+    for rows in spans(len(x), ceil_div(HOST_CHUNK, x.shape[1])):
+        values = x[rows].astype(np.float32)
+        scale[rows] = np.maximum(np.abs(values).max(axis=1) / np.float32(formats.largest(dtype)), SMALLEST_NORMAL)
+        values /= scale[rows, None]
+        q[rows] = formats.round_to(values, dtype) if dtype.is_float else saturate(values, dtype)
     return {"q": npu.Expect(q), "scale": npu.Expect(scale)}
 
 
@@ -191,6 +193,9 @@ def _mx_tensors(shape: tuple[int, int], dtype: str, out_dtype: str) -> dict[str,
 
 @quantize_mx.reference
 def _mx_reference(x: np.ndarray, out_dtype: str, scale_rule: str) -> dict[str, npu.Expect]:
-    padded = np.pad(x, [(0, 0), (0, -x.shape[1] % PAIR)])
-    elements, scales = mx_quantize(padded, element_type(out_dtype), scale_rule)
+    k = round_up(x.shape[1], PAIR)
+    elements, scales = np.empty((len(x), k), np.float32), np.empty((len(x), k // MX_GROUP), np.float32)
+    for rows in spans(len(x), ceil_div(HOST_CHUNK, k)):
+        padded = np.pad(x[rows], [(0, 0), (0, k - x.shape[1])])
+        elements[rows], scales[rows] = mx_quantize(padded, element_type(out_dtype), scale_rule)
     return {"elements": npu.Expect(elements), "scales": npu.Expect(scales)}

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import Field
 
 import npusim as npu
-from npusim import Hardware, as_dtype, ceil_div
-from npusim.kernels.formats import epsilon
+from npusim import Hardware, as_dtype, ceil_div, round_up, spans
+from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero
 from npusim.kernels.tiles import FP32, FloatType, TiledParams, default_tile, reduction_room, tile_choices
 
 _COMBINE = {"sum": "add", "max": "max"}
@@ -100,10 +100,14 @@ def _tensors(params: Any, cores: int) -> dict[str, Any]:
 def _reference(x: np.ndarray, op: str, tile: int, cores: int) -> dict[str, npu.Expect]:
     if op == "max":
         return {"y": npu.Expect([x.max()])}
-    # Each addition rounds by half an ulp of at most sum|x|. Those along the longest chain add up like a random walk.
-    chain = tile.bit_length() + ceil_div(x.size, tile * cores) + cores
-    atol = epsilon(FP32) * chain**0.5 * np.nan_to_num(np.abs(x).sum(dtype=np.float64))
-    return {"y": npu.Expect([x.sum(dtype=np.float64)], atol)}
+    bands = (x.reshape(-1)[band].astype(np.float64) for band in spans(x.size, round_up(HOST_CHUNK, tile)))
+    tiles = [np.add.reduceat([band, np.abs(band)], np.arange(0, band.size, tile), axis=1) for band in bands]
+    sums, magnitudes = np.concatenate(tiles, axis=1)
+    # Roundings add up like a random walk. Those within a tile are in proportion to its sum|x|, and equal tiles err
+    # alike. Those along the longest chain of additions are in proportion to the tiles' sums.
+    within = 4 * np.linalg.norm(np.multiply(*np.unique(magnitudes, return_counts=True)))
+    chain = tile.bit_length() + ceil_div(len(sums), cores) + cores
+    return {"y": npu.Expect([sums.sum()], finite_or_zero(epsilon(FP32) * (within + chain**0.5 * np.abs(sums).sum())))}
 
 
 @reduce.tunable

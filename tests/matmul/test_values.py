@@ -44,8 +44,8 @@ def test_random_shapes_tiles_layouts_and_policies(seed):
 def test_the_check_fails_when_one_k_step_is_dropped(dtype, monkeypatch):
     params = {"m": 16, "n": 16, "k": 16384, "dtype": dtype, "l0_tile": [16, 16, 32], "shuffle_k": False}
     run(params)
-    cuts_of = Block._cuts_of
-    monkeypatch.setattr(Block, "_cuts_of", lambda block, step: cuts_of(block, step)[step.last :])
+    operands_of = Block._operands_of
+    monkeypatch.setattr(Block, "_operands_of", lambda block, step: operands_of(block, step)[step.last :])
     result = npu.run({"kernel": "matmul", "params": params})
     assert [found.kind for found in result.diagnostics] == ["mismatch"]
 

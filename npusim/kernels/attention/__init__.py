@@ -8,10 +8,9 @@ import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, spans
 from npusim.kernels.attention.stages import Channel, CubeSide, Direct, ThroughGm, VectorSide
 from npusim.kernels.attention.work import AttentionParams, BufferSizes, Partition, deal, steps_of, tile_side
-from npusim.kernels.formats import epsilon, smallest
+from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 
 _KEY_BLOCKS = 1024, 512, 256, 128, 64, 32, 16
-_HOST_SCORES = 1 << 20
 
 _LEAST_PER_BLOCK = 20
 """Instructions for a block of scores, with room for the half that a causal mask skips."""
@@ -81,7 +80,7 @@ def _defaults(params: AttentionParams, chip: Hardware, cores: int) -> dict[str, 
         "seq_kv": params.seq_kv or params.seq,
         "scale": params.scale or params.dim**-0.5,
         "handover": handover,
-        "lag": params.lag or (1 if handover == "ub" else 2),
+        "lag": params.lag or (1 if handover == "ub" or chip.sync.cross_core_limit < 3 else 2),
     }
     side = tile_side(chip, as_dtype(params.dtype))
     heights = [params.block_q] if params.block_q else [side >> shift for shift in range(side.bit_length() - 4)]
@@ -127,22 +126,39 @@ def _reference(q: np.ndarray, k: np.ndarray, v: np.ndarray, params: Any) -> dict
     """The plain formula in float64. A query that sees no key gives zeros."""
     o, atol = np.empty(q.shape, np.float32), np.empty(q.shape, np.float32)
     for batch, head in np.ndindex(q.shape[:2]):
-        keys, values = (each[batch, head * params.kv_heads // params.heads].astype(np.float64) for each in (k, v))
-        longest_key, magnitudes = np.linalg.norm(np.where(np.isfinite(keys), keys, 0), axis=1).max(), np.abs(values)
-        for rows in spans(params.seq, ceil_div(_HOST_SCORES, params.seq_kv)):
-            queries = q[batch, head, rows].astype(np.float64) * params.scale
-            logits = queries @ keys.T
-            if params.causal:
-                last_seen = np.arange(rows.start, rows.stop)[:, None] + params.seq_kv - params.seq
-                logits[np.arange(params.seq_kv) > last_seen] = -np.inf
-            weights = np.exp(logits - np.maximum(logits.max(axis=1, keepdims=True), -1e300))
-            total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
-            o[batch, head, rows] = weights @ values / total
-            # A weight is rounded to the type, and exp turns the rounding of its fp32 logit into a relative error.
-            relative = epsilon(params.dtype) / 2 + epsilon("fp32") * (8 + np.linalg.norm(queries, axis=1) * longest_key)
-            underflow = smallest(params.dtype) * np.linalg.norm(values, axis=0) / np.maximum(total, 1)
-            atol[batch, head, rows] = relative[:, None] * (weights @ magnitudes) / total + underflow
-    return {"o": npu.Expect(o, np.nan_to_num(atol) + smallest(params.dtype), epsilon(params.dtype))}
+        keys, values = (each[batch, head * params.kv_heads // params.heads] for each in (k, v))
+        for rows in spans(params.seq, ceil_div(4 * HOST_CHUNK, max(params.seq_kv, params.dim))):
+            hidden = (params.seq - 1 - np.arange(rows.start, rows.stop)) * params.causal
+            place = batch, head, rows
+            o[place], atol[place] = _attend(q[place], keys, values, params.seq_kv - hidden, params)
+    return {"o": npu.Expect(o, atol, epsilon(params.dtype))}
+
+
+def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, params: Any) -> tuple[Any, Any]:
+    """The results of queries that each see so many keys, and the error allowed in them."""
+    queries, count = q.astype(np.float64) * params.scale, max(1, seen.max())
+    parts, logits, longest_key = spans(count, ceil_div(HOST_CHUNK, params.dim)), np.empty((len(q), count)), 0.0
+    for part in parts:
+        keys = k[part].astype(np.float64)
+        logits[:, part] = queries @ keys.T
+        longest_key = max(longest_key, finite_or_zero(np.linalg.norm(keys, axis=1)).max())
+    logits[np.arange(count) >= seen[:, None]] = -np.inf
+    weights = np.exp(logits - np.maximum(logits.max(axis=1, keepdims=True), -1e300))
+    total = np.maximum(weights.sum(axis=1, keepdims=True), 1e-300)
+    o, magnitudes, squares = np.zeros(q.shape), np.zeros(q.shape), np.zeros(params.dim)
+    for part in parts:
+        values = v[part].astype(np.float64)
+        if not np.isfinite(values).all():  # such a value reaches only the queries that see it, which 0 × NaN would not
+            reaching = np.cumsum(np.pad(values - finite_or_zero(values), [(1, 0), (0, 0)]), axis=0)
+            o += reaching[(seen - part.start).clip(0, len(values))]
+            values = finite_or_zero(values)
+        o += weights[:, part] @ values
+        magnitudes += weights[:, part] @ np.abs(values)
+        squares += np.einsum("kd,kd->d", values, values)
+    # A weight is rounded to the type, and exp turns the rounding of its fp32 logit into a relative error.
+    relative = epsilon(params.dtype) / 2 + epsilon("fp32") * (8 + np.linalg.norm(queries, axis=1) * longest_key)
+    underflow = smallest(params.dtype) * (1 + np.sqrt(squares) / np.maximum(total, 1))
+    return o / total, finite_or_zero(relative[:, None] * magnitudes / total + underflow)
 
 
 @flash_attention.tunable

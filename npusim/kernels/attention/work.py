@@ -255,4 +255,4 @@ class BufferSizes(NamedTuple):
 
 def tile_side(chip: Hardware, dtype: DType) -> int:
     most = min(operand_elements(chip, dtype), result_elements(chip), chip.buffers["l1"] // dtype.nbytes(4 * L1_STAGES))
-    return max(FRACTAL, 1 << (most.bit_length() - 1) // 2)
+    return max(FRACTAL, 1 << (min(most, chip.cube.max_extent**2).bit_length() - 1) // 2)

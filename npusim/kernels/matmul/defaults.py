@@ -35,7 +35,7 @@ def choose(spec: Spec) -> dict[str, Any]:
         "vector_mode": max(params.rows) == 1 and params.layout_a == "row" and _has_vector_mode(spec),
     }
     if spec.hands_over:
-        chosen["handover_stages"] = 1 if params.handover == "ub" else 2
+        chosen["handover_stages"] = 1 if params.handover == "ub" else min(2, chip.sync.cross_core_limit)
     if not params.grid:
         chosen["swizzle"] = usual_swizzle(spec)
     return chosen

@@ -55,7 +55,11 @@ class Dequantizer:
         self._tables = {}
         for side, operand in enumerate("ab"):
             span = spec.scale_span(operand)[side]
-            for kind, dtype in (("scale", as_dtype("fp32")), ("zero", spec.accumulator), ("sum", spec.accumulator)):
+            for kind, dtype in (
+                ("scale", as_dtype("fp32")),
+                ("zero", spec.zero_point_type),
+                ("sum", spec.zero_point_type),
+            ):
                 name = f"{kind}_{operand}"
                 if table := tensors.get(name):
                     table = table[None] if table.ndim == 1 else table.T if operand == "a" and kind != "sum" else table
@@ -64,7 +68,7 @@ class Dequantizer:
                     )
 
     def remove_zero_points(self, values: npu.View, scratch: npu.View, strip: OutputTile, depth: slice) -> None:
-        """Subtracts zero_a · Σb + zero_b · (Σa - k · zero_a), in the accumulator's type."""
+        """Subtracts zero_a · Σb + zero_b · (Σa - k · zero_a)."""
         core, tables, group = self._core, self._tables, depth.start // self._group
         zero_a, sum_a = (blocks.reinterpret(values.dtype) for blocks in self._blocks)
         if "zero_a" in tables:
@@ -138,10 +142,9 @@ class VectorEpilogue:
         core, strip = self._core, task.tile.part(rows, columns)
         scratch = self.scratch.next(values)
         if self._dequantizer:
+            values = self._cast(values, self._spec.zero_point_type)
             self._dequantizer.remove_zero_points(values, scratch.reinterpret(values.dtype), strip, task.depth)
-        if values.dtype is not self._type:
-            core.cast(values.reinterpret(self._type), values)
-            values = values.reinterpret(self._type)
+        values = self._cast(values, self._type)
         if self._dequantizer:
             self._dequantizer.scale(values, strip, task.depth)
         if self._groups:
@@ -156,6 +159,11 @@ class VectorEpilogue:
                 core.add(values, values, self._bias.along_row(0, strip.columns))
             self._activate(values, scratch, strip)
             self._store(values, strip)
+
+    def _cast(self, values: npu.View, dtype: npu.DType) -> npu.View:
+        if values.dtype is not dtype:
+            self._core.cast(values.reinterpret(dtype), values)
+        return values if values.dtype is dtype else values.reinterpret(dtype)
 
     def _activate(self, values: npu.View, scratch: npu.View, strip: OutputTile) -> None:
         core, spec = self._core, self._spec

@@ -1,20 +1,38 @@
 """The host's share: the tensors in GM, what is prepared before a launch, and what C should be."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
+from itertools import accumulate, pairwise, product
+from math import prod
 from typing import Any
 
 import numpy as np
 
 import npusim as npu
 from npusim import DType, ceil_div, error, spans
-from npusim.kernels import formats
-from npusim.kernels.formats import MX_GROUP, mx_quantize
+from npusim.kernels.formats import (
+    HOST_CHUNK,
+    MX_GROUP,
+    epsilon,
+    finite_or_zero,
+    largest,
+    mx_quantize,
+    round_to,
+    smallest,
+)
 from npusim.kernels.matmul.params import BatchedParams, GroupedParams
-from npusim.kernels.matmul.plan import MatmulPlan
+from npusim.kernels.matmul.plan import MatmulPlan, OutputTile, cut
 from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
+Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
 Random = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+
+_SMALL = 2**27
+"""Multiply-adds up to which the reference is worked in float64."""
+
+_SIDE = 1024
+"""Of the reference's blocks. So many products of int8 have an exact sum in fp32."""
 
 
 def declare(plan: MatmulPlan) -> Tensors:
@@ -29,7 +47,7 @@ def declare(plan: MatmulPlan) -> Tensors:
     if params.epilogue == "add":
         tensors["addend"] = npu.Input((*rows, params.n), spec.addend)
     if params.out_scale == "per_column":
-        typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else formats.largest(spec.a) ** 2 / 3)
+        typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else largest(spec.a) ** 2 / 3)
         tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), broadcast=True)
     tensors["c"] = npu.Output((*rows, params.n), spec.out)
     if plan.slots:
@@ -59,7 +77,7 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
     if params.sparse:
         return {
             **_padded_a(spec, rows),
-            "b": npu.Input(shape_b, spec.b, random=random_weights(spec.b), host_only=True),
+            "b": npu.Input(shape_b, spec.b, random=partial(_random_sparse, spec.b), host_only=True),
             "b_elements": npu.Prepared((*matrices, spec.k // 2, n), spec.b, params.layout_b),
             "b_index": npu.Prepared((*matrices, spec.k // INDEX_DEPTH, n), "uint8"),
         }
@@ -88,7 +106,7 @@ def _quantization(plan: MatmulPlan) -> Tensors:
         layout = "row"
         if quant.scaling in ("per_group", "per_block"):  # GM keeps each group's entries together
             shape, layout = ((entries, groups), "col") if name == "a" else ((groups, entries), "row")
-        typical = 1 if dtype.is_float else 1 / formats.largest(dtype)
+        typical = 1 if dtype.is_float else 1 / largest(dtype)
         tensors[f"scale_{name}"] = npu.Input(
             shape, "fp32", layout, random=_around(typical), optional=name == "a" and dtype.bits > 8, broadcast=True
         )
@@ -106,159 +124,154 @@ def _around(typical: float) -> Random:
     return lambda rng, shape: rng.uniform(typical / 2, typical * 3 / 2, shape)
 
 
-def prepare(plan: MatmulPlan, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+def prepare(plan: MatmulPlan, arrays: Arrays) -> dict[str, np.ndarray]:
     spec, params, prepared = plan.spec, plan.spec.params, {}
-
-    def along_k(name: str) -> np.ndarray:
-        values = arrays[name] if name == "a" else arrays[name].swapaxes(-1, -2)
-        return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spec.k - params.k)])
-
-    if spec.block_scaled:
-        for name, dtype in (("a", spec.a), ("b", spec.b)):
-            if name in arrays:
-                parts = mx_quantize(along_k(name), dtype, params.scale_rule)
-                prepared[f"{name}_elements"], prepared[f"{name}_scales"] = parts
+    for name, dtype in (("a", spec.a), ("b", spec.b)):
+        if spec.block_scaled and name in arrays:
+            quantize = partial(mx_quantize, dtype=dtype, rule=params.scale_rule)
+            prepared[f"{name}_elements"], prepared[f"{name}_scales"] = _along_k(quantize, spec, arrays, name)
     if params.sparse:
-        prepared["b_elements"], prepared["b_index"] = compress(along_k("b"))
+        _check_sparse(arrays["b"])
+        prepared["b_elements"], prepared["b_index"] = _along_k(_compress, spec, arrays, "b")
         if spec.k > params.k:
-            prepared["a_elements"] = along_k("a")
-    prepared = {name: values.swapaxes(-1, -2) if name[0] == "b" else values for name, values in prepared.items()}
+            (prepared["a_elements"],) = _along_k(lambda lines: [lines], spec, arrays, "a")
     if plan.operand_sums:
-        group_of = np.arange(spec.k) // spec.group
-        prepared["membership"] = (group_of == np.arange(group_of[-1] + 1)[:, None]).astype(np.int8)
+        prepared["membership"] = np.eye(spec.groups, dtype=np.int8)[:, np.arange(spec.k) // spec.group]
     return prepared
 
 
-def compress(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The kept values and the index, with K as the last axis. An index byte has four positions, low bits first."""
-    *leading, k = weights.shape
-    fours = weights.reshape(*leading, k // 4, 4)
-    crowded = np.argwhere(np.count_nonzero(fours, axis=-1) > 2)
-    if len(crowded):
-        *matrix, column, four = crowded[0].tolist()
+def _along_k(convert: Callable[[np.ndarray], Any], spec: Spec, arrays: Arrays, name: str) -> list[np.ndarray]:
+    """The arrays that `convert` makes of A's rows or B's columns, padded with zeros. It gets a few at a time."""
+    axis = -1 if name == "a" else -2
+    lines, results = arrays[name].swapaxes(axis, -1), list[np.ndarray]()
+    for matrix, band in product(np.ndindex(lines.shape[:-2]), spans(lines.shape[-2], ceil_div(HOST_CHUNK, spec.k))):
+        parts = convert(np.pad(lines[matrix][band], [(0, 0), (0, spec.k - spec.params.k)]))
+        results = results or [np.empty((*lines.shape[:-1], part.shape[-1]), part.dtype) for part in parts]
+        for result, part in zip(results, parts, strict=True):
+            result[matrix][band] = part
+    return [result.swapaxes(axis, -1) for result in results]
+
+
+def _check_sparse(b: np.ndarray) -> None:
+    counts = np.add.reduceat(b != 0, np.arange(0, b.shape[-2], 4), axis=-2, dtype=np.uint8)
+    if counts.max() > 2:
+        *matrix, four, column = np.unravel_index((counts > 2).argmax(), counts.shape)
         place = ", ".join(map(str, [*matrix, f"{4 * four}:{4 * four + 4}", column]))
-        raise error(
-            "input", f"sparse weights have at most two non-zeros in every four along K, but b[{place}] has more"
-        )
+        raise error("input", f"sparse weights have at most two non-zeros in every four along K; b[{place}] has more")
+
+
+def _compress(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Two values of every four, and an index. An index byte has four positions, low bits first."""
+    fours = columns.reshape(len(columns), -1, 4)
     positions = np.sort(np.argsort(fours == 0, axis=-1, kind="stable")[..., :2], axis=-1)
-    kept = np.take_along_axis(fours, positions, axis=-1).reshape(*leading, k // 2)
-    index = (positions.reshape(*leading, k // 8, 4) << np.arange(0, 8, 2)).sum(axis=-1)
-    return kept, index.astype(np.uint8)
+    index = (positions.reshape(len(columns), -1, 4) << np.arange(0, 8, 2)).sum(axis=-1)
+    return np.take_along_axis(fours, positions, axis=-1).reshape(len(columns), -1), index.astype(np.uint8)
 
 
-def random_weights(dtype: DType) -> Random:
-    def draw(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        *leading, k, n = shape
-        values = rng.standard_normal(shape) if dtype.is_float else rng.integers(-8, 8, shape) << (dtype.bits - 4)
-        ranks = rng.random((*leading, ceil_div(k, 4), 4, n), np.float32).argsort(axis=-2)
-        return values * (ranks < 2).reshape(*leading, -1, n)[..., :k, :]
-
-    return draw
-
-
-Arrays = Mapping[str, np.ndarray]
-
-_FP32_EPSILON = formats.epsilon("fp32")
-_SMALL = 2**27
-"""Multiply-adds up to which the reference is worked in float64."""
+def _random_sparse(dtype: DType, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    values, (k, n) = np.empty(shape, np.float32 if dtype.is_float else np.int8), shape[-2:]
+    bands = [matrix[rows] for matrix in values.reshape(-1, k, n) for rows in spans(k, 4 * ceil_div(HOST_CHUNK, 4 * n))]
+    for band in bands:
+        size = band.shape
+        band[:] = rng.standard_normal(size) if dtype.is_float else rng.integers(-8, 8, size) << (dtype.bits - 4)
+    for band in bands:
+        ranks = rng.random((ceil_div(len(band), 4), 4, n), np.float32).argsort(axis=1)
+        band *= (ranks < 2).reshape(-1, n)[: len(band)]
+    return values
 
 
 @np.errstate(all="ignore")
 def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
-    """Integer results are exact. For the rest, see `_product`; the output's own rounding comes on top."""
+    """C, a block at a time. Integer results are exact. Others have `_product`'s error, and one rounding."""
     params, out = spec.params, spec.out
-    a, b = _as_multiplied(spec, arrays, "a"), _as_multiplied(spec, arrays, "b")
-    pairs = [_product(spec, *problem, arrays) for problem in _problems(spec, a, b)]
-    shape = (*a.shape[:-1], params.n)
-    c, slack = (np.concatenate(parts) if len(parts) > 1 else parts[0] for parts in zip(*pairs, strict=True))
-    c, slack = c.reshape(shape), slack.reshape(*shape[:-1], slack.shape[-1])
-    for name in ("bias", "addend"):
+    shape, tops = (sum(params.rows), params.n), [0, *accumulate(params.rows)]
+    precision = np.float64 if prod(shape) * params.k <= _SMALL else np.float32
+    exact = spec.is_exact and not out.is_float
+    c, atol = np.empty(shape, out.codes if exact and out.bits > 8 else precision), np.zeros(shape, np.float32)
+    for problem, (top, bottom) in enumerate(pairwise(tops)):
+        for rows, columns in product(cut(top, bottom, _SIDE), spans(params.n, _SIDE)):
+            block, slack = _product(spec, arrays, OutputTile(problem, rows, columns), precision)
+            c[rows, columns], slack = _epilogue(spec, arrays, (rows, columns), block, slack)
+            if not exact:
+                atol[rows, columns] = slack * (1 + epsilon(out)) + smallest(out) / 2 if out.is_float else slack + 0.5
+    shape_c = (params.batch, params.m, params.n) if isinstance(params, BatchedParams) else shape
+    if exact:
+        return npu.Expect(c.reshape(shape_c))
+    rtol = 4 * epsilon("fp32") + bool(params.out_scale) * 2.0**-spec.chip.fixpipe.scale_fraction_bits
+    return npu.Expect(c.reshape(shape_c), atol.reshape(shape_c), rtol + (epsilon(out) / 2 if out.is_float else 0))
+
+
+def _product(spec: Spec, arrays: Arrays, tile: OutputTile, precision: type) -> tuple[np.ndarray, np.ndarray]:
+    """A block of A @ B, and the error allowed in each element: 2 √K fp32 epsilons of its largest partial sum.
+
+    K roundings of either sign grow as √K. Within a run of K, the product of the two norms bounds a partial sum.
+    """
+    whole_numbers = not spec.a.is_float and not spec.quant
+    if spec.block_scaled or (whole_numbers and spec.a.name not in ("int8", "int4")):
+        precision = np.float64  # fp32 holds neither every element times its scale, nor a run of these integers' sums
+    total, largest_sum, all_terms = np.zeros(tile.shape), np.zeros(tile.shape), np.zeros(tile.shape)
+    for depth in spans(spec.k, _SIDE):
+        a, terms_a = _as_multiplied(spec, arrays, "a", tile.problem, (tile.rows, depth), precision)
+        b, terms_b = _as_multiplied(spec, arrays, "b", tile.problem, (depth, tile.columns), precision)
+        if not whole_numbers:
+            terms = np.outer(*(np.einsum("ik,ik->i", x, x, dtype=float) ** 0.5 for x in (terms_a, terms_b.T)))
+            all_terms += terms
+            np.maximum(largest_sum, np.abs(total) + terms, out=largest_sum)
+        total += a @ b
+    slack = largest_sum * spec.k**0.5 * (spec.a.is_float or precision is np.float32)
+    if spec.quant:  # scales and zero points are applied to sums that may cancel
+        slack += all_terms * (4 + spec.groups) ** 0.5
+    return total, finite_or_zero(2 * epsilon("fp32") * slack)
+
+
+def _as_multiplied(
+    spec: Spec, arrays: Arrays, name: str, problem: int, place: tuple[slice, slice], precision: type
+) -> tuple[np.ndarray, np.ndarray]:
+    """The real values of a block of "a" or "b", and the size of the terms from which the chip computes them."""
+
+    def block(key: str, span: tuple[int, int] = (1, 1)) -> np.ndarray:
+        table = arrays[key]
+        if table.ndim == 1:
+            table = table[:, None] if name == "a" else table[None]
+        elif table.ndim == 3:
+            table = table.reshape(-1, table.shape[-1]) if name == "a" else table[problem]
+        if span == (1, 1):
+            return table[place].astype(precision)
+        down, across = (np.arange(part.start, part.stop) // size for part, size in zip(place, span, strict=True))
+        return table[:, across[0] : across[-1] + 1][down][:, across - across[0]].astype(precision)
+
+    if spec.block_scaled:
+        values = block(f"{name}_elements") * block(f"{name}_scales", (1, MX_GROUP) if name == "a" else (MX_GROUP, 1))
+    elif spec.a.name == "hf32":
+        values = round_to(block(name), "hf32", spec.chip.cube.hf32_fraction_bits)
+    else:
+        values = block(name)
+    if not spec.quant:
+        return values, values
+    scale, zero = (
+        block(key, spec.scale_span(name)) if key in arrays else absent
+        for key, absent in ((f"scale_{name}", 1), (f"zero_{name}", 0))
+    )
+    return (values - zero) * scale, (np.abs(values) + abs(zero)) * scale
+
+
+def _epilogue(
+    spec: Spec, arrays: Arrays, place: tuple[slice, slice], c: np.ndarray, slack: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """A block of the product on its way to C, with its error."""
+    params, out, columns = spec.params, spec.out, place[1]
+    for name, part in (("bias", (0, columns)), ("addend", place)):
         if name in arrays:
-            c = c + arrays[name]
-            slack = slack + _FP32_EPSILON * np.abs(arrays[name], dtype=np.float32) * (not spec.is_exact)
+            more = arrays[name].reshape(-1, params.n)[part].astype(np.float64)
+            c, slack = c + more, slack + epsilon("fp32") * np.abs(more) * (not spec.is_exact)
     if spec.activation:
-        low, c, high = (spec.activation.reference(c + shift * slack) for shift in (-1, 0, 1))
-        slack = slack + np.maximum(np.abs(high - c), np.abs(low - c)) + 16 * _FP32_EPSILON * (1 + np.abs(c))
+        low, c, high = (spec.activation.reference(c + shift * finite_or_zero(slack)) for shift in (-1, 0, 1))
+        slack = slack + np.maximum(np.abs(high - c), np.abs(low - c)) + 16 * epsilon("fp32") * (1 + np.abs(c))
     if params.relu:
         c = np.maximum(c, 0)
-    rtol = 0.0 if spec.is_exact else 4 * _FP32_EPSILON
     if params.out_scale:
-        scale = arrays.get("scale_c", params.out_scale)
+        scale = arrays["scale_c"][columns] if "scale_c" in arrays else params.out_scale
         c, slack = c * scale, slack * np.abs(scale)
-        rtol += 2.0**-spec.chip.fixpipe.scale_fraction_bits
-    if out.is_float:
-        return npu.Expect(c, slack + formats.smallest(out), rtol + formats.epsilon(out))
-    lowest = 0 if out.name.startswith("uint") else -formats.largest(out) - 1
-    c = c.clip(lowest, formats.largest(out))
-    return npu.Expect(c.astype(np.int64)) if spec.is_exact else npu.Expect(c, slack + 0.5, rtol)
-
-
-def _as_multiplied(spec: Spec, arrays: Arrays, name: str) -> np.ndarray:
-    """The values that the Cube multiplies."""
-    if spec.a.name == "hf32":
-        return formats.round_to(arrays[name], "hf32", spec.chip.cube.hf32_fraction_bits)
-    if not spec.block_scaled:
-        return arrays[name]
-    k_axis, dtype = (-1, spec.a) if name == "a" else (-2, spec.b)
-    if name in arrays:
-        parts = mx_quantize(
-            np.pad(
-                arrays[name].swapaxes(k_axis, -1), [(0, 0)] * (arrays[name].ndim - 1) + [(0, spec.k - spec.params.k)]
-            ),
-            dtype,
-            spec.params.scale_rule,
-        )
-    else:
-        parts = arrays[f"{name}_elements"].swapaxes(k_axis, -1), arrays[f"{name}_scales"].swapaxes(k_axis, -1)
-    values = parts[0] * parts[1].repeat(MX_GROUP, -1)
-    return np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, spec.k - values.shape[-1])]).swapaxes(k_axis, -1)
-
-
-def _problems(spec: Spec, a: np.ndarray, b: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    edges = np.cumsum(spec.params.rows)[:-1]
-    return zip(np.split(a.reshape(-1, a.shape[-1]), edges), b.reshape(-1, *b.shape[-2:]), strict=True)
-
-
-def _product(spec: Spec, a: np.ndarray, b: np.ndarray, arrays: Arrays) -> tuple[np.ndarray, np.ndarray]:
-    """A @ B, and the error allowed in each element: 2 √K fp32 epsilons of |row of A| · |column of B|.
-
-    That product of norms bounds every partial sum, and K roundings of either sign grow as √K.
-    """
-    params = spec.params
-    if not spec.a.is_float and not spec.quant:
-        return _integer_product(a, b), np.zeros((len(a), 1), np.float32)
-    exact = np.float64 if a.size * b.shape[1] <= _SMALL else np.float32
-    a, b = a.astype(exact), b.astype(exact)
-    sizes = a, b
-    if spec.quant:
-        (a, size_a), (b, size_b) = _dequantized(spec, a, arrays, "a"), _dequantized(spec, b, arrays, "b")
-        sizes = size_a, size_b
-    roundings = params.k if spec.a.is_float or exact is np.float32 else 4 + params.k // spec.group
-    norms = [
-        np.sqrt(np.einsum(form, x, x, dtype=np.float64))
-        for form, x in zip(("ik,ik->i", "kj,kj->j"), sizes, strict=True)
-    ]
-    return a @ b, np.outer((2 * _FP32_EPSILON * roundings**0.5 * norms[0]).astype(exact), norms[1].astype(exact))
-
-
-def _integer_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """BLAS is far quicker than NumPy's integer product, and exact on runs of K whose sums fit the significand."""
-    run = 256 if a.dtype == np.uint8 else 1024
-    total = np.zeros((len(a), b.shape[1]))
-    for part in spans(len(b), run):
-        total += a[:, part].astype(np.float32) @ b[part].astype(np.float32)
-    return total
-
-
-def _dequantized(spec: Spec, codes: np.ndarray, arrays: Arrays, operand: str) -> tuple[np.ndarray, np.ndarray]:
-    """The real values of an operand, and the size of the terms from which the chip computes them."""
-
-    def per_element(name: str, default: float) -> np.ndarray:
-        if name not in arrays:
-            return np.array(default, codes.dtype)
-        axes = list(zip(codes.shape, spec.scale_span(operand), strict=True))
-        table = arrays[name].astype(codes.dtype).reshape([ceil_div(size, span) for size, span in axes])
-        return table[np.ix_(*(np.arange(size) // span for size, span in axes))]
-
-    scale, zero = per_element(f"scale_{operand}", 1), per_element(f"zero_{operand}", 0)
-    return (codes - zero) * scale, (np.abs(codes) + np.abs(zero)) * scale
+    if not out.is_float:
+        c = c.clip(0 if out.name.startswith("uint") else -largest(out) - 1, largest(out))
+    return c, finite_or_zero(slack)

@@ -183,9 +183,10 @@ def _types(model: type[CommonParams], given: Inputs, written: Mapping[str, Any])
     a, b = _operand(given, "a"), _operand(given, "b")
     if model is not QuantParams and (ready := [name for name in "ab" if f"{name}_elements" in given]):
         found["prequantized"] = "both" if len(ready) == 2 else ready[0]
-        found["dtype"] = f"mx{given[f'{ready[0]}_elements'].dtype}"
-        if "b" in ready and b:
-            found["dtype_b"] = f"mx{b.dtype}"
+        # A type that NumPy lacks travels as float32, and then only the parameters can say which it is.
+        for key, name in (("dtype", ready[0]), ("dtype_b", "b")):
+            if name in ready and (elements := given[f"{name}_elements"].dtype).startswith(("fp8", "fp6", "fp4")):
+                found[key] = f"mx{elements}"
     elif first := a or (b if model is not QuantParams else None):
         found["dtype"] = first.dtype
     # An array may be wider than its tensor, so B's type counts only for integer weights, or with nothing else to go by.
@@ -205,7 +206,7 @@ def _quantization(given: Inputs, known: Mapping[str, Any]) -> dict[str, Any]:
     # How many entries the matrices among them have along m, k and n. Numbers and vectors are repeated to fit.
     parts: dict[str, int] = {}
     for name, table in tables.items():
-        if table.ndim == 2:
+        if table.ndim == 2 and not _is_one_per_line(name, tables, known):
             for axis, count in zip("mk" if name.endswith("a") else "kn", table.shape, strict=True):
                 parts[axis] = max(count, parts.get(axis, 1))
     if "scale_b" in tables and all(table.size == 1 for table in tables.values()):
@@ -225,6 +226,20 @@ def _quantization(given: Inputs, known: Mapping[str, Any]) -> dict[str, Any]:
                 doubt = "the shapes of the scales fit other sizes too; set it if theirs is another"
                 found["notes"].append(f"{name} is taken as {found[name]}, but {doubt}")
     return found
+
+
+def _is_one_per_line(name: str, tables: Inputs, known: Mapping[str, Any]) -> bool:
+    """Whether a table is [1, m] for A or [n, 1] for B, as checkpoints keep one value for each token or channel."""
+    count, k = known["m" if name.endswith("a") else "n"], known["k"]
+    if count == 1 or tables[name].shape != ((1, count) if name.endswith("a") else (count, 1)):
+        return False
+    if known.keys() & {"scaling", "group_size", "block_size"}:
+        return False
+    if ceil_div(k, ceil_div(k, count)) != count:  # no size of group gives so many
+        return True
+    readings = f"one for each {'row of a' if name.endswith('a') else 'column of b'}, or {count} groups along K"
+    advice = "Set scaling to per_token for the first, or to per_block for the second"
+    raise error("input", f"'{name}' has shape {list(tables[name].shape)}, which could be {readings}. {advice}")
 
 
 def _spans(extent: int, parts: int | None, scaling: str) -> list[int]:

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from math import gcd, lcm
 
 from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up
 from npusim.kernels.activations import ACTIVATIONS, Activation
@@ -83,6 +84,11 @@ class Spec:
         return as_dtype("fp32" if self.a.is_float else "int32")
 
     @cached_property
+    def zero_point_type(self) -> DType:
+        """The type in which zero points are removed: the accumulator's, unless the corrected sum could overflow it."""
+        return self.accumulator if self.group * (2**self.a.bits - 1) ** 2 < 2**31 else as_dtype("fp32")
+
+    @cached_property
     def quant(self) -> QuantParams | None:
         return self.params if isinstance(self.params, QuantParams) else None
 
@@ -115,15 +121,16 @@ class Spec:
     def k_multiple(self) -> int:
         """What every depth of a tile is a multiple of."""
         paired = PAIRED_DEPTH if self.block_scaled or self.params.sparse else FRACTAL
-        return max(paired, self.fractal_width(self.a), self.fractal_width(self.b))
+        along_k = [self.a] * (self.params.layout_a == "row") + [self.b] * (self.params.layout_b == "col")
+        return max(paired, self.fractal_width(self.a), self.fractal_width(self.b), *map(self._load_multiple, along_k))
 
     @cached_property
     def multiples(self) -> tuple[int, int]:
         """The rows of A and the columns of B in a fractal of L1."""
         least = BLOCK if self.params.sparse else FRACTAL  # a sparse index has a byte for each column
         return (
-            max(FRACTAL, self.fractal_width(self.a)) if self.params.layout_a == "col" else FRACTAL,
-            max(least, self.fractal_width(self.b)) if self.params.layout_b != "col" else least,
+            max(FRACTAL, self._load_multiple(self.a)) if self.params.layout_a == "col" else FRACTAL,
+            max(least, self._load_multiple(self.b)) if self.params.layout_b != "col" else least,
         )
 
     @cached_property
@@ -201,6 +208,11 @@ class Spec:
 
     def bits_on_chip(self, dtype: DType) -> int:
         return 8 if dtype.name in self.chip.cube.unpacked_types else dtype.bits
+
+    def _load_multiple(self, dtype: DType) -> int:
+        """The elements along a row of GM at which a load into L1 may start."""
+        unpacks, bits = dtype.name in self.chip.cube.unpacked_types, 8 * self.chip.cube.unpack_alignment
+        return lcm(self.fractal_width(dtype), bits // gcd(bits, dtype.bits) if unpacks else 1)
 
     def fractal_width(self, dtype: DType) -> int:
         bits = self.bits_on_chip(dtype)

@@ -1,7 +1,8 @@
 """Softmax and the norms: a statistic of each line of a tensor, and then a pass that applies it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import product
 from math import prod
 from typing import Any
 
@@ -10,12 +11,10 @@ from pydantic import Field, field_validator
 
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, spans
-from npusim.kernels.formats import epsilon, smallest
+from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, largest, smallest
 from npusim.kernels.normalise.passes import Passes, RootMeanSquare, Softmax, Standardise
 from npusim.kernels.normalise.plan import Lines, choose
 from npusim.kernels.tiles import Count, FloatType
-
-_HOST_CHUNK = 1 << 18
 
 
 class LineParams(npu.Params):
@@ -126,35 +125,51 @@ _declare(layernorm, partial(_rows, weights=2), "gamma", "beta")
 _declare(batchnorm, _channels, "gamma", "beta")
 
 
+def _bands(problem: Lines, *arrays: np.ndarray) -> Iterator[tuple[slice, list[list[Any]]]]:
+    """Each band of lines, in pieces for the host. A piece has a [segments, lines, elements] view of each array."""
+    views = [_arranged(problem, array) for array in arrays]
+    views = [view.T[None] for view in views] if problem.by_column else views
+    groups = spans(problem.segments, ceil_div(HOST_CHUNK, problem.length))
+    places = list(product(groups, spans(problem.length, HOST_CHUNK)))
+    for band in spans(problem.lines, ceil_div(HOST_CHUNK, problem.segments * problem.length)):
+        yield band, [[part, *(view[segments, band, part] for view in views)] for segments, part in places]
+
+
+def _line_sums(pieces: Iterable[np.ndarray]) -> Any:
+    return sum(piece.sum(axis=(0, 2), keepdims=True, dtype=np.float64) for piece in pieces)
+
+
 @softmax.reference
-def _softmax_reference(x: np.ndarray, dtype: str) -> dict[str, npu.Expect]:
-    rows = x.reshape(-1, x.shape[-1])
-    y = np.empty(rows.shape, np.float32)
-    for band in spans(len(rows), ceil_div(_HOST_CHUNK, rows.shape[1])):
-        wide = rows[band].astype(np.float64)
-        powers = np.exp(wide - wide.max(axis=1, keepdims=True))
-        y[band] = powers / powers.sum(axis=1, keepdims=True)
+def _softmax_reference(x: np.ndarray, params: Any) -> dict[str, npu.Expect]:
+    y, dtype = np.empty(x.shape, np.float32), params.dtype
+    for _, pieces in _bands(_rows(params, 0), x, y):
+        peak = np.max([source.astype(np.float64).max(axis=2, keepdims=True) for _, source, _ in pieces], axis=0)
+        for _, source, result in pieces:
+            result[:] = np.exp(source - peak)
+        total = _line_sums(result for *_, result in pieces)
+        for *_, result in pieces:
+            result /= total
     # exp magnifies the rounding of its argument, which is up to about 100 where the result is not zero.
-    return {"y": npu.Expect(y.reshape(x.shape), 2 * smallest(dtype), epsilon(dtype) + 64 * epsilon("fp32"))}
+    return {"y": npu.Expect(y, 2 * smallest(dtype), epsilon(dtype) + 64 * epsilon("fp32"))}
 
 
 def _norm_reference(problem: Lines, params: Any, x: np.ndarray, gamma: np.ndarray, beta: Any) -> dict[str, Any]:
-    """In float64, a band of lines at a time. With no beta, the mean stays in."""
+    """In float64. With no beta, the mean stays in."""
     y, atol = np.empty(x.shape, np.float32), np.empty(x.shape, np.float32)
-    source, result, bound = (_arranged(problem, array) for array in (x, y, atol))
-    if problem.by_column:
-        source, result, bound = source.T[None], result.T[None], bound.T[None]
-    for band in spans(problem.lines, ceil_div(_HOST_CHUNK, problem.segments * problem.length)):
-        wide, pick = source[:, band].astype(np.float64), (band, None) if problem.line_weights else ...
-        mean, shift = (0.0, 0.0) if beta is None else (wide.mean(axis=(0, 2), keepdims=True), beta[pick])
-        wide -= mean
-        deviation = np.sqrt((wide * wide).mean(axis=(0, 2), keepdims=True) + params.eps)
-        wide /= deviation
-        result[:, band] = wide * gamma[pick] + shift
+    count = problem.segments * problem.length
+    for band, pieces in _bands(problem, x, y, atol):
+        mean = np.zeros(1) if beta is None else _line_sums(piece[1] for piece in pieces) / count
+        squares = _line_sums((piece[1] - mean) ** 2 for piece in pieces)
+        if (most := finite_or_zero(squares).max()) > largest("fp32"):
+            raise error("input", f"the squares of a line of x add up to {most:.3g}, which overflows fp32. Scale x down")
+        deviation = np.sqrt(squares / count + params.eps)
         # The steps in fp32 err in proportion to their terms, however those cancel. Narrow data has a single mean.
         coarse_mean = 0 if params.dtype == "fp32" else np.abs(mean) / deviation / 8
-        bound[:, band] = 16 * epsilon("fp32") * ((np.abs(wide) + 1 + coarse_mean) * np.abs(gamma[pick]))
-    atol = np.nan_to_num(atol, copy=False) + smallest(params.dtype)
+        for part, source, result, bound in pieces:
+            wide, pick = (source - mean) / deviation, (band, None) if problem.line_weights else part
+            result[:] = wide * gamma[pick] + (0 if beta is None else beta[pick])
+            terms = (np.abs(wide) + 1 + coarse_mean) * np.abs(gamma[pick])
+            bound[:] = finite_or_zero(16 * epsilon("fp32") * terms) + smallest(params.dtype)
     return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 import triton
+from triton.runtime.errors import OutOfResources, PTXASError
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from npusim.isa.layouts import ceil_div
@@ -62,14 +63,21 @@ def run_fastest(run: Callable[[AnyTile], None], tiles: Sequence[AnyTile], device
 
 
 def microseconds(work: Callable[[], object]) -> float:
-    """The median of many runs, each after L2 has been flushed."""
-    return 1000 * triton.testing.do_bench(work, return_mode="median")
+    """The median of many runs, each after L2 has been flushed.
+
+    The runs replay a CUDA graph, since a call from Python takes the host longer than a small problem takes the card.
+    """
+    work()  # compiles and tunes, which a capture does not allow
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return 1000 * triton.testing.do_bench(graph.replay, return_mode="median")
 
 
 def _time_if_it_fits(work: Callable[[], None]) -> float:
     try:
         return microseconds(work)
-    except triton.OutOfResources:
+    except (OutOfResources, PTXASError):
         return inf
 
 

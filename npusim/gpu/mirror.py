@@ -119,7 +119,9 @@ def _tolerance(plan: Plan, result: Record, name: str) -> Expect:
     job = plan.steps[0].job
     allowed = job.reference(result.tensors)[name] if job.reference and job.name in MATMULS else None
     if isinstance(allowed, Expect):
-        return Expect(result.tensors[name], np.multiply(allowed.atol, 2), np.multiply(allowed.rtol, 2))
+        # Tensor cores truncate their sums, so that error grows as K, where the reference allows for √K.
+        factor = 2 + job.params["k"] ** 0.5 / 16 * (job.params["dtype"] in ("fp16", "bf16"))
+        return Expect(result.tensors[name], np.multiply(allowed.atol, factor), np.multiply(allowed.rtol, 2))
     return Expect(result.tensors[name])
 
 

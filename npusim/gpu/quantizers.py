@@ -1,6 +1,8 @@
 # mypy: allow-untyped-defs
 """Global quantization in two launches: partial maxima, then the codes."""
 
+from operator import index
+
 import torch
 import triton
 import triton.language as tl
@@ -144,7 +146,7 @@ def dequantize(
 
     per_byte = 8 // int(bits)
     row_bytes = q.shape[-1] if q.ndim else 1
-    columns = row_bytes * per_byte if columns is None else columns
+    columns = row_bytes * per_byte if columns is None else index(columns)
     if columns < 0 or ceil_div(columns, per_byte) != row_bytes:
         raise ValueError(f"rows of {row_bytes} bytes do not hold {columns} codes of {bits} bits")
     x = q.new_empty((*q.shape[:-1], columns) if q.ndim or bits == 4 else (), dtype=dtype)

@@ -289,7 +289,7 @@ def _dequantize_defaults(params: DequantizeParams, chip: Hardware, cores: int) -
 
 @dequantize.tensors
 def _dequantize_tensors(shape: tuple[int, ...], dtype: str, bits: int, product: bool) -> dict[str, Any]:
-    scale = npu.Input(1, "fp32", random=lambda rng, shape: rng.uniform(0.5, 4, shape))
+    scale = npu.Input(1, "fp32", random=lambda rng, shape: rng.uniform(0.5, 4, shape), default=1)
     return {
         "q": npu.Input(shape, "int32" if product else f"int{bits}"),
         "absmax": scale,

@@ -1,6 +1,7 @@
 """What is tuned and compiled afresh, and what is reused."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
@@ -28,11 +29,24 @@ def test_the_fastest_tile_that_fits_is_kept(launch):
         tried.append(tile)
         if tile == 1:
             raise launch.triton.OutOfResources(2, 1, "shared memory")
+        if tile == 0:
+            raise launch.PTXASError("too many registers")
         return tile
 
     for _ in range(2):
-        launch.run_fastest(run, [3, 1, 2, 4], torch.device("cuda", 0), "a problem")
-    assert tried == [3, 1, 2, 4, 2, 2]
+        launch.run_fastest(run, [3, 1, 0, 2, 4], torch.device("cuda", 0), "a problem")
+    assert tried == [3, 1, 0, 2, 4, 2, 2]
+
+
+def test_a_graph_is_timed_and_not_the_host(monkeypatch):
+    from npusim.gpu import launch
+
+    calls, graph = [], SimpleNamespace(replay=object())
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: graph)
+    monkeypatch.setattr(torch.cuda, "graph", lambda captured: nullcontext(calls.append("capture")))
+    monkeypatch.setattr(launch.triton.testing, "do_bench", lambda timed, return_mode: 0.5 * (timed is graph.replay))
+    assert launch.microseconds(lambda: calls.append("work")) == 500
+    assert calls == ["work", "capture", "work"]
 
 
 def test_a_tile_tuned_on_ragged_operands_is_not_reused_on_aligned_ones(launch, monkeypatch):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import numpy as np
 import pytest
 
@@ -72,10 +74,13 @@ def test_ragged_views_of_aligned_lines(a_by_rows, b_by_rows, dtype):
 @pytest.mark.parametrize(("n", "k"), [(65, 20), (80, 32)])
 def test_every_tuned_tile(n, k, dtype, monkeypatch):
     from npusim.gpu.gemm import TILES
+    from npusim.gpu.launch import OutOfResources
 
     tiles = TILES[dtype.itemsize]
     assert len(set(tiles)) == len(tiles)
     a, b = random((257, k), torch.int8) // 16, random((k, n), torch.int8, seed=1) // 16
     for tile in tiles:
         monkeypatch.setitem(TILES, dtype.itemsize, [tile])
-        np.testing.assert_array_equal(host(gpu.matmul(a.to(dtype), b.to(dtype))), host(a).astype(np.int32) @ host(b))
+        with suppress(*[OutOfResources] * (tile is not tiles[-1])):  # only the last must fit every card
+            c = gpu.matmul(a.to(dtype), b.to(dtype))
+            np.testing.assert_array_equal(host(c), host(a).astype(np.int32) @ host(b))

@@ -141,3 +141,17 @@ def test_without_torch_the_command_says_what_to_install(command, monkeypatch):
     gpu._load.cache_clear()
     status, text = command(kernel="transpose", params={"shape": [8, 8]})
     assert status == 2 and "pip install '.[gpu]'" in text
+
+
+def test_a_card_that_truncates_its_sums_still_agrees(monkeypatch):
+    from npusim.gpu.mirror import mirror
+    from npusim.runner import load_plan
+
+    a, b = np.random.default_rng(0).uniform(0, 1, (2, 4, 65536)).astype(np.float16)
+    total = np.zeros((4, 4), np.float32)
+    for start in range(0, a.shape[1], 16):
+        exact = total + a[:, start : start + 16].astype(float) @ b.T[start : start + 16]
+        total = np.where(np.float32(exact) > exact, np.nextafter(np.float32(exact), 0), np.float32(exact))
+    monkeypatch.setattr("npusim.gpu.twins.Twin.outputs", lambda twin: {"c": total})
+    plan = load_plan({"kernel": "matmul", "params": {"out_dtype": "fp32"}, "inputs": {"a": a, "b": b.T}})
+    assert mirror(plan).outputs["c"].passed

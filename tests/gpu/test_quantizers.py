@@ -122,3 +122,8 @@ def test_every_tuned_tile_across_two_groups(monkeypatch):
         x = random((tile.columns + 1, tile.group * tile.rows + 1), torch.float16)
         q, _ = gpu.quantize_global_transpose(x, 4)
         np.testing.assert_array_equal(host(q), packed(numpy_codes(host(x).T, 4)[0]))
+
+
+def test_columns_may_be_a_numpy_integer():
+    q, absmax = gpu.quantize_global(random((2, 5)), bits=4)
+    assert same_bits(*(gpu.dequantize_global(q, absmax, columns=count) for count in (5, np.int64(5))))

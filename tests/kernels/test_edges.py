@@ -134,3 +134,11 @@ def test_a_transposed_binding_is_computed():
     t = np.random.default_rng(0).standard_normal((16, 16), "f4")
     y = npu.run({"inputs": {"t": t}, "steps": [{"kernel": "softmax", "bind": bind}]}).tensors["y"]
     np.testing.assert_allclose(y, (np.exp(t) / np.exp(t).sum(axis=0)).T, rtol=1e-5)
+
+
+def test_a_gain_that_is_left_out_is_one_and_an_offset_zero():
+    x, codes = np.float32([[1, 3]]), np.int8([[1, 2]])
+    assert right("layernorm", {"eps": 0}, x=x)["y"].tolist() == [[-1, 1]]
+    assert right("dequantize", q=np.int8([127]))["x"].tolist() == [1]
+    params = {"zero_points": "both", "bias": True, "out_scale": "per_column"}
+    assert right("quant_matmul", params, a=codes, b=codes.T)["c"].item() == 5

@@ -110,14 +110,16 @@ def test_blocks_follow_from_the_shapes_of_the_scales():
     ("k", "size", "doubtful"),
     [(288, 96, True), (384, 192, True), (300, 128, True), (256, 128, False), (64, 16, False)],
 )
-def test_the_group_size_follows_from_the_scales_with_a_note_if_others_fit(k, size, doubtful):
+def test_the_group_size_follows_from_the_scales_unless_others_fit(k, size, doubtful):
     groups = -(-k // size)
     a, b, scale_a, scale_b = integers(k, (5, k), (k, 9), (5, groups), (groups, 9), limit=8)
     inputs = {"a": a, "b": b, "scale_a": np.float32(scale_a), "scale_b": np.float32(scale_b)}
-    result = run({"out_dtype": "fp32"}, "quant_matmul", inputs=inputs)
+    if doubtful:
+        with pytest.raises(npu.InputError, match=f"{size}.*Set group_size"):
+            run({}, "quant_matmul", inputs=inputs)
+    result = run({"out_dtype": "fp32", "group_size": size if doubtful else None}, "quant_matmul", inputs=inputs)
     expected = (a * inputs["scale_a"].repeat(size, 1)[:, :k]) @ (b * inputs["scale_b"].repeat(size, 0)[:k])
     np.testing.assert_array_equal(result.tensors["c"], expected)
-    assert any(f"group_size is taken as {size}" in note for note in result.notes) == doubtful
 
 
 @pytest.mark.parametrize(

@@ -139,7 +139,7 @@ class Direct(Channel):
 
     def _deal(self, buffer: npu.View, width: int, columns: slice, tile: npu.View) -> None:
         for lane in range(self.core.lanes):
-            rows = lane_rows(len(tile), self.core.lanes, lane)
+            rows = lane_rows(self.core.chip, len(tile), lane)
             if rows.stop > rows.start:
                 target = matrix(buffer, rows.stop - rows.start, width)[:, columns]
                 self.core.copy(target, tile[rows], peer=lane if self._apart else None)
@@ -216,7 +216,7 @@ class VectorSide:
             core.broadcast(self.row_numbers, self.packed)
 
     def _rows(self, queries: Queries) -> tuple[slice, int]:
-        rows = lane_rows(queries.rows, self.core.lanes, self.core.lane)
+        rows = lane_rows(self.core.chip, queries.rows, self.core.lane)
         return rows, rows.stop - rows.start
 
     def _spread(self, values: npu.View) -> npu.View:

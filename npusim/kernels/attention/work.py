@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 import npusim as npu
 from npusim import DType, Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.tiles import (
+    BLOCK,
     BLOCK_LANES,
     FP32,
     FRACTAL,
@@ -196,13 +197,18 @@ def steps_of(work: Partition, tasks: list[AttentionTask]) -> list[KeyBlock]:
     return [KeyBlock(task, keys, number) for number, (task, keys) in enumerate(blocks)]
 
 
-def lane_share(rows: int, lanes: int) -> int:
-    """The most rows of a tile that one vector core takes. Its statistics start on a block."""
-    return min(rows, round_up(ceil_div(rows, lanes), BLOCK_LANES))
+def _lane_share(chip: Hardware, rows: int) -> int:
+    """The most rows of a tile that one vector core takes."""
+    return min(rows, round_up(ceil_div(rows, max(1, chip.vector_cores_per_cube)), _row_multiple(chip)))
 
 
-def lane_rows(rows: int, lanes: int, lane: int) -> slice:
-    share = lane_share(rows, lanes)
+def _row_multiple(chip: Hardware) -> int:
+    """Where a run of rows may start: its statistics on a block of UB, and its probabilities on an address of L1."""
+    return max(BLOCK_LANES, chip.alignment["l1"] // BLOCK)
+
+
+def lane_rows(chip: Hardware, rows: int, lane: int) -> slice:
+    share = _lane_share(chip, rows)
     return slice(min(rows, lane * share), min(rows, (lane + 1) * share))
 
 
@@ -230,8 +236,8 @@ class BufferSizes(NamedTuple):
     def of(cls, params: Any, chip: Hardware) -> "BufferSizes":
         dtype, keys = as_dtype(params.dtype), min(params.block_kv, params.seq_kv)
         rows = min(params.block_q, params.seq * Partition.of(params).packed_heads)
-        share = lane_share(rows, max(1, chip.vector_cores_per_cube))
-        strip = min(share, max(1, _STRIP // keys // BLOCK_LANES) * BLOCK_LANES)
+        share = _lane_share(chip, rows)
+        strip = min(share, max(1, _STRIP // keys // _row_multiple(chip)) * _row_multiple(chip))
         return cls(rows, share, strip, keys, params.dim, tile_side(chip, dtype), params.lag + 1, dtype)
 
     @property

@@ -43,12 +43,12 @@ def declare(plan: MatmulPlan) -> Tensors:
         rows = params.batch, params.m
     tensors = _operands(spec, rows, matrices) | (_quantization(plan) if spec.quant else {})
     if params.bias:
-        tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator, broadcast=True)
+        tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator, default=0, broadcast=True)
     if params.epilogue == "add":
         tensors["addend"] = npu.Input((*rows, params.n), spec.addend)
     if params.out_scale == "per_column":
         typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else largest(spec.a) ** 2 / 3)
-        tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), broadcast=True)
+        tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), default=1, broadcast=True)
     tensors["c"] = npu.Output((*rows, params.n), spec.out)
     if plan.slots:
         tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)
@@ -72,7 +72,8 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
             if kind is npu.Prepared:
                 tensors[name] = npu.Input(plain, "fp32", host_only=True)
             tensors[f"{name}_elements"] = kind(elements, dtype, layout)
-            tensors[f"{name}_scales"] = kind(scales, "e8m0", "row" if name == "a" else "col")
+            kind_of_scales: Any = partial(npu.Input, default=1) if kind is npu.Input else kind
+            tensors[f"{name}_scales"] = kind_of_scales(scales, "e8m0", "row" if name == "a" else "col")
         return tensors
     if params.sparse:
         return {
@@ -107,13 +108,11 @@ def _quantization(plan: MatmulPlan) -> Tensors:
         if quant.scaling in ("per_group", "per_block"):  # GM keeps each group's entries together
             shape, layout = ((entries, groups), "col") if name == "a" else ((groups, entries), "row")
         typical = 1 if dtype.is_float else 1 / largest(dtype)
-        tensors[f"scale_{name}"] = npu.Input(
-            shape, "fp32", layout, random=_around(typical), optional=name == "a" and dtype.bits > 8, broadcast=True
-        )
+        table = partial(npu.Input, shape, layout=layout, broadcast=True)
+        optional = name == "a" and dtype.bits > 8
+        tensors[f"scale_{name}"] = table("fp32", random=_around(typical), default=1, optional=optional)
         if quant.zero_points in (name, "both"):
-            tensors[f"zero_{name}"] = npu.Input(
-                shape, "int32", layout, random=lambda rng, size: rng.integers(-4, 5, size), broadcast=True
-            )
+            tensors[f"zero_{name}"] = table("int32", random=lambda rng, size: rng.integers(-4, 5, size), default=0)
         if name in plan.operand_sums:
             tensors[f"sum_{name}"] = npu.Workspace((groups, extent), spec.accumulator)
             tensors["membership"] = npu.Prepared((groups, spec.k), spec.a)

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 import npusim as npu
 from npusim import ceil_div, error
-from npusim.kernels.tiles import FRACTAL, Count
+from npusim.kernels.tiles import Count
 
 Layout = Literal["row", "col", "nz"]
 Stages = Annotated[Count, Field(le=64)]
@@ -217,14 +217,14 @@ def _quantization(given: Inputs, known: Mapping[str, Any]) -> dict[str, Any]:
         found["scaling"] = "per_group"
     scaling = str(known.get("scaling") or found.get("scaling")).lower()
     settings = {"per_group": {"group_size": "k"}, "per_block": {"group_size": "k", "block_size": "mn"}}
-    found["notes"] = []
     for name, axes in settings.get(scaling, {}).items():
         if name not in known and parts.keys() & axes:
-            spans = [_spans(known[axis], parts.get(axis), scaling) for axis in axes]
+            spans = [_likely_sizes(known[axis], parts.get(axis)) for axis in axes]
             found[name] = spans[0][0] if axes == "k" else [choices[0] for choices in spans]
-            if any(len(choices) > 1 for choices in spans):
-                doubt = "the shapes of the scales fit other sizes too; set it if theirs is another"
-                found["notes"].append(f"{name} is taken as {found[name]}, but {doubt}")
+            for choices in spans:
+                if len(choices) > 1:
+                    sizes = " or ".join(map(str, sorted(choices)))
+                    raise error("input", f"the shapes of the scales fit a {name} of {sizes}. Set {name}")
     return found
 
 
@@ -242,12 +242,10 @@ def _is_one_per_line(name: str, tables: Inputs, known: Mapping[str, Any]) -> boo
     raise error("input", f"'{name}' has shape {list(tables[name].shape)}, which could be {readings}. {advice}")
 
 
-def _spans(extent: int, parts: int | None, scaling: str) -> list[int]:
-    """The sizes that cut an extent into so many parts, the likeliest first. The last part may be short."""
+def _likely_sizes(extent: int, parts: int | None) -> list[int]:
+    """The equal size and the power of two that cut an extent into so many parts. The last part may be short."""
     if parts is None or parts == 1:
         return [max(USUAL_SPAN, extent) if parts else USUAL_SPAN]
     even = ceil_div(extent, parts)
-    whole_fractals = [even] if extent % (parts * FRACTAL) == 0 else []
-    likely = [*whole_fractals, USUAL_SPAN] if scaling == "per_group" else [USUAL_SPAN, *whole_fractals]
-    sizes = dict.fromkeys([*likely, 1 << (even - 1).bit_length(), even])
+    sizes = {USUAL_SPAN, 1 << (even - 1).bit_length(), *[even] * (extent % parts == 0)}
     return [size for size in sizes if ceil_div(extent, size) == parts] or [even]

@@ -17,6 +17,7 @@ import triton.language as tl
 from triton.language.extra import libdevice
 
 from npusim import gpu
+from npusim.gpu.launch import microseconds
 
 ROUNDS = 5
 QUEUED_CALLS = 50
@@ -38,7 +39,7 @@ def gpu_microseconds(works: list[Work]) -> list[float]:
 
     They take turns, because a card slows down as it draws more power. Compiling and tuning come before.
     """
-    rounds = [[1000 * triton.testing.do_bench(work, return_mode="median") for work in works] for _ in range(ROUNDS)]
+    rounds = [[microseconds(work) for work in works] for _ in range(ROUNDS)]
     return [median(times) for times in zip(*rounds, strict=True)]
 
 

@@ -2,10 +2,12 @@
 
 from math import prod
 
+from npusim.isa.formats import round_to
 from npusim.isa.views import Tensor
+from npusim.lang.operands import Operand, Prepared
 from npusim.runner.plan import Plan, Step
 
-_BYTES_PER_EXPECTED_FLOAT = 6
+_BYTES_PER_EXPECTED_FLOAT = 8
 """A reference keeps a float output in fp32, and some keep a tolerance for each element too."""
 _BYTES_PER_ELEMENT_IN_TRANSIT = 2
 """Tensors pass between the host and GM one at a time, so only the largest counts."""
@@ -35,10 +37,15 @@ def lifetimes(plan: Plan) -> list[tuple[list[Tensor], list[Tensor]]]:
 
 
 def _host_bytes(step: Step) -> int:
-    sizes = [(prod(operand.shape), operand) for operand in step.job.tensors.values()]
-    expected = sum(
-        size * (_BYTES_PER_EXPECTED_FLOAT if operand.dtype.is_float else max(1, operand.dtype.bits // 8))
-        for size, operand in sizes
-        if operand.role == "output"
-    )
-    return expected + max((size for size, _ in sizes), default=0) * _BYTES_PER_ELEMENT_IN_TRANSIT
+    operands = step.job.tensors.values()
+    largest = max((prod(operand.shape) for operand in operands), default=0)
+    return sum(prod(each.shape) * _bytes_on_host(each) for each in operands) + largest * _BYTES_PER_ELEMENT_IN_TRANSIT
+
+
+def _bytes_on_host(operand: Operand) -> int:
+    """For each element, beside GM: the arrays that the hooks see, that `prepare` makes, and that the check expects."""
+    dtype, width = operand.dtype, round_to([0], operand.dtype).itemsize
+    is_view_of_gm = operand.layout == "row" and dtype.bits == 8 * width and not getattr(operand, "host_only", False)
+    copies = (operand.role != "workspace" and not is_view_of_gm) + isinstance(operand, Prepared)
+    expected = _BYTES_PER_EXPECTED_FLOAT if dtype.is_float else width
+    return copies * width + expected * (operand.role == "output")

@@ -220,6 +220,9 @@ def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
         used = {name: words for each, _ in executed(timing) for name, words in _features(each).items()}
         if missing := [used[name] for name in chip.unmeasured if name in used]:
             notes.append(f"the measurements of {chip.name} do not cover {', '.join(missing)}")
+    images = (each.reads[0] for each, _ in executed(timing) if each.op == "im2col")
+    if chip.measured and any(len(image) % image.dtype.per_block for image in images):
+        notes.append("a real chip pads an image's channels to a multiple of 32 bytes, which this time leaves out")
     return notes
 
 

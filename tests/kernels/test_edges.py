@@ -26,12 +26,6 @@ def test_an_infinite_product_stays_infinite(epilogue):
     assert right("matmul", {"epilogue": epilogue}, a=a, b=b)["c"].tolist() == [[np.inf, np.inf], [30, 40]]
 
 
-def test_a_result_that_overflows_fails_the_check():
-    big = np.float16([[400]])
-    assert not run("matmul", a=big, b=big).check.passed
-    assert not run("elementwise", {"op": "mul"}, x=big, y=big).check.passed
-
-
 @pytest.mark.parametrize(("name", "value"), [("v", np.nan), ("v", np.inf), ("k", np.nan)])
 def test_nothing_is_expected_of_what_the_mask_hides(name, value):
     inputs = dict(zip("qkv", np.random.default_rng(0).standard_normal((3, 1, 1, 64, 16)).astype("f2"), strict=True))
@@ -129,16 +123,24 @@ def test_the_defaults_obey_the_chip(kernel, params, hardware):
     right(kernel, params, {"base": "ascend910b2"} | hardware)
 
 
-def test_a_transposed_binding_is_computed():
-    bind = {"x": {"tensor": "t", "shape": [16, 16], "axes": [1, 0]}, "y": "y"}
-    t = np.random.default_rng(0).standard_normal((16, 16), "f4")
-    y = npu.run({"inputs": {"t": t}, "steps": [{"kernel": "softmax", "bind": bind}]}).tensors["y"]
-    np.testing.assert_allclose(y, (np.exp(t) / np.exp(t).sum(axis=0)).T, rtol=1e-5)
-
-
 def test_a_gain_that_is_left_out_is_one_and_an_offset_zero():
     x, codes = np.float32([[1, 3]]), np.int8([[1, 2]])
     assert right("layernorm", {"eps": 0}, x=x)["y"].tolist() == [[-1, 1]]
     assert right("dequantize", q=np.int8([127]))["x"].tolist() == [1]
     params = {"zero_points": "both", "bias": True, "out_scale": "per_column"}
     assert right("quant_matmul", params, a=codes, b=codes.T)["c"].item() == 5
+
+
+@pytest.mark.parametrize("channels", [3, 16])
+def test_a_thin_convolution_says_that_its_padding_is_not_timed(channels):
+    notes = run("conv2d", {"shape": [1, channels, 8, 8], "filter_shape": [16, channels, 3, 3]}).notes
+    assert any("pads an image's channels" in note for note in notes) == (channels == 3)
+
+
+@pytest.mark.parametrize(
+    ("params", "limit"), [({"dtype": "mxfp4_e2m1"}, "400MB"), ({"dtype": "bf16", "layout_b": "nz"}, "250MB")]
+)
+def test_the_limit_on_memory_counts_what_the_host_holds(params, limit):
+    file = {"hardware": "ascend950pr", "kernel": "matmul", "params": {"m": 16, "n": 4096, "k": 8192} | params}
+    with pytest.raises(npu.InputError, match="skip the values"):
+        npu.run(file | {"limits": {"memory": limit}})

@@ -100,7 +100,7 @@ def test_scales_and_zero_points(hardware, scaling, shape_a, shape_b):
 
 
 def test_blocks_follow_from_the_shapes_of_the_scales():
-    a, b = integers(6, (5, 150), (150, 70))
+    a, b = integers(6, (5, 151), (151, 70))
     inputs = {"a": a, "b": b, "scale_a": np.ones((5, 3)), "scale_b": np.ones((3, 3))}
     params = run({"out_dtype": "fp32"}, "quant_matmul", inputs=inputs).params
     assert (params["scaling"], params["group_size"], tuple(params["block_size"])) == ("per_block", 64, (1, 32))

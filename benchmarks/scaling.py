@@ -1,0 +1,48 @@
+"""How the time of a timing-only run grows with its size: `python benchmarks/scaling.py [NAME ...]`.
+
+Each figure is the least CPU time of three runs, from the run's keys to its result. The exit status is 1 if a target
+is missed.
+"""
+
+import gc
+import sys
+import time
+
+import npusim as npu
+
+
+def chain(steps):
+    """Each step reads what the last one wrote."""
+    keys = {"kernel": "elementwise", "params": {"op": "relu", "size": 4096}, "cores": 4}
+    return {"steps": [keys | {"name": f"s{n}", "bind": {"x": f"h{n}", "z": f"h{n + 1}"}} for n in range(steps)]}
+
+
+def on_chip_tensors(count):
+    """One stream that fills each of many tensors, which take turns at the addresses of UB."""
+    tensors = {f"t{n}": {"space": "ub", "shape": [8], "dtype": "fp32", "addr": n % 4096 * 32} for n in range(count)}
+    return {"tensors": tensors, "streams": {"vector0": [{"op": "fill", "dst": name, "value": 1} for name in tensors]}}
+
+
+GROWTH = {"chain": (chain, 150, 1500, 11), "tensors": (on_chip_tensors, 1600, 16000, 12)}
+"""What makes the run, two sizes, and the most that the larger may take for each second of the smaller."""
+
+
+def seconds(source):
+    times = []
+    for _ in range(3):
+        gc.collect()
+        start = time.process_time()
+        npu.run(source, timing_only=True)
+        times.append(time.process_time() - start)
+    return min(times)
+
+
+def growth(name):
+    make, small, large, target = GROWTH[name]
+    first, second = seconds(make(small)), seconds(make(large))
+    print(f"{name}: {small:,} in {first:.3f} s, {large:,} in {second:.3f} s: {second / first:.1f} times (at most {target})")
+    return second / first <= target
+
+
+if __name__ == "__main__":
+    sys.exit(not all([growth(name) for name in sys.argv[1:] or GROWTH]))  # noqa: C419

@@ -40,7 +40,8 @@ def seconds(source):
 def growth(name):
     make, small, large, target = GROWTH[name]
     first, second = seconds(make(small)), seconds(make(large))
-    print(f"{name}: {small:,} in {first:.3f} s, {large:,} in {second:.3f} s: {second / first:.1f} times (at most {target})")
+    times = f"{small:,} in {first:.3f} s, {large:,} in {second:.3f} s"
+    print(f"{name}: {times}: {second / first:.1f} times (at most {target})")
     return second / first <= target
 
 

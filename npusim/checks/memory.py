@@ -229,7 +229,8 @@ class MemoryCheck:
                 other = writer.use.view.tensor
                 exact = (tensor.addr, tensor.nbytes) == (other.addr, other.nbytes)
                 on_purpose = exact if tensor.may_alias == "exact" else tensor.may_alias
-                is_error = stale.overwritten and not on_purpose
+                # Where the allocator chose both places, what another tensor left is as good as unwritten.
+                is_error = not on_purpose if stale.overwritten else not (tensor.hand_placed or other.hand_placed)
             lines = (read.use.instruction.site, writer and writer.use.instruction.site)
             key = ("stale", tensor if tensor.may_alias and not is_error else lines, is_error)
             on = cores or [read.core]

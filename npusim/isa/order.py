@@ -18,8 +18,16 @@ def execution_order(launch: Launch) -> list[Run]:
     When the first core passes a barrier between cores, the others have run all that comes before it.
     """
     runs = _in_program_order(launch, launch.links)
-    complete = sum(stop - start for _, start, stop in runs) == launch.instruction_count
-    return runs if complete else _pipe_by_pipe(launch, launch.links)
+    return runs if _is_complete(launch, runs) else _pipe_by_pipe(launch, launch.links)
+
+
+def hangs(launch: Launch) -> bool:
+    """Whether some wait is never answered, however deep the queues are."""
+    return not _is_complete(launch, execution_order(launch))
+
+
+def _is_complete(launch: Launch, runs: list[Run]) -> bool:
+    return sum(stop - start for _, start, stop in runs) == launch.instruction_count
 
 
 def _in_program_order(launch: Launch, links: Links) -> list[Run]:

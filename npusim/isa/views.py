@@ -45,6 +45,7 @@ class Tensor:
         strides, size = layouts.arrange(space, shape, dtype, layout)
         self.nbytes = dtype.nbytes(size)
         self.may_alias: bool | str = False  # laid over live tensors on purpose: any, or its "exact" twins
+        self.hand_placed = False  # whether its author chose its address
         self._views: dict[tuple[Any, ...], View] = {}
         self.view = self.window(0, shape, strides, dtype, layout if layout in TRANSPOSED else "nd")
 

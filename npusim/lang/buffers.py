@@ -84,6 +84,7 @@ class Buffer:
         if element.name in self._chip.cube.unpacked_types and self.space != "ub":
             element = unpacked(element)
         layout = layout or self._natural_layout(extents)
+        hand_placed = addr is not None
         if addr is None:
             addr = round_up(self._top, self._alignment(element, layout))
             if (banks := self._chip.vector.banks) and self.space == "ub" and self._tensors.spread:
@@ -98,6 +99,7 @@ class Buffer:
             message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"
             raise error("alignment", message)
         tensor = self._tensors.get(name, self.space, extents, element, layout, addr, site=site)
+        tensor.hand_placed |= hand_placed
         self._live.append(tensor)
         self._top = max(self._top, addr + tensor.nbytes)
         if len(self._live) > _MOST_LISTED:

@@ -1,19 +1,20 @@
-"""A run's whole way. Each step in turn is traced to a launch, timed, checked for hazards and computed.
+"""A run's whole way. Each step in turn is traced to a launch, checked for hazards and computed. Then all are timed.
 
-What lasts from one launch to the next is in three objects: the Timer has L2 and the clock, the Checker knows which
-bytes of GM are written, and the Evaluation has GM's values. So a step is traced only after the last one has run.
+A step is traced only after the last one has run. Between them the Checker keeps which bytes of GM are written, and the
+Evaluation keeps GM's values. Timing needs neither, and comes last because a warm L2 depends on the whole chain.
 """
 
-from collections.abc import Callable, Iterable
-from dataclasses import replace
+from collections.abc import Callable
 
 from npusim.hardware.loading import base_preset
+from npusim.isa.order import hangs
 from npusim.isa.program import Launch, Program
+from npusim.runner.compare import Check
 from npusim.runner.limits import values_bytes
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
-from npusim.timing import Timer, Timing
+from npusim.timing import simulate
 
 Progress = Callable[[str, int, int], None]
 
@@ -28,37 +29,35 @@ def execute(
     """Trace and simulate a plan. `rewrite` changes each launch first, as a piece of advice would."""
     cores = sum(len(step.job.cores) for step in plan.steps)
     traced = plan.launches(0 if timing_only else values_bytes(plan), _counter(progress, "tracing", cores))
-    launches: Iterable[Launch] = map(rewrite, traced) if rewrite else traced
-    warm_with: list[Launch] = []
-    if plan.file.l2 == "warm":  # L2 starts as an earlier run left it, so the whole chain must be known
-        launches = warm_with = list(launches)
-    timer = Timer(plan.hardware, warm_with)
+    program, warm = Program(list(plan.tensors.values()), []), plan.file.l2 == "warm"
     if not timing_only:
         from npusim.checks import Checker
         from npusim.runner.evaluation import Evaluation
 
         checker, values = Checker(chain=len(plan.steps) > 1), Evaluation(plan)
 
-    timed, steps = [], []
-    for step, launch in zip(plan.steps, launches, strict=True):
-        count, metrics = launch.instruction_count, dict[str, float]()
-        timed.append(timer.run(launch, _counter(progress, "timing", count)))
+    metrics: list[dict[str, float]] = [{} for _ in plan.steps]
+    for number, launch in enumerate(map(rewrite, traced) if rewrite else traced):
+        program.launches.append(launch)
         if not timing_only:
+            if hangs(launch):
+                simulate(program, warm)  # raises the deadlock, with where each pipe stopped
             checker.run(launch)
-            metrics = values.run(step, launch, _counter(progress, "values", count))
-        cycles = timed[-1].cycles
-        time_us = cycles / plan.hardware.clock_mhz
-        steps.append(StepResult(step.name, step.job.name, step.job.params, cycles, time_us, count, None, metrics))
+            advance = _counter(progress, "values", launch.instruction_count)
+            metrics[number] = values.run(plan.steps[number], launch, advance)
+    times = simulate(program, warm, _counter(progress, "timing", program.instruction_count))
 
-    in_gm = list(plan.tensors.values())
-    times = Timing(Program(in_gm, [each.launch for each in timed]), timed)
     outputs = [name for name, each in plan.shared.items() if each.is_output]
     checked = Checked(hazards=not timing_only, outputs=[], unchecked=outputs, random_inputs=plan.host.random_inputs)
+    checks: list[Check | None] = [None] * len(plan.steps)
     diagnostics = []
     if not timing_only:
         checks, mismatches, checked["outputs"], checked["unchecked"] = values.conclude()
-        steps = [replace(step, check=check) for step, check in zip(steps, checks, strict=True)]
-        diagnostics = checker.findings(in_gm).diagnostics() + mismatches
+        diagnostics = checker.findings(program.tensors).diagnostics() + mismatches
+    steps = []
+    for step, timed, check, named in zip(plan.steps, times.launches, checks, metrics, strict=True):
+        time_us, count = timed.cycles / plan.hardware.clock_mhz, timed.launch.instruction_count
+        steps.append(StepResult(step.name, step.job.name, step.job.params, timed.cycles, time_us, count, check, named))
     return Record(
         timing=times,
         steps=steps,

@@ -24,11 +24,12 @@ _PROGRESS_CYCLES = 200_000
 class Timer:
     """Times launches one after another. L2, the load on memory and the clock last from each to the next.
 
-    L2 starts empty, or as an earlier run of the launches `warm_with` left it.
+    L2 evicts in pieces that follow the tiles of the launches it knows, so name those that are `upcoming`. With `warm`,
+    it starts as an earlier run of them left it.
     """
 
-    def __init__(self, chip: Hardware, warm_with: Sequence[Launch] = ()) -> None:
-        self._chip, self._memory, self._warm, self._now = chip, SharedMemory(chip, warm_with), bool(warm_with), 0
+    def __init__(self, chip: Hardware, upcoming: Sequence[Launch] = (), warm: bool = False) -> None:
+        self._chip, self._memory, self._warm, self._now = chip, SharedMemory(chip, upcoming, warm), warm, 0
 
     def run(self, launch: Launch, progress: Callable[[int], None] | None = None) -> LaunchTiming:
         """A deadlock raises ProgramError. `progress` is told of each batch of instructions."""
@@ -64,10 +65,10 @@ class Timer:
         return LaunchTiming(launch, costs, issue, begin, self._now - begin, times, (read, written))
 
 
-def simulate(program: Program, warm: bool = False) -> Timing:
+def simulate(program: Program, warm: bool = False, progress: Callable[[int], None] | None = None) -> Timing:
     """Time a whole program. With `warm`, L2 starts as an earlier run of it left it."""
-    timer = Timer(program.hardware, program.launches if warm else ())
-    return Timing(program, [timer.run(launch) for launch in program.launches])
+    timer = Timer(program.hardware, program.launches, warm)
+    return Timing(program, [timer.run(launch, progress) for launch in program.launches])
 
 
 def launch_cycles(launch: Launch, warm: bool = True) -> float:

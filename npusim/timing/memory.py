@@ -117,7 +117,7 @@ class Footprint(NamedTuple):
 class SharedMemory:
     """Asked in the order of time, it knows at once when a transfer will end."""
 
-    def __init__(self, chip: Hardware, warm_with: Sequence[Launch] = ()) -> None:
+    def __init__(self, chip: Hardware, upcoming: Sequence[Launch], warm: bool) -> None:
         self._chip, memory = chip, chip.memory
         self._window, self._smallest = memory.load_window, memory.min_request
         self._same_address = memory.same_address_latency * chip.memory_cycle
@@ -131,8 +131,9 @@ class SharedMemory:
         self._writes: dict[View, Footprint] = {}
         self._prepared: set[Launch] = set()
         self._cache = Cache(memory.l2_size, memory.written_share)
-        if warm_with and memory.l2_size:
-            self._warm_up(warm_with)
+        self.prepare(upcoming)
+        if warm and memory.l2_size:
+            self._warm_up(upcoming)
 
     @property
     def hbm_bytes(self) -> tuple[int, int]:
@@ -237,7 +238,6 @@ class SharedMemory:
 
     def _warm_up(self, launches: Sequence[Launch]) -> None:
         """Replay the accesses with the cores in step."""
-        self.prepare(launches)
         for launch in launches:
             accesses: list[tuple[int, View]] = []
             progress: list[int] = []

@@ -1,10 +1,13 @@
 """Hangs, flag faults between cores, and sync that can go."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
 
 import npusim as npu
+from npusim.checks import check
+from npusim.isa.program import Program, SyncRules
 from tests.support.checked import flag, line_with, run, titles
 
 line = partial(line_with, __file__)
@@ -129,6 +132,31 @@ def test_swapped_signals_are_an_error_once_work_can_start_on_the_wrong_one(work_
             core.wait(0)
 
     assert [found.severity for found in run(body, units="mixed").diagnostics] == [severity]
+
+
+def kinds_under(rules, body):
+    (launch,) = run(body).program.launches
+    return [(found.kind, found.severity) for found in check(Program([], [replace(launch, rules=rules)]))]
+
+
+@pytest.mark.parametrize(("calls", "strict", "lax"), [("set wait set wait", 1, 0), ("set set wait wait", 1, 1)])
+def test_a_launch_may_ask_only_that_a_wait_is_issued_between_two_sets(calls, strict, lax):
+    def body(core):
+        for call in calls.split():
+            (core.set_flag if call == "set" else core.wait_flag)("mte2", "v", 0)
+
+    assert kinds_under(SyncRules(), body) == [("flag", "error")] * strict
+    assert kinds_under(SyncRules(strict_sets=False), body) == [("flag", "error")] * lax
+
+
+def test_a_launch_says_where_its_compiler_adds_barriers():
+    def body(core):
+        t = core.ub.alloc(64, "fp32")
+        core.fill(t, 1)
+        core.add(t, t, t)
+
+    assert kinds_under(SyncRules(), body) == [("race", "warning")]
+    assert kinds_under(SyncRules(compiler_barriers=()), body) == [("race", "error")]
 
 
 def over_synchronised(core, x, y, spare=True):

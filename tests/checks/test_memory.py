@@ -115,8 +115,25 @@ def test_scopes_reuse_bytes_freely_but_do_not_inherit_values():
 
     assert run(body, sync="auto").diagnostics == []
     assert titles(run(body, sync="auto", params={"forget": True})) == [
-        "warning: tensors b and a overlap on UB bytes 36..39, core vector0"
+        "error: tensors b and a overlap on UB bytes 36..39, core vector0"
     ]
+
+
+def test_a_second_name_at_a_chosen_address_only_warns():
+    def body(core):
+        core.fill(core.ub.alloc(64, "fp32", name="a"), 1)
+        core.load(core.ub.alloc(64, "int32", name="b", addr=0)[:1])
+
+    assert titles(run(body, sync="auto")) == ["warning: tensors b and a overlap on UB bytes 0..3, core vector0"]
+
+
+@pytest.mark.parametrize(("halves", "faults"), [((0, 8), 0), ((0, 0), 2)])
+def test_steps_can_each_write_a_part_of_a_tensor(halves, faults):
+    tensors = {"y": {"shape": [16], "dtype": "fp32"}, "t": {"space": "ub", "shape": [16], "dtype": "fp32"}}
+    fill, load = {"op": "fill", "dst": "t", "value": 1}, {"op": "copy", "dst": "t", "src": "y"}
+    streams = [[fill, {"op": "copy", "dst": f"y[{at}:{at + 8}]", "src": "t[:8]"}] for at in halves] + [[load]]
+    found = npu.run({"tensors": tensors, "steps": [{"streams": {"vector0": each}} for each in streams]}).diagnostics
+    assert ["GM bytes 32..63" in each.message for each in found] == [True] * faults
 
 
 def test_launches_are_ordered_and_only_gm_outlives_them():

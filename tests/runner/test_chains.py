@@ -1,5 +1,7 @@
 """Steps that share tensors and L2."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -138,3 +140,29 @@ def test_mistakes_name_the_step(tmp_path, second, message):
         npu.run(tmp_path / "chain.yaml")
     assert refusal.value.diagnostics[0].where[0] == "chain.yaml:3"
     assert message in str(refusal.value)
+
+
+def test_a_step_is_traced_after_the_values_of_the_last():
+    events = []
+
+    @npu.kernel
+    def nothing(core):
+        events.append("traced")
+
+    nothing.tensors(dict)
+    nothing.metrics(lambda: events.append("computed") or {})
+    npu.run({"steps": [{"kernel": nothing, "cores": 1}] * 2})
+    assert events == ["traced", "computed"] * 2
+
+
+def test_a_chain_frees_its_tensors_and_can_still_give_them(monkeypatch):
+    monkeypatch.setattr("npusim.values.machine._RELEASED_IN_MEMORY", 1)
+    x = np.arange(2**18, dtype=np.float32)  # 1 MB
+    steps = [step("neg", {"x": f"h{n}", "z": f"h{n + 1}"}) | {"cores": 1} for n in range(16)]
+    npu.run({"inputs": {"h0": x}, "steps": steps[:1]})  # imports what a run needs
+    tracemalloc.start()
+    result = npu.run({"inputs": {"h0": x}, "steps": steps})
+    held, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert held < 8 * x.nbytes
+    assert all(np.array_equal(result.tensors[f"h{n}"], x * (-1) ** n) for n in range(17))

@@ -17,9 +17,8 @@ from npusim.timing.units import MemoryTurn, issue_cycles, unit_flag_lead
 
 def plain_times(program, warm=False):
     """The cycles, and for each launch and core when each instruction ended."""
-    memory, cycles, ends = SharedMemory(program.hardware, program.launches if warm else ()), 0, []
+    memory, cycles, ends = SharedMemory(program.hardware, program.launches, warm), 0, []
     for launch in program.launches:
-        memory.prepare([launch])
         env, links = simpy.Environment(cycles), launch.links
         arrivals = {m: simpy.Container(env) for channel in links.channels.values() for m in channel}
         meetings = {m: (count, env.process(_meet(env, program, m, count))) for m, count in arrivals.items()}

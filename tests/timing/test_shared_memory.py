@@ -7,6 +7,8 @@ import pytest
 import npusim as npu
 from npusim.dtypes import as_dtype
 from npusim.isa.views import Tensor
+from npusim.runner.plan import load_plan
+from npusim.timing import Timer
 from npusim.timing.cache import ABSENT, Cache, lines_of
 from npusim.timing.memory import straddling
 
@@ -213,3 +215,28 @@ def test_with_no_limit_on_written_data_the_cache_is_plain_lru():
         resident[row] = resident.pop(row, False) or write
         written_back = 64 * resident.pop(next(iter(resident))) if len(resident) > 8 else 0
         assert cache.touch((cell,), 0.0, write) == written_back
+
+
+def test_lines_that_come_later_keep_what_is_resident_with_its_age_and_its_dirt():
+    x, y, z = (Tensor(name, "gm", (4, 64), as_dtype("int8")).view for name in "xyz")
+    cache = Cache(8 * 64, 1)
+    cache.add([lines_of(x, 64), lines_of(y, 64)])
+    cache.touch(cache.cells[lines_of(x, 64)], 5.0, True)
+    cache.touch(cache.cells[lines_of(y, 64)], 7.0, False)
+    rows = [lines_of(row, 64) for row in (*x, *z)]
+    cache.add(rows)
+    assert [cache.arrival[cell] for row in rows for cell in cache.cells[row]] == [5.0] * 4 + [ABSENT] * 4
+    # The rows of x are the oldest, so each new row writes one of them back, and y stays.
+    assert [cache.touch(cache.cells[row], 9.0, False) for row in rows[4:]] == [64] * 4
+    assert [cache.arrival[cell] for cell in cache.cells[lines_of(y, 64)]] == [7.0]
+
+
+def test_launches_that_are_submitted_one_by_one_share_l2():
+    steps = [
+        {"kernel": "elementwise", "params": {"op": "relu", "size": 2**16, "tile": tile}, "bind": {"x": x, "z": z}}
+        for tile, x, z in ((4096, "a", "b"), (1024, "b", "c"), (2048, "a", "d"))
+    ]
+    plan, whole = load_plan({"steps": steps}), npu.run({"steps": steps}, timing_only=True)
+    timed = list(map(Timer(plan.hardware).run, plan.launches()))
+    assert [each.hbm_bytes for each in timed] == [(2**17, 0), (0, 0), (0, 0)]
+    assert [each.cycles for each in timed] == [step.cycles for step in whole.steps]

@@ -73,6 +73,13 @@ def test_overwriting_a_live_tile_is_an_error_unless_by_an_exact_alias(tmp_path, 
     assert [(each.severity, sorted(each.where)) for each in result.diagnostics] == [(severity, ["k.pto:6", "k.pto:7"])]
 
 
+def test_extracting_a_row_onto_its_own_bytes_overwrites_nothing(tmp_path):
+    row, half = (tile_type("vec", (1, columns), "f32") for columns in (16, 8))
+    body = f"""{VIEWS} %a = pto.alloc_tile addr = %c0 : {row} %b = pto.alloc_tile addr = %c0 : {half}
+        pto.tload ins(%x_gm) outs(%a) pto.textract ins(%a, %c0, %c0) outs(%b) pto.tstore ins(%a) outs(%y_gm)"""
+    assert not run_text(tmp_path, function(XY, body), args=[{"name": "x"}, {"name": "y", "init": "zeros"}]).diagnostics
+
+
 @pytest.mark.parametrize("pipes", ["<PIPE_V>, <PIPE_MTE2>", "<PIPE_M>, <PIPE_FIX>", "<PIPE_FIX>, <PIPE_V>"])
 def test_a_kernel_without_sections_keeps_its_flags(tmp_path, pipes):
     text = function(XYZ, f"{SQUARES} {CUBE_PART} pto.wait_flag[{pipes}, <EVENT_ID0>] {VECTOR_PART}")

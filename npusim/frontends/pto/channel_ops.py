@@ -10,8 +10,7 @@ from npusim.errors import error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import SPACES, TileType, parse_type, result_type
-from npusim.frontends.pto.values import Pointer, Tile, Window
+from npusim.frontends.pto.types import SPACES, Pointer, Tile, TileType, Window, parse_type, result_type
 from npusim.isa.views import View
 
 _DIRECTIONS = {1: ("c2v",), 2: ("v2c",), 3: ("c2v", "v2c")}
@@ -161,7 +160,7 @@ def _entry(run: Interpreter, op: Op, channel: Channel) -> Window:
 def allocate_entry(run: Interpreter, op: Op) -> Window:
     channel = _channel(run, op)
     _claim(run, channel)
-    run.executed[op] += 1
+    run.executed[op.site, op.name] += 1
     return _entry(run, op, channel)
 
 

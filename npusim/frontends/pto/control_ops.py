@@ -7,7 +7,7 @@ from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.module import Side
 from npusim.frontends.pto.syntax import Op, walk
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.values import Tile
+from npusim.frontends.pto.types import Tile
 from npusim.isa.instruction import PIPES, PIPES_OF
 from npusim.lang.operations import Scalar
 
@@ -119,7 +119,7 @@ def flag(run: Interpreter, op: Op) -> None:
     source, target = _PIPES[op.words[0]], _PIPES[op.words[1]]
     if not _belongs_elsewhere(run, source, target):
         (run.core.wait_flag if "wait" in op.name else run.core.set_flag)(source, target, _IDS[op.words[2]])
-        run.executed[op] += 1
+        run.executed[op.site, op.name] += 1
 
 
 @lowers("barrier", "barrier_sync", keywords=_PIPES)
@@ -128,7 +128,7 @@ def barrier(run: Interpreter, op: Op) -> None:
         raise error("input", f"{op.name} needs one pipe, such as <PIPE_V> or <PIPE_ALL>")
     if not _belongs_elsewhere(run, _PIPES[op.words[0]]):
         run.core.barrier(_PIPES[op.words[0]])
-        run.executed[op] += 1
+        run.executed[op.site, op.name] += 1
 
 
 @lowers("syncall", mode=("hard",), core_type=tuple(_AMONG))
@@ -139,4 +139,4 @@ def sync_all(run: Interpreter, op: Op) -> None:
         raise error("deadlock", f"{op.name} waits for all {run.setup.blocks} blocks, but only {at_once} run at a time")
     if run.runs(among):  # type: ignore[arg-type]
         core.sync_all(among)
-        run.executed[op] += 1
+        run.executed[op.site, op.name] += 1

@@ -6,7 +6,7 @@ from npusim.errors import error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.values import Number, Tile
+from npusim.frontends.pto.types import Number, Tile
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
 

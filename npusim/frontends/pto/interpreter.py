@@ -8,14 +8,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, get_args
 
 from npusim.dtypes import DType
-from npusim.errors import NpusimError, error
-from npusim.frontends.pto.analysis import TERMINATORS, StaticAnalysis
+from npusim.errors import NpusimError, Site, error
+from npusim.frontends.pto.analysis import TERMINATORS, StaticAnalysis, layout_of
 from npusim.frontends.pto.module import Function, Module, Side
-from npusim.frontends.pto.placement import layout_of
 from npusim.frontends.pto.syntax import Op, Operand
 from npusim.frontends.pto.table import Rule, rule_for
-from npusim.frontends.pto.types import TileType
-from npusim.frontends.pto.values import Pointer, Tile, Tiles, Window, overlay
+from npusim.frontends.pto.types import Pointer, Tile, Tiles, TileType, Window, overlay
 from npusim.isa.instruction import SPACES_OF
 from npusim.isa.layouts import arrange
 from npusim.isa.views import Tensor, View
@@ -60,7 +58,7 @@ class Interpreter:
         self.channels: dict[tuple[int, str], Channel] = {}
         self.reserved: dict[int, int] = {}
         """The size of each buffer set aside for a pipe, by its address."""
-        self.executed = Counter[Op]()
+        self.executed = Counter[tuple[Site, str]]()
         self._spaces = SPACES_OF["core" if core.chip.coupled else "cube" if core.has_cube else "vector"]
         self._storage: dict[tuple[Op, int], View] = {}
         self._scratch: dict[int, View] = {}
@@ -186,7 +184,7 @@ class Interpreter:
         target = operands[0] if outs else None
         empty = isinstance(target, Tile) and not target.rows * target.columns and "tmatmul" not in op.name
         result = None if empty else rule.lower(self, op, *operands)
-        self.executed[op] += len(self.core.builder) > start
+        self.executed[op.site, op.name] += len(self.core.builder) > start
         return result
 
     def _is_mine(self, op: Op, operands: list[Any]) -> bool:

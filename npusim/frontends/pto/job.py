@@ -4,10 +4,11 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import isinf
 from os import fspath
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -26,15 +27,13 @@ from npusim.frontends.pto import (  # noqa: F401  (importing them fills the tabl
     transfer_ops,
     view_ops,
 )
-from npusim.frontends.pto.analysis import StaticAnalysis
+from npusim.frontends.pto.analysis import StaticAnalysis, place
 from npusim.frontends.pto.arithmetic import convert, is_float
 from npusim.frontends.pto.interpreter import Interpreter, Setup
 from npusim.frontends.pto.module import IDENTITIES, IDENTITY, Entry, Module, Parameter
-from npusim.frontends.pto.placement import place
-from npusim.frontends.pto.syntax import Op, parse
+from npusim.frontends.pto.syntax import parse
 from npusim.frontends.pto.table import vet
-from npusim.frontends.pto.types import PointerType, ScalarType, TileType, WindowType
-from npusim.frontends.pto.values import Pointer, Window
+from npusim.frontends.pto.types import Pointer, PointerType, ScalarType, TileType, Window, WindowType
 from npusim.frontends.table import Context
 from npusim.hardware.model import Hardware
 from npusim.isa.layouts import ceil_div
@@ -103,32 +102,24 @@ class PtoKernel:
 
     def job(self, arguments: Sequence[Argument], tensors: dict[str, Operand], sync: str | None) -> Job:
         analysis, file, notes = self.analysis, Site(self.site.file, 0), list(self.notes)
-        manual = sync == "manual" or (sync is None and analysis.has_flags)
+        mode: Literal["manual", "auto"] = "manual" if analysis.has_flags else "auto"
         if self.setup.undivided and not self.chip.coupled:
             notes.append(f"{file} has no sections, so its cube and vector ops were parted, and the cores kept in order")
-        if not manual and not analysis.has_flags:
+        if sync != "manual" and not analysis.has_flags:
             notes.append(f"{file} has no flags, so they were placed automatically; the compiler's own may differ")
         if len(analysis.sides) == 2:
             cores = launch_cores(self.chip, "mixed", self.groups)
         else:
             cores = launch_cores(self.chip, next(iter(analysis.sides), "vector"), self.groups * self.setup.subblocks)
-        executed: dict[CoreId, Counter[Op]] = {}
+        executed: dict[CoreId, Counter[tuple[Site, str]]] = {}
 
         def body(core: Core, views: Mapping[str, View]) -> None:
-            executed[core.builder.core] = self._trace(core, arguments, views)
+            executed[core.builder.core] = self._trace(core, arguments, views).executed
 
-        def source_ops() -> Counter[tuple[Site, str]]:
-            runs = Counter[tuple[Site, str]]()
-            for on_core in executed.values():
-                for op, count in on_core.items():
-                    runs[op.site, op.name] += count
-            return runs
+        runs = partial(sum, executed.values(), Counter[tuple[Site, str]]())
+        return Job(self.entry.name, tensors, cores, body, notes=notes, source_ops=runs, sync=mode)
 
-        return Job(
-            self.entry.name, tensors, cores, body, "manual" if manual else "auto", notes=notes, source_ops=source_ops
-        )
-
-    def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Counter[Op]:
+    def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Interpreter:
         core.builder.at(self.site)
         written = {views[str(arguments[index])].tensor for index, use in self.analysis.buffers.items() if use.written}
         run = Interpreter(self.setup, core, written)
@@ -141,7 +132,7 @@ class PtoKernel:
                     run.call(function, values)
             channel_ops.close_channels(run)
         run.require_scratch_room()
-        return run.executed
+        return run
 
     def _value(self, run: Interpreter, index: int, argument: Argument, views: Mapping[str, View]) -> object:
         name, kind = self.entry.parameters[index]

@@ -5,7 +5,7 @@ from npusim.frontends.pto import arithmetic
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.values import Number, Pointer, Tile
+from npusim.frontends.pto.types import Number, Pointer, Tile
 from npusim.isa.views import View
 from npusim.lang.operations import Scalar
 
@@ -50,7 +50,7 @@ def calculate(run: Interpreter, op: Op) -> Number:
     operation = _ON_REGISTERS.get(name) if relation.startswith("u") else relation[-2:]
     if not operation:
         raise error("unsupported", f"{op.name} is not supported on a value that is computed within the launch")
-    run.executed[op] += 1
+    run.executed[op.site, op.name] += 1
     return run.core.compute(operation, *operands)
 
 

@@ -6,7 +6,7 @@ from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
 from npusim.frontends.pto.transfer_ops import move
-from npusim.frontends.pto.values import Number, Tile, overlay
+from npusim.frontends.pto.types import Number, Tile, overlay
 from npusim.isa.layouts import ceil_div, round_up
 from npusim.isa.shuffle import transpose_block
 from npusim.isa.vector import lanes

@@ -12,7 +12,7 @@ from npusim.errors import error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.values import Tile, Window
+from npusim.frontends.pto.types import Tile, Window
 from npusim.isa.views import View
 
 _RELU = ("no_relu", "normal_relu")
@@ -89,7 +89,8 @@ def move(run: Interpreter, dst: View, src: View, **conversion: Any) -> None:
     if dst.strides[1] != 1 and src.strides[1] != 1:
         dst, src = dst.T, src.T
     src = _typed_as(src, dst)
-    if not dst.size or (dst.address, dst.strides, dst.dtype) == (src.address, src.strides, src.dtype):
+    same_steps = all(a == b for a, b, extent in zip(dst.strides, src.strides, dst.shape, strict=True) if extent > 1)
+    if not dst.size or (same_steps and (dst.address, dst.dtype) == (src.address, src.dtype)):
         return
     if dst.address % BLOCK == src.address % BLOCK == 0:
         run.core.copy(dst, src)

@@ -4,12 +4,11 @@ from operator import mul
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error
+from npusim.frontends.pto.analysis import layout_of, slot_bytes
 from npusim.frontends.pto.interpreter import Interpreter
-from npusim.frontends.pto.placement import layout_of, slot_bytes
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import TileType, result_type
-from npusim.frontends.pto.values import Pointer, Tile, Tiles, Window, overlay
+from npusim.frontends.pto.types import Pointer, Tile, Tiles, TileType, Window, overlay, result_type
 
 
 @lowers("addptr")

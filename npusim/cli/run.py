@@ -25,7 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--redundant-sync", action="store_true", help="also list the hand-placed flags and barriers that can go"
     )
     parser.add_argument(
-        "--lowering", action="store_true", help="also show the machine instructions that each .pto op became"
+        "--lowering",
+        action="store_true",
+        help="also show the machine instructions that each op of an imported kernel became",
     )
 
 

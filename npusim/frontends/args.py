@@ -1,7 +1,7 @@
 """The run-file keys that front ends share, and the one reader of `args`."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
@@ -12,8 +12,6 @@ from npusim.dtypes import DType, as_dtype
 from npusim.errors import Site, error
 from npusim.files.documents import Locate
 from npusim.files.schema import Count, Model, Size, validate
-from npusim.isa.instruction import Instruction
-from npusim.isa.views import Tensor
 from npusim.lang.operands import Input, Operand, Output, Shape, TypeName, Workspace
 
 Values = Annotated[Any, WithJsonSchema({"type": ["string", "array"]})]
@@ -117,17 +115,12 @@ class Undeclared(Input):
         super().__init__(shape, dtype)
         self.filled, self.is_output = filled, is_output
 
-    def resolve(self, tensor: Tensor, instructions: Iterable[Instruction]) -> Operand:
-        """What the launch's instructions make of it."""
-        read, written = False, self.is_output
-        for instruction in instructions:
-            if instruction.gm is not None and instruction.gm.tensor is tensor:
-                if instruction.atomic:
-                    return Output(self.shape, self.dtype, initial=0)
-                read |= instruction.gm in instruction.reads
-                written |= instruction.gm in instruction.writes
-        kind = Input if read or not written else Output if self.filled else Workspace
-        return kind(self.shape, self.dtype)
+    def resolve(self, uses: Collection[str]) -> Operand:
+        """`uses` holds what its launch does with it, of "read", "write" and "accumulate"."""
+        if "accumulate" in uses:
+            return Output(self.shape, self.dtype, initial=0)
+        is_output = "read" not in uses and (self.is_output or "write" in uses)
+        return (Output if is_output else Input)(self.shape, self.dtype)
 
 
 def read_args(entries: list[Any], where: Locate) -> list[Any]:

@@ -11,7 +11,7 @@ from npusim.frontends import pto, python, streams
 from npusim.frontends.args import CommonKeys, TensorEntry, split_kernel
 from npusim.hardware import Hardware
 from npusim.lang.job import Job
-from npusim.lang.operands import Outline
+from npusim.lang.operands import ArraySpec
 
 
 class FrontEnd(NamedTuple):
@@ -51,7 +51,7 @@ class Context(NamedTuple):
     """The line of one of the launch's keys."""
     args: list[Any]
     """As `read_args` gives them."""
-    known: Mapping[str, Outline]
+    known: Mapping[str, ArraySpec]
     """The launch's tensors whose values exist."""
     outer: Mapping[str, TensorEntry]
     """The tensors that a chain declares for all its steps."""

@@ -35,7 +35,7 @@ def builtin(name: str, where: Site | str | None = None) -> "Kernel":
     """The built-in kernel of that name, in any letter case."""
     place = KERNELS.get(name.strip().lower())
     if place is None:
-        hint = "A kernel of your own is written file.py:function or file.pto."
+        hint = "A kernel of your own is written file:function, as in add.py:add."
         raise error("input", f"unknown kernel '{name}'. {suggest(name, KERNELS)} {hint}", where)
     module, _, function = place.partition(":")
     return getattr(import_module(f"{__name__}.{module}"), function)

@@ -1,1 +1,1 @@
-"""The front ends, which all build a Program: the kernel language, instruction streams and `.pto` files."""
+"""The kernel language, and the Builder through which every front end emits."""

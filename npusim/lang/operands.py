@@ -125,7 +125,7 @@ class Expect:
     rtol: ArrayLike = 0.0
 
 
-class Outline(NamedTuple):
+class ArraySpec(NamedTuple):
     """The shape and type of values that already exist, as the `infer` hook sees them."""
 
     shape: tuple[int, ...]

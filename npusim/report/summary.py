@@ -147,7 +147,10 @@ def lowering(result: Record) -> list[LoweredLine]:
                 if count:
                     became[instruction.site][None if instruction.automatic else instruction.op] += count
     if all(ops is None for ops in result.source_ops):
-        raise error("input", "only a .pto kernel has a lowering to show. `npusim dump` lists any run's instructions")
+        raise error(
+            "input",
+            "only an imported kernel has a lowering to show. `npusim dump` lists any run's instructions",
+        )
     return [
         LoweredLine(
             str(site), ", ".join(names[site]), runs[site], {op: n for op, n in counts.items() if op}, counts[None]

@@ -32,11 +32,11 @@ from npusim.runner.tensors import (
     RunTensor,
     UserArray,
     convert,
-    outline_through,
     read_values,
     repeated,
     shaped,
     share,
+    spec_through,
 )
 
 Source = str | PathLike[str] | Mapping[str, Any] | Document
@@ -138,15 +138,24 @@ class Plan:
             yield launch
 
     def _resolve_roles(self, step: Step, launch: Launch) -> None:
-        """Give the tensors that a step leaves undeclared the roles that its instructions show."""
+        """Give a step's tensors the roles that its instructions show."""
+        uses: dict[str, set[str]] = defaultdict(set)
+        for each in launch.instructions:
+            if each.gm is not None:
+                uses[each.gm.tensor.name].add(
+                    "accumulate" if each.atomic else "write" if each.gm in each.writes else "read"
+                )
         for local, operand in step.job.tensors.items():
+            name = step.bindings[local].name
+            shared = self.shared[name]
             if isinstance(operand, Undeclared):
-                name = step.bindings[local].name
-                shared, tensor = self.shared[name], self.tensors[name]
-                step.job.tensors[local] = resolved = operand.resolve(tensor, launch.instructions)
-                if shared.operand is operand:
-                    shared.operand, shared.role = resolved, resolved.role if shared.role == "input" else shared.role
-                    tensor.role = shared.tensor().role
+                step.job.tensors[local] = resolved = operand.resolve(uses[name])
+                if shared.operand is operand and resolved.role == "output":
+                    shared.operand, shared.role = resolved, "output"
+                    if resolved.initial is None:  # the checks let a workspace stay partly unwritten
+                        self.tensors[name].role = "output" if operand.filled else "workspace"
+            if shared.role == "input" and uses[name] - {"read"}:
+                shared.role = "output"  # it is changed in place
 
     def _read(self, key: str, sources: Mapping[str, Any]) -> dict[str, UserArray]:
         folder, where = self.document.folder, self.document.where
@@ -179,10 +188,10 @@ class Plan:
                 given.setdefault(tensor, values)
                 self.input_files.setdefault(tensor, arg.file)
 
-        known = {key.removeprefix(prefix): each.outline for key, each in given.items() if key.startswith(prefix)}
+        known = {key.removeprefix(prefix): each.spec for key, each in given.items() if key.startswith(prefix)}
         for local, bind in binds.items():
             if existing := self.shared.get(bind.tensor) or given.get(bind.tensor):
-                known[local] = outline_through(bind, existing.outline, where("bind", local))
+                known[local] = spec_through(bind, existing.spec, where("bind", local))
         job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer))
         for local in written:
             if local not in job.tensors:
@@ -251,10 +260,10 @@ class Plan:
                 advice = suggest(name, inputs) if inputs else "This run has no inputs."
                 raise error("input", f"'{name}' is not an input. {advice}", values.site)
             shared = inputs[name]
-            if self.file.steps and values.values.size == shared.outline.size and shared.operand.layout == "row":
+            if self.file.steps and values.values.size == shared.spec.size and shared.operand.layout == "row":
                 if name in (self.file.tensors or {}):
-                    _refuse_two_readings(name, shared.shape, values.outline.shape, values.site)
-                shared.shape = values.outline.shape  # steps reshape what they bind
+                    _refuse_two_readings(name, shared.shape, values.spec.shape, values.site)
+                shared.shape = values.spec.shape  # steps reshape what they bind
             if isinstance(shared.operand, Input) and shared.operand.broadcast and values.values.shape != shared.shape:
                 del self.input_files[name]  # it holds less than the tensor does
                 values = repeated(values, shared.shape, shared.operand.layout)

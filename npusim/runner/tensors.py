@@ -19,7 +19,7 @@ from npusim.isa.formats import decode, encode, largest, round_to, unfit
 from npusim.isa.layouts import spans
 from npusim.isa.views import Tensor, View
 from npusim.lang.job import Job
-from npusim.lang.operands import Input, Operand, Outline, Prepared
+from npusim.lang.operands import ArraySpec, Input, Operand, Prepared
 from npusim.runner.runfile import Bind
 
 CHUNK = 1 << 17
@@ -39,8 +39,8 @@ class UserArray(NamedTuple):
     """Written out as a list, where a whole number may stand for a float."""
 
     @property
-    def outline(self) -> Outline:
-        return Outline(self.values.shape or (1,), self.dtype)
+    def spec(self) -> ArraySpec:
+        return ArraySpec(self.values.shape or (1,), self.dtype)
 
 
 def read_values(name: str, source: object, folder: Path, site: Site) -> UserArray:
@@ -190,8 +190,8 @@ class RunTensor:
         return not (isinstance(self.operand, Input) and self.operand.host_only)
 
     @property
-    def outline(self) -> Outline:
-        return Outline(self.shape, self.operand.dtype.name)
+    def spec(self) -> ArraySpec:
+        return ArraySpec(self.shape, self.operand.dtype.name)
 
     def tensor(self) -> Tensor:
         operand = self.operand
@@ -199,10 +199,10 @@ class RunTensor:
         return Tensor(self.binding.name, "gm", self.shape, operand.dtype, operand.layout, 0, role, self.site)
 
 
-def outline_through(bind: Bind, outline: Outline, site: Site) -> Outline:
+def spec_through(bind: Bind, spec: ArraySpec, site: Site) -> ArraySpec:
     """What a kernel sees of existing values through a binding."""
-    shape = bind.shape or outline.shape
-    return Outline(tuple(shape[axis] for axis in _axes(bind, len(shape), site)), outline.dtype)
+    shape = bind.shape or spec.shape
+    return ArraySpec(tuple(shape[axis] for axis in _axes(bind, len(shape), site)), spec.dtype)
 
 
 def share(tensors: dict[str, RunTensor], local: str, operand: Operand, bind: Bind, site: Site) -> Binding:

@@ -76,21 +76,8 @@ def test_a_variant_is_not_listed_as_having_what_it_lacks():
         npu.run({"hardware": {"paths.gm_to_ub": None}, "kernel": "softmax", "params": {"shape": [4, 5]}})
 
 
-def unprimed(core):
-    core.wait_flag("mte3", "mte2", 0)
-
-
-@pytest.mark.parametrize("form", ["kernel", "streams"])
-def test_flags_that_automatic_sync_replaces_are_noted_unless_it_was_asked_for(form):
-    kernel = npu.kernel(unprimed)
-    kernel.tensors(dict)
-    streams = {"vector0": [{"op": "wait_flag", "from": "mte3", "to": "mte2", "id": 0}]}
-    run, name, remedy = {
-        "kernel": ({"kernel": kernel}, "unprimed", 'write @npu.kernel(sync="manual")'),
-        "streams": ({"streams": streams}, "streams", "add 'sync: manual'"),
-    }[form]
-    assert npu.run(run).notes == [f"automatic sync replaced the flags written in {name}. To run them, {remedy}"]
-    assert npu.run(run | {"sync": "auto"}).notes == []
+def empty(core):
+    pass
 
 
 def generator(core):
@@ -107,8 +94,8 @@ async def coroutine(core):
         (lambda: npu.kernel(generator), "cannot use yield or async"),
         (lambda: npu.kernel(coroutine), "cannot use yield or async"),
         (lambda: npu.kernel("cube"), "@npu.kernel goes above a function, but was given 'cube'"),
-        (lambda: npu.kernel(params={"size": 4})(unprimed), "subclass of npu.Params, not a mapping"),
-        (lambda: npu.kernel(unprimed).tensors({}), "@unprimed.tensors goes above a function, but was given a mapping"),
+        (lambda: npu.kernel(params={"size": 4})(empty), "subclass of npu.Params, not a mapping"),
+        (lambda: npu.kernel(empty).tensors({}), "@empty.tensors goes above a function, but was given a mapping"),
     ],
 )
 def test_a_kernel_that_is_declared_wrongly_is_refused_at_once(declare, words):

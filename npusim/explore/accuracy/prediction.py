@@ -48,7 +48,7 @@ class Traced(NamedTuple):
 def trace(row: Measurement, limit: int) -> Traced:
     document = row.run_file()
     kernel: Any = row.kernel
-    if kernel and (":" in kernel or kernel.lower().endswith((".py", ".pto"))):
+    if kernel and "." in kernel:  # a file
         kernel = str(row.file.absolute().parent / kernel)
     columns = {"kernel": PROBES.get(kernel, kernel), "hardware": row.chip, "cores": row.cores, "l2": row.l2}
     columns |= {"hardware.clock_mhz": row.clock_mhz, **{f"params.{key}": value for key, value in row.params.items()}}

@@ -106,7 +106,7 @@ def close_channels(run: Interpreter) -> None:
     """A producer waits for its last slots to be freed, so that no flag outlives the block."""
     for channel in run.channels.values():
         run.core.builder.at(channel.declared_by.site)
-        run.executed[channel.declared_by] += channel.produces
+        run.executed[channel.declared_by.site, channel.declared_by.name] += channel.produces
         for _ in range(min(channel.taken, channel.slots) * channel.produces):
             run.core.wait(channel.free)
     run.channels.clear()

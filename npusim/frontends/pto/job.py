@@ -4,7 +4,6 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import partial
 from math import isinf
 from os import fspath
 from pathlib import Path
@@ -116,7 +115,9 @@ class PtoKernel:
         def body(core: Core, views: Mapping[str, View]) -> None:
             executed[core.builder.core] = self._trace(core, arguments, views).executed
 
-        runs = partial(sum, executed.values(), Counter[tuple[Site, str]]())
+        def runs() -> Counter[tuple[Site, str]]:
+            return sum(executed.values(), Counter())
+
         return Job(self.entry.name, tensors, cores, body, notes=notes, source_ops=runs, sync=mode)
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Interpreter:
@@ -183,14 +184,14 @@ def load(keys: Keys, context: Context) -> Job:
     tensors: dict[str, Operand] = {}
     for at in kernel.analysis.buffers:
         argument = (args[at] if args else None) or TensorArgument(name=_name(parameters[at]))
-        outline = known.get(argument.name)
-        shape = argument.shape or (outline and outline.shape) or _static_shape(kernel, at)
+        spec = known.get(argument.name)
+        shape = argument.shape or (spec and spec.shape) or _static_shape(kernel, at)
         site = where("args", at) if keys.args else kernel.site
-        if _steers(kernel, at) and outline is None and not argument.init:
+        if _steers(kernel, at) and spec is None and not argument.init:
             raise template(f"'{argument.name}' holds indices or counts, so it needs values", site)
         if not shape:
             raise template(f"the size of '{argument.name}' does not follow from the kernel", site)
-        tensors[argument.name] = _operand(kernel, at, argument, shape, outline is not None, where("args", at))
+        tensors[argument.name] = _operand(kernel, at, argument, shape, spec is not None, where("args", at))
         arguments[at] = argument.name
     return kernel.job(arguments, tensors, keys.sync)
 

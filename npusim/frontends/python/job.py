@@ -21,7 +21,7 @@ from npusim.kernels import KERNELS, builtin
 from npusim.lang.core import Core
 from npusim.lang.job import Hook, Job
 from npusim.lang.kernel import CONTEXT, SYNC_MODES, UNITS, Kernel, arguments_of, site_of
-from npusim.lang.operands import Input, Operand, Outline, Prepared
+from npusim.lang.operands import ArraySpec, Input, Operand, Prepared
 from npusim.lang.trace import launch_cores
 
 _LIBRARY = Path(__file__).parents[2] / "kernels"
@@ -72,7 +72,9 @@ class _Resolver:
         self.scope: dict[str, Any] = {"chip": hardware}
         self.absent: dict[str, None] = {}
 
-    def job(self, written: Mapping[str, Any], known: Mapping[str, Outline], declared: dict[str, Operand] | None) -> Job:
+    def job(
+        self, written: Mapping[str, Any], known: Mapping[str, ArraySpec], declared: dict[str, Operand] | None
+    ) -> Job:
         written = _set_only(written)
         inferred = self.infer(written, known)
         notes = list(inferred.pop("notes", ()))
@@ -98,7 +100,7 @@ class _Resolver:
             notes=notes,
         )
 
-    def infer(self, written: Mapping[str, Any], known: Mapping[str, Outline]) -> dict[str, Any]:
+    def infer(self, written: Mapping[str, Any], known: Mapping[str, ArraySpec]) -> dict[str, Any]:
         """The parameters that follow from the inputs."""
         if not known:
             return {}
@@ -115,7 +117,7 @@ class _Resolver:
             except (ValueError, IndexError):
                 if not self.built_in:
                     raise
-        shapes = ", ".join(f"{name} {list(outline.shape)}" for name, outline in known.items())
+        shapes = ", ".join(f"{name} {list(spec.shape)}" for name, spec in known.items())
         raise error("input", f"{self.kernel.name} cannot take inputs of shape {shapes}", self.where("inputs"))
 
     def settle(self, values: Mapping[str, Any]) -> None:
@@ -137,7 +139,7 @@ class _Resolver:
                 raise error("input", f"unknown {name} '{value}'. {suggest(value, valid)}", site_of(choice))
         return value
 
-    def tensors(self, known: Mapping[str, Outline], declared: dict[str, Operand] | None) -> dict[str, Operand]:
+    def tensors(self, known: Mapping[str, ArraySpec], declared: dict[str, Operand] | None) -> dict[str, Operand]:
         name, hook = self.kernel.name, self.kernel.hooks.get("tensors")
         if hook and declared:
             raise error("input", f"{name} declares its own tensors; remove 'tensors'", self.where("tensors"))

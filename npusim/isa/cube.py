@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from npusim.errors import error
-from npusim.isa import formats, mx
+from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Cost, Instruction, lacking, require_alignment, require_space
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
 from npusim.isa.transfer import Copy, require_unit_flag
@@ -70,7 +70,7 @@ class LoadMx(SideLoad):
         name, shape, layout = f"mx{self.dst.dtype}", list(self.dst.shape), ("nn", "zz")[self._k_axis]
         if name not in chip.cube.k_per_cycle:
             raise lacking(chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)
-        shape[self._k_axis] = ceil_div(shape[self._k_axis], mx.GROUP)
+        shape[self._k_axis] = ceil_div(shape[self._k_axis], MX_GROUP)
         self._require_side("e8m0", tuple(shape))
         if self.side.layout != layout:
             raise error(
@@ -82,7 +82,7 @@ class LoadMx(SideLoad):
 
     def execute(self, memory: CoreState) -> None:
         super().execute(memory)
-        codes = memory.read_codes(self.side).repeat(mx.GROUP, axis=self._k_axis)
+        codes = memory.read_codes(self.side).repeat(MX_GROUP, axis=self._k_axis)
         memory.write_side(self.dst, codes[: self.dst.shape[0], : self.dst.shape[1]])
 
 
@@ -122,6 +122,9 @@ def dense_values(memory: CoreState, view: View) -> np.ndarray:
         dense[fours + index[which::2], columns] += kept[which::2]
     return dense
 
+
+MX_GROUP = 32
+"""Elements along K that share one scale."""
 
 _EXACT_IN_FP32 = 2**24
 
@@ -191,7 +194,7 @@ class Mmad(Instruction):
             raise error("input", f"{a} times {b} does not give {dst}")
         if max(*a.shape, *b.shape) > chip.cube.max_extent:
             raise error("unsupported", f"one mmad takes m, n and k up to {chip.cube.max_extent}")
-        multiple = 2 * mx.GROUP if self.scaled else 4 if self.sparse else 1
+        multiple = 2 * MX_GROUP if self.scaled else 4 if self.sparse else 1
         if a.shape[1] % multiple:
             what = "MX scales need" if self.scaled else "2-in-4 weights need"
             raise error("alignment", f"k is {a.shape[1]}, but {what} a multiple of {multiple}")

@@ -1,7 +1,8 @@
 """Values to the codes of an element type and back, with one rounding, and the packing of sub-byte codes."""
 
+from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -47,6 +48,8 @@ _FLOATS = {
 _NATIVE_FLOATS = ("fp32", "hf32", "fp16")
 _HF32_FRACTION_BITS = 10
 """The fewest that a Cube keeps."""
+_PIECE = 1 << 18
+"""Elements that are converted at a time, since the temporaries take tens of bytes for each."""
 _LONG = 2048
 """Elements from which tables and bit arithmetic beat NumPy's fp16 conversions, which are done in software."""
 
@@ -63,6 +66,8 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
     saturate = not dtype.is_float if saturate is None else saturate
     if values.dtype == dtype.codes and _is_native(dtype.name) and not (saturate and dtype.is_float):
         return values
+    if values.size > _PIECE:
+        return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
     if values.dtype == np.float16 and values.size >= _LONG:
         return _from_fp16_table(dtype, mode, saturate).take(values.view(np.uint16), mode="wrap")
     return _convert(np.atleast_1d(values), dtype, mode, saturate).reshape(values.shape)
@@ -77,7 +82,17 @@ def decode(codes: np.ndarray, dtype: DType | str) -> np.ndarray:
         return np.left_shift(codes, 16, dtype=np.uint32).view(np.float32)
     if name == "int4":
         return (codes << 4).view(np.int8) >> 4
+    if codes.size > _PIECE:
+        return _in_pieces(lambda piece: decode(piece, dtype), codes, "float32")
     return _value_table(name).take(codes, mode="wrap")
+
+
+def _in_pieces(convert: Callable[[np.ndarray], np.ndarray], source: np.ndarray, result_type: str) -> np.ndarray:
+    flags: Any = ["external_loop", "buffered"]
+    with np.nditer([source, None], flags, op_dtypes=[source.dtype, result_type], buffersize=_PIECE) as pieces:
+        for piece, result in pieces:
+            result[...] = convert(piece)
+        return pieces.operands[1]
 
 
 def round_to(values: ArrayLike, dtype: DType | str, mode: str = "rint") -> np.ndarray:

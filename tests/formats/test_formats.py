@@ -7,8 +7,9 @@ from gfloat import formats as oracle
 
 from npusim.dtypes import as_dtype
 from npusim.errors import InputError
-from npusim.isa import formats, mx
+from npusim.isa import formats
 from npusim.isa.views import Tensor
+from npusim.kernels.formats import mx_quantize
 
 pytestmark = pytest.mark.filterwarnings("error:::npusim")
 
@@ -164,9 +165,15 @@ def test_an_unknown_mode_names_the_nearest():
 
 @pytest.mark.parametrize(("rule", "scale_byte", "value"), [("floor", 118, 112), ("round_up", 119, 128)])
 def test_scenario_21_scale_rules(rule, scale_byte, value):
-    elements, scales = mx.quantize(np.float32([127.99999] + [1] * 31), "fp8_e5m2", rule)
+    elements, scales = mx_quantize(np.float32([127.99999] + [1] * 31), as_dtype("fp8_e5m2"), rule)
     assert formats.encode(scales, "e8m0").tolist() == [scale_byte]
-    assert mx.dequantize(elements, scales)[0] == value
+    assert elements[0] * scales[0] == value
+
+
+@pytest.mark.parametrize("name", ["bf16", "fp4_e2m1", "int4"])
+def test_a_large_array_of_any_strides_is_rounded_as_its_rows_are(name):
+    values = np.random.default_rng(0).standard_normal((20000, 15), np.float32).T
+    np.testing.assert_array_equal(formats.round_to(values, name), [formats.round_to(row, name) for row in values])
 
 
 def test_scenario_21_fp4_ties():
@@ -178,13 +185,13 @@ def test_mx_blocks_agree_with_gfloat(name):
     values = np.random.default_rng(1).standard_normal((6, 32)) * 10.0 ** np.arange(-3, 3)[:, None]
     block_format = gfloat.BlockFormatInfo(name, NARROW[name], 32, oracle.format_info_ocp_e8m0)
     expected = [gfloat.quantize_block(block_format, row, gfloat.compute_scale_amax) for row in values]
-    np.testing.assert_array_equal(mx.dequantize(*mx.quantize(values, name)), expected)
+    np.testing.assert_array_equal(np.multiply(*mx_quantize(values, as_dtype(name), "floor")), expected)
 
 
 def test_scenario_17_an_mx_block_of_zeros_has_a_finite_scale():
-    elements, scales = mx.quantize(np.float32([0] * 32 + [3] * 5), "fp4_e2m1")
+    elements, scales = mx_quantize(np.float32([0] * 32 + [3] * 32), as_dtype("fp4_e2m1"), "floor")
     assert scales.tolist() == [2.0**-127, 0.5]
-    assert elements.tolist() == [0] * 32 + [6] * 5
+    assert elements.tolist() == [0] * 32 + [6] * 32
 
 
 def test_mx_scales_lie_in_fractals_of_16_by_2():

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import npusim as npu
+from npusim.isa import formats as simulated
+from npusim.kernels import formats
 from tests.support.examples import ROOT
 
 UNPACKING = str(ROOT / "configs" / "examples" / "unpacking_cube.yaml")
@@ -144,3 +146,17 @@ def test_the_limit_on_memory_counts_what_the_host_holds(params, limit):
     file = {"hardware": "ascend950pr", "kernel": "matmul", "params": {"m": 16, "n": 4096, "k": 8192} | params}
     with pytest.raises(npu.InputError, match="skip the values"):
         npu.run(file | {"limits": {"memory": limit}})
+
+
+def test_a_result_that_overflows_fails_the_check():
+    big = np.float16([[400]])
+    assert not run("matmul", a=big, b=big).check.passed
+    assert not run("elementwise", {"op": "mul"}, x=big, y=big).check.passed
+
+
+@pytest.mark.parametrize("name", ["fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "fp6_e3m2", "fp6_e2m3", "fp4_e2m1"])
+def test_references_round_as_the_simulator_does(name):
+    values = np.outer(np.arange(-4096, 4096), 2.0 ** np.arange(-140, 120, 7)).clip(-1e38, 1e38).astype("f4")
+    expected = simulated.decode(simulated.encode(values, name, saturate=True), name)
+    np.testing.assert_array_equal(formats.saturate(values, npu.as_dtype(name)), expected)
+    assert (formats.largest(name), formats.smallest(name)) == (simulated.largest(name), simulated.smallest(name))

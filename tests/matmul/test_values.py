@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
-from npusim.isa import mx
+from npusim.kernels.formats import mx_quantize
 from npusim.kernels.matmul import Block
 from tests.support.matmuls import random_case, run
 
@@ -217,7 +217,7 @@ def test_tokens_of_any_length_are_quantized(shape):
     assert (np.abs(tensors["x"] / tensors["scale"][:, None] - tensors["q"]) <= 0.5).all()
 
 
-@pytest.mark.parametrize("rule", mx.SCALE_RULES)
+@pytest.mark.parametrize("rule", ["floor", "round_up"])
 @pytest.mark.parametrize(
     ("hardware", "name"), [("ascend950pr", "fp4_e2m1"), ("ascend950pr", "fp8_e5m2"), ("textbook", "fp6_e2m3")]
 )
@@ -229,7 +229,7 @@ def test_the_chip_quantizes_to_mx_as_the_host_does(hardware, name, rule):
     x[:2, 8:], x[1, 3:8], x[2], x[3, 0], x[4, 40], x[5, 0] = 0, 0, 0, np.inf, np.nan, 3.4e38
     params = {"out_dtype": f"mx{name}", "scale_rule": rule}
     tensors = run(params, "quantize_mx", hardware, inputs={"x": x}).tensors
-    elements, scales = mx.quantize(x, name, rule)
+    elements, scales = mx_quantize(x, npu.as_dtype(name), rule)
     np.testing.assert_array_equal(tensors["elements"], elements)
     np.testing.assert_array_equal(tensors["scales"], scales)
     if name == "fp4_e2m1":

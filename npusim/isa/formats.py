@@ -171,8 +171,8 @@ def spacing(values: ArrayLike, dtype: DType | str) -> np.ndarray:
     spec = _FLOATS.get(as_dtype(dtype).name)
     if spec is None:
         return np.ones(np.shape(values))
-    exponent = np.frexp(np.maximum(np.abs(values, dtype=np.float64), 2.0**spec.min_exponent))[1]
-    return np.ldexp(1.0, exponent - (1 + spec.fraction_bits))
+    size = np.fmin(np.maximum(np.abs(values, dtype=np.float64), 2.0**spec.min_exponent), 2.0**200)
+    return (size.view(np.int64) >> 52 << 52).view(np.float64) * 2.0**-spec.fraction_bits
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:

@@ -64,7 +64,7 @@ def compare(
             passes, gap = passes | same, np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
         elif slack and not passes.all():
             allowed = slack(part, actual)
-            passes = (gap <= allowed) & ~unfit(np.rint(target) if target.dtype.kind == "f" else target, dtype)
+            passes = (gap <= allowed) & ~_overflows(target, dtype)
         worst = max(worst, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf).max()))
         bad = np.flatnonzero(~passes)
         wrong += bad.size
@@ -78,11 +78,15 @@ def compare(
         f"mismatch in {wrong:,} of the {got.size:,} elements of {name}. The first is {name}[{index}], "
         f"which is {flat_got[position]!s} and should be {flat_wanted[position]!s}"
     )
-    if unfit(np.rint(flat_wanted[position]) if not dtype.is_float else flat_wanted[position], dtype):
+    if _overflows(flat_wanted[position], dtype):
         message += f", which {dtype} cannot hold"
     elif 0 < tolerance < np.inf:
         message += f" ± {tolerance:.3g}"
     return Check(False, worst), Diagnostic("mismatch", message, (str(site),))
+
+
+def _overflows(values: np.ndarray, dtype: DType) -> np.ndarray:
+    return unfit(np.rint(values) if values.dtype.kind == "f" and not dtype.is_float else values, dtype)
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:

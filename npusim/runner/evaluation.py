@@ -185,6 +185,11 @@ class _Trial:
                 precise = self._precise_reference[each.local]
                 if not (second := self._compare(precise, self._slack(precise)))[1]:
                     return second
+        check, mismatch = verdict
+        if mismatch and check.max_abs_error < 8 * self._precision * _peak(each.expect.values):
+            advice = "The errors are small, but more than the kernel's rounding explains. If the expected values"
+            advice += " were not computed in float64, do that; if the kernel only approximates them, state a tolerance"
+            return check, replace(mismatch, message=f"{mismatch.message}. {advice}")
         return verdict
 
     def _compare(self, each: _Expectation, slack: Callable[[slice, np.ndarray], np.ndarray] | None = None) -> Verdict:

@@ -31,6 +31,8 @@ _FUNCTION_ULPS = 4.0
 """The error of a function that is computed in fp32, such as exp."""
 _EXACT_OPS = {"copy", "cast", "fill", "max", "min", "abs", "relu", "select", "compare", "load", "store"}
 _EXACT_OPS |= {"reduce_max", "reduce_min"}
+_SMOOTH_OPS = {"add", "sub", "mul", "div", "fma", "exp"}
+"""A nudge one way is enough for these."""
 _FP32, _INT64 = TYPES["fp32"], TYPES["int64"]
 _SHADOW = DType("shadow", 64, "complex64")
 """An element's spread as the real part and its slack as the imaginary one, so that a copy moves both."""
@@ -117,11 +119,11 @@ class RoundingErrors:
         held = rounded(values, result.saturate)
         unit, spread = ulp(held, dtype), None
         if computed and values.dtype == np.float32:
-            error = np.hypot(error, _FUNCTION_ULPS * spacing(values, _FP32) * ~_is_round(values))
+            error = _hypot(error, _FUNCTION_ULPS * spacing(values, _FP32) * ~_is_round(values))
         if self.is_fine(dtype) and result.mode in ("rint", "round"):
             # The expected values were rounded too, maybe in another order, so only a round result is exact.
             own = _ROUNDING * spacing(held, dtype) * ((held != values) | computed & ((error > 0) | ~_is_round(values)))
-            spread = np.hypot(error, own)
+            spread = _hypot(error, own)
             error = np.where(computed & carried, spread, error)
         low, high = (rounded(values.astype(np.float64) + sign * error, True) for sign in (-1, 1))
         slack = np.where(error > 0, np.maximum(np.abs(held - low), np.abs(high - held)), 0)
@@ -172,12 +174,12 @@ class _Probe:
             nudge = error if isinstance(operand, View) else max(error, spacing(values, self._scalar_type(values)))
             share = 1 if isinstance(operand, View) else error / nudge
             moved: list[Any] = [0.0] * len(results)
-            for sign in (1, -1):
+            for sign in (1,) if self.instruction.op in _SMOOTH_OPS else (1, -1):
                 self.replaced = {operand: self._nudged(operand, values, sign * nudge)}
                 for i, (before, after) in enumerate(zip(results, self.run(), strict=True)):
                     moved[i] = np.fmax(moved[i], np.abs(after.values.astype(np.float64) - before.values) * share)
             carries = isinstance(operand, View | Register)
-            found = [(np.hypot(a, b), c | (carries & (b > 0))) for (a, c), b in zip(found, moved, strict=True)]
+            found = [(_hypot(a, b), c | (carries & (b > 0))) for (a, c), b in zip(found, moved, strict=True)]
         terms = [each for operand, each in self._operands.items() if isinstance(operand, View)]
         if self.instruction.op == "add" and len(terms) == 2 and terms[0][0].shape == terms[1][0].shape:
             # Terms may share an error, such as that of a common factor, and no sum averages that away.
@@ -215,7 +217,7 @@ class _Probe:
                 error = 0.49 * float(spacing(value, self._scalar_type(value)))  # it stands for a longer number
             if isinstance(operand, Register):
                 spread = np.fmax(self._memory.scalar(_spread_of(operand)), 0)
-                error = float(np.hypot(error, spread * ulp(value, _FP32 if is_float else _INT64)))
+                error = float(_hypot(error, spread * ulp(value, _FP32 if is_float else _INT64)))
             self._operands[operand] = value, error
         return self.replaced.get(operand, self._operands[operand][0])
 
@@ -251,7 +253,7 @@ class _Terms(NamedTuple):
             return inherited
         size = np.sqrt(self.depth * (self.squares + total**2))
         exact = self.whole & (np.maximum(np.sqrt(self.squares), total) * epsilon(dtype) < 2)
-        return np.hypot(inherited, np.where(exact, 0, 0.75 * _ROUNDING * (size * epsilon(dtype) + spacing(0, dtype))))
+        return _hypot(inherited, np.where(exact, 0, 0.75 * _ROUNDING * (size * epsilon(dtype) + spacing(0, dtype))))
 
 
 def _row_terms(probe: _Probe) -> _Terms:
@@ -274,7 +276,7 @@ def _product_terms(mmad: Mmad, probe: _Probe) -> _Terms:
     a_errors, b_errors = matrices()
     if mmad.a.dtype.name == "hf32":
         cut = _ROUNDING * 2.0**-probe.chip.cube.hf32_fraction_bits
-        a_errors, b_errors = np.hypot(a_errors, cut * a), np.hypot(b_errors, cut * b)
+        a_errors, b_errors = _hypot(a_errors, cut * a), _hypot(b_errors, cut * b)
     squares = np.square(a) @ np.square(b)
     inherited, relative, whole = np.zeros_like(squares), np.zeros_like(squares), _is_whole(a) and _is_whole(b)
     if a_errors.any() or b_errors.any():
@@ -284,6 +286,11 @@ def _product_terms(mmad: Mmad, probe: _Probe) -> _Terms:
         start, errors = (each.astype(np.float64).reshape(-1, b.shape[1]) for each in probe.operand(view))
         squares, inherited, whole = squares + start**2, inherited + errors**2, whole and _is_whole(start)
     return _Terms(squares, np.sqrt(inherited), relative, len(b), whole)
+
+
+def _hypot(a: Any, b: Any) -> np.ndarray:
+    """Several times quicker than NumPy's, whose care for overflow float64 makes needless here."""
+    return np.sqrt(np.square(a, dtype=np.float64) + np.square(b, dtype=np.float64))
 
 
 def _relative(values: np.ndarray, errors: np.ndarray, axis: int) -> np.ndarray:

@@ -37,7 +37,7 @@ def synchronise(chip: Hardware, instructions: list[Instruction], streams: dict[C
             needs = dependences.within(stream, core.kind, through_gm)
             planner = _Planner(chip, core.kind, instructions, stream.ops, needs, set())
             while not planner.plan():
-                planner = _Planner(chip, core.kind, instructions, stream.ops, needs, planner.frugal)
+                planner = _Planner(chip, core.kind, instructions, stream.ops, needs, planner.scarce)
             done[key] = planner.insert(interned)
         synced[core] = Stream(done[key], stream.places)
     return synced
@@ -57,7 +57,7 @@ class _Edge:
 class _Planner:
     """Places the flags of one stream.
 
-    A pair of pipes that runs out of ids is planned again as `frugal`: neighbouring consumers then share one flag, and
+    A pair of pipes that runs out of ids is planned again as `scarce`: neighbouring consumers then share one flag, and
     the last id is kept for a handshake that frees all the others.
     """
 
@@ -68,10 +68,10 @@ class _Planner:
         instructions: list[Instruction],
         ops: array[int],
         needs: list[Needs],
-        frugal: set[tuple[int, int]],
+        scarce: set[tuple[int, int]],
     ) -> None:
         self.chip, self.kind, self.instructions, self.ops, self.needs = chip, kind, instructions, ops, needs
-        self.frugal = frugal
+        self.scarce = scarce
         self.ids = max(2, chip.sync.flag_ids - chip.sync.reserved_flag_ids)
         self.linked = [[has_flags(chip, kind, source, target) for target in PIPES] for source in PIPES]
         self.clocks: list[Clock] = [(-1,) * len(PIPES)] * len(PIPES)
@@ -83,7 +83,7 @@ class _Planner:
         self.extra: dict[int, list[tuple[Any, ...]]] = defaultdict(list)  # barriers and handshakes, before a position
 
     def plan(self) -> bool:
-        """False if a pair of pipes has just become frugal."""
+        """False if a pair of pipes has just run out of ids."""
         clocks, clock_at, last_on = self.clocks, self.clock_at, self.last_on
         pipe_of = {op: PIPES.index(self.instructions[op].pipe) for op in set(self.ops)}
         barriers = {
@@ -130,16 +130,16 @@ class _Planner:
             self.extra[consumer].append((Barrier, "all"))
             self._drain(SCALAR, consumer)
             return True
-        frugal, latest, holders = pair in self.frugal, self.latest.get(pair), self.holders[pair]
+        scarce, latest, holders = pair in self.scarce, self.latest.get(pair), self.holders[pair]
         known = self.clock_at[producer]
-        if frugal and latest and latest.consumer >= run_start and producer < latest.consumer:
+        if scarce and latest and latest.consumer >= run_start and producer < latest.consumer:
             latest.producer = producer
         else:
             # An id is free again once its last wait is ordered before the new set.
             passed = producer if target == SCALAR else known[target]
             free = next((edge.id for edge in holders if edge.consumer <= passed), len(holders))
-            if free == self.ids - frugal:
-                return self._handshake(source, target, consumer) if frugal else self._economise(pair)
+            if free == self.ids - scarce:
+                return self._handshake(source, target, consumer) if scarce else self._economise(pair)
             self.latest[pair] = edge = _Edge(source, target, free, producer, consumer)
             holders[free : free + 1] = [edge]
             self.edges.append(edge)
@@ -147,7 +147,7 @@ class _Planner:
         return True
 
     def _economise(self, pair: tuple[int, int]) -> bool:
-        self.frugal |= {pair, pair[::-1]}
+        self.scarce |= {pair, pair[::-1]}
         return False
 
     def _handshake(self, source: int, target: int, position: int) -> bool:

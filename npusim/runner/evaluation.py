@@ -186,7 +186,8 @@ class _Trial:
                 if not (second := self._compare(precise, self._slack(precise)))[1]:
                     return second
         check, mismatch = verdict
-        if mismatch and check.max_abs_error < 8 * self._precision * _peak(each.expect.values):
+        is_float = self._step.job.tensors[each.local].dtype.is_float
+        if mismatch and is_float and check.max_abs_error < 8 * self._precision * _peak(each.expect.values):
             advice = "The errors are small, but more than the kernel's rounding explains. If the expected values"
             advice += " were not computed in float64, do that; if the kernel only approximates them, state a tolerance"
             return check, replace(mismatch, message=f"{mismatch.message}. {advice}")

@@ -11,6 +11,8 @@ _BYTES_PER_EXPECTED_FLOAT = 8
 """A reference keeps a float output in fp32, and some keep a tolerance for each element too."""
 _BYTES_PER_ELEMENT_IN_TRANSIT = 2
 """Tensors pass between the host and GM one at a time, so only the largest counts."""
+_BYTES_PER_BARE_OUTPUT = 16
+"""A user's expected value in float64, and the figures that following its rounding errors keeps."""
 
 
 def values_bytes(plan: Plan) -> int:
@@ -18,7 +20,7 @@ def values_bytes(plan: Plan) -> int:
     live = most = 0
     for step, (first_used, last_used) in zip(plan.steps, lifetimes(plan), strict=True):
         live += sum(tensor.nbytes for tensor in first_used)
-        most = max(most, live + _host_bytes(step))
+        most = max(most, live + _host_bytes(step) + _rounding_bytes(plan, step))
         live -= sum(tensor.nbytes for tensor in last_used)
     return most
 
@@ -34,6 +36,13 @@ def lifetimes(plan: Plan) -> list[tuple[list[Tensor], list[Tensor]]]:
         found[min(steps, default=0)][0].append(plan.tensors[name])
         found[max(steps, default=0)][1].append(plan.tensors[name])
     return found
+
+
+def _rounding_bytes(plan: Plan, step: Step) -> int:
+    """The library states its tolerances. Any other check may have to run its launch again, to work them out."""
+    if step.built_in or not (step.job.reference or plan.expected):
+        return 0
+    return sum(prod(each.shape) for each in step.job.tensors.values() if each.role != "input") * _BYTES_PER_BARE_OUTPUT
 
 
 def _host_bytes(step: Step) -> int:

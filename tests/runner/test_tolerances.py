@@ -8,6 +8,8 @@ import pytest
 import npusim as npu
 from npusim.dtypes import TYPES
 from npusim.isa.formats import largest, round_to, spacing
+from npusim.runner import load_plan
+from npusim.runner.execution import execute
 
 SIZE = 1000
 ANY_CAST = {"base": "ascend950pr", "vector.casts.fp32": list(TYPES.keys() - {"hf32", "bit"})}
@@ -185,3 +187,43 @@ def test_the_pto_matmul_passes_against_a_float64_product(seed):
     assert npu.run(path, overrides={**overrides, "expect.c": np.float32(a) @ np.float32(b)}).check.passed
     assert not npu.run(path, overrides={**overrides, "expect.c": a[:, 1:] @ b[1:]}).check.passed
     assert not npu.run(path, overrides={**overrides, "expect.c": a @ b * 1.0001}).check.passed
+
+
+SMALL = {"m": 32, "n": 48, "k": 256}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "params"),
+    [
+        ("matmul", SMALL | {"epilogue": "gelu", "bias": True}),
+        ("matmul", SMALL | {"dtype": "hf32"}),
+        ("matmul", SMALL | {"dtype": "mxfp8_e4m3", "out_dtype": "fp32"}),
+        ("matmul", {"m": 16, "n": 16, "k": 16384, "out_dtype": "fp32"}),
+        ("quant_matmul", SMALL | {"scaling": "per_group"}),
+        ("conv2d", {"shape": [1, 16, 12, 12], "filter_shape": [16, 16, 3, 3]}),
+        ("flash_attention", {"batch": 1, "heads": 1, "seq": 64, "dim": 64, "causal": True}),
+        ("reduce", {"shape": [100_000], "dtype": "fp32"}),
+    ],
+)
+def test_the_librarys_kernels_need_no_stated_tolerance(kernel, params):
+    def passes(factor):
+        plan = load_plan({"hardware": "ascend950pr", "kernel": kernel, "params": params, "cores": 2})
+        job, stated = plan.steps[0].job, plan.steps[0].job.reference
+        job.reference = lambda arrays: {name: np.multiply(it.values, factor) for name, it in stated(arrays).items()}
+        return execute(plan).check.passed
+
+    assert passes(1)
+    assert not passes(1.01)
+
+
+def test_expect_allows_for_the_rounding_of_inputs_and_of_earlier_steps():
+    x, tensor = np.random.default_rng(0).normal(size=256), {"shape": [256], "dtype": "fp16"}
+
+    def square(source, target):
+        ops = [{"op": "copy", "dst": "t", "src": source}, {"op": "mul", "dst": "t", "a": "t", "b": "t"}]
+        stream = [*ops, {"op": "copy", "dst": target, "src": "t"}]
+        return {"tensors": {"t": {**tensor, "space": "ub"}}, "streams": {"vector0": stream}}
+
+    keys = {"tensors": dict.fromkeys("xhy", tensor), "steps": [square("x", "h"), square("h", "y")], "inputs": {"x": x}}
+    assert npu.run({**keys, "expect": {"h": x**2, "y": x**4}}).check.passed
+    assert not npu.run({**keys, "expect": {"y": x**4 * 1.01}}).check.passed

@@ -5,11 +5,11 @@ python benchmarks/tune.py [MxNxK ...]
 
 import argparse
 import sys
+from math import inf
 
 from npusim import run
-from npusim.explore.journal import Journal
-from npusim.explore.points import Trial
 from npusim.explore.pool import open_pool
+from npusim.explore.trials import Journal, Trial
 from npusim.explore.tuning import Tuning, tune
 from npusim.files.documents import Document
 from npusim.runner import load_plan
@@ -29,15 +29,15 @@ def matmul(shape: str, cores: int | None = None, **params: object) -> Document:
 
 def tuned(document: Document, journal: Journal) -> Tuning:
     ((_, tuning),) = tune([document], journal, BUDGET)
-    assert tuning.best.ok and tuning.best.checked and tuning.simulated <= BUDGET
+    assert tuning.best.ok and tuning.best.verified and tuning.counts["simulations"] <= BUDGET
     return tuning
 
 
 def against_exhaustive(shape: str, journal: Journal) -> bool:
     """Simulates every candidate with no pruning. Tuning must come close, in that space and with nothing held."""
     candidates = load_plan(matmul(shape, **HELD)).steps[0].job.candidates()
-    trials = [Trial(matmul(shape, **HELD, **settings)) for settings in candidates]
-    cycles = [point.cycles for _, point in journal.measure(trials) if point.ok]
+    trials = [Trial(matmul(shape, **HELD, **settings), cutoff=inf) for settings in candidates]
+    cycles = [point.cycles for _, point in journal.run(trials) if point.ok]
     met = len(cycles) >= MIN_FEASIBLE
     print(f"{shape}: the best of {len(cycles):,} feasible points (at least {MIN_FEASIBLE:,}) is {min(cycles):,} cycles")
     for space, held in (("the same space", HELD), ("nothing held", {})):
@@ -45,7 +45,7 @@ def against_exhaustive(shape: str, journal: Journal) -> bool:
         gap = tuning.best.cycles / min(cycles) - 1
         met &= gap <= MAX_GAP
         print(
-            f"  {space}: {tuning.candidates:,} candidates, {tuning.simulated} simulated, {tuning.pruned} pruned; "
+            f"  {space}: {tuning.candidates:,} candidates, {tuning.counts}; "
             f"default {tuning.baseline.cycles:,}, tuned {tuning.best.cycles:,}: {gap:+.2%}, "
             f"at most {MAX_GAP:+.0%}: {'met' if gap <= MAX_GAP else 'MISSED'}",
             flush=True,

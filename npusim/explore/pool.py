@@ -1,20 +1,24 @@
 """Workers that run independent tasks: processes on this machine, or those of a Dask cluster."""
 
-import multiprocessing
+import logging
 import os
-import signal
+import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, InvalidStateError, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
-from multiprocessing.connection import Connection, wait
-from typing import Any, Protocol, TypeVar
+from functools import partial
+from typing import Any, TypeVar
+
+from pebble import ProcessExpired, ProcessPool
 
 from npusim.errors import NpusimError, error
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
+ATTEMPTS = 3
 CONNECT_SECONDS = 10
 
 
@@ -27,22 +31,37 @@ class Failure:
     where: tuple[str, ...] = ()
 
 
-class Pool(Protocol):
-    def run(self, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[int, Value | Failure]]:
-        """Each item's position and `task(item)`, in the order of finishing. Tasks, items and values must pickle."""
-
-
-@contextmanager
-def open_pool(workers: int | None = None, scheduler: str | None = None) -> Iterator[Pool]:
+def open_pool(workers: int | None = None, scheduler: str | None = None) -> "closing[Pool]":
     """The Dask cluster at `scheduler`, or else `workers` local processes: by default one for each core."""
-    pool = _DaskPool(scheduler) if scheduler else _LocalPool(workers or _usable_cores())
-    try:
-        yield pool
-    finally:
-        pool.close()
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return closing(Pool(_Cluster(scheduler) if scheduler else _Processes(workers or cores)))
 
 
-def attempt(task: Callable[[Item], Value], item: Item) -> Value | Failure:
+class Pool:
+    def __init__(self, workers: "_Processes | _Cluster") -> None:
+        self._workers, self.close = workers, workers.close
+
+    def run(self, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[int, Value | Failure]]:
+        """Each item's position and `task(item)`, in the order of finishing. A task whose worker dies is retried."""
+        workers, waiting = self._workers, deque((position, item, 1) for position, item in enumerate(items))
+        running: dict[Future, tuple[int, Item, int]] = {}
+        while waiting or running:
+            while waiting and len(running) < workers.width:
+                position, item, attempt = waiting.popleft()
+                running[workers.submit(partial(_attempt, task, item))] = position, item, attempt
+            if not (finished := wait(running, 1, FIRST_COMPLETED).done):
+                workers.watch()
+            for future in finished:
+                position, item, attempt = running.pop(future)
+                if not workers.died(future):
+                    yield position, future.result()
+                elif attempt < ATTEMPTS:
+                    waiting.appendleft((position, item, attempt + 1))
+                else:
+                    yield position, Failure("crash", f"its worker died {ATTEMPTS} times")
+
+
+def _attempt(task: Callable[[Item], Value], item: Item) -> Value | Failure:
     try:
         return task(item)
     except NpusimError as problem:
@@ -52,107 +71,90 @@ def attempt(task: Callable[[Item], Value], item: Item) -> Value | Failure:
         return Failure("crash", f"{type(problem).__name__}: {problem}")
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Processes:
+    """A pebble pool for each process: those of one pool share a lock, which a killed one could take with it."""
 
+    def __init__(self, width: int) -> None:
+        self.width = width
+        self._last_task: dict[ProcessPool, Future] = {}
 
-class _LocalPool:
-    """Each process holds one task at a time, so one that dies costs that task alone and is replaced."""
+    def submit(self, call: Callable[[], Any]) -> Future:
+        idle = (pool for pool, last in self._last_task.items() if last.done() and not last.exception() and pool.active)
+        # What a user's kernel prints must not get into a table or JSON on stdout.
+        pool = next(idle, None) or ProcessPool(1, initializer=os.dup2, initargs=(2, 1))
+        self._last_task[pool] = pool.schedule(call)
+        return self._last_task[pool]
 
-    def __init__(self, workers: int) -> None:
-        self.workers = workers
-        self.processes: dict[Connection, multiprocessing.Process] = {}
+    def watch(self) -> None:
+        """Fails a task that was handed over just as its process died, which pebble would never answer."""
+        for pool, last in self._last_task.items():
+            if not pool.active:
+                with suppress(InvalidStateError):
+                    last.set_exception(BrokenExecutor())
 
-    def run(self, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[int, Value | Failure]]:
-        waiting = enumerate(items)
-        busy: dict[Any, int] = {}
-        try:
-            while True:
-                for position, item in islice(waiting, self.workers - len(busy)):
-                    channel = next((idle for idle in self.processes if idle not in busy), None) or self._start()
-                    busy[channel] = position
-                    with suppress(ConnectionError):  # the receiving side reports a dead worker
-                        channel.send((task, item))
-                if not busy:
-                    return
-                for finished in wait(list(busy)):
-                    value = self._receive(finished)
-                    yield busy.pop(finished), value
-        finally:
-            for channel in busy.keys() & self.processes.keys():
-                self._stop(channel)
+    def died(self, future: Future) -> bool:
+        if died := isinstance(future.exception(), ProcessExpired | BrokenExecutor):
+            self._stop([pool for pool, last in self._last_task.items() if last is future])
+        return died
 
     def close(self) -> None:
-        for channel in list(self.processes):
-            self._stop(channel)
+        self._stop(list(self._last_task))
 
-    def _start(self) -> Connection:
-        ours, theirs = multiprocessing.Pipe()
-        process = multiprocessing.Process(target=_serve, args=(theirs,), daemon=True)
-        process.start()
-        theirs.close()
-        self.processes[ours] = process
-        return ours
-
-    def _receive(self, channel: Any) -> Any:
-        try:
-            return channel.recv()
-        except (EOFError, ConnectionError):
-            self.processes[channel].join(timeout=1)
-            return Failure("crash", f"the worker process died with status {self._stop(channel)}")
-
-    def _stop(self, channel: Connection) -> int | None:
-        process = self.processes.pop(channel)
-        process.kill()
-        process.join()
-        channel.close()
-        return process.exitcode
+    def _stop(self, pools: list[ProcessPool]) -> None:
+        for pool in pools:
+            pool.stop()
+        for pool in pools:
+            pool.join()
+            del self._last_task[pool]
 
 
-def _serve(channel: Connection) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to handle
-    os.dup2(2, 1)  # what a user's kernel prints must not get into a table or JSON on stdout
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    with suppress(EOFError, ConnectionError):
-        while parent.sentinel not in wait([channel, parent.sentinel]):
-            channel.send(attempt(*channel.recv()))
-
-
-class _DaskPool:
-    """The scheduler moves the tasks of a lost worker to the others."""
+class _Cluster:
+    width = 2000
 
     def __init__(self, address: str) -> None:
         try:
             from distributed import Client
         except ModuleNotFoundError:
             raise error("input", "--scheduler needs Dask. In npusim's folder, run: pip install '.[cluster]'") from None
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)  # its tracebacks repeat the errors below
+        self._address, self._idle = address, False
         try:
-            self.client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
-        except (OSError, ValueError) as problem:
-            raise error("input", f"cannot reach a Dask scheduler at '{address}': {problem}") from None
+            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already has an event loop
+                thread.submit(_require_scheduler, address).result()
+            self._client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+        except Exception as problem:
+            cause = f"no answer in {CONNECT_SECONDS} s" if isinstance(problem, TimeoutError) else problem
+            advice = "Give the address that 'dask scheduler' prints, such as tcp://HOST:8786, not its dashboard's"
+            raise error("input", f"there is no Dask scheduler to use at '{address}' ({cause}). {advice}") from None
+        self.submit = self._client.get_executor(pure=False).submit
 
-    def run(self, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[int, Value | Failure]]:
-        from distributed import KilledWorker, as_completed
+    def watch(self) -> None:
+        was_idle, self._idle = self._idle, not self._client.scheduler_info().get("workers")
+        if self._idle and not was_idle:
+            print(f"Waiting for workers to join the cluster at {self._address}. Ctrl-C stops.", file=sys.stderr)
 
-        # Dask looks inside plain tuples, lists and dicts for tasks of its own; it leaves a _Call alone.
-        positions = {self.client.submit(_Call(task, item), pure=False): at for at, item in enumerate(items)}
-        for future in as_completed(positions, loop=self.client.loop):
-            try:
-                value = future.result()
-            except KilledWorker:
-                value = Failure("crash", "every worker that tried this point died")
-            except Exception as problem:
-                raise error("input", f"the Dask cluster could not run a task: {problem!r}") from None
-            yield positions.pop(future), value
+    def died(self, future: Future) -> bool:
+        from distributed import KilledWorker
+
+        if future.cancelled():
+            raise error("input", f"lost the connection to the Dask scheduler at '{self._address}'")
+        if (problem := future.exception()) and not isinstance(problem, KilledWorker):
+            raise error("input", f"the Dask cluster could not run a task: {problem!r}")
+        return problem is not None
 
     def close(self) -> None:
-        self.client.close()
+        self._client.close()
 
 
-class _Call:
-    def __init__(self, task: Callable[[Any], Any], item: object) -> None:
-        self.task, self.item = task, item
+def _require_scheduler(address: str) -> None:
+    """A Client's timeout does not cover its handshake, so it would wait for ever on another kind of server."""
+    import asyncio
 
-    def __call__(self) -> Any:
-        return attempt(self.task, self.item)
+    from distributed import Security, rpc
+
+    async def identify() -> Any:
+        async with rpc(address, connection_args=Security().get_connection_args("client")) as server:
+            return await server.identity()
+
+    if (kind := asyncio.run(asyncio.wait_for(identify(), CONNECT_SECONDS))["type"]) != "Scheduler":
+        raise ValueError(f"it is a {kind}")

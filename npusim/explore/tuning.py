@@ -1,18 +1,22 @@
 """The search for a kernel's fastest parameters."""
 
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 from npusim.errors import NpusimError
-from npusim.explore.journal import Journal
-from npusim.explore.points import Point, Trial
 from npusim.explore.surrogate import Surrogate
+from npusim.explore.trials import Journal, Point, Trial, failed
 from npusim.files.documents import Document
-from npusim.files.writing import plain
+from npusim.files.writing import plain, write_yaml
+from npusim.report.text import yaml_value
 from npusim.runner import Plan
+from npusim.runner.execution import Progress
+from npusim.runner.paths import moved_to
 
 DEFAULT_BUDGET = 60
 MAX_CANDIDATES = 200_000
@@ -22,6 +26,7 @@ PRUNED_PER_SIMULATION = 2
 """A pruned point costs a trace, so these are limited too."""
 REFUSED_PER_SIMULATION = 10
 SEARCHES_AT_ONCE = 8
+MAX_REJECTIONS_SHOWN = 3
 
 Settings = dict[str, Any]
 
@@ -40,16 +45,53 @@ class Tuning:
     """Settings that were faster than `best`, but failed when they were run with values."""
 
     @property
-    def simulated(self) -> int:
-        return sum(point.ok for _, point in self.tried)
+    def counts(self) -> dict[str, int]:
+        statuses = [point.status for _, point in self.tried]
+        simulated, pruned = statuses.count("ok"), statuses.count("pruned")
+        return {"simulations": simulated, "pruned": pruned, "refused": len(statuses) - simulated - pruned}
 
-    @property
-    def pruned(self) -> int:
-        return sum(point.status == "pruned" for _, point in self.tried)
+    def save(self, path: Path, named: bool = True) -> None:
+        """Writes the run file with the best settings. `named`: the user chose the path."""
+        write_yaml(path, moved_to(self.document, path.parent), f"tune: {self.best.cycles:,} cycles.", named)
 
-    @property
-    def refused(self) -> int:
-        return len(self.tried) - self.simulated - self.pruned
+    def to_dict(self) -> dict[str, Any]:
+        data, best = self.document.data, self.best
+        steps = data.get("steps")
+        params = [step.get("params") or {} for step in steps] if steps else data.get("params") or {}
+        figures = {"params": params, "cycles": best.cycles, "time_us": best.time_us, "verified": best.verified}
+        return {
+            "best": figures | best.caveats,
+            "baseline": {"status": self.baseline.status, "cycles": self.baseline.cycles},
+            "candidates": self.candidates,
+            **self.counts,
+            "rejected": [{"params": tried, "status": p.status, "message": p.message} for tried, p in self.rejected],
+        }
+
+    def summary(self) -> str:
+        before, best = self.baseline, self.best
+        counts = "{simulations:,} simulated, {pruned:,} pruned by their bound, {refused:,} could not run"
+        lines = [
+            f"Of {self.candidates:,} candidates and the run as given: {counts.format_map(self.counts)}."
+            if self.candidates
+            else "Nothing to search: the kernel has no tunable parameter that the run file leaves unset."
+        ]
+        for settings, point in self.rejected[:MAX_REJECTIONS_SHOWN]:
+            lines += [f"Rejected {yaml_value(settings)}, though faster:", f"  {point.message.splitlines()[0]}"]
+        if len(self.rejected) > MAX_REJECTIONS_SHOWN:
+            lines.append(f"Rejected {len(self.rejected) - MAX_REJECTIONS_SHOWN:,} more.")
+        gain = f"  {before.cycles / best.cycles:.2f} times as fast" if before.cycles and best.cycles else ""
+        lines += ["", f"as given  {_time(before)}", f"best      {_time(best)}{gain}"]
+        for step, settings in enumerate(self.chosen):
+            prefix = f"steps.{step}." if len(self.chosen) > 1 else ""
+            for name, value in settings.items():
+                was = before.params[step].get(name)
+                change = "" if was == value else f"  (was {'unset' if was is None else yaml_value(was)})"
+                lines.append(f"  {prefix}{name}: {yaml_value(value)}{change}")
+        return "\n".join([*lines, "", *best.remarks, best.verdict])
+
+
+def _time(point: Point) -> str:
+    return f"{point.cycles:>11,} cycles  {point.time_us:9.2f} µs" if point.ok else f"fails ({point.status})"
 
 
 Search = Generator[list[Trial], list[Point], Tuning]
@@ -60,16 +102,16 @@ def tune(
     documents: Sequence[Document],
     journal: Journal,
     budget: int = DEFAULT_BUDGET,
-    verify: bool = True,
-    on_point: Callable[[Point], None] = lambda point: None,
+    timing_only: bool = False,
+    progress: Progress | None = None,
 ) -> Iterator[tuple[int, Tuning]]:
     """Tunes each document with at most `budget` simulations. Several searches share the workers, round by round."""
-    waiting = enumerate(documents)
+    waiting, simulated, total = enumerate(documents), 0, budget * len(documents)
     searches: dict[int, Search] = {}
     answers: dict[int, Any] = {}
     while True:
         for position, document in islice(waiting, SEARCHES_AT_ONCE - len(searches)):
-            searches[position], answers[position] = _search(document, budget, verify), None
+            searches[position], answers[position] = _search(document, budget, timing_only), None
         if not searches:
             return
         asked: list[tuple[int, Trial]] = []
@@ -80,17 +122,19 @@ def tune(
                 del searches[position]
                 yield position, end.value
         points = {}
-        for index, point in journal.measure([trial for _, trial in asked]):
+        for index, point in journal.run([trial for _, trial in asked]):
             points[index] = point
-            on_point(point)
+            simulated += point.ok
+            if progress:
+                progress("tuning", min(simulated, total), total)
         answers = {position: [] for position in searches}
         for index, (position, _) in enumerate(asked):
             answers[position].append(points[index])
 
 
-def _search(document: Document, budget: int, verify: bool) -> Search:
+def _search(document: Document, budget: int, timing_only: bool) -> Search:
     """The launches of a chain are tuned in turn, each with its share of the budget."""
-    (baseline,) = yield [Trial(document)]
+    (baseline,) = yield [Trial(document, cutoff=inf)]
     tuning = Tuning(document, baseline, baseline, tried=[({}, baseline)])
     if not baseline.params:
         return tuning
@@ -98,16 +142,15 @@ def _search(document: Document, budget: int, verify: bool) -> Search:
         plan = Plan(document)
         spaces = [list(islice(step.job.candidates(), MAX_CANDIDATES)) for step in plan.steps]
     except NpusimError as refusal:
-        fault = refusal.diagnostics[0]
-        tuning.best = Point(fault.kind, message=fault.message, where=fault.where)
+        tuning.best = failed(refusal.diagnostics[0])
         return tuning
     tuning.candidates = sum(map(len, spaces))
     tuning.chosen = [{} for _ in spaces]
     tunable = [step for step, space in enumerate(spaces) if space] or [0]
     for done, step in enumerate(tunable):
-        share = (budget - tuning.simulated) // (len(tunable) - done)
+        share = (budget - tuning.counts["simulations"]) // (len(tunable) - done)
         key = f"steps.{step}.params" if plan.file.steps else "params"
-        yield from _LaunchSearch(tuning, step, key, spaces[step], share).run(verify)
+        yield from _LaunchSearch(tuning, step, key, spaces[step], share).run(timing_only)
     return tuning
 
 
@@ -121,7 +164,7 @@ class _LaunchSearch:
         self.points: dict[int | None, Point] = {None: tuning.best}
         self.simulated = self.pruned = self.refused = 0
 
-    def run(self, verify: bool) -> Generator[list[Trial], list[Point], None]:
+    def run(self, timing_only: bool) -> Generator[list[Trial], list[Point], None]:
         while True:
             while picks := self.next_round():
                 cutoff = self.cutoff()
@@ -135,13 +178,15 @@ class _LaunchSearch:
             # Defaults are written out too, so that the file keeps its meaning; it is that file which is verified.
             resolved = self.points[winner].params[self.step]
             settings = {name: resolved[name] for name in self.surrogate.names if resolved.get(name) is not None}
-            (point,) = yield [Trial(self.applied(settings), values=verify)]
+            (point,) = yield [Trial(self.applied(settings), timing_only, None, None if winner is None else self.start)]
             if point.ok or point.status in ("input", "crash"):
                 self.tuning.document, self.tuning.best = self.applied(settings), point
                 self.tuning.chosen[self.step] = settings
                 return
             self.tuning.rejected.append((settings, point))
             self.points[winner] = point
+            if winner is None and not any(self.tuning.chosen):
+                self.tuning.baseline = point
             self.reopen()
 
     def next_round(self) -> list[int]:
@@ -162,10 +207,10 @@ class _LaunchSearch:
     def ranking(self) -> list[int | None]:
         return sorted((pick for pick, p in self.points.items() if p.ok), key=lambda pick: self.points[pick].cycles or 0)
 
-    def cutoff(self) -> int | None:
+    def cutoff(self) -> float:
         ranking = self.ranking()
         may_prune = self.pruned < PRUNED_PER_SIMULATION * self.budget
-        return self.points[ranking[0]].cycles if ranking and may_prune else None
+        return (self.points[ranking[0]].cycles or 0) if ranking and may_prune else inf
 
     def record(self, pick: int, point: Point) -> None:
         self.points[pick] = point
@@ -178,7 +223,7 @@ class _LaunchSearch:
         """Points that lost to a winner which proved wrong get another chance."""
         cutoff = self.cutoff()
         for pick, point in list(self.points.items()):
-            if point.status == "pruned" and (cutoff is None or (point.bound or 0) <= cutoff):
+            if point.status == "pruned" and (point.bound or 0) <= cutoff:
                 del self.points[pick]
 
     def applied(self, settings: Settings) -> Document:

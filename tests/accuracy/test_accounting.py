@@ -6,7 +6,7 @@ import re
 import pytest
 
 import npusim as npu
-from npusim.explore.accuracy.parameters import preset_parameters, real_figures
+from npusim.explore.accuracy.calibration import preset_parameters, real_figures
 from npusim.files.reading import CONFIGS
 from npusim.hardware import load_hardware, presets
 

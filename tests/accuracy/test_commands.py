@@ -6,9 +6,9 @@ import pytest
 import npusim as npu
 from npusim.cli import main
 from npusim.explore.accuracy.measurements import read_measurements
-from npusim.explore.accuracy.plot import plot_scores
 from npusim.explore.accuracy.prediction import Prediction, Request, predict
 from npusim.explore.accuracy.scoring import Scored, Scores
+from npusim.explore.plots import plot_scores
 from npusim.files.reading import CONFIGS
 from npusim.hardware import load_hardware
 
@@ -101,6 +101,32 @@ def test_a_row_may_name_a_run_file_and_override_it(tmp_path):
     assert predict(Request(row))[0].time_us == pytest.approx(33 / 500)
 
 
+@pytest.mark.parametrize("above", ["", "Timings, March\n\n", "# kernel, time_us: as profiled\n", "sep=;\n"])
+@pytest.mark.parametrize("mark", ",;\t")
+def test_titles_delimiters_and_other_columns_change_nothing(above, mark, capsys):
+    params, time = ('"{m: 1, n: 2}"', "1.5") if mark == "," else ("{m: 1, n: 2}", "1,5")
+    lines = [["", "kernel", "params", "Time us", "operator"], ["# warm-up"], ["0", "matmul", params, time, "Li"]]
+    (row,) = read_measurements(save(above + "\n".join(map(mark.join, lines))))
+    assert (row.kernel, row.params, row.time_us, row.line) == ("matmul", {"m": 1, "n": 2}, 1.5, above.count("\n") + 3)
+    assert "not read: operator" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("time", "cause"), [(0.009, "as short"), (9000, "as long"), (0.2, "the fit failed")])
+def test_a_failed_fit_is_refused_and_asks_about_units(capsys, time, cause):
+    file = save(f"kernel,params,time_us\nelementwise,{{size: 1e3}},{time}\n")
+    status, found = reply(capsys, "calibrate", file, "--fit", "memory.hbm_gbps", "--out", "chip.yaml")
+    message = found["diagnostics"][0]["message"]
+    assert status == 2 and cause in message and "microseconds" in message and not Path("chip.yaml").exists()
+
+
+def test_a_hand_written_chip_and_a_picture_that_was_never_named_stay(capsys):
+    file = save("kernel,params,time_us\nelementwise,{size: 1e3},9\n")
+    chip, picture = save("{base: ascend910b2, buffers: {ub: 256KB}}", "mine.yaml"), save("mine", "validate.png")
+    assert reply(capsys, "calibrate", file, "--fit", "launch.cycles", "--out", chip)[0] == 2
+    assert reply(capsys, "validate", file)[0] == 2
+    assert "256KB" in Path(chip).read_text() and Path(picture).read_text() == "mine"
+
+
 def test_a_spreadsheets_file_reads_like_a_clean_one():
     clean = read_measurements(save('id,kernel,params,time_us,complete\na,matmul,"{m: 1, n: 2}",1500,no\n'))
     saved = '\ufeffID, Kernel, Params, Time_us, Complete,\r\na, matmul , "{m: 1, n: 2}",1.5e3,FALSE,\r\n,,,,,\r\n'
@@ -110,13 +136,13 @@ def test_a_spreadsheets_file_reads_like_a_clean_one():
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        ("kernel,time\nmatmul,3\n", [], "unknown column 'time'"),
-        ("kernel;time_us\nmatmul;3\n", [], "Separate columns with commas"),
+        ("kernel,time\nmatmul,3\n", [], "no line names a column 'time_us'"),
+        ("kernel,core,time_us\nmatmul,2,3\n", [], "Did you mean 'cores'?"),
+        ("kernel;time_us\nmatmul;1,234\n", [], "no mark between thousands"),
         ("kernel,time_us\nmatmul,-3\n", [], "mine.csv:2"),
         ("kernel,params,time_us\nmatmul,{m: 1, n: 2},3\n", [], "double quotes"),
         ("id,kernel,time_us\na,matmul,3\na,matmul,4\n", [], "two rows have the id 'a'"),
         ("time_us\n3\n", [], "needs a 'kernel' or a 'run'"),
-        (",kernel,time_us\n0,matmul,3\n", [], "column 1 has no name"),
         ("kernel,time_us\nmatmul,3\n", ["--fit", "memory.max_request"], "Set it in a hardware file"),
         ("", [], "no measurements"),
         ("kernel,time_us\nmatmul,3\n", ["--fit", "memory.hbm_gbs"], "memory.hbm_gbps"),

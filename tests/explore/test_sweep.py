@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -11,11 +12,13 @@ import pytest
 
 import npusim
 from npusim.cli import main
-from npusim.explore.points import Point
-from npusim.explore.sweep_plot import plot_sweep
+from npusim.explore.plots import plot_sweep
 from npusim.explore.sweeping import Sweep
+from npusim.explore.trials import Point
 from npusim.files.documents import Document
-from tests.support.tunable import write_run
+from tests.support.tunable import SOURCE, write_run
+
+FAULTS = Path(__file__).parents[2] / "programs/faults"
 
 
 @pytest.fixture(autouse=True)
@@ -73,14 +76,74 @@ def test_kernel_and_hardware_keys_with_a_point_that_does_not_fit(run_file, capsy
     assert "1,056" in capsys.readouterr().out
 
 
-def test_values_are_checked_only_when_asked():
+def test_values_are_checked_unless_it_is_told_otherwise(capsys):
     over = ("--over", "params.skip=false,true")
-    assert [row["status"] for row in sweep(*over)] == ["ok", "ok"]
-    assert [row["status"] for row in sweep(*over, "--values")] == ["ok", "mismatch"]
+    for words in ([], ["--timing-only", "--values"], ["--tune", "--budget", "2"]):
+        rows = sweep(*over, *words)
+        assert [row["status"] for row in rows] == ["ok", "mismatch"]
+        assert json.loads(rows[0]["checked"])["outputs"] == ["y"] and "hazards, values" in capsys.readouterr().out
+    assert [(row["status"], json.loads(row["checked"])["hazards"]) for row in sweep(*over, "--timing-only")] == [
+        ("ok", False)
+    ] * 2
+    assert "nothing" in capsys.readouterr().out
+
+
+def test_a_tuned_point_is_never_a_faster_wrong_one():
+    (row,) = sweep("--over", "cores=1", "--set", "params.tile=4096", "--tune")
+    assert (row["status"], row["params.skip"]) == ("ok", "false")
+
+
+def test_races_fail_and_warnings_are_kept(capsys):
+    assert main(["sweep", str(FAULTS / "race.yaml"), "--over", "params.tile=4096,8192", "--json"]) == 1
+    assert [row["status"] for row in json.loads(capsys.readouterr().out)["rows"]] == ["race", "race"]
+    assert main(["sweep", str(FAULTS / "race_in_pipe.yaml"), "--over", "seed=1,2", "--out", "table.txt"]) == 0
+    assert capsys.readouterr().out.count("warning: ") == 1
+    assert all("warning: " in row["warnings"] for row in read("table.txt"))
+
+
+def test_rows_say_which_chips_are_measured():
+    chips = "hardware=ascend910b2,ascend910,{base: ascend910b2, memory.hbm_gbps: 9000}"
+    rows = sweep("--over", chips)
+    assert [row["measured"] for row in rows] == ["true", "false", "false"]
+    assert json.loads(rows[2]["hardware_changes"]) == {"memory.hbm_gbps": 9000}
+
+
+def test_the_table_holds_no_absolute_path(tmp_path):
+    rows = sweep("--over", "inputs={},{x: missing.npy}")
+    assert "missing.npy" in rows[1]["message"] and str(tmp_path) not in Path("table.txt").read_text()
+
+
+def test_files_that_the_user_never_named_stay():
+    for _ in range(2):
+        sweep("--over", "seed=1", out="table.csv")
+    Path("table.png").write_text("mine")
+    Path("table.csv.journal").write_text("mine")
+    sweep("--over", "seed=1", out="table.csv", status=2)
+    sweep("--over", "seed=1", "--plot", "other.svg", out="table.csv")
+    assert Path("table.png").read_text() == Path("table.csv.journal").read_text() == "mine"
+
+
+@pytest.mark.parametrize("changed", [None, "pk/__init__.py", "factor.txt", "chip.yaml"])
+def test_points_outlive_a_crash_and_another_sweep_but_not_a_change(changed, capsys, tmp_path):
+    files = {"pk/__init__.py": "N = 1", "factor.txt": "1", "chip.yaml": "base: textbook\nclock_mhz: 1"}
+    Path("pk").mkdir()
+    for name, text in files.items():
+        Path(name).write_text(text)
+    repeats = "for _ in range(N * int(Path(__file__).with_name('factor.txt').read_text())):"
+    Path("double.py").write_text("from pk import N" + SOURCE.replace("if not skip:", repeats))
+    words = ("--over", "params.note=fine,die", "--set", "hardware=chip.yaml", "--timing-only", "--workers", "1")
+    before = sweep(*words, status=1)[0]["time_us"]
+    assert str(tmp_path) not in Path("table.txt.journal").read_text()
+    sweep("--over", "seed=1")
+    if changed:
+        Path(changed).write_text(files[changed][:-1] + "9")
+    capsys.readouterr()
+    same = sweep(*words, status=1)[0]["time_us"] == before
+    assert same == ("Resumed: 1 " in capsys.readouterr().err) == (changed is None)
 
 
 def test_text_stays_text_and_a_crash_is_one_row():
-    rows = sweep("--over", 'params.note="=1+1", die, "a,\\"b\\"\\n核"')
+    rows = sweep("--over", 'params.note="=1+1", die, "a,\\"b\\"\\n核"', status=1)
     assert [(row["params.note"], row["status"]) for row in rows] == [
         ("'=1+1", "ok"),
         ("die", "crash"),
@@ -174,20 +237,37 @@ def test_dask_gives_the_same_table_though_a_worker_is_killed_midway(start, tmp_p
         "--scheduler-file",
         contact,
     ]
-    start("-m", "distributed.cli.dask_scheduler", "--port", "0", *loopback, cwd=elsewhere)
+    scheduler = start("-m", "distributed.cli.dask_scheduler", "--port", "0", *loopback, cwd=elsewhere)
     alone = ["--nthreads", "1", "--no-nanny", "--local-directory", elsewhere]
-    workers = [start("-m", "distributed.cli.dask_worker", *alone, *loopback, cwd=elsewhere) for _ in range(2)]
     address = json.loads(wait_for(lambda: contact.exists() and contact.read_text()))["address"]
 
     words = ["--over", f'params.gate="","{gate}"', "--over", "params.tile=256,512,1024,2048,4096,8192,131072"]
     remote = start("-m", "npusim", "sweep", "double.yaml", *words, "--scheduler", address, "--out", "dask.txt")
+    assert "Waiting for workers" in remote.stderr.readline()
+    workers = [start("-m", "distributed.cli.dask_worker", *alone, *loopback, cwd=elsewhere) for _ in range(2)]
     # The victim holds a point that it cannot finish, and other points are already done.
-    wait_for(lambda: list(tmp_path.glob("gate.*")) and Path("dask.txt.journal").stat().st_size)
+    wait_for(lambda: list(tmp_path.glob("gate.*")) and '"ok"' in Path("dask.txt.journal").read_text())
     next(worker for worker in workers if Path(f"{gate}.{worker.pid}").exists()).kill()
     gate.touch()
     assert remote.wait(timeout=120) == 0, remote.stderr.read()
     assert [row["status"] for row in sweep(*words)] == (["ok"] * 6 + ["capacity"]) * 2
     assert Path("dask.txt").read_bytes() == Path("table.txt").read_bytes()
+
+    words = ["--over", f'params.gate="","{gate}2"', "--scheduler", address, "--out", "cut.txt"]
+    remote = start("-m", "npusim", "sweep", "double.yaml", *words)
+    wait_for(lambda: list(tmp_path.glob("gate2.*")))
+    scheduler.kill()
+    assert remote.wait(timeout=120) == 2
+    assert "lost the connection" in (said := remote.stderr.read()) and "Traceback" not in said
+
+
+@pytest.mark.parametrize("scheme", ["tcp", "tls", "http"])
+def test_an_address_that_is_no_scheduler_is_refused(scheme, capsys, monkeypatch):
+    pytest.importorskip("distributed", reason="this needs the cluster extra")
+    monkeypatch.setattr("npusim.explore.pool.CONNECT_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        sweep("--over", "seed=1", "--scheduler", f"{scheme}://127.0.0.1:{silent.getsockname()[1]}", status=2)
+    assert "there is no Dask scheduler" in capsys.readouterr().err
 
 
 def test_the_plot_has_a_line_for_each_other_setting_and_marks_failures():

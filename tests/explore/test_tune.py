@@ -1,5 +1,7 @@
 import json
 from itertools import product
+from math import inf
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,11 +10,12 @@ import yaml
 import npusim
 from npusim.cli import main
 from npusim.errors import ProgramError
-from npusim.explore.journal import Journal
-from npusim.explore.points import Trial, measure
 from npusim.explore.surrogate import Surrogate
+from npusim.explore.trials import Journal, Trial, run_trial
 from npusim.files.documents import Document
-from tests.support.tunable import write_run
+from tests.support.tunable import SOURCE, write_run
+
+PROGRAMS = Path(__file__).parents[2] / "programs"
 
 
 @pytest.fixture(autouse=True)
@@ -52,6 +55,36 @@ def test_a_faster_but_wrong_setting_is_rejected(tmp_path, capsys):
     assert answer["best"]["params"]["skip"] is False
     assert answer["best"]["cycles"] == fastest_by_brute_force(tmp_path / "double.yaml")
     assert {(each["status"], each["params"]["skip"]) for each in answer["rejected"]} == {("mismatch", True)}
+
+
+def test_without_a_reference_the_winner_must_agree_with_the_run_as_given(tmp_path, capsys):
+    path = write_run(tmp_path, "size: 8192, stages: 2")
+    (tmp_path / "double.py").write_text(SOURCE.replace("@double.reference", ""))
+    answer = tune(capsys, path)
+    assert answer["best"]["params"]["skip"] is False and "run as given" in answer["rejected"][0]["message"]
+    assert (answer["best"]["verified"], answer["best"]["checked"]["unchecked"]) == (False, ["y"])
+    assert main(["tune", "double.tuned.yaml"]) == 0 and "No reference checks y." in capsys.readouterr().out
+
+
+def test_warnings_and_skipped_checks_are_told(capsys):
+    assert main(["tune", str(PROGRAMS / "faults/race_in_pipe.yaml"), "--out", "best.yaml"]) == 0
+    text = capsys.readouterr().out
+    assert "warning: " in text and "no race" not in text
+    assert main(["tune", str(PROGRAMS / "faults/race.yaml"), "--out", "best.yaml", "--timing-only"]) == 0
+    assert "Values and hazards were not checked." in capsys.readouterr().out
+    assert "kernel: /" not in Path("best.yaml").read_text()
+    assert tune(capsys, PROGRAMS / "faults/race.yaml", status=1)["diagnostics"][0]["kind"] == "race"
+
+
+def test_the_default_output_replaces_only_what_tune_wrote(tmp_path, capsys):
+    path, out = write_run(tmp_path, "size: 512, note: '1e3'"), tmp_path / "double.tuned.yaml"
+    for _ in range(2):
+        tune(capsys, path, "--budget", 1)
+    assert npusim.run(out).params["note"] == "1e3"
+    for text in (out.read_text() + "seed: 3\n", "kernel: mine\n"):
+        out.write_text(text)
+        tune(capsys, path, status=2)
+        assert out.read_text() == text
 
 
 def test_a_kernel_that_is_always_wrong_writes_no_file(tmp_path, capsys):
@@ -103,7 +136,7 @@ def test_bad_input_is_named_and_the_run_file_is_never_replaced(tmp_path, capsys)
 def test_an_interrupted_search_resumes_to_the_same_answer(tmp_path, capsys, monkeypatch):
     path = write_run(tmp_path)
     expected = tune(capsys, path, "--budget", 8)
-    real, rounds = Journal.measure, iter([True, True, False])
+    real, rounds = Journal.run, iter([True, True, False])
 
     def interrupted(journal, trials):
         if not next(rounds):
@@ -111,7 +144,7 @@ def test_an_interrupted_search_resumes_to_the_same_answer(tmp_path, capsys, monk
         return real(journal, trials)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Journal, "measure", interrupted)
+        patch.setattr(Journal, "run", interrupted)
         tune(capsys, path, "--budget", 8, status=130)
     assert main(["tune", str(path), "--budget", "8", "--json"]) == 0
     output = capsys.readouterr()
@@ -129,9 +162,11 @@ def test_matmul_gives_the_same_winner_with_any_number_of_workers(tmp_path, capsy
 
 def test_the_bound_by_hand_and_pruning_by_it(tmp_path):
     document = npusim.runner.load_plan(write_run(tmp_path)).document
-    assert measure(Trial(document)).bound == 32768 * 4 / 64  # the input through one path of 64 bytes a cycle
-    assert measure(Trial(document, cutoff=2047)).status == "pruned"
-    assert measure(Trial(document, cutoff=2048)).ok
+    assert (
+        run_trial(Trial(document, cutoff=inf)).bound == 32768 * 4 / 64
+    )  # the input through one path of 64 bytes a cycle
+    assert run_trial(Trial(document, cutoff=2047)).status == "pruned"
+    assert run_trial(Trial(document, cutoff=2048)).ok
 
 
 @pytest.mark.parametrize("chip", ["ascend910", "ascend910b2", "ascend950pr", "textbook"])
@@ -142,7 +177,10 @@ def test_no_run_beats_its_bound(chip):
         sizes = dict(zip("mnk", rng.integers(1, 300, 3).tolist(), strict=True))
         sizes |= {"swizzle": [1, 0], "preload": True, "shuffle_k": False, "l1_stages": 2}
         candidates = list(npusim.runner.load_plan({**base, "params": sizes}).steps[0].job.candidates())
-        points = [measure(Trial(Document({**base, "params": sizes | each}))) for each in rng.choice(candidates, 4)]
+        points = [
+            run_trial(Trial(Document({**base, "params": sizes | each}), cutoff=inf))
+            for each in rng.choice(candidates, 4)
+        ]
         assert any(point.ok for point in points)
         assert all(0 < point.bound <= point.cycles for point in points if point.ok)
 

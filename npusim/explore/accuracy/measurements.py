@@ -2,21 +2,27 @@
 
 import csv
 import io
+import re
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from difflib import get_close_matches
 from os.path import abspath, isfile
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, model_validator
 
-from npusim.errors import Site, error, suggest
+from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Document, load_yaml, parse_value
 from npusim.files.reading import read_text
 from npusim.files.schema import Count, Model, validate
-from npusim.hardware import DEFAULT_PRESET, preset_names
+from npusim.hardware import DEFAULT_PRESET, load_hardware, preset_names
+from npusim.runner.paths import files_of
 
 PUBLISHED = Path(__file__).with_name("published.csv")
 _YAML_COLUMNS = ("params", "busy_us")
+_LABELS = ("id", "set", "group", "source", "reference", "note")
 
 
 class Columns(Model):
@@ -67,6 +73,19 @@ class Measurement(Columns):
     def run_file(self) -> Document:
         return load_yaml(self.file.parent / self.run, self.site) if self.run else Document.from_dict({})
 
+    def files(self) -> set[Path]:
+        """Every file that the row depends on, down to the bases of its chip."""
+        found, waiting = set(), files_of(Document({"kernel": self.kernel, "hardware": self.chip}, self.file))
+        with suppress(NpusimError):  # a file that cannot be read is reported when the row is run
+            waiting += files_of(self.run_file())
+        while waiting:
+            if (file := waiting.pop()).resolve() not in found:
+                found.add(file.resolve())
+                if file.suffix.lower() in (".yaml", ".yml", ".json"):
+                    with suppress(NpusimError):
+                        waiting += files_of(Document({"hardware": load_yaml(file).data.get("base")}, file))
+        return found
+
     def runs_on(self) -> str | None:
         """Its own chip, its run file's or the default. None if the run file describes one in place."""
         if self.chip:
@@ -84,12 +103,16 @@ def chip_name(spec: str, folder: Path) -> str:
     return path if isfile(path) or Path(spec).suffix else spec
 
 
-def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
+def read_measurements(path: str | Path = PUBLISHED, hardware: str | None = None) -> list[Measurement]:
+    """The rows of a CSV file. `hardware` is a chip in place of each row's own."""
+    if hardware:
+        load_hardware(hardware)  # so that a bad one is reported once, not for each row
     rows: dict[str, Measurement] = {}
     for line, cells in _records(Path(path)):
         site = Site(str(path), line)
         for column in cells.keys() & _YAML_COLUMNS:
             cells[column] = parse_value(cells[column], f"{site}, column {column}")
+        cells |= {"hardware": chip_name(hardware, Path())} if hardware else {}
         if isinstance(busy := cells.get("busy_us"), dict):
             cells["busy_us"] = {str(pipe).lower(): time for pipe, time in busy.items()}
         columns = validate(Columns, {"id": f"line {line}", **cells}, lambda *keys, site=site: site)
@@ -102,31 +125,49 @@ def read_measurements(path: str | Path = PUBLISHED) -> list[Measurement]:
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each row's line, and its cells that are not empty."""
-    reader = csv.reader(io.StringIO(read_text(path), newline=""), skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as problem:
-        raise error("input", f"this is not a CSV file: {problem}", Site(str(path), reader.line_num)) from None
-    rows = [(line, row) for line, row in rows if any(row)]
-    if not rows:
-        return
-    first, header = rows[0][0], [name.lower() for name in rows[0][1]]
-    while not header[-1]:
-        header.pop()
-    for number, name in enumerate(header, 1):
-        if not name:
-            raise error("input", f"column {number} has no name. Call it 'id', or remove it", Site(str(path), first))
-        if name not in Columns.model_fields:
-            advice = "Separate columns with commas." if {";", "\t"} & set(name) else suggest(name, Columns.model_fields)
-            raise error("input", f"unknown column '{name}'. {advice}", Site(str(path), first))
-        if header.count(name) > 1:
-            raise error("input", f"the column '{name}' is given twice", Site(str(path), first))
-    for line, row in rows[1:]:
+    """Each row's line, and its cells that are not empty. Columns that npusim does not know are left out."""
+    (first, header), *rows = _table(path)
+    site, unknown = Site(str(path), first), [name for name in header if name and name not in Columns.model_fields]
+    for name in header:
+        if name in Columns.model_fields and header.count(name) > 1:
+            raise error("input", f"the column '{name}' is given twice", site)
+    for name in unknown:  # a misspelt column, left out, would time another run than the one that was measured
+        if near := get_close_matches(name, Columns.model_fields.keys() - {*header, *_LABELS}, 1, 0.7):
+            raise error("input", f"unknown column '{name}'. Did you mean '{near[0]}'? If not, rename it", site)
+    if unknown:
+        print(f"note: {site}: these columns are not read: {', '.join(unknown)}", file=sys.stderr)
+    for line, row in rows:
+        cells = {name: cell for name, cell in zip(header, row, strict=False) if cell and name in Columns.model_fields}
+        if not cells or (row[0].startswith("#") and not re.match(r"[\d.]", cells.get("time_us", ""))):
+            continue
         if any(row[len(header) :]):
             message = f"this row has more than {len(header)} cells. Put double quotes round a cell that holds commas"
             raise error("input", message, Site(str(path), line))
-        yield line, {name: cell for name, cell in zip(header, row, strict=False) if cell}
+        for name in cells.keys() & {"time_us", "clock_mhz"}:
+            if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+(\.\d*)?", cells[name]):
+                message = f"{name} is '{cells[name]}'. Write it with a decimal point, and no mark between thousands"
+                raise error("input", message, Site(str(path), line))
+            cells[name] = cells[name].replace(",", ".")
+        yield line, cells
+
+
+def _table(path: Path) -> list[tuple[int, list[str]]]:
+    """Lines and cells from the header on. It is the first row with a cell `time_us`, and so shows the delimiter."""
+    lines = io.StringIO(read_text(path)).readlines()
+    for above, line in enumerate(lines):
+        if found := re.search(r"""(?i)(?:^|([,;\t|]))[ "]*time[ _]us[ "]*(?:([,;\t|])|$)""", line):
+            if re.match(r"#.*:|# ", line):
+                continue
+            reader = csv.reader(lines[above:], delimiter=found[1] or found[2] or ",", skipinitialspace=True)
+            try:
+                rows = [(above + reader.line_num, [cell.strip() for cell in row]) for row in reader]
+            except csv.Error as problem:
+                raise error("input", f"this is not CSV: {problem}", Site(str(path), above + reader.line_num)) from None
+            header = [name.lower().replace(" ", "_") for name in rows[0][1]]
+            while not header[-1]:
+                header.pop()
+            return [(above + 1, header), *rows[1:]]
+    raise error("input", "there are no measurements: no line names a column 'time_us'", Site(str(path), 1))
 
 
 def select(rows: list[Measurement], names: list[str]) -> list[Measurement]:

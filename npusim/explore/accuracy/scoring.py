@@ -35,7 +35,7 @@ class Scored(NamedTuple):
         return f"{self.row.set}, {'complete' if self.row.complete else 'partial'}"
 
 
-class Errors(NamedTuple):
+class ErrorStats(NamedTuple):
     """Relative errors, in brief. A positive `bias` is a model that is slower than the chip."""
 
     rows: int
@@ -44,7 +44,7 @@ class Errors(NamedTuple):
     worst: float
 
     @classmethod
-    def of(cls, errors: Sequence[float]) -> "Errors":
+    def of(cls, errors: Sequence[float]) -> "ErrorStats":
         return cls(len(errors), fmean(map(abs, errors)), fmean(errors), max(errors, key=abs))
 
 
@@ -56,10 +56,10 @@ class Scores:
     left_out: dict[str, str]
     failed: bool = False
 
-    def by(self, label: Callable[[Scored], str]) -> dict[str, Errors]:
+    def by(self, label: Callable[[Scored], str]) -> dict[str, ErrorStats]:
         return _gather((label(each), each.error) for each in self.scored)
 
-    def busy(self) -> dict[str, Errors]:
+    def busy(self) -> dict[str, ErrorStats]:
         """Over the complete rows."""
         complete = (each for each in self.scored if each.row.complete)
         return _gather((f"{each.row.set}, {p}", e) for each in complete for p, e in each.busy_errors.items())
@@ -116,7 +116,7 @@ class Scores:
             sections.append(["Not run:", *(f"  {name}: {reason}" for name, reason in self.left_out.items())])
         return paragraphs(sections)
 
-    def _tables(self) -> dict[str, dict[str, Errors]]:
+    def _tables(self) -> dict[str, dict[str, ErrorStats]]:
         return {
             "groups": self.by(lambda each: each.row.group + ("" if each.row.complete else " (partial)")),
             "sources": self.by(lambda each: each.row.source),
@@ -143,11 +143,11 @@ class Scores:
         return table([["row", "measured µs", "predicted µs", "error", "busy time"], *lines], "<>>><")
 
 
-def _gather(labelled: Iterable[tuple[str, float]]) -> dict[str, Errors]:
+def _gather(labelled: Iterable[tuple[str, float]]) -> dict[str, ErrorStats]:
     errors = defaultdict(list)
     for label, error in labelled:
         errors[label].append(error)
-    return {label: Errors.of(found) for label, found in errors.items()}
+    return {label: ErrorStats.of(found) for label, found in errors.items()}
 
 
 def score(rows: Sequence[Measurement], predictor: Predictor, limit: int) -> Scores:

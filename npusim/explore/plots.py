@@ -1,6 +1,7 @@
-"""A sweep as a picture: time against one key, with a line or bars for each combination of the others."""
+"""The pictures of a sweep and of a validation."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from itertools import pairwise
 from math import inf, nan
 from pathlib import Path
@@ -10,16 +11,23 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
 
+from npusim.errors import counted
+from npusim.explore.accuracy.scoring import Scores
 from npusim.explore.sweeping import Sweep, as_text
 from npusim.files.writing import plain
 from npusim.isa.layouts import ceil_div
 from npusim.report import pictures
+from npusim.report.lanes import PIPE_COLOURS
 
 MAX_NAMED_LINES = 10
 MAX_TICKS = 12
 MAX_LABEL = 48
 LOG_SPAN = 8
 """Values that span this factor or more get a logarithmic axis."""
+BAND = 5
+"""Per cent either way that is shaded."""
+
+_LONGEST_NAME = 40
 
 
 @rc_context({"text.parse_math": False})  # a $ in a user's value stays a $
@@ -73,21 +81,34 @@ def plot_sweep(sweep: Sweep) -> Figure:
         if not numeric:
             axes.set_xlim(-0.6, len(places) - 0.4)
     elif axes.get_xscale() == "log":
-        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        _number_plainly(axes.xaxis, (1,))
     if numeric and _is_wide([y for line in lines.values() for _, y in line if y == y]):
         axes.set_yscale("log")
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
-        axes.yaxis.set_minor_formatter(NullFormatter())
+        _number_plainly(axes.yaxis, (1, 2, 5))
     else:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     axes.set(xlabel=key, ylabel="time (µs)")
     axes.set_title(Path(sweep.document.where().file).name, loc="left")
-    axes.grid(color="0.92", axis="both" if numeric else "y")
+    timed = [point for point in sweep.points.values() if point.ok]
+    unmeasured = sum(not point.caveats["measured"] for point in timed)
+    caveats = [f"{unmeasured} of {len(timed)} on unmeasured chips"] * bool(unmeasured)
+    caveats += ["values not checked"] * any(not point.verified for point in timed)
+    axes.set_title("; ".join(caveats), loc="right", fontsize="small", color="0.4")
+    _tidy(axes, "both" if numeric else "y")
+    return figure
+
+
+def _number_plainly(axis: Any, multiples: Sequence[int]) -> None:
+    """Numbers a logarithmic axis at these multiples of each power of ten."""
+    axis.set_major_locator(LogLocator(subs=multiples))
+    axis.set_major_formatter(StrMethodFormatter("{x:,.10g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _tidy(axes: Any, grid: str = "both") -> None:
+    axes.grid(color="0.92", axis=grid)
     axes.set_axisbelow(True)
     axes.spines[["top", "right"]].set_visible(False)
-    return figure
 
 
 def _is_wide(values: list[float]) -> bool:
@@ -104,3 +125,46 @@ def _short(key: str) -> str:
 
 def _label(value: Any) -> str:
     return pictures.label(as_text(plain(value)) or "default", MAX_LABEL)
+
+
+@rc_context({"text.parse_math": False})  # a $ in a user's name stays a $
+def plot_scores(scores: Scores) -> Figure:
+    """A colour for each set. Partial rows are hollow."""
+    groups = list(dict.fromkeys(each.row.group for each in scores.scored))
+    sets = list(dict.fromkeys(each.row.set for each in scores.scored))
+    colours = [PIPE_COLOURS[pipe] for pipe in ("mte2", "m", "v", "fix", "mte3", "s")]
+    figure = Figure(figsize=(12, min(40, max(5, 1 + 0.2 * len(groups)))), dpi=120, layout="constrained")
+    times, errors = figure.subplots(1, 2)
+    for kind, summary in sorted(scores.by(lambda each: each.kind).items()):
+        members = [each for each in scores.scored if each.kind == kind]
+        colour = colours[sets.index(members[0].row.set) % len(colours)]
+        style = {"ls": "", "marker": "o", "ms": 4.5, "mec": colour}
+        style["mfc"] = colour if members[0].row.complete else "none"
+        label = f"{_clipped(kind)}: {counted(summary.rows, 'row')}, mean error {summary.mean:.1%}"
+        times.plot([e.row.time_us for e in members], [e.predicted.time_us for e in members], label=label, **style)
+        errors.plot([100 * e.error for e in members], [groups.index(e.row.group) for e in members], **style)
+
+    every = [time for each in scores.scored for time in (each.row.time_us, each.predicted.time_us)]
+    ends = min(every) / 1.5, max(every) * 1.5
+    times.plot(ends, ends, color="0.6", lw=0.8, zorder=1)
+    times.set(xscale="log", yscale="log", xlim=ends, ylim=ends, xlabel="measured (µs)", ylabel="predicted (µs)")
+    # Powers of ten alone would leave a narrow range with one number, or none.
+    span = ends[1] / ends[0]
+    multiples = range(1, 10) if span < 5 else (1, 2, 5) if span < 1000 else (1,)
+    for axis in (times.xaxis, times.yaxis):
+        _number_plainly(axis, multiples)
+    times.tick_params(labelsize=8)
+    times.legend(loc="upper left", frameon=False)
+    errors.axvspan(-BAND, BAND, color="0.92", zorder=0)
+    errors.axvline(0, color="0.6", lw=0.8, zorder=1)
+    errors.set_yticks(range(len(groups)), map(_clipped, groups), fontsize=8)
+    errors.set(ylim=(len(groups) - 0.4, -0.6), xlabel=f"predicted over measured (%); ±{BAND}% is shaded")
+    _tidy(times)
+    _tidy(errors)
+    return figure
+
+
+def _clipped(name: str) -> str:
+    """Both ends are kept, since names that start alike differ at the end."""
+    half = _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"

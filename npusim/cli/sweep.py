@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from npusim.cli.options import add_json, add_run_file, count, load_document
+from npusim.cli.options import add_json, add_run_file, add_timing_only, count, load_document
 from npusim.cli.output import PICTURE_TYPES, progress_bar, save_picture
 from npusim.cli.workers import add_workers, start_workers
 from npusim.errors import error
@@ -22,8 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=A,B,...",
         help="a key and its values, such as params.m=512,1024 or hardware.buffers.l1=512KB,1MB; may be repeated",
     )
-    parser.add_argument("--timing-only", action="store_true", help="do not check values and hazards")
-    parser.add_argument("--values", dest="timing_only", action="store_false", help="check them (the default)")
+    add_timing_only(parser)
+    parser.add_argument(
+        "--values", dest="timing_only", action="store_false", help="check values and hazards (the default)"
+    )
     parser.add_argument("--tune", action="store_true", help="tune each point")
     parser.add_argument("--budget", type=count, metavar="N", help=f"simulations for each tuning ({DEFAULT_BUDGET})")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="write the table, and its plot as FILE.png")

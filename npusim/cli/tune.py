@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from npusim.cli.options import add_json, add_run_file, count, load_document
+from npusim.cli.options import add_json, add_run_file, add_timing_only, count, load_document
 from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, start_workers
 from npusim.explore.tuning import DEFAULT_BUDGET, tune
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--budget", type=count, default=DEFAULT_BUDGET, metavar="N", help="simulations to spend (default: %(default)s)"
     )
     parser.add_argument("--out", type=Path, metavar="FILE", help="the run file to write (default: ./NAME.tuned.yaml)")
-    parser.add_argument("--timing-only", action="store_true", help="do not check the winner's values and hazards")
+    add_timing_only(parser)
     add_workers(parser)
     add_json(parser)
 

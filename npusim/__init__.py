@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from npusim.lang.core import Core
     from npusim.lang.kernel import Kernel, Params, kernel
     from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
-    from npusim.lang.operations import Scalar
+    from npusim.lang.scalars import Scalar
     from npusim.result import Result, run
 
 __all__ = [
@@ -59,7 +59,7 @@ _HOMES = {
     "lang.core": ("Core",),
     "lang.kernel": ("Kernel", "Params", "kernel"),
     "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
-    "lang.operations": ("Scalar",),
+    "lang.scalars": ("Scalar",),
     "result": ("Result", "run"),
 }
 

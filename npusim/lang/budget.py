@@ -9,14 +9,15 @@ MAX_INSTRUCTIONS = 50_000_000
 
 
 class Amount(NamedTuple):
-    """The size of a launch: the instructions that run, the distinct ones, and the distinct pieces of GM they touch."""
+    """The size of a launch: instructions run, distinct ones, distinct pieces of GM, and runs that take numbers."""
 
     instructions: float
     distinct: float = 0
     places: float = 0
+    immediates: float = 0
 
 
-_BYTES_EACH = Amount(instructions=40, distinct=3000, places=1100)
+_BYTES_EACH = Amount(instructions=40, distinct=3000, places=1100, immediates=100)
 """What holding and timing one takes."""
 _START_BYTES = 64 * 2**20
 

@@ -7,7 +7,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from copy import copy
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -24,8 +24,9 @@ from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import Buffer, TensorPool
 from npusim.lang.source import assigned_names, calling_frames, site_of_frame
 
-Call = tuple[array, list[tuple[View, dict[int, View]]]]
-"""What a call became: instruction ids, and each one's GM operand for a call at offset 0, with its known moves."""
+Call = tuple[array, list[tuple[View, dict[int, View]]], int]
+"""What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
+of them take the call's numbers."""
 
 _CHECK_EVERY = 1024
 _MOST_GROWTH = 8
@@ -54,6 +55,7 @@ class LaunchState:
     tensors: TensorPool
     instructions: list[Instruction]
     traced: int = 0  # the instructions of the cores that are finished
+    immediates: int = 0  # likewise
     has_flags: bool = False
     places: set[View] = field(default_factory=set)
     calls: dict[str, dict[Hashable, Call]] = field(default_factory=lambda: defaultdict(dict))  # by kind of core
@@ -66,9 +68,9 @@ class LaunchState:
     def auto_sync(self) -> bool:
         return self.sync == "auto" or (self.sync is None and not self.has_flags)
 
-    def size(self, instructions: float, places: float = 0) -> Amount:
+    def size(self, instructions: float, places: float = 0, immediates: int = 0) -> Amount:
         """What it holds now, were it to run so many instructions over at least so many places."""
-        return Amount(instructions, len(self.instructions), max(places, len(self.places)))
+        return Amount(instructions, len(self.instructions), max(places, len(self.places)), self.immediates + immediates)
 
 
 class Builder:
@@ -83,6 +85,7 @@ class Builder:
         self.stream = Stream(array("i"), [])
         self.origin: Origin | None = None
         self.region: str | None = None
+        self.c_casts = False  # whether a number that its operand's type cannot hold is cast as in C, and not refused
         spaces = ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
         self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
         self._calls, self._allocations = launch.calls[core.kind], Counter[tuple[CodeType, int]]()
@@ -95,8 +98,11 @@ class Builder:
         """Start a statement. The calls that follow are one run of its line, and their faults point there."""
         self.origin, self._statement_start = Origin(site, callers, word), len(self.stream.ops)
 
-    def emit(self, call: tuple[Any, ...], gm_offset: int = 0) -> None:
-        """Add a call, which is a lowering and its arguments. It gets its ids once, however often its line runs."""
+    def emit(self, call: tuple[Any, ...], gm_offset: int = 0, numbers: tuple[float, ...] = ()) -> None:
+        """Add a call, which is a lowering and its arguments. It gets its ids once, however often its line runs.
+
+        `numbers` are the values of its Immediates this time.
+        """
         stream = self.stream
         if self.origin:
             key: tuple[Any, ...] = (call, self.region, self.origin, len(stream.ops) > self._statement_start)
@@ -112,8 +118,10 @@ class Builder:
             raise error("input", f"an instruction takes tensors and numbers, not this {found}. {advice}") from None
         if known is None:
             known = self._calls[key] = self._intern(call, sys._getframe(2))
-        ops, operands = known
+        ops, operands, takers = known
         stream.ops += ops
+        if takers:
+            stream.immediates += [numbers] * takers
         for operand, moves in operands:
             place = moves.get(gm_offset)
             if place is None:
@@ -133,9 +141,7 @@ class Builder:
             site, *callers = map(site_of_frame, frames)
             origin = Origin(site, tuple(callers))
         continues = self.origin is not None and len(self) > self._statement_start
-        # Equal numbers need not act alike: 0.0 and -0.0, or 1 and 1.0 in a register.
-        numbers = (repr(each) for each in _arguments(call) if isinstance(each, (int, float, np.number)))
-        key = (call, self.core.kind, *numbers)
+        key = (call, self.core.kind)
         if key not in launch.lowered:
             launch.lowered[key] = list(self._lower(call))
         ops, operands = array("i"), []
@@ -147,7 +153,7 @@ class Builder:
                 operands.append((operand, dict[int, View]()))
             ops.append(len(launch.instructions))
             launch.instructions.append(instruction)
-        return ops, operands
+        return ops, operands, sum(lowered.has_immediates for lowered, _ in launch.lowered[key])
 
     def _lower(self, call: tuple[Any, ...]) -> Iterator[tuple[Instruction, View | None]]:
         """A call's instructions, checked against the chip. Each comes with its GM operand, and keeps only the form."""
@@ -177,7 +183,7 @@ class Builder:
 
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
-        budget.require(launch.size(launch.traced + self._spent))
+        budget.require(launch.size(launch.traced + self._spent, immediates=len(self.stream.immediates)))
         self._next_check = min(
             self._spent + _CHECK_EVERY, budget.max_instructions - budget.instructions - launch.traced
         )
@@ -185,13 +191,14 @@ class Builder:
     def project(self, instructions: int) -> None:
         """Refuse the launch now if so many instructions like this core's, and their flags, would pass a limit."""
         launch, kind = self.launch, self.core.kind
-        places = _projected_places(self.stream, instructions / len(self)) if instructions and self.core.index < 2 else 0
-        launch.budget.require(launch.size(instructions, places))
+        tiles = _projected_places(self.stream, instructions / len(self)) if instructions and self.core.index < 2 else 0
+        launch.budget.require(launch.size(instructions, tiles))
         near_limit = instructions * _MOST_GROWTH > launch.budget.max_instructions
         if launch.auto_sync and near_limit and len(self) >= _SAMPLE.start:
             if kind not in launch.growth:
                 known, ops = list(launch.instructions), self.stream.ops[: _SAMPLE.stop]
-                sample = Stream(ops, self.stream.places[: sum(known[op].gm is not None for op in ops)])
+                places = self.stream.places[: sum(known[op].gm is not None for op in ops)]
+                sample = replace(self.stream, ops=ops, places=places)
                 launch.growth[kind] = len(synchronise(self.chip, known, {self.core: sample})[self.core]) / len(sample)
             launch.budget.require(launch.size(instructions * launch.growth[kind]))
 

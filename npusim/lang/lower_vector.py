@@ -8,7 +8,7 @@ from typing import Any
 from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction, Operand, Register, require_scalar, require_space
+from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
 from npusim.isa.shuffle import Broadcast, Gather, Iota, Transpose, transpose_block
 from npusim.isa.vector import Elementwise, lanes
@@ -21,7 +21,7 @@ def lower_elementwise(
     chip: Hardware, function: str, dst: View, sources: tuple[Operand, ...], *options: Any
 ) -> Iterator[Instruction]:
     for source in sources:
-        if not isinstance(source, View | Register | Real):
+        if not isinstance(source, View | Register | Immediate):
             raise error("input", f"an operand of {function} must be a tensor or a number, not {source!r}")
     views = plain_rows(function, dst, *(source for source in sources if isinstance(source, View)))
     if not dst.size:
@@ -123,13 +123,13 @@ def lower_gather(chip: Hardware, dst: View, src: View, indices: View) -> Iterato
         yield from (Gather(target, src, where) for target, where in _machine_forms(chip, "gather", [dst, indices]))
 
 
-def lower_iota(chip: Hardware, dst: View, start: Register | float, step: float) -> Iterator[Instruction]:
+def lower_iota(chip: Hardware, dst: View, start: Register | Immediate, step: Immediate) -> Iterator[Instruction]:
     require_scalar(start, "the start of iota")
-    if not isinstance(step, Real):
+    if not isinstance(step, Immediate):
         raise error("input", f"the step of iota must be a number, not {step!r}")
     dst = plain_rows("iota", dst)[0].reshape(-1)
     parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
     if isinstance(start, Register) and len(parts) > 1:
         raise error("unsupported", f"an iota that starts from a register fills at most {parts[0].stop} elements")
     for part in parts:
-        yield Iota(dst[part], start if isinstance(start, Register) else start + part.start * step, step)
+        yield Iota(dst[part], start, step, part.start)

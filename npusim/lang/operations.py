@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from numbers import Real
 from operator import index
 from typing import Any, NoReturn
 
+from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa.cube import LoadMx, LoadSparse
-from npusim.isa.instruction import Instruction, Register, require_space
+from npusim.isa.instruction import Immediate, Instruction, Register, require_space
 from npusim.isa.scalar import Compute, Load, Store
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Pair
@@ -18,56 +20,13 @@ from npusim.lang.builder import Builder
 from npusim.lang.lower_copy import lower_copy, lower_im2col, lower_mmad, lower_side_load
 from npusim.lang.lower_reduce import lower_reduce
 from npusim.lang.lower_vector import lower_broadcast, lower_elementwise, lower_gather, lower_iota, lower_transpose
-
-
-def _operator(operation: str, reflected: bool = False) -> Callable[..., Scalar]:
-    def apply(self: Scalar, other: Scalar | float | None = None) -> Scalar:
-        a: Any
-        a, b = (other, self) if reflected else (self, other)
-        return self._core.compute(operation, a, b)
-
-    return apply
-
-
-class Scalar:
-    """A value in a register. It takes arithmetic and comparisons, but is not known while the kernel is traced."""
-
-    def __init__(self, core: Operations, register: Register, free: list[Register]) -> None:
-        self._core, self.register, self._free = core, register, free
-
-    def __del__(self) -> None:
-        # Reusing registers lets the iterations of a loop share their instructions.
-        self._free.append(self.register)
-
-    def __bool__(self) -> NoReturn:
-        raise error(
-            "unsupported",
-            "control flow and indices cannot depend on a value computed within the launch. "
-            "Use compute('select', ...) for a choice of value, or peek to read an input.",
-        )
-
-    __index__ = __int__ = __float__ = __bool__
-    __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
-    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
-    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
-    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
-    __and__ = __rand__ = _operator("and")
-    __or__ = __ror__ = _operator("or")
-    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
-    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
-    __neg__, __abs__ = _operator("neg"), _operator("abs")
-    __hash__ = None  # type: ignore[assignment]
-
-
-def _operand(value: Any) -> Any:
-    return value.register if value.__class__ is Scalar else value
+from npusim.lang.scalars import Scalar, fitted
 
 
 Number = Scalar | Register | float
 Source = View | Number
 Sides = int | Sequence[int]
+_IMMEDIATES = tuple(map(Immediate, range(3)))
 
 
 def _single(chip: Hardware, kind: type[Instruction], *arguments: Any) -> list[Instruction]:
@@ -97,6 +56,19 @@ class Operations:
         self._free_registers: list[Register] = []
         self._register_count = 0
 
+    def _operands(self, values: tuple[Any, ...], *typed_by: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
+        """The operands with an Immediate for each number, and the numbers. The first view of numbers types them."""
+        operands, numbers = [], list[float]()
+        for value in values:
+            if value.__class__ is Scalar:
+                value = value.register
+            elif value.__class__ is not View and value is not None and isinstance(value, (float, int, Real)):
+                types = [view.dtype for view in typed_by if view.__class__ is View and view.dtype is not TYPES["bit"]]
+                numbers.append(fitted(value, types[0] if types else None, self.builder.c_casts))
+                value = _IMMEDIATES[len(numbers) - 1]
+            operands.append(value)
+        return tuple(operands), tuple(numbers)
+
     def copy(
         self,
         dst: View,
@@ -123,12 +95,14 @@ class Operations:
             call: tuple[Any, ...] = (lower_copy, dst.form, src.form)
         except AttributeError:
             raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
+        numbers: tuple[float, ...] = ()
         if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is None):
             switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
             switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
-            values = {"peer": peer, "pad": pad, "scale": _operand(scale)}
+            (padding, factor), numbers = self._operands((pad, scale), dst if scale is None else None)
+            values = {"peer": peer, "pad": padding, "scale": factor}
             call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))
-        self._emit(call, dst.gm_offset + src.gm_offset)
+        self._emit(call, dst.gm_offset + src.gm_offset, numbers)
 
     def mmad(
         self,
@@ -179,7 +153,8 @@ class Operations:
         self._emit((lower_im2col, dst, src, *geometry))
 
     def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = ()) -> None:
-        self._emit((lower_elementwise, function, dst, tuple(map(_operand, sources)), *options))
+        operands, numbers = self._operands(sources, *sources, dst)
+        self._emit((lower_elementwise, function, dst, operands, *options), 0, numbers)
 
     def add(self, dst: View, a: Source, b: Source) -> None:
         """dst = a + b."""
@@ -303,27 +278,38 @@ class Operations:
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
-        self._emit((lower_iota, dst, _operand(start), _operand(step)))
+        operands, numbers = self._operands((start, step))
+        self._emit((lower_iota, dst, *operands), 0, numbers)
+        if dst.size and not self.builder.c_casts:
+            first = numbers[0] if len(numbers) == 2 else None
+            for steps in {0, min(1, dst.size - 1), dst.size - 1}:
+                fitted(numbers[-1] % 1 if first is None else first + steps * numbers[-1], dst.dtype)
 
     def _result(self, into: Register | None) -> Scalar:
         if into is not None:
-            return Scalar(self, into, [])
+            return Scalar(self.compute, into, [])
         if not self._free_registers:
             self._free_registers.append(Register(f"r{self._register_count}"))
             self._register_count += 1
-        return Scalar(self, self._free_registers.pop(), self._free_registers)
+        return Scalar(self.compute, self._free_registers.pop(), self._free_registers)
+
+    def _access(self, kind: type[Instruction], element: View, other: Any, numbers: tuple[float, ...] = ()) -> None:
+        self._emit((_single, kind, element.at(0), other), element.gm_offset, numbers)
+        if element.space == "ub":
+            self.builder.stream.elements.append(element)
 
     def load(self, src: View, *, into: Register | None = None) -> Scalar:
         """Read one element of UB or GM."""
         require_space(src, ("gm", "ub"), "the operand of load")
         result = self._result(into)
-        self._emit((_single, Load, src.form, result.register), src.gm_offset)
+        self._access(Load, src, result.register)
         return result
 
     def store(self, dst: View, value: Number) -> None:
         """Write one element of UB or GM."""
         require_space(dst, ("gm", "ub"), "the operand of store")
-        self._emit((_single, Store, dst.form, _operand(value)), dst.gm_offset)
+        (operand,), numbers = self._operands((value,), dst)
+        self._access(Store, dst, operand, numbers)
 
     def compute(
         self,
@@ -336,7 +322,8 @@ class Operations:
     ) -> Scalar:
         """Scalar arithmetic that has no Python operator: `max`, `min`, `sqrt`, `int`, `float` and `select`."""
         result = self._result(into)
-        self._emit((_single, Compute, operation, _operand(a), _operand(b), _operand(c), result.register))
+        operands, numbers = self._operands((a, b, c))
+        self._emit((_single, Compute, operation, *operands, result.register), 0, numbers)
         return result
 
     def set_flag(self, source: str, target: str, id: int) -> None:

@@ -9,7 +9,7 @@ from npusim.frontends.pto.syntax import Op, walk
 from npusim.frontends.pto.table import lowers
 from npusim.frontends.pto.types import Tile
 from npusim.isa.instruction import PIPES, PIPES_OF
-from npusim.lang.operations import Scalar
+from npusim.lang.scalars import Scalar
 
 _PIPES = {f"PIPE_{pipe.upper()}": pipe for pipe in (*PIPES, "all")} | {
     "TLOAD": "mte2",

@@ -18,7 +18,7 @@ from npusim.isa.instruction import SPACES_OF
 from npusim.isa.layouts import arrange
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
-from npusim.lang.operations import Scalar
+from npusim.lang.scalars import Scalar
 
 if TYPE_CHECKING:
     from npusim.frontends.pto.channel_ops import Channel

@@ -7,7 +7,7 @@ from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
 from npusim.frontends.pto.types import Number, Pointer, Tile
 from npusim.isa.views import View
-from npusim.lang.operations import Scalar
+from npusim.lang.scalars import Scalar
 
 _ON_REGISTERS = {
     **{f"{name}{kind}": name for name in ("add", "sub", "mul") for kind in "if"},

@@ -11,7 +11,7 @@ from npusim.errors import error, suggest
 from npusim.frontends.pto.syntax import Op
 from npusim.isa import formats, layouts
 from npusim.isa.views import Tensor, View
-from npusim.lang.operations import Scalar
+from npusim.lang.scalars import Scalar
 
 _ELEMENTS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "f8E4M3FN": "fp8_e4m3", "f8E5M2": "fp8_e5m2"} | {
     f"{sign}i{bits}": f"{'u' if sign == 'u' and bits < 64 else ''}int{bits}"

@@ -1,0 +1,87 @@
+"""Scalar operands: values in registers, and the numbers that a kernel writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from math import isinf
+from typing import Any, NoReturn
+
+import numpy as np
+
+from npusim.dtypes import TYPES, DType
+from npusim.errors import error
+from npusim.isa import formats
+from npusim.isa.instruction import Register
+
+_REGISTER_RANGE = range(-(2**63), 2**63)
+
+
+def _operator(operation: str, reflected: bool = False) -> Callable[..., Scalar]:
+    def apply(self: Scalar, other: Scalar | float | None = None) -> Scalar:
+        return self._compute(operation, *((other, self) if reflected else (self, other)))
+
+    return apply
+
+
+class Scalar:
+    """A value in a register. It takes arithmetic and comparisons, but is not known while the kernel is traced."""
+
+    def __init__(self, compute: Callable[..., Scalar], register: Register, free: list[Register]) -> None:
+        self._compute, self.register, self._free = compute, register, free
+
+    def __del__(self) -> None:
+        # Reusing registers lets the iterations of a loop share their instructions.
+        self._free.append(self.register)
+
+    def __bool__(self) -> NoReturn:
+        raise error(
+            "unsupported",
+            "control flow and indices cannot depend on a value computed within the launch. "
+            "Use compute('select', ...) for a choice of value, or peek to read an input.",
+        )
+
+    __index__ = __int__ = __float__ = __bool__
+    __add__, __radd__ = _operator("add"), _operator("add", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __neg__, __abs__ = _operator("neg"), _operator("abs")
+    __hash__ = None  # type: ignore[assignment]
+
+
+def fitted(number: Any, dtype: DType | None, c_casts: bool = False) -> float:
+    """A number for an operand of this type, or for a register. One that it cannot hold is refused, or cast as in C."""
+    if isinstance(number, np.generic):
+        number = number.item()
+    whole = isinstance(number, int)
+    dtype = dtype or TYPES["int64" if whole else "fp32"]
+    low, high = _safe_range(dtype)
+    if low <= number <= high and (whole or dtype.is_float or number % 1 == 0):
+        return number
+    if whole and number not in _REGISTER_RANGE:
+        raise error("input", f"{number} does not fit a register's 64 bits")
+    if (dtype.is_float and isinf(number)) or not formats.unfit(number, dtype):
+        return number
+    if c_casts:
+        with np.errstate(all="ignore"):
+            codes = formats.encode([number], dtype, "rint" if dtype.is_float else "trunc", saturate=False)
+        return formats.decode(codes, dtype).item()
+    if low <= number <= high:
+        raise error("input", f"{number} would lose its fraction as {dtype}. Round it, or cast the tensor to a float")
+    advice = ". For infinity, write float('inf'), or .inf in YAML" * dtype.is_float
+    raise error("input", f"{number} does not fit {dtype}, whose largest value is {formats.largest(dtype)}{advice}")
+
+
+@cache
+def _safe_range(dtype: DType) -> tuple[float, float]:
+    high = min(formats.largest(dtype), _REGISTER_RANGE[-1])
+    if dtype.is_float:
+        return formats.smallest(dtype) if dtype.name == "e8m0" else -high, high
+    return -high - 1 if dtype.name.startswith("int") else 0, high

@@ -46,7 +46,8 @@ def dependence_bound(timing: Timing) -> float:
 
 def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
     """Each instruction with those whose results it reads."""
-    code, streams = launch.launch, launch.launch.streams
+    code = launch.launch.addressed
+    streams = code.streams
     used = [code.instructions[op] for op in code.counts.nonzero()[0]]
     views = [view for each in used for view in (*each.reads, *each.writes) if view.space != "gm"]
     stored = {view.tensor for each in used for view in each.writes if view.space == "gm"}
@@ -71,6 +72,7 @@ def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
             if in_gm := cells.of.get(place_at(position)):  # type: ignore[arg-type]
                 reads, writes = (reads, [*writes, *in_gm]) if known[op].writes_gm else ([*reads, *in_gm], writes)
             sources = {writer[cell] for cell in reads if cell in writer}
+            op = launch.launch.streams[core].ops[position]  # as it was timed
             ready = max((source.finish - overlap(source.op, op) for source in sources), default=0)
             node = Node(ready + durations[op], core, position, op)
             for cell in writes:

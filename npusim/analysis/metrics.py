@@ -153,7 +153,8 @@ def regions(timing: Timing) -> dict[str, float]:
 
 def buffer_pressure(launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     """For each buffer, times and the live bytes from then on: from the start of a write to the end of its last read."""
-    instructions, stream, times = launch.launch.instructions, launch.launch.streams[core], launch.cores[core]
+    code = launch.launch.addressed
+    instructions, stream, times = code.instructions, code.streams[core], launch.cores[core]
     used = {op: instructions[op] for op in set(stream.ops)}
     cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
     space_of = {cell: view.space for view, some in cells.of.items() for cell in some}

@@ -2,8 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Container
-from dataclasses import fields, replace
-from typing import Any
+from dataclasses import replace
 
 from npusim.dtypes import BLOCK
 from npusim.errors import Site
@@ -30,18 +29,6 @@ def without_barriers(sites: Container[Site], launch: Launch) -> Launch:
 
 def _without(launch: Launch, dropped: Callable[[Instruction], bool]) -> Launch:
     return launch.without([op for op, each in enumerate(launch.instructions) if each.is_sync and dropped(each)])
-
-
-def _remapped(instruction: Instruction, move: Callable[[View], View]) -> Instruction:
-    def moved(value: Any) -> Any:
-        if isinstance(value, View):
-            return move(value)
-        return tuple(map(moved, value)) if type(value) is tuple else value
-
-    new = replace(instruction, **{field.name: moved(getattr(instruction, field.name)) for field in fields(instruction)})
-    for name in ("pipe", "site", "callers", "word", "region", "part", "automatic"):
-        setattr(new, name, getattr(instruction, name))
-    return new
 
 
 def _refills(launch: Launch, stream: Stream) -> dict[Tensor, list[int]]:
@@ -76,6 +63,7 @@ def _refills(launch: Launch, stream: Stream) -> dict[Tensor, list[int]]:
 
 def double_buffered(launch: Launch) -> Launch:
     """Each tensor that one pipe refills while another may still be using it gets a second copy, where there is room."""
+    launch = launch.addressed
     refills = {id(s.ops): _refills(launch, s) for s in {id(s.ops): s for s in launch.streams.values()}.values()}
     tops, twins = launch.buffer_peaks(), dict[Tensor, Tensor]()
     for old in dict.fromkeys(tensor for found in refills.values() for tensor in found):
@@ -100,7 +88,7 @@ def _alternating(launch: Launch, refills: dict[int, dict[Tensor, list[int]]], tw
 
         if (op, swapped) not in variants:
             variants[op, swapped] = len(table)
-            table.append(_remapped(table[op], move))
+            table.append(table[op].mapped(View, move))
         return variants[op, swapped]
 
     def alternate(stream: Stream) -> list[int]:
@@ -138,7 +126,7 @@ def padded_rows(program: Program, alignment: int) -> dict[View, View]:
 
 def relocated(moves: dict[View, View], launch: Launch) -> Launch:
     """The launch with some of its GM operands in other places."""
-    table = [_remapped(i, lambda view: moves.get(view, view)) if i.gm in moves else i for i in launch.instructions]
+    table = [i.mapped(View, lambda view: moves.get(view, view)) if i.gm in moves else i for i in launch.instructions]
     streams = {core: replace(s, places=[moves.get(p, p) for p in s.places]) for core, s in launch.streams.items()}
     return replace(launch, instructions=table, streams=streams)
 

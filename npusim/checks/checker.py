@@ -23,6 +23,7 @@ class Checker:
         self._chain, self._findings, self._gm = chain, Findings(), GlobalMemory()
 
     def run(self, launch: Launch) -> None:
+        launch = launch.addressed
         ordering, messages = Ordering(launch), Messages(launch, self._chain)
         memory = MemoryCheck(ordering, self._gm, self._findings, messages)
         memory.run()

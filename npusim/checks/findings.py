@@ -104,14 +104,19 @@ class Messages:
         """A title, a line for each instruction with its place, pipe and iteration, and the advice."""
         streams, several_cores = self._launch.streams, len({core for core, _, _ in rows}) > 1
         instructions = [self._launch.at(core, position) for core, position, _ in rows]
-        site_width, op_width = max(len(str(i.site)) for i in instructions), max(len(i.op) for i in instructions)
+        site_width, op_width = (
+            max(len(str(i.site)) for i in instructions),
+            max(len(i.word or i.op) for i in instructions),
+        )
         cores = " and ".join(dict.fromkeys(str(core) for core, _, _ in rows))
         step = f", in {self._launch.name}" if self._in_chain else ""
         lines = [f"{title}, {'cores' if several_cores else 'core'} {cores}{step}"]
         for instruction, (core, position, says) in zip(instructions, rows, strict=True):
             pipe = instruction.pipe.upper() + f" of {core}" * several_cores
             iteration = self._launch.describe_iteration(streams[core], position)
-            lines.append(f"{instruction.site!s:{site_width}}  {instruction.op:{op_width}}  {pipe} {says}{iteration}")
+            callers = f" (called from {', '.join(map(str, instruction.callers))})" if instruction.callers else ""
+            head = f"{instruction.site!s:{site_width}}  {instruction.word or instruction.op:{op_width}}"
+            lines.append(f"{head}  {pipe} {says}{iteration}{callers}")
         return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions])
 
     def race(self, earlier: Access, later: Access) -> Text:

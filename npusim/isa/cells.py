@@ -4,6 +4,7 @@ Two views share a byte exactly when they share a cell. Sync, the checks and L2 t
 each operand, whatever its size.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import pairwise
@@ -21,6 +22,7 @@ class Cells:
     def __init__(self, views: Iterable[View]) -> None:
         self.of: dict[View, tuple[int, ...]] = {}
         self.sizes: list[int] = []
+        self.pieces: dict[str, tuple[list[int], list[int]]] = {}  # for each buffer: edges, and the cells between them
         by_address_space: dict[object, list[View]] = defaultdict(list)
         for view in dict.fromkeys(views):
             if view.pattern.width:
@@ -30,6 +32,12 @@ class Cells:
         for group in by_address_space.values():
             if group[0].space != "gm" or not self._cut_grid(group):
                 self._cut_runs(group)
+
+    def under(self, run: View) -> tuple[int, ...]:
+        """The cells that any run of on-chip bytes touches. They may hold other bytes too."""
+        edges, cells = self.pieces.get(run.space, ([], []))
+        start = run.address
+        return tuple(cells[max(0, bisect_right(edges, start) - 1) : bisect_left(edges, start + run.pattern.width)])
 
     def _cut_grid(self, views: list[View]) -> bool:
         """Tiles of a matrix: cut at their edges. This costs nothing for each row, but needs one pitch."""
@@ -70,6 +78,8 @@ class Cells:
         np.subtract.at(changes, last, keys)
         signatures, cell_of_piece = np.unique(np.cumsum(changes)[:-1], return_inverse=True)
 
+        if views[0].space != "gm":
+            self.pieces[views[0].space] = edges.tolist(), (cell_of_piece + len(self.sizes)).tolist()
         lengths = last - first
         pieces = np.arange(lengths.sum()) + np.repeat(first - (np.cumsum(lengths) - lengths), lengths)
         pairs = np.sort(np.repeat(owners, lengths) * len(signatures) + cell_of_piece[pieces])

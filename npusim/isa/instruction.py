@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import fields
-from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from dataclasses import fields, replace
+from numbers import Real
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
 
 from npusim.errors import NpusimError, Site, error
 from npusim.isa.views import View
@@ -35,7 +35,13 @@ class Register(NamedTuple):
     name: str
 
 
-Operand = View | Register | float
+class Immediate(NamedTuple):
+    """Stands for a number that may change from run to run: this one of those that lie beside the stream."""
+
+    slot: int
+
+
+Operand = View | Register | Immediate | float
 
 
 class Cost(NamedTuple):
@@ -67,7 +73,7 @@ class CoreState(Protocol):
 
     def write_side(self, view: View, codes: np.ndarray) -> None: ...
 
-    def scalar(self, operand: Register | float) -> Any: ...
+    def scalar(self, operand: Register | Immediate | float) -> Any: ...
 
     def set_register(self, register: Register, value: Any) -> None: ...
 
@@ -75,7 +81,8 @@ class CoreState(Protocol):
 class Instruction(ABC):
     """A machine instruction: a dataclass, whose fields are the arguments of the kernel-language call named `op`.
 
-    A GM operand is held as a form, at offset 0. Where it lies each time is in the stream's `places`.
+    A GM operand is held as a form, at offset 0. Where it lies each time is in the stream's `places`. Its `elements` do
+    the same for a scalar access to UB, and its `immediates` for numbers.
     """
 
     op: ClassVar[str]
@@ -93,6 +100,7 @@ class Instruction(ABC):
         self.word: str | None = None  # what the user's language calls it, such as DeQue
         self.region: str | None = None
         self.part = 0  # 0 for the first of the instructions that one call became
+        self.element_beside = False  # its view is a form, and `Launch.addressed` has the true one
         self.automatic = False  # inserted by automatic sync
 
     @property
@@ -138,6 +146,33 @@ class Instruction(ABC):
         """The arguments of the call that gives this instruction, defaults aside."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
+    @property
+    def has_immediates(self) -> bool:
+        return any(isinstance(value, Immediate) for value in self.arguments().values())
+
+    def mapped(self, kind: type, change: Callable[[Any], Any]) -> Self:
+        """A copy in which each operand of this class is changed."""
+
+        def changed(value: Any) -> Any:
+            if isinstance(value, kind):
+                return change(value)
+            return tuple(map(changed, value)) if type(value) is tuple else value
+
+        new = replace(self, **{field.name: changed(getattr(self, field.name)) for field in fields(self)})
+        for name in ("pipe", "site", "callers", "word", "region", "part", "element_beside", "automatic"):
+            setattr(new, name, getattr(self, name))
+        return new
+
+    def at_element(self, element: View) -> Self:
+        """A copy of a scalar access that holds the element of one run."""
+        new = self.mapped(View, lambda _: element)
+        new.element_beside = False
+        return new
+
+    def with_immediates(self, numbers: tuple[float, ...]) -> Self:
+        """A copy that holds the numbers of one run."""
+        return self.mapped(Immediate, lambda immediate: numbers[immediate.slot])
+
 
 def require_alignment(view: View, alignment: int, what: str) -> None:
     """Refuse a view that starts, or has a row that starts, off the boundary."""
@@ -164,11 +199,9 @@ def require_space(view: object, spaces: tuple[str, ...], what: str) -> None:
 
 
 def require_scalar(value: Any, what: str) -> None:
-    if not isinstance(value, Register | Real):
+    if not isinstance(value, Register | Immediate | Real):
         advice = ". Load an element into a register first" if isinstance(value, View) else ""
         raise error("input", f"{what} must be a number or a register, not {value!r}{advice}")
-    if isinstance(value, Integral) and not -(2**63) <= int(value) < 2**63:
-        raise error("input", f"{what} is {value}, which does not fit a register's 64 bits")
 
 
 def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object], remedy: str = "") -> NpusimError:

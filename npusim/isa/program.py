@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -54,10 +54,14 @@ class Stream:
 
     `ops` indexes the launch's instructions. Cores that run the same sequence share one array, so that work on it is
     done once, keyed by `id(ops)`. `places` holds the GM operand of each instruction that has one, in order.
+    Likewise `elements` holds the operand of each scalar access to UB, in which cores that share `ops` agree, and
+    `immediates` the numbers of each instruction that takes some.
     """
 
     ops: array[int]
     places: list[View]
+    elements: list[View] = field(default_factory=list)
+    immediates: list[tuple[float, ...]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.ops)
@@ -109,8 +113,40 @@ class Launch:
         """This launch with other ids in each stream, over the same places. Cores that shared an array still do."""
         distinct = {id(stream.ops): stream for stream in self.streams.values()}
         changed = {key: array("i", np.asarray(change(stream), np.intc).tobytes()) for key, stream in distinct.items()}
-        streams = {core: Stream(changed[id(stream.ops)], stream.places) for core, stream in self.streams.items()}
+        streams = {core: replace(stream, ops=changed[id(stream.ops)]) for core, stream in self.streams.items()}
         return replace(self, streams=streams)
+
+    @property
+    def addressed(self) -> Launch:
+        """This launch with an instruction for each element that a scalar access reaches, for whatever follows bytes."""
+        return self._addressed if any(stream.elements for stream in self.streams.values()) else self
+
+    @cached_property
+    def _addressed(self) -> Launch:
+        table = list(self.instructions)
+        beside = np.array([instruction.element_beside for instruction in table])
+
+        @cache
+        def variant(op: int, element: View) -> int:
+            table.append(table[op].at_element(element))
+            return len(table) - 1
+
+        def address(stream: Stream) -> np.ndarray:
+            ids = stream.ids.copy()
+            ids[beside[ids]] = list(map(variant, ids[beside[ids]].tolist(), stream.elements))
+            return ids
+
+        streams = {core: replace(stream, elements=[]) for core, stream in self.with_ops(address).streams.items()}
+        return replace(self, instructions=table, streams=streams)
+
+    @cached_property
+    def takes_immediates(self) -> np.ndarray:
+        """By instruction id."""
+        return np.array([instruction.has_immediates for instruction in self.instructions], bool)
+
+    def immediates(self, stream: Stream) -> dict[int, tuple[float, ...]]:
+        """A stream's numbers by position."""
+        return dict(zip(np.flatnonzero(self.takes_immediates[stream.ids]).tolist(), stream.immediates, strict=True))
 
     @cached_property
     def touches_gm(self) -> np.ndarray:
@@ -139,9 +175,19 @@ class Launch:
         return np.flatnonzero(self.touches_gm[stream.ids])
 
     def walk(self, stream: Stream) -> Iterator[tuple[Instruction, View | None]]:
-        """Each instruction in program order, with where its GM operand lies."""
-        places, touches_gm = iter(stream.places), self.touches_gm.tolist()
-        return ((self.instructions[op], next(places) if touches_gm[op] else None) for op in stream.ops)
+        """Each instruction in program order, holding that run's numbers and element, and where its GM operand lies."""
+        places, elements, numbers = iter(stream.places), iter(stream.elements), self.immediates(stream)
+        known: dict[tuple[object, ...], Instruction] = {}
+        for position, op in enumerate(stream.ops):
+            instruction = self.instructions[op]
+            element = next(elements) if instruction.element_beside else None
+            if element or position in numbers:
+                key = (op, element, repr(numbers.get(position)))  # 0.0 equals -0.0
+                if key not in known:
+                    held = instruction.with_immediates(numbers.get(position, ()))
+                    known[key] = held.at_element(element) if element else held
+                instruction = known[key]
+            yield instruction, next(places) if self.touches_gm[op] else None
 
     def iteration(self, stream: Stream, position: int) -> tuple[int, int]:
         """Which run of its source line an instruction belongs to, from 1, and how many runs there are."""

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
 from npusim.isa import formats
-from npusim.isa.instruction import CoreState, Register, require_alignment
+from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
 from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
 from npusim.isa.views import View
@@ -141,8 +141,15 @@ class Iota(VectorInstruction):
     op: ClassVar[str] = "iota"
     reads = ()
     dst: View
-    start: Register | float = 0
-    step: float = 1
+    start: Register | Immediate | float = 0
+    step: Immediate | float = 1
+    skipped: int = 0  # the elements that earlier parts of its call fill
+
+    def with_immediates(self, numbers: tuple[float, ...]) -> Self:
+        new: Any = super().with_immediates(numbers)
+        if new.skipped:
+            new.start, new.skipped = new.start + new.skipped * new.step, 0
+        return new
 
     @property
     def writes(self) -> tuple[View, ...]:
@@ -156,4 +163,5 @@ class Iota(VectorInstruction):
         require_alignment(self.dst, BLOCK, self.op)
 
     def execute(self, memory: CoreState) -> None:
-        memory.write(self.dst, memory.scalar(self.start) + np.arange(self.dst.size) * self.step)
+        start, step = memory.scalar(self.start), memory.scalar(self.step)
+        memory.write(self.dst, start + self.skipped * step + np.arange(self.dst.size) * step)

@@ -196,7 +196,7 @@ class Copy(Transfer):
             if self.pad is None:
                 memory.write_codes(view.reinterpret("uint8"), 0xFF)
             else:
-                memory.write(view, self.pad)
+                memory.write(view, memory.scalar(self.pad))
 
 
 @dataclass(eq=False)

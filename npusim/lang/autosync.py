@@ -8,18 +8,22 @@ from __future__ import annotations
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import PIPES, SCALAR, Instruction
+from npusim.isa.cells import Cells
+from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
 from npusim.isa.program import CoreId, Stream
 from npusim.isa.sync import Barrier, SetFlag, WaitFlag, drains_core, has_flags
-from npusim.lang.dependences import Dependences, Needs
+from npusim.isa.views import View
 
+Needs = list[tuple[int, int]]
+"""(position, pipe) of the last instruction on each pipe that must be complete first, latest first."""
+GmNeeds = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
 Clock = tuple[int, ...]
 """For each pipe, the last position known to be complete."""
 
@@ -39,8 +43,116 @@ def synchronise(chip: Hardware, instructions: list[Instruction], streams: dict[C
             while not planner.plan():
                 planner = _Planner(chip, core.kind, instructions, stream.ops, needs, planner.scarce)
             done[key] = planner.insert(interned)
-        synced[core] = Stream(done[key], stream.places)
+        synced[core] = replace(stream, ops=done[key])
     return synced
+
+
+class _Access(NamedTuple):
+    pipe: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    handed_over: bool = False  # the unit flag orders it against the other pipe's accesses to L0C
+    atomic: object = None  # atomics of one operation and type may run in any order
+
+
+def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]]:
+    """Each cell remembers its last write, and each pipe's last read since, with the unit flag and without."""
+    written: dict[int, tuple[int, _Access]] = {}
+    read: dict[int, dict[int, tuple[int, _Access]]] = {}
+    for entry in accesses:
+        position, this = entry
+        earlier = [written[cell] for cell in this.reads if cell in written]
+        for cell in this.writes:
+            if cell in written:
+                earlier.append(written[cell])
+            if cell in read:
+                earlier += read.pop(cell).values()
+            written[cell] = entry
+        reader = 2 * this.pipe + this.handed_over
+        for cell in this.reads:
+            if cell in read:
+                read[cell][reader] = entry
+            else:
+                read[cell] = {reader: entry}
+        last: dict[int, int] = {}
+        for at, other in earlier:
+            pipe = other.pipe
+            if at > last.get(pipe, -1) and pipe != SCALAR:
+                if pipe == this.pipe:
+                    if not this.atomic or this.atomic != other.atomic:
+                        last[pipe] = at
+                elif not (this.handed_over and other.handed_over):
+                    last[pipe] = at
+        yield position, sorted(zip(last.values(), last, strict=True), reverse=True)
+
+
+class Dependences:
+    """For the streams of one launch. The Scalar unit's own work is complete before it issues more, so none needs it."""
+
+    def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
+        self._instructions = instructions
+        distinct = {id(stream.ops): stream for stream in streams.values()}.values()
+        used = sorted({op for stream in distinct for op in np.flatnonzero(np.bincount(stream.ids)).tolist()})
+        touched = {op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in used}
+        self._touched = touched
+        # Scalar accesses need no order among themselves, so they do not cut cells: each takes those that it falls in.
+        views = (view for op in used if not instructions[op].element_beside for both in touched[op] for view in both)
+        self._on_chip = Cells(view for view in views if view.space != "gm")
+        self._accesses: dict[tuple[int, str], _Access] = {}
+
+        stored = {view.tensor for _, writes in touched.values() for view in writes if view.space == "gm"}
+        self._in_gm = Cells(place for s in streams.values() for place in s.places if place.tensor in stored)
+        self._gm_role = np.zeros(len(instructions), np.int8)  # 0: none, 1: an input, 2: reads, 3: writes
+        for op, (_, writes) in touched.items():
+            if (operand := instructions[op].gm) is not None:
+                self._gm_role[op] = 3 if operand in writes else 2 if operand.tensor in stored else 1
+
+    def through_gm(self, stream: Stream) -> GmNeeds:
+        """These alone depend on where the GM operands lie. Streams that agree in them are synchronised once."""
+        roles = self._gm_role[stream.ids]
+        positions = np.flatnonzero(roles)
+        accesses = []
+        for number in np.flatnonzero(roles[positions] > 1).tolist():
+            position = int(positions[number])
+            instruction, place = self._instructions[stream.ops[position]], stream.places[number]
+            cells = self._in_gm.of[place]
+            reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
+            atomic = (operation := instruction.atomic) and (operation, place.dtype)
+            accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
+        return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
+
+    def within(self, stream: Stream, kind: str, through_gm: GmNeeds) -> list[Needs]:
+        """What each instruction of a stream needs, on the chip and through GM."""
+        table = {op: self._access(op, kind) for op in set(stream.ops) if not self._instructions[op].element_beside}
+        elements = iter(stream.elements)
+        accesses = (table.get(op) or self._scalar_access(op, next(elements)) for op in stream.ops)
+        needs = [found for _, found in _scan(enumerate(accesses))]
+        for position, more in through_gm:
+            last = {pipe: at for at, pipe in sorted([*needs[position], *more])}
+            needs[position] = sorted(zip(last.values(), last, strict=True), reverse=True)
+        return needs
+
+    def _scalar_access(self, op: int, element: View) -> _Access:
+        cells = self._on_chip.under(element)
+        return _Access(SCALAR, cells, ()) if self._touched[op][0] else _Access(SCALAR, (), cells)
+
+    def _access(self, op: int, kind: str) -> _Access:
+        if (op, kind) not in self._accesses:
+            instruction, cells = self._instructions[op], self._on_chip
+            # A buffer of another core is another memory, whose cells are numbered after this core's own.
+            theirs = len(cells.sizes) * (1 + (instruction.peer or 0))
+            reads, writes = (
+                {
+                    cell if view.space in SPACES_OF[kind] else cell + theirs
+                    for view in views
+                    if view.space != "gm"
+                    for cell in cells.of[view]
+                }
+                for views in self._touched[op]
+            )
+            pipe = PIPES.index(instruction.pipe)
+            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), bool(instruction.unit_flag))
+        return self._accesses[op, kind]
 
 
 @dataclass(slots=True)
@@ -139,14 +251,14 @@ class _Planner:
             passed = producer if target == SCALAR else known[target]
             free = next((edge.id for edge in holders if edge.consumer <= passed), len(holders))
             if free == self.ids - scarce:
-                return self._handshake(source, target, consumer) if scarce else self._economise(pair)
+                return self._handshake(source, target, consumer) if scarce else self._mark_scarce(pair)
             self.latest[pair] = edge = _Edge(source, target, free, producer, consumer)
             holders[free : free + 1] = [edge]
             self.edges.append(edge)
         self._learn(target, source, known, producer)
         return True
 
-    def _economise(self, pair: tuple[int, int]) -> bool:
+    def _mark_scarce(self, pair: tuple[int, int]) -> bool:
         self.scarce |= {pair, pair[::-1]}
         return False
 

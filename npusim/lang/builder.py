@@ -17,6 +17,7 @@ from npusim.errors import Site, error
 from npusim.hardware.model import Hardware
 from npusim.isa.instruction import Instruction
 from npusim.isa.program import CoreId, Stream
+from npusim.isa.scalar import Load, Store
 from npusim.isa.sync import Flag
 from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
@@ -53,7 +54,7 @@ class LaunchState:
     budget: Budget
     peek: Callable[[Tensor], np.ndarray] | None
     tensors: TensorPool
-    instructions: list[Instruction]
+    instructions: list[Instruction] = field(default_factory=list)
     traced: int = 0  # the instructions of the cores that are finished
     immediates: int = 0  # likewise
     has_flags: bool = False
@@ -163,6 +164,7 @@ class Builder:
                 if self.launch.sync == "auto":
                     continue
             instruction.bind(self.chip, self.core.kind)
+            instruction.element_beside = isinstance(instruction, Load | Store) and instruction.gm is None
             if (operand := instruction.gm) is not None:
                 for each in fields(instruction):
                     if getattr(instruction, each.name) is operand:

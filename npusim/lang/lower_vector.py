@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from itertools import product
-from numbers import Real
 from typing import Any
 
 from npusim.dtypes import BLOCK

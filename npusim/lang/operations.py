@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from numbers import Real
 from operator import index
-from typing import Any, NoReturn
+from typing import Any
 
 from npusim.dtypes import TYPES
 from npusim.errors import error
@@ -21,7 +21,6 @@ from npusim.lang.lower_copy import lower_copy, lower_im2col, lower_mmad, lower_s
 from npusim.lang.lower_reduce import lower_reduce
 from npusim.lang.lower_vector import lower_broadcast, lower_elementwise, lower_gather, lower_iota, lower_transpose
 from npusim.lang.scalars import Scalar, fitted
-
 
 Number = Scalar | Register | float
 Source = View | Number

@@ -46,19 +46,19 @@ class Tracer:
     def launch(self, name: str, body: Callable[[Core], None], cores: list[CoreId], sync: str | None = None) -> Launch:
         """Without `sync`, a launch that has flags runs as written, and any other is synchronised automatically."""
         try:
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(True), [])
+            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(spread=True))
             streams = self._trace(state, body)
         except PaddingOverflow:
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(False), [])
+            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(spread=False))
             streams = self._trace(state, body)
         if state.auto_sync:
             streams = synchronise(self.hardware, state.instructions, streams)
-        self.budget.spend(state.size(sum(map(len, streams.values())))._replace(distinct=len(state.instructions)))
+        self.budget.spend(state.size(sum(map(len, streams.values()))))
         return Launch(name, self.hardware, state.instructions, streams, list(state.tensors.known.values()))
 
     def _trace(self, state: LaunchState, body: Callable[[Core], None]) -> dict[CoreId, Stream]:
         streams: dict[CoreId, Stream] = {}
-        shared: dict[bytes, array[int]] = {}
+        shared: dict[tuple[object, ...], array[int]] = {}
         for identity in state.cores:
             builder = Builder(state, identity)
             try:
@@ -69,8 +69,11 @@ class Tracer:
                 site = builder.origin.site if builder.origin else innermost_site(walk_tb(fault.__traceback__))
                 raise located(fault, site) from None
             stream = builder.stream
-            streams[identity] = replace(stream, ops=shared.setdefault(stream.ops.tobytes(), stream.ops))
+            streams[identity] = replace(
+                stream, ops=shared.setdefault((stream.ops.tobytes(), *stream.elements), stream.ops)
+            )
             state.traced += len(stream)
+            state.immediates += len(stream.immediates)
             if len(streams) == 2 and core.count > 2:
                 builder.project(min(map(len, streams.values())) * (core.count - 1))
             if self.progress:

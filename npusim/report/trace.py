@@ -1,6 +1,7 @@
 """A run in the Trace Event format, which Perfetto and chrome://tracing open."""
 
 from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -53,13 +54,12 @@ def _core_events(launch: LaunchTiming, core: CoreId, process: int, most: int, fi
     busy, stalled = launch.spent(core)
     length = np.where(launch.is_work[stream.ids], busy, stalled)[:most].tolist()
     partner, clock = launch.links.local[core].partner.tolist(), code.hardware.clock_mhz
-    details = {op: operands(code.instructions[op]) for op in set(stream.ops)}
-    for position, (op, start, end, cycles) in enumerate(
-        zip(stream.ops, times.start.tolist(), times.end.tolist(), length, strict=False)
+    details = cache(operands)
+    for position, ((instruction, _), start, end, cycles) in enumerate(
+        zip(code.walk(stream), times.start.tolist(), times.end.tolist(), length, strict=False)
     ):
-        instruction = code.instructions[op]
         place = {"pid": process, "tid": _thread(process, instruction.pipe), "ts": (end - cycles) / clock}
-        args = {"source": str(instruction.site), "operands": details[op], "start": start, "end": end}
+        args = {"source": str(instruction.site), "operands": details(instruction), "start": start, "end": end}
         kind = "sync" if instruction.is_sync else "work"
         yield {"ph": "X", "name": instruction.op, "cat": kind, **place, "dur": cycles / clock, "args": args}
         if isinstance(instruction, SetFlag | WaitFlag) and 0 <= partner[position] < most:

@@ -15,7 +15,7 @@ import numpy as np
 from npusim.dtypes import TYPES, DType
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
-from npusim.isa.instruction import Instruction, Register
+from npusim.isa.instruction import Immediate, Instruction, Register
 from npusim.isa.order import Run, execution_order
 from npusim.isa.program import CoreId, Launch
 from npusim.isa.views import Tensor, View
@@ -70,6 +70,7 @@ class Machine:
         execute: Callable[[Instruction, CoreMemory], None] | None = None,
     ) -> None:
         """Compute a launch's values, in `order` and through `execute` if given. `progress` is told of each batch."""
+        launch = launch.addressed
         chip, forms, sizes = self._chip, _ArrayForms(), launch.buffer_peaks()
         buffers: dict[tuple[CoreId, str], np.ndarray] = {}
 
@@ -82,6 +83,8 @@ class Machine:
             return buffers[key]
 
         memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in launch.streams}
+        for core, stream in launch.streams.items():
+            memories[core].immediates = launch.immediates(stream)
         offsets = {
             core: dict(zip(launch.gm_positions(stream).tolist(), (p.offset for p in stream.places), strict=True))
             for core, stream in launch.streams.items()
@@ -184,6 +187,7 @@ class CoreMemory:
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
         # A chain of products rewrites one accumulator. It is laid out in L0C only when other bytes there are touched.
         self._accumulator: tuple[View, np.ndarray] | None = None
+        self.immediates: dict[int, tuple[float, ...]] = {}  # by position
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
         self.peer: int | None = None
@@ -246,7 +250,9 @@ class CoreMemory:
         form, array = self._locate_side(view)
         form.write(array, codes)
 
-    def scalar(self, operand: Register | float) -> Any:
+    def scalar(self, operand: Register | Immediate | float) -> Any:
+        if isinstance(operand, Immediate):
+            return self.immediates[self.position][operand.slot]
         if not isinstance(operand, Register):
             return operand
         # An instruction takes its registers when it is issued, which may be long before it runs.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from npusim import NpusimError
-from npusim.isa.program import NEVER, Stream
+from npusim.isa.program import NEVER
 from npusim.kernels import builtin
 from npusim.runner import load_plan
 
@@ -101,6 +101,6 @@ def mutant(program, number, positions):
     launches = list(program.launches)
     streams = dict(launches[number].streams)
     for core, gone in positions.items():
-        streams[core] = Stream(array("i", np.delete(streams[core].ids, gone).tobytes()), streams[core].places)
+        streams[core] = replace(streams[core], ops=array("i", np.delete(streams[core].ids, gone).tobytes()))
     launches[number] = replace(launches[number], streams=streams)
     return replace(program, launches=launches)

@@ -122,6 +122,7 @@ class PtoKernel:
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Interpreter:
         core.builder.at(self.site)
+        core.builder.c_casts = True
         written = {views[str(arguments[index])].tensor for index, use in self.analysis.buffers.items() if use.written}
         run = Interpreter(self.setup, core, written)
         first = core.group if self.setup.subblocks > 1 else core.index

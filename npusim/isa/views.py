@@ -84,6 +84,8 @@ class View:
             )
 
     def _measure(self) -> Pattern:
+        if not self.shape + self.strides:
+            return Pattern(self.dtype.nbytes(1), ())
         if len(self.shape) != len(self.strides) or min((*self.shape, *self.strides), default=0) < 0:
             raise error("input", f"no view has the shape {list(self.shape)} with the strides {list(self.strides)}")
         if self.dtype.bits % 8:
@@ -142,6 +144,8 @@ class View:
         return self.tensor.window(self.offset, tuple(shape), tuple(strides), self.dtype)
 
     def __getitem__(self, index: Any) -> View:
+        if index.__class__ is int and len(self.shape) == 1 and 0 <= index < self.shape[0] and not self.dtype.bits % 8:
+            return self.tensor.window(self.offset + index * self.strides[0] * self.dtype.bits // 8, (), (), self.dtype)
         # Kernels cut the same few windows in their inner loops, so remember them. Slices cannot be dictionary keys.
         try:
             if index.__class__ is tuple:

@@ -10,7 +10,7 @@ from npusim.analysis.advice import Rebuild, advise
 from npusim.analysis.bottleneck import bottleneck
 from npusim.analysis.dataflow import dependence_bound
 from npusim.analysis.delays import PathPart, Stall, by_pipe, critical_path, stalls, summed
-from npusim.hardware.changes import differences
+from npusim.hardware.loading import differences
 from npusim.runner import Record
 from npusim.runner.execution import Progress
 

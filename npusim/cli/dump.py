@@ -14,7 +14,7 @@ from npusim.cli import options
 from npusim.cli.output import prints_to_stderr
 from npusim.files.writing import atomic_write
 from npusim.frontends.streams.dump import dump_program, flow, section
-from npusim.hardware.changes import as_spec
+from npusim.hardware.loading import as_spec
 from npusim.lang.operands import Input
 from npusim.runner import Plan
 from npusim.runner.paths import relative_path

@@ -20,7 +20,7 @@ from npusim.errors import Diagnostic, NpusimError, error
 from npusim.explore.pool import Failure, Pool
 from npusim.files.documents import Document
 from npusim.files.reading import CONFIGS
-from npusim.files.writing import explained, plain
+from npusim.files.writing import plain, write_errors
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
@@ -203,7 +203,7 @@ def open_journal(pool: Pool, path: Path, work: object) -> Iterator[Journal]:
     """The journal of `work`, at `path` unless another's is there. It is removed once no point is left to resume."""
     name = _digest(work)
     header, aside = f"npusim journal {name}\n", path.with_suffix(f".{name[:8]}.journal")
-    with explained(path):
+    with write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         if aside.exists() or (path.exists() and not path.read_bytes().startswith(header.encode())):
             path = aside

@@ -12,7 +12,7 @@ import numpy as np
 
 from npusim.errors import NpusimError, error
 from npusim.files.reading import load_npy
-from npusim.files.writing import Batch, among, explained, plain, require_writable, safe_name
+from npusim.files.writing import Batch, among, plain, require_writable, safe_name, write_errors
 
 LIST = ".npusim-saved.json"
 REPORTS = ("result.json", "timeline.png", "trace.json")
@@ -88,7 +88,7 @@ class SavedFolder:
                 self._remove(Path(name))
 
     def _remove(self, name: Path) -> None:
-        with explained(self.path / name):
+        with write_errors(self.path / name):
             (self.path / name).unlink(missing_ok=True)
         with suppress(OSError):  # at the first folder that is not empty
             for folder in name.parents[:-1]:

@@ -45,7 +45,7 @@ class Batch:
         try:
             if not failure:
                 for partial, path in self._targets.items():
-                    with explained(path):
+                    with write_errors(path):
                         os.replace(partial, path)
         finally:
             for partial in self._targets:
@@ -58,7 +58,7 @@ class Batch:
         path = Path(path)
         text: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": ""}
         require_writable(path)
-        with explained(path):
+        with write_errors(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             stream = _standard_stream(path)
             if stream or path.is_char_device() or path.is_fifo():  # such as /dev/stdout, which must not be replaced
@@ -106,7 +106,7 @@ def _checksum(text: str) -> str:
 
 
 @contextmanager
-def explained(path: Path) -> Iterator[None]:
+def write_errors(path: Path) -> Iterator[None]:
     """Put a failure to write `path` into plain words."""
     try:
         yield
@@ -138,14 +138,14 @@ def _require_permitted(path: Path, named: bool) -> None:
         return
     if not named:
         raise error("input", f"'{path}' is not as npusim wrote it, so it stays. Move it, or name the output yourself")
-    with explained(path):
+    with write_errors(path):
         if _is_chip(path):
             raise error("input", f"'{path}' is a chip that was written or edited by hand, so it stays. Write elsewhere")
 
 
 def require_writable(path: Path) -> None:
     """Refuse a folder, a read-only file, and a place below a file."""
-    with explained(path):
+    with write_errors(path):
         if blocker := next(filter(Path.is_file, path.parents), None):
             raise error("input", f"cannot write '{path}': '{blocker}' is not a folder")
         if path.is_dir():

@@ -11,7 +11,7 @@ import numpy as np
 from npusim.errors import Diagnostic, Site
 from npusim.files.writing import plain
 from npusim.hardware import Hardware
-from npusim.hardware.changes import changes_from, nearest_preset
+from npusim.hardware.loading import changes_from, nearest_preset
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import FRACTAL

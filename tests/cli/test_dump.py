@@ -10,7 +10,7 @@ from npusim.errors import ProgramError
 from npusim.files.documents import load_yaml, parse_value
 from npusim.frontends.streams.dump import flow
 from npusim.hardware import load_hardware
-from npusim.hardware.changes import as_spec
+from npusim.hardware.loading import as_spec
 from npusim.runner import load_plan
 
 SMALL = {name: path for name, path in examples().items() if not name.startswith(("large/", "faults/"))}

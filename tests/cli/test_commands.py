@@ -261,3 +261,23 @@ def test_no_output_replaces_what_a_run_reads_through_another_file(cli, kernel, f
     file, before = kernel("import settings"), (folder / out).read_bytes()
     status, _, err = cli("dump", file, "--set", "hardware=chip.yaml", "--out", out)
     assert (status, (folder / out).read_bytes()) == (2, before) and "a file that the run reads" in err
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("sweep run.yaml --over params.size=64,128 --out results.csv", "results.png"),
+        ("tune run.yaml", "run.tuned.yaml"),
+        ("validate m.csv", "validate.png"),
+        ("calibrate m.csv --fit launch.cycles --out mine.yaml", "mine.yaml"),
+        ("dump run.yaml --out mine.yaml", "mine.yaml"),
+        ("explain run.yaml --graph mine.yaml", "mine.yaml"),
+    ],
+)
+def test_no_command_starts_if_it_would_replace_the_users_work(cli, folder, command, file):
+    (folder / "m.csv").write_text("kernel,params,time_us\nelementwise,{size: 64},9\n")
+    (folder / file).write_text("{base: ascend910b2, buffers: {ub: 256KB}}")
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+    status, out, err = cli(*command.split())
+    assert (status, out) == (2, "") and file in err and "so it stays" in err
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before

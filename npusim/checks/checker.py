@@ -1,7 +1,5 @@
 """Run every check over each launch, and find the flags and barriers without which the checks still pass."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 

@@ -1,12 +1,9 @@
 """Flag faults that need not hang this run: a lost set, a counter that can overflow, and what outlives the kernel."""
 
-from __future__ import annotations
-
 from functools import partial
 from itertools import pairwise
 
-from npusim.checks.findings import Findings, Messages, Row, Severity
-from npusim.checks.fixes import line_of
+from npusim.checks.findings import Findings, Messages, Row, Severity, line_of
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.isa.program import CoreId, Meeting, list_cores
 from npusim.isa.sync import CrossFlag, Flag, has_flags

@@ -1,7 +1,5 @@
 """Races and stale reads: every access of a launch, taken through the shadow of its memory."""
 
-from __future__ import annotations
-
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator

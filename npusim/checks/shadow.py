@@ -1,7 +1,5 @@
 """What the checks remember about each cell of memory."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass

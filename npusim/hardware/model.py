@@ -188,7 +188,7 @@ class Sync(Model):
     centralised_core_cycles: NonNegative = 0
 
 
-class Launch(Model):
+class LaunchCosts(Model):
     """What passes before a core's first instruction."""
 
     cycles: NonNegative = 0
@@ -222,7 +222,7 @@ class Hardware(Model):
     vector: Vector
     scalar: Scalar
     sync: Sync
-    launch: Launch = Launch.model_validate({})
+    launch: LaunchCosts = LaunchCosts.model_validate({})
 
     @field_validator("buffers", "alignment")
     @classmethod

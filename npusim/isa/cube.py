@@ -1,23 +1,18 @@
 """The Cube's instruction, and the loads of operands that carry MX scales or sparse indices."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from math import ceil
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npusim.errors import error
+from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Cost, Instruction, lacking, require_alignment, require_space
 from npusim.isa.layouts import FRACTAL, ceil_div, round_up
 from npusim.isa.transfer import Copy, require_unit_flag
 from npusim.isa.views import View, show_shape
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware
-
 
 INDICES_PER_BYTE = 4
 

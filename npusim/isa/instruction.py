@@ -1,20 +1,17 @@
 """What every instruction tells the rest of the simulator: what it touches, computes and costs."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
+
+import numpy as np
 
 from npusim.errors import NpusimError, Site, error
+from npusim.hardware import load_hardware, preset_names
+from npusim.hardware.model import Hardware
 from npusim.isa.views import View
-
-if TYPE_CHECKING:
-    import numpy as np
-
-    from npusim.hardware.model import Hardware
 
 PIPES = ("s", "mte1", "mte2", "mte3", "m", "v", "fix")
 SCALAR = PIPES.index("s")
@@ -206,8 +203,6 @@ def require_scalar(value: Any, what: str) -> None:
 
 def lacking(chip: Hardware, what: str, has: Callable[[Hardware], object], remedy: str = "") -> NpusimError:
     """The refusal of something that a chip lacks, naming the presets that have it."""
-    from npusim.hardware import load_hardware, preset_names
-
     others = [name for name in preset_names() if has(load_hardware(name))]
     subject = f"this variant of {chip.name}" if chip.name in others else chip.name
     sentences = [f"{subject} has no {what}.", remedy, f"These have: {', '.join(others)}." if others else ""]

@@ -1,23 +1,21 @@
-"""A launch as plain data: a table of instructions, a stream of ids for each core, and the links of their flags."""
+"""A launch as plain data: its instructions, each core's stream, which set each wait takes, and a legal order."""
 
 from __future__ import annotations
 
 from array import array
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
-from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait
+from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait, WaitFlag, drains_core
 from npusim.isa.views import Tensor, View
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware
 
 
 class CoreId(NamedTuple):
@@ -355,3 +353,95 @@ def _link_unit_flags(used: dict[int, Instruction], stream: Stream) -> tuple[dict
             if hands_over:
                 full[cell], turned_by[cell] = fills, position
     return follows, sorted({turned_by[cell] for cell, is_full in enumerate(full) if is_full})
+
+
+Run = tuple[CoreId, int, int]
+"""A core, and a range of positions in its stream."""
+
+
+def execution_order(launch: Launch) -> list[Run]:
+    """Each instruction after all that it waits for, in program order where it can be. Whatever would hang is left out.
+
+    When the first core passes a barrier between cores, the others have run all that comes before it.
+    """
+    runs = _in_program_order(launch, launch.links)
+    return runs if _is_complete(launch, runs) else _pipe_by_pipe(launch, launch.links)
+
+
+def hangs(launch: Launch) -> bool:
+    """Whether some wait is never answered, however deep the queues are."""
+    return not _is_complete(launch, execution_order(launch))
+
+
+def _is_complete(launch: Launch, runs: list[Run]) -> bool:
+    return sum(stop - start for _, start, stop in runs) == launch.instruction_count
+
+
+def _in_program_order(launch: Launch, links: Links) -> list[Run]:
+    cursor = dict.fromkeys(launch.streams, 0)
+    for local in set(links.local.values()):
+        late_set = any(len(w) > len(local.sets[f]) or (local.partner[w] > w).any() for f, w in local.waits.items())
+        if late_set or NEVER in local.follows.values():
+            return []
+    stops = {core: deque(p for p, m in links.meetings[core].items() if m.received.get(core) == p) for core in cursor}
+    held: set[Meeting] = set()
+
+    def has_happened(meeting: Meeting) -> bool:
+        reach = meeting.flag is None  # a core arrives at a barrier by reaching it, but a signal has to run
+        if meeting not in held and not meeting.missing and all(cursor[c] + reach > p for c, p in meeting.sent.items()):
+            held.add(meeting)
+        return meeting in held
+
+    runs: list[Run] = []
+    while True:
+        before = len(runs)
+        for core, waits in stops.items():
+            start = cursor[core]
+            while waits:
+                cursor[core] = waits[0]
+                if not has_happened(links.meetings[core][waits[0]]):
+                    break
+                waits.popleft()
+            else:
+                cursor[core] = len(launch.streams[core])
+            if cursor[core] > start:
+                runs.append((core, start, cursor[core]))
+        if len(runs) == before:
+            return runs
+
+
+def _pipe_by_pipe(launch: Launch, links: Links) -> list[Run]:
+    """For programs in which a pipe waits for something that is issued later."""
+    done = {core: np.zeros(len(stream), bool) for core, stream in launch.streams.items()}
+    queues = {
+        core: [deque(np.flatnonzero(launch.pipe_index[stream.ids] == pipe).tolist()) for pipe in range(len(PIPES))]
+        for core, stream in launch.streams.items()
+    }
+
+    def drained(core: CoreId, position: int) -> bool:
+        return all(queue[0] >= position for queue in queues[core] if queue)
+
+    def can_run(core: CoreId, position: int) -> bool:
+        instruction, local = launch.at(core, position), links.local[core]
+        scalar = queues[core][0]
+        if (scalar and scalar[0] < position) or (drains_core(instruction) and not drained(core, position)):
+            return False
+        awaited = local.partner[position] if isinstance(instruction, WaitFlag) else local.follows.get(position)
+        if awaited is not None:
+            return awaited != NEVER and done[core][awaited]
+        meeting = links.meetings[core].get(position)
+        if meeting is None or meeting.received.get(core) != position:
+            return True
+        arrived = drained if isinstance(instruction, SyncAll) else lambda other, at: done[other][at]
+        return not meeting.missing and all(arrived(other, at) for other, at in meeting.sent.items())
+
+    runs: list[Run] = []
+    while True:
+        before = len(runs)
+        for core, pipes in queues.items():
+            while ready := [queue for queue in pipes if queue and can_run(core, queue[0])]:
+                position = min(ready, key=lambda queue: queue[0]).popleft()
+                done[core][position] = True
+                runs.append((core, position, position + 1))
+        if len(runs) == before:
+            return runs

@@ -1,21 +1,17 @@
 """The Scalar unit's own instructions. Registers hold fp32 or 64-bit integers."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npusim.errors import error, suggest
+from npusim.hardware.model import Hardware
 from npusim.isa.instruction import SPACES_OF, CoreState, Cost, Instruction, Register, require_scalar, require_space
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware
 
 OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "add": (2, operator.add),

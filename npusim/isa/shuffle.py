@@ -1,22 +1,18 @@
 """The vector unit's instructions that move values between lanes: reductions, broadcast, transpose and gather."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
+from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
-from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
+from npusim.isa.vector import VectorInstruction, Walk, walk
 from npusim.isa.views import View
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware
 
 
 @dataclass(eq=False)
@@ -33,9 +29,6 @@ class Shuffle(VectorInstruction):
     @property
     def writes(self) -> tuple[View, ...]:
         return (self.dst,)
-
-    def repeats(self, chip: Hardware) -> int:
-        return ceil_div(self.dst.size, lanes(chip, self.dst))
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
@@ -154,9 +147,6 @@ class Iota(VectorInstruction):
     @property
     def writes(self) -> tuple[View, ...]:
         return (self.dst,)
-
-    def repeats(self, chip: Hardware) -> int:
-        return ceil_div(self.dst.size, lanes(chip, self.dst))
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)

@@ -1,16 +1,12 @@
 """Flags and barriers: all that orders one pipe, or one core, after another."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from npusim.errors import error, suggest
+from npusim.hardware.model import Hardware
 from npusim.isa.instruction import PIPES, PIPES_OF, CoreState, Cost, Instruction, lacking
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware
 
 SCOPES = ("group", "pair", "all")
 
@@ -32,7 +28,7 @@ def _require_id(value: object, limit: int, chip: Hardware, what: str) -> None:
         raise error("flag", f"flag id {value!r} does not exist: {chip.name} has {limit} ids {what}, 0 to {limit - 1}")
 
 
-class Sync(Instruction):
+class SyncInstruction(Instruction):
     """An instruction that orders others, and touches no memory."""
 
     is_sync: ClassVar[bool] = True
@@ -46,7 +42,7 @@ class Sync(Instruction):
 
 
 @dataclass(eq=False)
-class Flag(Sync):
+class Flag(SyncInstruction):
     """One bit for each (source, target, id)."""
 
     source: str
@@ -87,7 +83,7 @@ class WaitFlag(Flag):
 
 
 @dataclass(eq=False)
-class Barrier(Sync):
+class Barrier(SyncInstruction):
     """Holds a pipe until its earlier work is complete. `all` holds the Scalar unit until every pipe's is."""
 
     op: ClassVar[str] = "barrier"
@@ -108,7 +104,7 @@ class Barrier(Sync):
 
 
 @dataclass(eq=False)
-class CrossFlag(Sync):
+class CrossFlag(SyncInstruction):
     """A counter in each receiving core, which goes up when every sender has signalled.
 
     `group` joins a cube core and its vector cores, or with `peer` just one of them; `pair` joins the vector cores
@@ -160,7 +156,7 @@ class Wait(CrossFlag):
 
 
 @dataclass(eq=False)
-class SyncAll(Sync):
+class SyncAll(SyncInstruction):
     """Drains the core, then holds it until the others have done the same.
 
     Every launched core takes part, or those of the kind `among`, or those of this core's kind listed in `cores`.

@@ -1,16 +1,15 @@
 """Copies between spaces: the memory transfer engines, image to columns, and FixPipe on the way out of L0C."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from math import ceil, prod
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
+from npusim.hardware.model import Hardware, Path
 from npusim.isa import formats
 from npusim.isa.instruction import (
     OTHER_UNITS,
@@ -27,10 +26,6 @@ from npusim.isa.instruction import (
 )
 from npusim.isa.layouts import FRACTAL, round_up
 from npusim.isa.views import View
-
-if TYPE_CHECKING:
-    from npusim.hardware.model import Hardware, Path
-
 
 ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
+from npusim.hardware.model import Banks, Hardware, VectorOp
 from npusim.isa import formats
 from npusim.isa.instruction import (
     OTHER_UNITS,
@@ -27,10 +28,6 @@ from npusim.isa.instruction import (
 from npusim.isa.layouts import ceil_div
 from npusim.isa.views import View
 
-if TYPE_CHECKING:
-    from npusim.hardware.model import Banks, Hardware, VectorOp
-
-
 RELATIONS = {
     "lt": np.less,
     "le": np.less_equal,
@@ -41,7 +38,7 @@ RELATIONS = {
 }
 
 
-class Function(NamedTuple):
+class LaneFunction(NamedTuple):
     """An elementwise operation: the names of its sources, and what it computes. With `updates`, dst comes first."""
 
     sources: tuple[str, ...]
@@ -49,35 +46,35 @@ class Function(NamedTuple):
     updates: bool = False
 
 
-def _in_fp32(compute: Callable[[np.ndarray], np.ndarray]) -> Function:
-    return Function(("src",), lambda x: compute(x.astype(np.float32, copy=False)))
+def _in_fp32(compute: Callable[[np.ndarray], np.ndarray]) -> LaneFunction:
+    return LaneFunction(("src",), lambda x: compute(x.astype(np.float32, copy=False)))
 
 
 FUNCTIONS = {
-    "add": Function(("a", "b"), np.add),
-    "sub": Function(("a", "b"), np.subtract),
-    "mul": Function(("a", "b"), np.multiply),
-    "div": Function(("a", "b"), np.divide),
-    "max": Function(("a", "b"), np.maximum),
-    "min": Function(("a", "b"), np.minimum),
-    "bit_and": Function(("a", "b"), np.bitwise_and),
-    "bit_or": Function(("a", "b"), np.bitwise_or),
-    "shift_left": Function(("a", "b"), np.left_shift),
-    "shift_right": Function(("a", "b"), np.right_shift),
-    "fma": Function(("a", "b"), lambda total, a, b: total + np.multiply(a, b, dtype=np.float64), updates=True),
-    "bit_not": Function(("src",), np.invert),
-    "abs": Function(("src",), np.abs),
-    "relu": Function(("src",), lambda x: np.maximum(x, 0)),
+    "add": LaneFunction(("a", "b"), np.add),
+    "sub": LaneFunction(("a", "b"), np.subtract),
+    "mul": LaneFunction(("a", "b"), np.multiply),
+    "div": LaneFunction(("a", "b"), np.divide),
+    "max": LaneFunction(("a", "b"), np.maximum),
+    "min": LaneFunction(("a", "b"), np.minimum),
+    "bit_and": LaneFunction(("a", "b"), np.bitwise_and),
+    "bit_or": LaneFunction(("a", "b"), np.bitwise_or),
+    "shift_left": LaneFunction(("a", "b"), np.left_shift),
+    "shift_right": LaneFunction(("a", "b"), np.right_shift),
+    "fma": LaneFunction(("a", "b"), lambda total, a, b: total + np.multiply(a, b, dtype=np.float64), updates=True),
+    "bit_not": LaneFunction(("src",), np.invert),
+    "abs": LaneFunction(("src",), np.abs),
+    "relu": LaneFunction(("src",), lambda x: np.maximum(x, 0)),
     "exp": _in_fp32(np.exp),
     "ln": _in_fp32(np.log),
     "sqrt": _in_fp32(np.sqrt),
     "rsqrt": _in_fp32(lambda x: 1 / np.sqrt(x)),
     "reciprocal": _in_fp32(lambda x: 1 / x),
-    "copy": Function(("src",), lambda x: x),
-    "cast": Function(("src",), lambda x: x),
-    "fill": Function(("value",), lambda x: x),
-    "compare": Function(("a", "b"), lambda a, b, relation: RELATIONS[relation](a, b).view(np.uint8)),
-    "select": Function(("mask", "a", "b"), np.where),
+    "copy": LaneFunction(("src",), lambda x: x),
+    "cast": LaneFunction(("src",), lambda x: x),
+    "fill": LaneFunction(("value",), lambda x: x),
+    "compare": LaneFunction(("a", "b"), lambda a, b, relation: RELATIONS[relation](a, b).view(np.uint8)),
+    "select": LaneFunction(("mask", "a", "b"), np.where),
 }
 _RATE_NAMES = {"bit_and": "and", "bit_or": "or", "bit_not": "not", "shift_left": "shl", "shift_right": "shr"}
 
@@ -101,7 +98,7 @@ class VectorInstruction(Instruction):
         return self.writes[0].dtype.name
 
     def repeats(self, chip: Hardware) -> int:
-        raise NotImplementedError
+        return ceil_div(self.writes[0].size, lanes(chip, self.writes[0]))
 
     def lanes_used(self, chip: Hardware) -> float:
         """The share of its repeats' lanes that the instruction fills."""

@@ -38,7 +38,8 @@ class Evaluation:
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.machine, self._lifetimes = plan, Machine(plan.hardware), enumerate(lifetimes(plan))
-        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self.machine))
+        # Saving a chain reads every tensor, and must not gather those that were freed.
+        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self.machine), 3 if plan.file.steps else None)
         self.written: dict[str, list[int]] = {}
         self._by_reference: dict[tuple[int, str], Verdict] = {}
         self._by_expect: dict[str, tuple[int, Verdict]] = {}

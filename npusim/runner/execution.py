@@ -4,11 +4,12 @@ A step is traced only after the last one has run. Between them the Checker keeps
 Evaluation keeps GM's values. Timing needs neither, and comes last because a warm L2 depends on the whole chain.
 """
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from npusim.hardware.loading import base_preset
-from npusim.isa.order import hangs
-from npusim.isa.program import Launch, Program
+from npusim.isa.program import Launch, Program, hangs
 from npusim.runner.compare import Check
 from npusim.runner.limits import values_bytes
 from npusim.runner.paths import files_of
@@ -19,6 +20,18 @@ from npusim.timing import simulate
 Progress = Callable[[str, int, int], None]
 
 
+@contextmanager
+def _few_full_collections() -> Iterator[None]:
+    """A run keeps nearly all that it builds, so full garbage collections only scan the earlier steps again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+
+
+@_few_full_collections()
 def execute(
     plan: Plan,
     *,

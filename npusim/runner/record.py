@@ -153,7 +153,7 @@ class Record:
     def pipes(self) -> dict[str, PipeCycles]:
         """Busy, stalled and idle cycles, by names such as `cube.mte2`."""
         found = {}
-        for name, time in self.timing.pipes().items():
+        for name, time in self.timing.pipes.items():
             busy = min(_to_grain(time.busy), self.cycles)
             stalled = _to_grain(min(_to_grain(time.stalled), self.cycles - busy))
             found[name] = PipeCycles(busy, stalled, _to_grain(self.cycles - busy - stalled))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from math import prod
 from os import PathLike
 from pathlib import Path
@@ -246,18 +247,15 @@ def _axes(bind: Bind, rank: int, site: Site) -> tuple[int, ...]:
 
 
 class LazyArrays(Mapping[str, np.ndarray]):
-    """Arrays by name, each made when it is first read."""
+    """Arrays by name, each made when it is first read. With `keep`, only so many recent ones are held."""
 
-    def __init__(self, names: Collection[str], make: Callable[[str], np.ndarray]) -> None:
-        self._names, self._make = names, make
-        self._made: dict[str, np.ndarray] = {}
+    def __init__(self, names: Collection[str], make: Callable[[str], np.ndarray], keep: int | None = None) -> None:
+        self._names, self._make = names, lru_cache(keep)(make)
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self._names:
             raise KeyError(name)
-        if name not in self._made:
-            self._made[name] = self._make(name)
-        return self._made[name]
+        return self._make(name)
 
     def __contains__(self, name: object) -> bool:
         return name in self._names

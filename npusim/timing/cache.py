@@ -12,7 +12,7 @@ from npusim.isa.views import Tensor, View
 ABSENT = -1.0
 
 
-class Lines(NamedTuple):
+class CacheLines(NamedTuple):
     """The whole lines round a view: what a miss fetches. `Cells` takes it for a view."""
 
     tensor: Tensor
@@ -25,16 +25,16 @@ class Lines(NamedTuple):
         return self.offset
 
 
-def lines_of(place: View, line: int) -> Lines:
+def lines_of(place: View, line: int) -> CacheLines:
     """Rows whose pitch is no multiple of a line are taken to start on one, which is right on average."""
     width, steps = place.pattern
     pitch = steps[0][1] if steps else place.tensor.nbytes
     column = place.offset % pitch if width else 0
     if not width or column + width > pitch:
-        return Lines(place.tensor, place.offset, place.pattern)
+        return CacheLines(place.tensor, place.offset, place.pattern)
     before = column % line
     width = min(round_up(before + width, line), pitch - column + before)
-    return Lines(place.tensor, place.offset - before, Pattern(width, steps))
+    return CacheLines(place.tensor, place.offset - before, Pattern(width, steps))
 
 
 class Cache:
@@ -44,17 +44,17 @@ class Cache:
     """
 
     def __init__(self, capacity: int, written_share: float) -> None:
-        self.cells: dict[Lines, tuple[int, ...]] = {}
+        self.cells: dict[CacheLines, tuple[int, ...]] = {}
         self.sizes: list[int] = []
         self.arrival: list[float] = []
-        self._known: dict[Tensor, list[Lines]] = defaultdict(list)
+        self._known: dict[Tensor, list[CacheLines]] = defaultdict(list)
         self._room, self._written_room, self._touches = capacity, capacity * written_share, 0
         # The resident cells and when each was last touched, oldest first while `_sorted`.
         self._clean: OrderedDict[int, int] = OrderedDict()
         self._dirty: OrderedDict[int, int] = OrderedDict()
         self._sorted = True
 
-    def add(self, touched: Iterable[Lines]) -> None:
+    def add(self, touched: Iterable[CacheLines]) -> None:
         """Give cells to lines that are new. Only their tensors are cut again, and what is resident stays so."""
         new = [lines for lines in dict.fromkeys(touched) if lines not in self.cells]
         old = [lines for tensor in dict.fromkeys(lines.tensor for lines in new) for lines in self._known[tensor]]
@@ -69,7 +69,7 @@ class Cache:
         for cover, cells in before.items():
             self._replace(cells, after[cover])
 
-    def _covered_by(self, known: list[Lines]) -> dict[frozenset[int], list[int]]:
+    def _covered_by(self, known: list[CacheLines]) -> dict[frozenset[int], list[int]]:
         """The cells of some lines, grouped by which of them cover each."""
         covers: dict[int, list[int]] = defaultdict(list)
         for number, lines in enumerate(known):

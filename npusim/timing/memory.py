@@ -4,8 +4,6 @@ Each serves transfers in the order of their arrival, at its bandwidth. Short of 
 with the recent load, and a core can keep only so many requests in flight.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import compress
 from math import exp, gcd

@@ -1,7 +1,5 @@
 """When every instruction ran. Times are in cycles from the start of the first launch."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -131,7 +129,8 @@ class Timing:
         return sum(launch.cycles for launch in self.launches)
 
     @cached_property
-    def _pipes(self) -> dict[str, PipeTime]:
+    def pipes(self) -> dict[str, PipeTime]:
+        """Means over the cores that use each pipe, by names like `cube.mte2`."""
         totals: dict[tuple[str, str], dict[CoreId, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
         for launch in self.launches:
             for core in launch.cores:
@@ -142,7 +141,3 @@ class Timing:
             busy, stalled = np.mean(list(totals[kind, pipe].values()), axis=0).tolist()
             means[f"{kind}.{pipe}"] = PipeTime(busy, stalled, max(0.0, self.cycles - busy - stalled))
         return means
-
-    def pipes(self) -> dict[str, PipeTime]:
-        """Means over the cores that use each pipe, by names like `cube.mte2`."""
-        return dict(self._pipes)

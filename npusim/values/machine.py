@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from math import prod
 from os import SEEK_END
 from tempfile import SpooledTemporaryFile
@@ -16,8 +16,7 @@ from npusim.dtypes import TYPES, DType
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import Immediate, Instruction, Register
-from npusim.isa.order import Run, execution_order
-from npusim.isa.program import CoreId, Launch
+from npusim.isa.program import CoreId, Launch, Run, execution_order
 from npusim.isa.views import Tensor, View
 
 _PROGRESS_STEP = 4096
@@ -32,7 +31,7 @@ class Machine:
         self._chip = chip
         self._gm: dict[Tensor, np.ndarray] = {}
         self._released: dict[Tensor, int] = {}  # where each lies in the file
-        self._host = CoreMemory(chip, _ArrayForms(), lambda view, _: self._bytes_of(view.tensor))
+        self._host = CoreMemory(chip, ArrayForm, lambda view, _: self._bytes_of(view.tensor))
         self._file = SpooledTemporaryFile(_RELEASED_IN_MEMORY)  # noqa: SIM115
         finalize(self, self._file.close)
 
@@ -50,17 +49,21 @@ class Machine:
             self._released[tensor] = self._file.seek(0, SEEK_END)
             self._file.write(self._gm.pop(tensor).data)
 
-    def store(self, target: Tensor | View, values: Any) -> None:
+    @np.errstate(all="ignore")
+    def store(self, tensor: Tensor, values: Any) -> None:
         """Round values to a GM tensor's type, and lay them out in it."""
-        view = target.view if isinstance(target, Tensor) else target
-        if view.size:
-            with np.errstate(all="ignore"):
-                self._host.write(view, values)
+        if tensor.view.size:
+            self._host.write(tensor.view, values)
 
     def load(self, source: Tensor | View) -> np.ndarray:
         """A GM tensor's values, in its logical shape. They may alias the simulated memory."""
         view = source.view if isinstance(source, Tensor) else source
-        return self._host.read(view) if view.size else np.zeros(view.shape, view.dtype.codes)
+        offset = self._released.get(view.tensor)
+        values = self._host.read(view) if view.size else np.zeros(view.shape, view.dtype.codes)
+        if offset is not None:  # it stays released
+            self._released[view.tensor] = offset
+            self._gm.pop(view.tensor, None)
+        return values
 
     def run(
         self,
@@ -71,7 +74,7 @@ class Machine:
     ) -> None:
         """Compute a launch's values, in `order` and through `execute` if given. `progress` is told of each batch."""
         launch = launch.addressed
-        chip, forms, sizes = self._chip, _ArrayForms(), launch.buffer_peaks()
+        chip, forms, sizes = self._chip, cache(ArrayForm), launch.buffer_peaks()
         buffers: dict[tuple[CoreId, str], np.ndarray] = {}
 
         def buffer(core: CoreId, view: View, peer: int | None) -> np.ndarray:
@@ -169,18 +172,12 @@ class ArrayForm:
         array[...] = codes
 
 
-class _ArrayForms(dict[View, ArrayForm]):
-    """Made on first use."""
-
-    def __missing__(self, view: View) -> ArrayForm:
-        form = self[view] = ArrayForm(view)
-        return form
-
-
 class CoreMemory:
     """What one core's instructions read and write. `buffer` finds the bytes that a view lies in."""
 
-    def __init__(self, chip: Hardware, forms: _ArrayForms, buffer: Callable[[View, int | None], np.ndarray]) -> None:
+    def __init__(
+        self, chip: Hardware, forms: Callable[[View], ArrayForm], buffer: Callable[[View, int | None], np.ndarray]
+    ) -> None:
         self.chip, self._forms, self._buffer = chip, forms, buffer
         self._arrays: dict[tuple[View, int | None], tuple[ArrayForm, np.ndarray]] = {}
         self._sides: dict[str, np.ndarray] = {}
@@ -196,7 +193,7 @@ class CoreMemory:
     def _locate(self, view: View) -> tuple[ArrayForm, np.ndarray]:
         found = self._arrays.get((view, self.peer))
         if found is None:
-            form = self._forms[view.form]
+            form = self._forms(view.form)
             if view.space == "gm":
                 return form, form.over(self._buffer(view, None), view.offset + self.gm_offset)
             found = self._arrays[view, self.peer] = form, form.over(self._buffer(view, self.peer), view.address)

@@ -17,7 +17,7 @@ def test_causes_add_up_to_the_stalls_and_the_critical_path_to_the_total(name):
     for stall in why.stalls:
         assert stall.cycles > 0 and stall.site.line
         charged[stall.pipe] += stall.cycles
-    for pipe, time in result.timing.pipes().items():
+    for pipe, time in result.timing.pipes.items():
         assert charged[pipe] == pytest.approx(time.stalled, abs=1e-6)
     assert all(leg.cycles > 0 for leg in why.critical_path)
     assert sum(leg.cycles for leg in why.critical_path) == result.cycles

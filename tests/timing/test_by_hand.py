@@ -129,7 +129,7 @@ def test_busy_stalled_and_idle_add_up_and_runs_repeat(seed):
     kernel, params = draw.choice([("matmul", sizes), ("quantize", {"shape": [sizes["m"], sizes["n"]]})])
     run = {"hardware": chip, "kernel": kernel, "params": params, "cores": draw.randint(1, 20)}
     result = npu.run(run, timing_only=True)
-    for busy, stalled, idle in result.timing.pipes().values():
+    for busy, stalled, idle in result.timing.pipes.values():
         assert min(busy, stalled, idle) >= 0
         assert busy + stalled + idle == pytest.approx(result.cycles, abs=1e-6)
     assert npu.run(run, timing_only=True).to_dict() == result.to_dict()

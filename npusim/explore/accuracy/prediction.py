@@ -86,7 +86,7 @@ def _time(row: Measurement, programs: list[tuple[Program, float]], warm: bool, c
         times = timing.simulate(program.on(chip), warm)
         overhead = 0 if row.with_launch else sum(launch_cycles(each, warm) for each in times.program.launches)
         cycles += weight * (times.cycles - overhead)
-        for pipe, spent in times.pipes().items() if row.busy_us else ():
+        for pipe, spent in times.pipes.items() if row.busy_us else ():
             busy[pipe] += weight * spent.busy
     for pipe in row.busy_us:
         if not busy.get(pipe):

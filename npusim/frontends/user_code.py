@@ -49,12 +49,6 @@ def load_module(path: Path, where: Site) -> ModuleType:
     return module
 
 
-def imported_files() -> list[Path]:
-    """The users' Python files that this process has loaded."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_PRIVATE)]
-    return [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
-
-
 def _execute(module: ModuleType, source: str | bytes) -> None:
     own_import = partial(_import, module.__name__.partition(".")[0])
     vars(module)["__builtins__"] = {**vars(builtins), "__import__": own_import}

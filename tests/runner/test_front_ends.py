@@ -8,7 +8,6 @@ import pytest
 
 import npusim as npu
 from npusim.cli import main
-from npusim.frontends.user_code import imported_files
 
 HANG = """
 tensors:
@@ -114,7 +113,6 @@ def test_neighbours_are_read_afresh_and_kept_private(tmp_path, monkeypatch, top,
         (tmp_path / file).write_text(f"N = {number}")
         assert filled(tmp_path) == number
     assert sys.modules["settings"] is other and not {"relay", "pk", "loose"} & sys.modules.keys()
-    assert tmp_path / file in imported_files()
 
 
 def chain(made, used, **keys):

@@ -18,7 +18,6 @@ from npusim.errors import NpusimError, error
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 
-ATTEMPTS = 3
 CONNECT_SECONDS = 10
 
 
@@ -55,10 +54,10 @@ class Pool:
                 position, item, attempt = running.pop(future)
                 if not workers.died(future):
                     yield position, future.result()
-                elif attempt < ATTEMPTS:
+                elif attempt < workers.attempts:
                     waiting.appendleft((position, item, attempt + 1))
                 else:
-                    yield position, Failure("crash", f"its worker died {ATTEMPTS} times")
+                    yield position, Failure("crash", "every worker that tried it died")
 
 
 def _attempt(task: Callable[[Item], Value], item: Item) -> Value | Failure:
@@ -75,7 +74,7 @@ class _Processes:
     """A pebble pool for each process: those of one pool share a lock, which a killed one could take with it."""
 
     def __init__(self, width: int) -> None:
-        self.width = width
+        self.width, self.attempts = width, 3
         self._last_task: dict[ProcessPool, Future] = {}
 
     def submit(self, call: Callable[[], Any]) -> Future:
@@ -109,7 +108,7 @@ class _Processes:
 
 
 class _Cluster:
-    width = 2000
+    width, attempts = 2000, 1  # the scheduler itself moves the tasks of a lost worker
 
     def __init__(self, address: str) -> None:
         try:

@@ -87,7 +87,8 @@ class Tuning:
                 was = before.params[step].get(name)
                 change = "" if was == value else f"  (was {'unset' if was is None else yaml_value(was)})"
                 lines.append(f"  {prefix}{name}: {yaml_value(value)}{change}")
-        return "\n".join([*lines, "", *best.remarks, best.verdict])
+        unmeasured = ["note: this chip has not been compared with measurements"] * (not best.caveats["measured"])
+        return "\n".join([*lines, "", *unmeasured, *best.remarks, best.verdict])
 
 
 def _time(point: Point) -> str:

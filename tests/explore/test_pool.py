@@ -22,7 +22,7 @@ def test_a_task_that_fails_or_dies_costs_only_itself():
     with open_pool(2) as pool:
         values = dict(pool.run(misbehave, [1, "die", 2, "refuse", 0, "die", 3]))
     assert [values[at] for at in (0, 2, 6)] == [12, 6, 4]
-    assert values[1] == values[5] == Failure("crash", "its worker died 3 times")
+    assert values[1] == values[5] == Failure("crash", "every worker that tried it died")
     assert values[3] == Failure("capacity", "too big", ("k.py:3",))
     assert values[4].message.startswith("ZeroDivisionError")
 

@@ -111,7 +111,7 @@ def test_defaults_that_do_not_fit_are_no_obstacle(tmp_path, capsys):
 def test_the_summary(tmp_path, capsys):
     assert main(["tune", str(write_run(tmp_path))]) == 0
     text = capsys.readouterr().out
-    assert "Of 15 candidates" in text and "(was 1)" in text
+    assert "Of 15 candidates" in text and "(was 1)" in text and "not been compared with measurements" in text
     assert text.endswith("Its values are right, with no race. Wrote double.tuned.yaml.\n")
     assert main(["tune", "double.tuned.yaml"]) == 0
     assert capsys.readouterr().out.startswith("Nothing to search")

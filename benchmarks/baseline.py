@@ -47,7 +47,7 @@ def unit(env, instructions, flags):
             yield env.timeout(operand)
 
 
-def t0():
+def t0(clock=time.perf_counter):
     env = simpy.Environment()
     for core in range(CORES):
         pipes, flags = defaultdict(list), defaultdict(lambda: simpy.Store(env))
@@ -55,9 +55,9 @@ def t0():
             pipes[pipe].append(tuple(instruction))
         for instructions in pipes.values():
             env.process(unit(env, instructions, flags))
-    start = time.perf_counter()
+    start = clock()
     env.run()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 if __name__ == "__main__":

@@ -8,6 +8,8 @@ import gc
 import sys
 import time
 
+from baseline import t0
+
 import npusim as npu
 
 
@@ -23,6 +25,21 @@ def on_chip_tensors(count):
     return {"tensors": tensors, "streams": {"vector0": [{"op": "fill", "dst": name, "value": 1} for name in tensors]}}
 
 
+def loads(core, x):
+    t = core.ub.alloc(x.size, x.dtype)
+    core.copy(t, x)
+    for offset in range(x.size):
+        core.load(t[offset])
+
+
+def fills(core, x):
+    t = core.ub.alloc(64, "fp32")
+    for value in range(x.size):
+        core.fill(t, float(value))
+
+
+SCALARS = {"loads": loads, "fills": fills}
+"""Kernels of 100,000 calls, no two with the same offset or number. Each may take 2 T0."""
 GROWTH = {"chain": (chain, 150, 1500, 11), "tensors": (on_chip_tensors, 1600, 16000, 12)}
 """What makes the run, two sizes, and the most that the larger may take for each second of the smaller."""
 
@@ -45,5 +62,14 @@ def growth(name):
     return second / first <= target
 
 
+def scalars(name):
+    kernel = npu.kernel(SCALARS[name])
+    kernel.tensors(lambda: {"x": npu.Input(100_000, "int8")})
+    taken, unit = seconds({"kernel": kernel, "cores": 1}), min(t0(time.process_time) for _ in range(3))
+    print(f"{name}: 100,000 in {taken:.3f} s, T0 = {unit:.3f} s: {taken / unit:.2f} T0 (at most 2)")
+    return taken <= 2 * unit
+
+
 if __name__ == "__main__":
-    sys.exit(not all([growth(name) for name in sys.argv[1:] or GROWTH]))  # noqa: C419
+    met = [(growth if name in GROWTH else scalars)(name) for name in sys.argv[1:] or GROWTH | SCALARS]
+    sys.exit(not all(met))

@@ -90,11 +90,10 @@ class Dependences:
     """For the streams of one launch. The Scalar unit's own work is complete before it issues more, so none needs it."""
 
     def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
-        self._instructions = instructions
         distinct = {id(stream.ops): stream for stream in streams.values()}.values()
         used = sorted({op for stream in distinct for op in np.flatnonzero(np.bincount(stream.ids)).tolist()})
         touched = {op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in used}
-        self._touched = touched
+        self._instructions, self._touched = instructions, touched
         # Scalar accesses need no order among themselves, so they do not cut cells: each takes those that it falls in.
         views = (view for op in used if not instructions[op].element_beside for both in touched[op] for view in both)
         self._on_chip = Cells(view for view in views if view.space != "gm")
@@ -166,6 +165,7 @@ class _Edge:
     consumer: int
 
 
+@dataclass
 class _Planner:
     """Places the flags of one stream.
 
@@ -173,17 +173,15 @@ class _Planner:
     the last id is kept for a handshake that frees all the others.
     """
 
-    def __init__(
-        self,
-        chip: Hardware,
-        kind: str,
-        instructions: list[Instruction],
-        ops: array[int],
-        needs: list[Needs],
-        scarce: set[tuple[int, int]],
-    ) -> None:
-        self.chip, self.kind, self.instructions, self.ops, self.needs = chip, kind, instructions, ops, needs
-        self.scarce = scarce
+    chip: Hardware
+    kind: str
+    instructions: list[Instruction]
+    ops: array[int]
+    needs: list[Needs]
+    scarce: set[tuple[int, int]]
+
+    def __post_init__(self) -> None:
+        chip, kind = self.chip, self.kind
         self.ids = max(2, chip.sync.flag_ids - chip.sync.reserved_flag_ids)
         self.linked = [[has_flags(chip, kind, source, target) for target in PIPES] for source in PIPES]
         self.clocks: list[Clock] = [(-1,) * len(PIPES)] * len(PIPES)
@@ -251,16 +249,13 @@ class _Planner:
             passed = producer if target == SCALAR else known[target]
             free = next((edge.id for edge in holders if edge.consumer <= passed), len(holders))
             if free == self.ids - scarce:
-                return self._handshake(source, target, consumer) if scarce else self._mark_scarce(pair)
+                self.scarce |= {pair, pair[::-1]}
+                return scarce and self._handshake(source, target, consumer)
             self.latest[pair] = edge = _Edge(source, target, free, producer, consumer)
             holders[free : free + 1] = [edge]
             self.edges.append(edge)
         self._learn(target, source, known, producer)
         return True
-
-    def _mark_scarce(self, pair: tuple[int, int]) -> bool:
-        self.scarce |= {pair, pair[::-1]}
-        return False
 
     def _handshake(self, source: int, target: int, position: int) -> bool:
         """A reverse flag and then a forward one: both pipes meet here, so every id of the pair is free."""

@@ -27,9 +27,7 @@ class TensorPool:
         self.known: dict[tuple[Any, ...], Tensor] = {}
         self._taken, self._uses = set[str](), Counter[str]()
 
-    def get(
-        self, name: str, space: str, shape: Shape, dtype: DType, layout: str, addr: int, site: Site | None
-    ) -> Tensor:
+    def get(self, name: str, space: str, shape: Shape, dtype: DType, layout: str, addr: int, site: Site) -> Tensor:
         key = (name, space, shape, dtype, layout, addr)
         if key not in self.known:
             unique = name
@@ -78,7 +76,7 @@ class Buffer:
         return Ring([self._place(slot, shape, dtype, layout, None, site, turn) for slot in names])
 
     def _place(
-        self, name: str, shape: Any, dtype: object, layout: str | None, addr: int | None, site: Site | None, turn: int
+        self, name: str, shape: Any, dtype: object, layout: str | None, addr: int | None, site: Site, turn: int
     ) -> View:
         extents, element = as_shape(shape), as_dtype(dtype)
         if element.name in self._chip.cube.unpacked_types and self.space != "ub":
@@ -152,21 +150,20 @@ class Ring:
     """
 
     def __init__(self, slots: list[View]) -> None:
-        self._slots, self._fitted = slots, [dict[Any, View]() for _ in slots]
-        self._stages, self.slot = len(slots), -1
+        self._slots, self._fitted, self.slot = slots, [dict[Any, View]() for _ in slots], -1
 
     def __repr__(self) -> str:
         return "a whole ring (take a slot with next())"
 
     def __len__(self) -> int:
-        return self._stages
+        return len(self._slots)
 
     def __getitem__(self, slot: int) -> View:
         return self._slots[slot]
 
     def next(self, *part: int | slice | View) -> View:
         """The next slot: whole, or cut to the given extents, the given slices' lengths, or a view's shape."""
-        slot = self.slot = (self.slot + 1) % self._stages
+        slot = self.slot = (self.slot + 1) % len(self._slots)
         try:
             return self._fitted[slot][part]
         except (KeyError, TypeError):

@@ -23,7 +23,7 @@ from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import Buffer, TensorPool
-from npusim.lang.source import assigned_names, calling_frames, site_of_frame
+from npusim.lang.source import assigned_names, calling_frames
 
 Call = tuple[array, list[tuple[View, dict[int, View]]], int]
 """What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
@@ -113,8 +113,8 @@ class Builder:
                 key += (id(frame.f_code), frame.f_lasti)
         try:
             known = self._calls.get(key)
-        except TypeError:
-            found = next(type(each).__name__ for each in _arguments(call) if not isinstance(each, Hashable))
+        except TypeError as unhashable:
+            found = str(unhashable).split("'")[-2].rpartition(".")[2]
             advice = "Bring an array in as an npu.Input or npu.Prepared tensor"
             raise error("input", f"an instruction takes tensors and numbers, not this {found}. {advice}") from None
         if known is None:
@@ -139,11 +139,10 @@ class Builder:
         if origin is None:
             frames = calling_frames(frame)
             launch.code.update((id(each.f_code), each.f_code) for each in frames)
-            site, *callers = map(site_of_frame, frames)
+            site, *callers = (Site(each.f_code.co_filename, each.f_lineno) for each in frames)
             origin = Origin(site, tuple(callers))
         continues = self.origin is not None and len(self) > self._statement_start
-        key = (call, self.core.kind)
-        if key not in launch.lowered:
+        if (key := (call, self.core.kind)) not in launch.lowered:
             launch.lowered[key] = list(self._lower(call))
         ops, operands = array("i"), []
         for part, (lowered, operand) in enumerate(launch.lowered[key], continues):
@@ -181,7 +180,7 @@ class Builder:
             self.launch.names[position] = assigned_names(*position) or [""]
         names = self.launch.names[position]
         self._allocations[position] += 1
-        return site_of_frame(frame), names[(self._allocations[position] - 1) % len(names)]
+        return Site(frame.f_code.co_filename, frame.f_lineno), names[(self._allocations[position] - 1) % len(names)]
 
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
@@ -211,11 +210,3 @@ def _projected_places(stream: Stream, times: float) -> float:
     for place in set(stream.places):
         sizes[place.tensor].append(place.dtype.nbytes(place.size))
     return sum(len(found) * min(times, tensor.nbytes / max(1, sum(found))) for tensor, found in sizes.items())
-
-
-def _arguments(call: tuple[Any, ...]) -> Iterator[object]:
-    for argument in call:
-        if isinstance(argument, tuple):
-            yield from _arguments(argument)
-        else:
-            yield argument

@@ -2,8 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar, overload
 
 from pydantic import BaseModel, create_model
@@ -95,7 +95,7 @@ class Kernel:
         if self.declared_model:
             return self.declared_model
         fields: dict[str, Any] = {}
-        for function in self._functions():
+        for function in filter(callable, (self.body, *self.hooks.values(), self.units, self.sync)):
             for argument in arguments_of(function, skip=function is self.body):
                 if argument.name not in CONTEXT:
                     kind, default = fields.get(argument.name, (Any, None))
@@ -105,11 +105,6 @@ class Kernel:
         optional = {name: (kind if kind is Any else kind | None, default) for name, (kind, default) in fields.items()}
         with warnings.catch_warnings(action="ignore"):  # of names, such as `copy`, that pydantic also uses
             return create_model(self.name, __base__=Params, **optional)  # type: ignore[call-overload]
-
-    def _functions(self) -> Iterator[Callable[..., Any]]:
-        yield self.body
-        yield from self.hooks.values()
-        yield from (option for option in (self.units, self.sync) if callable(option))
 
     def _add(self, role: str, hook: Function) -> Function:
         _require_function(hook, f"@{self.name}.{role}")
@@ -138,9 +133,8 @@ def kernel(
     written, and any other gets them automatically, unless `sync` is "manual" or "auto". Either may be a function of
     the parameters. `params` is a model of the parameters; without one, they are the arguments that are not tensors.
     """
-    if body is None:
-        return lambda body: Kernel(body, units, sync, params)
-    return Kernel(body, units, sync, params)
+    declare = partial(Kernel, units=units, sync=sync, params=params)
+    return declare if body is None else declare(body)
 
 
 def arguments_of(function: Callable[..., Any], skip: bool = False) -> list[inspect.Parameter]:

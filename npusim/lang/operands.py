@@ -99,12 +99,7 @@ class Output(Operand):
     role: ClassVar[Literal["input", "output", "workspace"]] = "output"
 
     def __init__(
-        self,
-        shape: int | Iterable[int],
-        dtype: object,
-        layout: str = "row",
-        *,
-        initial: ArrayLike | None = None,
+        self, shape: int | Iterable[int], dtype: object, layout: str = "row", *, initial: ArrayLike | None = None
     ) -> None:
         super().__init__(shape, dtype, layout)
         self.initial = initial

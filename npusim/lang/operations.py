@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import count
 from numbers import Real
 from operator import index
 from typing import Any
@@ -16,10 +17,8 @@ from npusim.isa.scalar import Compute, Load, Store
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Pair
 from npusim.isa.views import View
+from npusim.lang import lowering
 from npusim.lang.builder import Builder
-from npusim.lang.lower_copy import lower_copy, lower_im2col, lower_mmad, lower_side_load
-from npusim.lang.lower_reduce import lower_reduce
-from npusim.lang.lower_vector import lower_broadcast, lower_elementwise, lower_gather, lower_iota, lower_transpose
 from npusim.lang.scalars import Scalar, fitted
 
 Number = Scalar | Register | float
@@ -47,13 +46,28 @@ def _pair(value: Any) -> Pair:
         ) from None
 
 
+def _binary(name: str, doc: str) -> Callable[[Any, View, Source, Source], None]:
+    def call(self: Operations, dst: View, a: Source, b: Source) -> None:
+        self._apply(name, dst, a, b)
+
+    call.__name__, call.__qualname__, call.__doc__ = name, f"Core.{name}", doc
+    return call
+
+
+def _unary(name: str, doc: str) -> Callable[[Any, View, View], None]:
+    def call(self: Operations, dst: View, src: View) -> None:
+        self._apply(name, dst, src)
+
+    call.__name__, call.__qualname__, call.__doc__ = name, f"Core.{name}", doc
+    return call
+
+
 class Operations:
     """Each public method is also an `op` of a stream file. The result comes first, and may be one of the sources."""
 
     def __init__(self, builder: Builder) -> None:
         self.builder, self._emit = builder, builder.emit
-        self._free_registers: list[Register] = []
-        self._register_count = 0
+        self._free_registers, self._register_numbers = list[Register](), count()
 
     def _operands(self, values: tuple[Any, ...], *typed_by: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
         """The operands with an Immediate for each number, and the numbers. The first view of numbers types them."""
@@ -91,7 +105,7 @@ class Operations:
         `peer` is the vector core.
         """
         try:
-            call: tuple[Any, ...] = (lower_copy, dst.form, src.form)
+            call: tuple[Any, ...] = (lowering.lower_copy, dst.form, src.form)
         except AttributeError:
             raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
         numbers: tuple[float, ...] = ()
@@ -121,15 +135,15 @@ class Operations:
         block by block, with no flags between the two pipes. `scaled` applies the scales that `load_mx` brought, and
         `sparse` takes b as `load_sparse` brought it. An `a` of one row in row layout is the matrix-vector mode.
         """
-        self._emit((lower_mmad, dst, a, b, accumulate, bias, unit_flag, scaled, sparse))
+        self._emit((lowering.lower_mmad, dst, a, b, accumulate, bias, unit_flag, scaled, sparse))
 
     def load_mx(self, dst: View, src: View, scales: View) -> None:
         """Copy from L1 to L0A or L0B, with e8m0 `scales`: [m, k/32] in ZZ layout, or [k/32, n] in NN layout."""
-        self._emit((lower_side_load, LoadMx, dst, src, scales))
+        self._emit((lowering.lower_side_load, LoadMx, dst, src, scales))
 
     def load_sparse(self, dst: View, src: View, index: View) -> None:
         """Copy the kept values [k/2, n] of 2-in-4 weights from L1 to L0B, with their `index`, [k/8, n] uint8."""
-        self._emit((lower_side_load, LoadSparse, dst, src, index))
+        self._emit((lowering.lower_side_load, LoadSparse, dst, src, index))
 
     def im2col(
         self,
@@ -149,87 +163,31 @@ class Operations:
         Windows run `across` to a row, from `padding` above and to the left of the image. Outside it, all is zero.
         """
         geometry = _pair(window), _pair(across)[0], _pair(stride), _pair(padding), _pair(dilation), _pair(first_tap)[0]
-        self._emit((lower_im2col, dst, src, *geometry))
+        self._emit((lowering.lower_im2col, dst, src, *geometry))
 
     def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = ()) -> None:
         operands, numbers = self._operands(sources, *sources, dst)
-        self._emit((lower_elementwise, function, dst, operands, *options), 0, numbers)
+        self._emit((lowering.lower_elementwise, function, dst, operands, *options), 0, numbers)
 
-    def add(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a + b."""
-        self._apply("add", dst, a, b)
-
-    def sub(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a - b."""
-        self._apply("sub", dst, a, b)
-
-    def mul(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a * b."""
-        self._apply("mul", dst, a, b)
-
-    def div(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a / b, correctly rounded."""
-        self._apply("div", dst, a, b)
-
-    def max(self, dst: View, a: Source, b: Source) -> None:
-        """The larger of a and b, or NaN if either is."""
-        self._apply("max", dst, a, b)
-
-    def min(self, dst: View, a: Source, b: Source) -> None:
-        """The smaller of a and b, or NaN if either is."""
-        self._apply("min", dst, a, b)
-
-    def fma(self, dst: View, a: Source, b: Source) -> None:
-        """dst += a * b."""
-        self._apply("fma", dst, a, b)
-
-    def bit_and(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a & b."""
-        self._apply("bit_and", dst, a, b)
-
-    def bit_or(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a | b."""
-        self._apply("bit_or", dst, a, b)
-
-    def shift_left(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a << b."""
-        self._apply("shift_left", dst, a, b)
-
-    def shift_right(self, dst: View, a: Source, b: Source) -> None:
-        """dst = a >> b."""
-        self._apply("shift_right", dst, a, b)
-
-    def bit_not(self, dst: View, src: View) -> None:
-        """dst = ~src."""
-        self._apply("bit_not", dst, src)
-
-    def abs(self, dst: View, src: View) -> None:
-        """dst = |src|."""
-        self._apply("abs", dst, src)
-
-    def relu(self, dst: View, src: View) -> None:
-        """dst = max(src, 0)."""
-        self._apply("relu", dst, src)
-
-    def exp(self, dst: View, src: View) -> None:
-        """dst = e to the power of src."""
-        self._apply("exp", dst, src)
-
-    def ln(self, dst: View, src: View) -> None:
-        """The natural logarithm."""
-        self._apply("ln", dst, src)
-
-    def sqrt(self, dst: View, src: View) -> None:
-        """The square root."""
-        self._apply("sqrt", dst, src)
-
-    def rsqrt(self, dst: View, src: View) -> None:
-        """dst = 1 / sqrt(src). Real chips only approximate it."""
-        self._apply("rsqrt", dst, src)
-
-    def reciprocal(self, dst: View, src: View) -> None:
-        """dst = 1 / src. Real chips only approximate it."""
-        self._apply("reciprocal", dst, src)
+    add = _binary("add", "dst = a + b.")
+    sub = _binary("sub", "dst = a - b.")
+    mul = _binary("mul", "dst = a * b.")
+    div = _binary("div", "dst = a / b, correctly rounded.")
+    max = _binary("max", "The larger of a and b, or NaN if either is.")
+    min = _binary("min", "The smaller of a and b, or NaN if either is.")
+    fma = _binary("fma", "dst += a * b.")
+    bit_and = _binary("bit_and", "dst = a & b.")
+    bit_or = _binary("bit_or", "dst = a | b.")
+    shift_left = _binary("shift_left", "dst = a << b.")
+    shift_right = _binary("shift_right", "dst = a >> b.")
+    bit_not = _unary("bit_not", "dst = ~src.")
+    abs = _unary("abs", "dst = |src|.")
+    relu = _unary("relu", "dst = max(src, 0).")
+    exp = _unary("exp", "dst = e to the power of src.")
+    ln = _unary("ln", "The natural logarithm.")
+    sqrt = _unary("sqrt", "The square root.")
+    rsqrt = _unary("rsqrt", "dst = 1 / sqrt(src). Real chips only approximate it.")
+    reciprocal = _unary("reciprocal", "dst = 1 / src. Real chips only approximate it.")
 
     def fill(self, dst: View, value: Number) -> None:
         """Set every element."""
@@ -253,32 +211,32 @@ class Operations:
         Rows longer than a repeat, and columns longer than two, need `scratch` for half of src; src itself will do.
         A separate, flat scratch also allows the quicker block reductions.
         """
-        self._emit((lower_reduce, "sum", dst, src, scratch, axis))
+        self._emit((lowering.lower_reduce, "sum", dst, src, scratch, axis))
 
     def reduce_max(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
         """The largest of each row, with `scratch` and `axis` as for `reduce_sum`."""
-        self._emit((lower_reduce, "max", dst, src, scratch, axis))
+        self._emit((lowering.lower_reduce, "max", dst, src, scratch, axis))
 
     def reduce_min(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
         """The smallest of each row, with `scratch` and `axis` as for `reduce_sum`."""
-        self._emit((lower_reduce, "min", dst, src, scratch, axis))
+        self._emit((lowering.lower_reduce, "min", dst, src, scratch, axis))
 
     def broadcast(self, dst: View, src: View) -> None:
         """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""
-        self._emit((lower_broadcast, dst, src))
+        self._emit((lowering.lower_broadcast, dst, src))
 
     def transpose(self, dst: View, src: View) -> None:
         """dst = src.T, for whole blocks: 16×16 elements of two bytes, 16×8 of four, or 32×32 of one."""
-        self._emit((lower_transpose, dst, src))
+        self._emit((lowering.lower_transpose, dst, src))
 
     def gather(self, dst: View, src: View, indices: View) -> None:
         """dst[i] = src.flat[indices[i]]."""
-        self._emit((lower_gather, dst, src, indices))
+        self._emit((lowering.lower_gather, dst, src, indices))
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
         operands, numbers = self._operands((start, step))
-        self._emit((lower_iota, dst, *operands), 0, numbers)
+        self._emit((lowering.lower_iota, dst, *operands), 0, numbers)
         if dst.size and not self.builder.c_casts:
             first = numbers[0] if len(numbers) == 2 else None
             for steps in {0, min(1, dst.size - 1), dst.size - 1}:
@@ -287,10 +245,8 @@ class Operations:
     def _result(self, into: Register | None) -> Scalar:
         if into is not None:
             return Scalar(self.compute, into, [])
-        if not self._free_registers:
-            self._free_registers.append(Register(f"r{self._register_count}"))
-            self._register_count += 1
-        return Scalar(self.compute, self._free_registers.pop(), self._free_registers)
+        free = self._free_registers
+        return Scalar(self.compute, free.pop() if free else Register(f"r{next(self._register_numbers)}"), free)
 
     def _access(self, kind: type[Instruction], element: View, other: Any, numbers: tuple[float, ...] = ()) -> None:
         self._emit((_single, kind, element.at(0), other), element.gm_offset, numbers)

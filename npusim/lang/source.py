@@ -50,10 +50,6 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
     return found
 
 
-def site_of_frame(frame: FrameType) -> Site:
-    return Site(frame.f_code.co_filename, frame.f_lineno)
-
-
 def innermost_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
     """The last line of a traceback that a kernel's author wrote."""
     sites = [Site(frame.f_code.co_filename, line) for frame, line in frames]

@@ -163,7 +163,7 @@ class _Trial:
         return self.stores.keys() - free - named
 
     def changed_inputs(self) -> dict[str, Verdict]:
-        found = {}
+        found: dict[str, Verdict] = {}
         for name in sorted(self._protected & self._before.keys()):
             tensor = self._plan.tensors[name]
             after = self._run.machine.load(tensor)
@@ -206,7 +206,7 @@ class _Trial:
     def _precision(self) -> float:
         """The epsilon of the coarsest float type among the step's inputs and outputs. Narrower types hold codes."""
         types = [each.dtype for each in self._step.job.tensors.values() if each.role != "workspace"]
-        return max(epsilon(dtype) for dtype in ("fp32", *(dtype for dtype in types if dtype.bits >= 16)))
+        return max([epsilon("fp32"), *(epsilon(dtype) for dtype in types if dtype.bits >= 16)])
 
     @cached_property
     def _errors(self) -> RoundingErrors:

@@ -63,7 +63,7 @@ class RoundingErrors:
         return self.load(tensor.view, None).imag
 
     def is_fine(self, dtype: DType) -> bool:
-        return dtype.is_float and dtype.bits >= 16 and spacing(1, dtype) <= self._precision
+        return dtype.is_float and dtype.bits >= 16 and float(spacing(1, dtype)) <= self._precision
 
     def _locate(self, view: View, memory: CoreMemory | None, make: bool) -> np.ndarray | None:
         """A shadow has one entry for each element of one width that its buffer could hold."""
@@ -119,7 +119,7 @@ class RoundingErrors:
         held = rounded(values, result.saturate)
         unit, spread = ulp(held, dtype), None
         if computed and values.dtype == np.float32:
-            error = _hypot(error, _FUNCTION_ULPS * spacing(values, _FP32) * ~_is_round(values))
+            error = _hypot(error, _FUNCTION_ULPS * spacing(values, _FP32))
         if self.is_fine(dtype) and result.mode in ("rint", "round"):
             # The expected values were rounded too, maybe in another order, so only a round result is exact.
             own = _ROUNDING * spacing(held, dtype) * ((held != values) | computed & ((error > 0) | ~_is_round(values)))
@@ -161,7 +161,7 @@ class _Probe:
     def run(self) -> list[_Result]:
         self._results = []
         kind = Copy if isinstance(self.instruction, SideLoad) else type(self.instruction)  # side data has no errors
-        kind.execute(self.instruction, self)  # type: ignore[arg-type]
+        kind.execute(self.instruction, self)
         return self._results
 
     def deviations(self, results: list[_Result]) -> list[tuple[Any, Any]]:

@@ -167,6 +167,11 @@ def test_errors_follow_a_value_through_registers():
     assert not check(lambda *views: body(*views, n=SIZE - 1), wanted, inputs, "fp32")
 
 
+def test_a_function_has_an_error_of_its_own_even_where_every_result_is_whole():
+    inputs = {"x": normal(0, 1024, mean=30)}
+    assert check(lambda core, y, x: core.exp(y, x), lambda x: np.exp(x.astype(float)), inputs, "fp32")
+
+
 def test_a_sum_of_ones_is_exact():
     ones = {"x": np.ones((16, 2000), np.float16)}
     assert not check(

@@ -25,7 +25,7 @@ _BINS = 300
 _DETAIL_BARS = 100
 _HEIGHT = 0.76
 _MAX_NAME = 24
-_MOST_STEP_NAMES = 48
+_MOST_MARKED_STEPS = 40
 _NOTEBOOK_DPI = 88
 _LAUNCH_HATCH = "///"
 _MOSTLY_LAUNCH = 2 / 3
@@ -71,6 +71,7 @@ def plot(result: Record, cores: Iterable[str] | str | None = None, window: tuple
         axes[0].set_title(f"{caption} The box is enlarged below.", size=9, loc="left")
         _draw(axes[1], lanes, *detail)
     launching = [(launch.begin, first_issue(launch)) for launch in timing.launches]
+    launching = [(begin, start) for begin, start in launching if start - begin > (whole[1] - whole[0]) / _BINS]
     for span in launching:
         axes[0].axvspan(*span, facecolor="none", edgecolor="0.8", hatch=_LAUNCH_HATCH, linewidth=0)
     if len(timing.launches) > 1:
@@ -80,9 +81,9 @@ def plot(result: Record, cores: Iterable[str] | str | None = None, window: tuple
     figures = (
         f"{result.cycles:,} cycles, {result.time_us:,.2f} µs, pipeline efficiency {result.pipeline_efficiency:.0%}"
     )
-    title = f"{label(name, _MAX_NAME)} on {label(result.hardware.name, _MAX_NAME)}: {figures}"
-    figure.suptitle(title, x=0.01, ha="left", size=12, parse_math=False)
-    _add_legend(figure, lanes, any(start > begin for begin, start in launching))
+    chip = label(result.hardware.name, _MAX_NAME) + " (unmeasured)" * (not result.measured)
+    figure.suptitle(f"{label(name, _MAX_NAME)} on {chip}: {figures}", x=0.01, ha="left", size=12, parse_math=False)
+    _add_legend(figure, lanes, bool(launching))
     return figure
 
 
@@ -154,11 +155,12 @@ def _draw(axes: Axes, lanes: list[Lane], first: float, last: float) -> None:
 
 
 def _mark_launches(axes: Axes, result: Record, window: tuple[float, float]) -> None:
-    middles, names = [], []
-    for step, launch in zip(result.steps, result.timing.launches, strict=True):
+    """A long chain has only some of its steps marked."""
+    steps = zip(result.steps, result.timing.launches, strict=True)
+    shown = [(step, launch) for step, launch in steps if window[0] <= launch.begin + launch.cycles / 2 <= window[1]]
+    shown = shown[:: len(shown) // _MOST_MARKED_STEPS + 1]
+    for _, launch in shown:
         axes.axvline(launch.begin, color="0.3", linewidth=0.6, linestyle=":")
-        if window[0] <= (middle := launch.begin + launch.cycles / 2) <= window[1]:
-            middles.append(middle)
-            names.append(label(step.name, _MAX_NAME))
-    some = slice(None, None, len(names) // _MOST_STEP_NAMES + 1)
-    axes.secondary_xaxis("top").set_xticks(middles[some], names[some], size=8, rotation=30, ha="left", parse_math=False)
+    middles = [launch.begin + launch.cycles / 2 for _, launch in shown]
+    names = [label(step.name, _MAX_NAME) for step, _ in shown]
+    axes.secondary_xaxis("top").set_xticks(middles, names, size=8, rotation=30, ha="left", parse_math=False)

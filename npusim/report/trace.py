@@ -35,7 +35,13 @@ def trace_events(timing: Timing) -> dict[str, Any]:
             events += _core_events(launch, core, process, max(0, room), first_flow=len(events))
             room -= min(max(0, room), len(launch.launch.streams[core]))
     left_out = timing.program.instruction_count - (MOST_INSTRUCTIONS - room)
-    about = {"hardware": timing.program.hardware.name, "cycles": timing.cycles, "instructions_left_out": left_out}
+    chip = timing.program.hardware
+    about = {
+        "hardware": chip.name,
+        "measured": chip.measured,
+        "cycles": timing.cycles,
+        "instructions_left_out": left_out,
+    }
     return {"displayTimeUnit": "ns", "otherData": about, "traceEvents": events}
 
 

@@ -1,52 +1,9 @@
 """A cycle-approximate simulator of a Da Vinci-like NPU. Start with `npusim.run`; write kernels with `npusim.kernel`."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from npusim.version import __version__ as __version__
-
-if TYPE_CHECKING:
-    from npusim.dtypes import DType, as_dtype
-    from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError, error
-    from npusim.hardware import Hardware
-    from npusim.isa.layouts import ceil_div, round_up, spans
-    from npusim.isa.views import View
-    from npusim.lang.buffers import Ring
-    from npusim.lang.core import Core
-    from npusim.lang.kernel import Kernel, Params, kernel
-    from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
-    from npusim.lang.scalars import Scalar
-    from npusim.result import Result, run
-
-__all__ = [
-    "Core",
-    "DType",
-    "Diagnostic",
-    "Expect",
-    "Hardware",
-    "Input",
-    "InputError",
-    "Kernel",
-    "NpusimError",
-    "Output",
-    "Params",
-    "Prepared",
-    "ProgramError",
-    "Result",
-    "Ring",
-    "Scalar",
-    "Shape",
-    "TypeName",
-    "View",
-    "Workspace",
-    "as_dtype",
-    "ceil_div",
-    "error",
-    "kernel",
-    "round_up",
-    "run",
-    "spans",
-]
 
 # Names are imported on first use, so that `npusim --help` does not wait for NumPy and pydantic.
 _HOMES = {
@@ -62,6 +19,7 @@ _HOMES = {
     "lang.scalars": ("Scalar",),
     "result": ("Result", "run"),
 }
+__all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:

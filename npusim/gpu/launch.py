@@ -18,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from npusim.isa.layouts import ceil_div
 
-AnyTile = TypeVar("Tile")
+AnyTile = TypeVar("AnyTile")
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 

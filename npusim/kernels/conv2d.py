@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, mod
 
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, round_up, spans
-from npusim.kernels.formats import epsilon, finite_or_zero, smallest
+from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 from npusim.kernels.tiles import FRACTAL, Count, TileProduct, largest_fitting, matrix, operand_elements, result_elements
 
 _both_ways = BeforeValidator(
@@ -182,28 +182,31 @@ def _tensors(params: Any) -> dict[str, Any]:
     }
 
 
-def _correlate(x: np.ndarray, w: np.ndarray, params: ConvParams) -> np.ndarray:
-    """Of one image: a product for each place in the filter, unlike the unrolling on the chip."""
-    padded, sides = np.pad(x, [(0, 0), *((each, each) for each in params.padding)]), params.out_shape[2:]
-    y = np.zeros((len(w), prod(sides)))
+def _correlate(padded: np.ndarray, w: np.ndarray, params: ConvParams) -> np.ndarray:
+    """Rows of one image's y, by a product for each place in the filter, unlike the unrolling on the chip."""
+    sides = [(padded.shape[1 + axis] - params.reach(axis, 1)) // params.stride[axis] + 1 for axis in (0, 1)]
+    y = np.zeros((len(w), prod(sides)), padded.dtype)
     for place in np.ndindex(w.shape[2:]):
         rows, columns = (slice(place[axis] * params.dilation[axis], None, params.stride[axis]) for axis in (0, 1))
         seen = padded[:, rows, columns][:, : sides[0], : sides[1]]
-        y += w[:, :, place[0], place[1]].astype(x.dtype) @ seen.reshape(len(x), -1)
+        y += w[:, :, place[0], place[1]].astype(y.dtype) @ seen.reshape(len(seen), -1)
     return y.reshape(len(w), *sides)
 
 
 @conv2d.reference
 def _reference(x: np.ndarray, w: np.ndarray, params: Any) -> dict[str, npu.Expect]:
-    if params.dtype == "int8":
-        sums = (_correlate(image.astype(np.float64), w, params).clip(-(2**31), 2**31 - 1) for image in x)
-        return {"y": npu.Expect(np.fromiter(sums, (np.int32, params.out_shape[1:]), len(x)))}
-    y, atol = np.empty(params.out_shape, np.float32), np.empty(params.out_shape, np.float32)
+    exact, shape = params.dtype == "int8", params.out_shape
+    y, atol = np.empty(shape, np.int32 if exact else np.float32), np.zeros(shape, np.float32)
     for number, image in enumerate(x):
-        y[number] = _correlate(image.astype(np.float64), w, params)
-        terms = _correlate(np.abs(image, dtype=np.float32), np.abs(w), params)
-        atol[number] = finite_or_zero(8 * epsilon("fp32") * terms) + smallest(params.dtype)
-    return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
+        padded = np.pad(image, [(0, 0), *((each, each) for each in params.padding)])
+        for rows in spans(shape[2], ceil_div(4 * HOST_CHUNK, max(w.shape[:2]) * x.shape[3])):
+            band = padded[:, rows.start * params.stride[0] : params.reach(0, rows.stop)]
+            sums = _correlate(band.astype(np.float64), w, params)
+            y[number, :, rows] = sums.clip(-(2**31), 2**31 - 1) if exact else sums
+            if not exact:
+                terms = _correlate(np.abs(band, dtype=np.float32), np.abs(w), params)
+                atol[number, :, rows] = finite_or_zero(8 * epsilon("fp32") * terms) + smallest(params.dtype)
+    return {"y": npu.Expect(y) if exact else npu.Expect(y, atol, epsilon(params.dtype))}
 
 
 @conv2d.tunable

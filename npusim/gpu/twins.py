@@ -48,8 +48,7 @@ class Twin:
         if self.job.name == "transpose":
             return torch.tensor(formats.encode(values, operand.dtype), device=DEVICE)
         if operand.dtype is as_dtype("int4"):
-            nibbles = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, values.shape[-1] % 2)]).astype(np.uint8)
-            return torch.tensor(nibbles[..., ::2] & 15 | nibbles[..., 1::2] << 4, device=DEVICE)
+            return torch.tensor(formats.pack(values, 4), device=DEVICE)
         tensor = torch.tensor(values, dtype=TYPES.get(operand.dtype.name), device=DEVICE)
         return tensor.mT.contiguous().mT if operand.layout == "col" else tensor.contiguous()
 
@@ -59,8 +58,7 @@ class Twin:
         if self.job.name == "transpose":
             return formats.decode(values, operand.dtype)
         if operand.dtype is as_dtype("int4"):
-            nibbles = np.stack([values << 4, values], axis=-1).view(np.int8) >> 4
-            return nibbles.reshape(*values.shape[:-1], -1)[..., : operand.shape[-1]]
+            return formats.decode(formats.unpack(values, 4, operand.shape[-1]), "int4")
         return values
 
 

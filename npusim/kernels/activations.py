@@ -15,10 +15,6 @@ _LINEAR = 2 * sqrt(2 / pi)
 _CUBIC = 0.044715
 
 
-def relu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
-    core.relu(dst, src)
-
-
 def gelu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
     """The tanh form, as x * sigmoid(2u), which needs one exp and one division."""
     core.mul(scratch, src, src)
@@ -48,7 +44,6 @@ class Activation(NamedTuple):
 
 
 ACTIVATIONS = {
-    "relu": Activation(relu, lambda x: np.maximum(x, 0)),
     "gelu": Activation(gelu, lambda x: 0.5 * x * (1 + np.tanh(sqrt(2 / pi) * (x + _CUBIC * x * x * x)))),
     "silu": Activation(silu, lambda x: 0.5 * x * (1 + np.tanh(0.5 * x))),
 }

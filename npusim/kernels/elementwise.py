@@ -50,7 +50,7 @@ OPERATIONS = {
     "copy": _instruction("copy", 1, np.positive),
     "neg": Operation(1, np.negative, lambda core, dst, src: core.mul(dst, src, -1), "mul", exact=True),
     "abs": _instruction("abs", 1, np.abs),
-    "relu": _instruction("relu", 1, ACTIVATIONS["relu"].reference),
+    "relu": _instruction("relu", 1, lambda x: np.maximum(x, 0)),
     "exp": _instruction("exp", 1, np.exp, exact=False),
     "ln": _instruction("ln", 1, np.log, exact=False),
     "sqrt": _instruction("sqrt", 1, np.sqrt, exact=False),

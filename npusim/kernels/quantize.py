@@ -10,20 +10,8 @@ from pydantic import AfterValidator, Field
 
 import npusim as npu
 from npusim import Hardware, as_dtype, round_up
-from npusim.kernels.tiles import (
-    BLOCK,
-    PITCH_OVERHEAD,
-    SMALLEST_NORMAL,
-    Count,
-    FloatType,
-    Matrix,
-    TiledParams,
-    default_tile,
-    spread_pitch,
-    square_tile,
-    tile_choices,
-    wide_tile,
-)
+from npusim.kernels import tiles
+from npusim.kernels.tiles import BLOCK, SMALLEST_NORMAL, Count, FloatType, default_tile, spread_pitch, wide_tile
 
 _HOST_BLOCK = 256, 512
 """The host works in blocks that stay in its cache, transposed or not."""
@@ -35,14 +23,14 @@ def _code_bits(bits: int) -> int:
     return bits
 
 
-class QuantizeParams(TiledParams):
+class QuantizeParams(tiles.TiledParams):
     shape: npu.Shape = Field(description="Of x")
     dtype: FloatType = "fp16"
     bits: Annotated[Count, AfterValidator(_code_bits)] = Field(8, description="8 or 4")
 
 
 class QuantizeTransposeParams(QuantizeParams):
-    shape: Matrix = Field(description="Of x: [rows, columns]")
+    shape: tiles.Matrix = Field(description="Of x: [rows, columns]")
 
 
 def levels(bits: int) -> int:
@@ -112,14 +100,12 @@ def _quantize(
     unit, half = q.dtype.per_block, as_dtype("fp16")
     if not transposed:
         x, q = as_rows(x, params.bits), as_rows(q, params.bits)
-    height, width = (square_tile if transposed else wide_tile)(x.shape, params.tile, unit)
+    height, width = (tiles.square_tile if transposed else wide_tile)(x.shape, params.tile, unit)
     room = half.nbytes(width * spread_pitch(height, half)) if transposed else 0
     slots = core.ub.ring(params.stages, max(x.dtype.nbytes(height * width), room), "uint8", name="x")
     codes = core.ub.ring(params.stages, height * width, q.dtype, name="q")
     scratch = core.ub.alloc(height * width, "fp32", name="scaled")
-    if x.shape[1] % unit or (
-        transposed and x.shape[0] % unit
-    ):  # a ragged tile is computed whole, so it needs some values
+    if x.shape[1] % unit or (transposed and x.shape[0] % unit):  # a ragged tile is computed whole, so needs values
         for stage in range(params.stages):
             core.fill(slots[stage].reinterpret("int16"), 0)
 
@@ -198,7 +184,7 @@ def _add_hooks(kernel: npu.Kernel, transposed: bool) -> None:
 
     @kernel.defaults
     def _defaults(params: QuantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
-        slot = max(as_dtype(params.dtype).nbytes(1), 2 * PITCH_OVERHEAD)
+        slot = max(as_dtype(params.dtype).nbytes(1), 2 * tiles.PITCH_OVERHEAD)
         for_maxima = (cores + 3) * BLOCK
         return {"tile": default_tile(prod(params.shape), params.stages * (slot + 1) + 4, chip, cores, for_maxima)}
 
@@ -234,7 +220,7 @@ def _add_hooks(kernel: npu.Kernel, transposed: bool) -> None:
             "rms quantization error": (squares / x.size) ** 0.5 * scale,
         }
 
-    kernel.tunable(tile_choices)
+    kernel.tunable(tiles.tile_choices)
 
 
 _add_hooks(quantize, transposed=False)
@@ -310,4 +296,4 @@ def _dequantize_reference(
     return {"x": npu.Expect(x)}
 
 
-dequantize.tunable(tile_choices)
+dequantize.tunable(tiles.tile_choices)

@@ -8,21 +8,13 @@ from pydantic import Field, field_validator
 
 import npusim as npu
 from npusim import Hardware, as_dtype, round_up
+from npusim.kernels import tiles
 from npusim.kernels.formats import is_mx
-from npusim.kernels.tiles import (
-    FRACTAL,
-    PITCH_OVERHEAD,
-    Matrix,
-    TiledParams,
-    default_tile,
-    spread_pitch,
-    square_tile,
-    tile_choices,
-)
+from npusim.kernels.tiles import FRACTAL, default_tile, spread_pitch, square_tile
 
 
-class TransposeParams(TiledParams):
-    shape: Matrix = Field(description="Of x: [rows, columns]")
+class TransposeParams(tiles.TiledParams):
+    shape: tiles.Matrix = Field(description="Of x: [rows, columns]")
     dtype: npu.TypeName = Field("fp16", description="Any type of 1, 2 or 4 bytes")
 
     @field_validator("dtype")
@@ -55,7 +47,8 @@ def transpose(core: npu.Core, x: npu.View, y: npu.View, tile: int, stages: int) 
 
 @transpose.defaults
 def _defaults(shape: tuple[int, int], dtype: str, stages: int, chip: Hardware, cores: int) -> dict[str, int]:
-    return {"tile": default_tile(prod(shape), 2 * stages * as_dtype(dtype).nbytes(1) * PITCH_OVERHEAD, chip, cores)}
+    each = 2 * stages * as_dtype(dtype).nbytes(1) * tiles.PITCH_OVERHEAD
+    return {"tile": default_tile(prod(shape), each, chip, cores)}
 
 
 @transpose.tensors
@@ -68,4 +61,4 @@ def _reference(x: np.ndarray) -> dict[str, npu.Expect]:
     return {"y": npu.Expect(x.T)}
 
 
-transpose.tunable(tile_choices)
+transpose.tunable(tiles.tile_choices)

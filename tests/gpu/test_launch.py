@@ -16,6 +16,7 @@ def launch(monkeypatch):
 
     monkeypatch.setattr(gemm, "launch", lambda *args, **options: None)
     monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(launch, "check_device", lambda name, tensor: None)
     monkeypatch.setattr(launch, "_winners", {})
     monkeypatch.setattr(launch, "microseconds", lambda work: work())
     monkeypatch.setattr(torch.cuda, "device", nullcontext)

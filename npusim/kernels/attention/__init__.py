@@ -1,12 +1,13 @@
 """Flash attention: the Cube makes scores and weighted values, and the vector cores the softmax between them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, spans
-from npusim.kernels.attention.stages import Channel, CubeSide, Direct, ThroughGm, VectorSide
+from npusim.kernels.attention.stages import CubeSide, Direct, ThroughGm, VectorSide
 from npusim.kernels.attention.work import AttentionParams, BufferSizes, Partition, deal, steps_of, tile_side
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 
@@ -17,37 +18,21 @@ _LEAST_PER_BLOCK = 20
 
 
 @npu.kernel(units="mixed", params=AttentionParams)
-def flash_attention(
-    core: npu.Core,
-    q: npu.View,
-    k: npu.View,
-    v: npu.View,
-    o: npu.View,
-    scores: Any,
-    probabilities: Any,
-    weighted: Any,
-    partial_o: Any,
-    partial_stats: Any,
-    params: Any,
-) -> None:
+def flash_attention(core: npu.Core, tensors: Mapping[str, npu.View], params: Any) -> None:
     """o = softmax(scale * q @ k.T) @ v, a block of keys at a time, so that the scores are never all stored."""
     work, sizes = Partition.of(params), BufferSizes.of(params, core.chip)
     core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
     shares = deal(work, core.groups)
     steps = steps_of(work, shares[core.group])
-    channel: Channel
-    if params.handover == "gm":
-        channel = ThroughGm(core, sizes, len(steps), scores, probabilities, weighted)
-    else:
-        channel = Direct(core, sizes, len(steps))
+    channel = ThroughGm(core, sizes, tensors) if params.handover == "gm" else Direct(core, sizes, len(steps))
 
     # Each stage runs some steps behind the newest scores, so that neither kind of core waits for the other.
     stages = []
     if core.has_cube:
-        cube = CubeSide(core, channel, q, k, v)
+        cube = CubeSide(core, channel, tensors)
         stages += [("scores", cube.score, 0), ("weighted values", cube.weigh, params.lag)]
     if core.has_vector:
-        vector = VectorSide(core, channel, params, o, partial_o, partial_stats)
+        vector = VectorSide(core, channel, params, tensors)
         stages += [("softmax", vector.softmax, 0), ("output", vector.accumulate, params.lag)]
     for now in core.metered(range(len(steps) + params.lag), len(steps) * core.count):
         for name, stage, behind in stages:
@@ -55,7 +40,7 @@ def flash_attention(
                 with core.region(name):
                     stage(steps[now - behind])
 
-    if core.has_vector and partial_o:
+    if core.has_vector and params.kv_splits > 1:
         with core.region("combine splits"):
             core.sync_all(among="vector")
             for task in core.my_tasks([t for share in shares for t in share if t.split == 1], by_group=True):

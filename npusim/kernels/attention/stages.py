@@ -5,7 +5,7 @@ Each has a slot for every step in flight. None needs a flag to free it, because 
 a flag that followed its last read.
 """
 
-from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from math import inf
 from typing import Any
 
@@ -19,11 +19,9 @@ SCORES, PROBABILITIES, WEIGHTED, WEIGHTED_FREE = range(4)
 """Cross-core flags."""
 
 
-class Channel(ABC):
-    """Both kinds of core make one. `rows` are those of the whole tile, and `mine` count from a vector core's first."""
-
-    def __init__(self, core: npu.Core, sizes: BufferSizes, steps: int) -> None:
-        self.core, self.sizes, self.steps = core, sizes, steps
+class _Flags:
+    def __init__(self, core: npu.Core, sizes: BufferSizes) -> None:
+        self.core, self.sizes = core, sizes
         self._apart = not core.chip.coupled  # within one core, automatic sync orders the two sides
 
     def signal(self, flag: int, pipe: str) -> None:
@@ -34,42 +32,15 @@ class Channel(ABC):
         if self._apart:
             self.core.wait(flag, pipe)
 
-    landing: npu.View
-    """Where the weighted values arrive in UB."""
-    arrival: str
-    """The vector core's pipe that first touches what the Cube sends."""
-    departure: str
-    """The cube core's pipe that first touches the probabilities."""
 
-    @abstractmethod
-    def put_scores(self, step: KeyBlock, columns: slice, tile: npu.View) -> None: ...
-
-    @abstractmethod
-    def get_scores(self, step: KeyBlock, rows: slice, mine: slice) -> npu.View: ...
-
-    @abstractmethod
-    def put_probabilities(self, step: KeyBlock, rows: slice, strip: npu.View) -> None: ...
-
-    @abstractmethod
-    def get_probabilities(self, step: KeyBlock, columns: slice) -> npu.View: ...
-
-    @abstractmethod
-    def put_weighted(self, step: KeyBlock, columns: slice, tile: npu.View) -> None: ...
-
-    @abstractmethod
-    def get_weighted(self, step: KeyBlock, rows: slice) -> npu.View: ...
-
-    def free_weighted(self, step: KeyBlock, pipe: str) -> None:  # noqa: B027
-        """A vector core has read the weighted values."""
-
-
-class ThroughGm(Channel):
+class ThroughGm(_Flags):
     """Every tile goes through a workspace, which is small enough to stay in L2."""
 
     arrival = departure = "mte2"
 
-    def __init__(self, core: npu.Core, sizes: BufferSizes, steps: int, *workspaces: npu.View) -> None:
-        super().__init__(core, sizes, steps)
+    def __init__(self, core: npu.Core, sizes: BufferSizes, tensors: Mapping[str, npu.View]) -> None:
+        super().__init__(core, sizes)
+        workspaces = (tensors[name] for name in ("scores", "probabilities", "weighted"))
         self._scores, self._probabilities, self._weighted = (list(each[core.group]) for each in workspaces)
         if core.has_cube:
             self._tiles = core.l1.ring(L1_STAGES, (sizes.rows, sizes.side), sizes.dtype, name="p")
@@ -102,13 +73,14 @@ class ThroughGm(Channel):
         return tile
 
 
-class Direct(Channel):
+class Direct(_Flags):
     """From L0C to UB, and from UB to L1. UB has room for one tile of weighted values, which a flag frees."""
 
     arrival, departure = "v", "mte1"
 
     def __init__(self, core: npu.Core, sizes: BufferSizes, steps: int) -> None:
-        super().__init__(core, sizes, steps)
+        super().__init__(core, sizes)
+        self.steps = steps
         self._scores = core.ub.ring(sizes.slots, sizes.share * sizes.pitch, FP32, name="scores")
         self.landing = core.ub.alloc(sizes.out_size, FP32)
         self._probabilities = core.l1.ring(sizes.slots, (sizes.rows, sizes.keys), sizes.dtype, name="p")
@@ -145,10 +117,19 @@ class Direct(Channel):
                 self.core.copy(target, tile[rows], peer=lane if self._apart else None)
 
 
+Channel = ThroughGm | Direct
+"""Both kinds of core make one. `rows` are those of the whole tile, and `mine` count from a vector core's first.
+
+`arrival` is the vector core's pipe that first touches what the Cube sends, `departure` the cube core's that first
+touches the probabilities, and `landing` is where the weighted values arrive in UB.
+"""
+
+
 class CubeSide:
     """A task's queries stay in L1, while its keys and values stream through in square tiles."""
 
-    def __init__(self, core: npu.Core, channel: Channel, q: npu.View, k: npu.View, v: npu.View) -> None:
+    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View]) -> None:
+        q, k, v = (tensors[name] for name in "qkv")
         self.core, self.channel, self.q, self.k, self.v, sizes = core, channel, q, k, v, channel.sizes
         self.side, self.dims = sizes.side, spans(sizes.dim, sizes.side)
         self.query_slots = core.l1.ring(2, (sizes.rows, sizes.dim), q.dtype, name="queries")
@@ -198,9 +179,11 @@ class VectorSide:
     the `decay` that brings earlier steps under it too. The output catches up some steps later.
     """
 
-    def __init__(self, core: npu.Core, channel: Channel, params: Any, o: npu.View, *partials: Any) -> None:
+    def __init__(self, core: npu.Core, channel: Channel, params: Any, tensors: Mapping[str, Any]) -> None:
+        o: npu.View = tensors["o"]
         self.core, self.channel, self.params, self.o, sizes = core, channel, params, o, channel.sizes
-        self.partial_o, self.partial_stats = partials
+        if params.kv_splits > 1:
+            self.partial_o, self.partial_stats = tensors["partial_o"], tensors["partial_stats"]
         self.output = core.ub.alloc(sizes.out_size, FP32)
         size = max(sizes.strip * sizes.pitch, sizes.out_size)
         self.narrow = core.ub.ring(1 if isinstance(channel, Direct) else 2, size, o.dtype)
@@ -292,7 +275,8 @@ class VectorSide:
                 core.copy(output, weighted)
             else:
                 self._add_decayed(output, total, self.decays[slot][:count], weighted, self.sums[slot][:count])
-        channel.free_weighted(step, "v" if count else "s")
+        if isinstance(channel, Direct):
+            channel.free_weighted(step, "v" if count else "s")
         if count and step.last and step.task.splits == 1:
             self._finish(step.task.queries, output, total)
         elif count and step.last:

@@ -3,9 +3,9 @@
 from bisect import bisect_left
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
-from itertools import accumulate, pairwise, tee
-from typing import NamedTuple
+from functools import cache, partial
+from itertools import pairwise, tee
+from typing import Any, NamedTuple
 
 import npusim as npu
 from npusim import ceil_div, error, spans
@@ -20,41 +20,7 @@ from npusim.kernels.matmul.plan import (
     cut,
     length,
 )
-from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
-
-
-class Matrices(NamedTuple):
-    """One product's matrices, as the Cube reads them."""
-
-    a: npu.View
-    b: npu.View
-    c: npu.View
-    addend: npu.View | None
-    a_scales: npu.View | None
-    b_scales: npu.View | None
-    b_index: npu.View | None
-    bias: npu.View | None
-    scale_c: npu.View | None
-
-
-class MatricesByProblem(dict[int, Matrices]):
-    """By number, cut from the kernel's tensors when first asked for."""
-
-    def __init__(self, spec: Spec, tensors: Mapping[str, npu.View]) -> None:
-        self._rows, self._tensors = spec.params.rows, tensors
-        self._tops = [0, *accumulate(self._rows)]
-
-    def __missing__(self, number: int) -> Matrices:
-        def of(name: str, by_rows: bool) -> npu.View | None:
-            # Where the Cube reads another form of an operand than the user gives, that is NAME_elements.
-            view = self._tensors.get(f"{name}_elements") or self._tensors.get(name)
-            if view is None or view.ndim == 3:
-                return view and view[number]
-            return view[self._tops[number] : self._tops[number + 1]] if by_rows else view
-
-        views = [of(name, name in ("a", "c", "addend", "a_scales")) for name in Matrices._fields]
-        self[number] = Matrices._make(views)
-        return self[number]
+from npusim.kernels.matmul.spec import INDEX_DEPTH
 
 
 class L1Queue:
@@ -79,26 +45,18 @@ class L1Load(NamedTuple):
     depth: slice
 
 
-def make_queues(core: npu.Core, plan: MatmulPlan, problems: MatricesByProblem) -> dict[str, L1Queue]:
+def make_queues(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View]) -> dict[str, L1Queue]:
     """Allocates L1. The small tensors come first, so that they never wait behind a large load."""
     spec, tiling, params = plan.spec, plan.tiling, plan.spec.params
     m, n, stages, per_row = tiling.m, tiling.n, tiling.l1_stages, spec.compression
     (depth_a, stages_a), (depth_b, stages_b) = tiling.held(spec, "a"), tiling.held(spec, "b")
     queues = {}
 
-    def add(
-        name: str,
-        count: int,
-        shape: tuple[int, ...],
-        layout: str,
-        depth: int,
-        index: Callable[[OutputTile, slice], slice | tuple[slice, slice]],
-    ) -> None:
-        ring = core.l1.ring(count, shape, getattr(problems[0], name).dtype, layout=layout, name=f"{name}_l1")
+    def add(name: str, count: int, shape: tuple[int, ...], layout: str, depth: int, index: Callable[..., Any]) -> None:
+        matrix = cache(partial(plan.matrix, tensors, name))
+        ring = core.l1.ring(count, shape, matrix(0).dtype, layout=layout, name=f"{name}_l1")
         stays = params.full_load == name[0] and name in ("a", "b", "b_index")
-        queues[name] = L1Queue(
-            ring, depth, lambda tile, k: getattr(problems[tile.problem], name)[index(tile, k)], stays
-        )
+        queues[name] = L1Queue(ring, depth, lambda tile, k: matrix(tile.problem)[index(tile, k)], stays)
 
     if spec.bias_in_cube:
         add("bias", stages, (n,), "row", spec.k, lambda tile, k: tile.columns)
@@ -209,14 +167,14 @@ class Block:
         self,
         core: npu.Core,
         plan: MatmulPlan,
-        problems: MatricesByProblem,
+        tensors: Mapping[str, npu.View],
         store: Callable[[Task, list[Accumulator]], None],
         bands: BandWaiter | None,
     ) -> None:
         spec, tiling = plan.spec, plan.tiling
         self.core, self.params = core, spec.params
         self._plan, self._store, self._bands = plan, store, bands
-        self._queues = make_queues(core, plan, problems)
+        self._queues = make_queues(core, plan, tensors)
         shape_a, layout_a = ((1, tiling.k0), "row") if spec.params.vector_mode else ((tiling.m0, tiling.k0), None)
         shape_b = tiling.k0 // spec.compression, tiling.n0
         count = tiling.l0c_stages * ceil_div(tiling.m, tiling.m0) * ceil_div(tiling.n, tiling.n0)

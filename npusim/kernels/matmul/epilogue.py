@@ -1,11 +1,12 @@
 """The vector unit's share: how a tile gets there from L0C, and all that happens to it on the way to C."""
 
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 
 import npusim as npu
 from npusim import as_dtype, round_up, spans
-from npusim.kernels.matmul.block import Accumulator, MatricesByProblem
+from npusim.kernels.matmul.block import Accumulator
 from npusim.kernels.matmul.plan import FREE, HAND_OVER, READY, MatmulPlan, OutputTile, Task, cut, length
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.tiles import FRACTAL, Converter, stops
@@ -99,11 +100,9 @@ _SIDE_BYTES = 128
 class VectorEpilogue:
     """Works on strips of a tile in UB: scales, bias, addend, activation, ReLU, `out_scale`, the cast and the store."""
 
-    def __init__(
-        self, core: npu.Core, plan: MatmulPlan, problems: MatricesByProblem, tensors: Mapping[str, npu.View]
-    ) -> None:
+    def __init__(self, core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View]) -> None:
         spec, tiling, ub = plan.spec, plan.tiling, core.ub
-        self._core, self._spec, self._problems = core, spec, problems
+        self._core, self._spec, self._matrix = core, spec, partial(plan.matrix, tensors)
         self._type = spec.accumulator if spec.is_exact else as_dtype("fp32")
         band = tiling.rows_per_vector_core(spec)
         self._groups = ub.alloc((band, tiling.n), "fp32", name="groups") if spec.groups > 1 else None
@@ -167,9 +166,9 @@ class VectorEpilogue:
 
     def _activate(self, values: npu.View, scratch: npu.View, strip: OutputTile) -> None:
         core, spec = self._core, self._spec
-        if source := self._problems[strip.problem].addend:
+        if spec.params.epilogue == "add":
             addend = self._addends.next(values)
-            core.copy(addend, source[strip.rows, strip.columns])
+            core.copy(addend, self._matrix("addend", strip.problem)[strip.rows, strip.columns])
             if addend.dtype is not values.dtype:
                 core.cast(scratch, addend)
                 addend = scratch
@@ -188,7 +187,7 @@ class VectorEpilogue:
             result = self.outgoing.next(values)
             self._to_output(result, values)
             values = result
-        self._core.copy(self._problems[strip.problem].c[strip.rows, strip.columns], values)
+        self._core.copy(self._matrix("c", strip.problem)[strip.rows, strip.columns], values)
 
 
 class TileHandover:

@@ -1,6 +1,7 @@
 """What each core of a matmul runs, and the four kernels that are put together from it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
@@ -10,16 +11,9 @@ import npusim as npu
 from npusim import Hardware, ceil_div, error, round_up
 from npusim.kernels.activations import Activation
 from npusim.kernels.matmul import defaults, host
-from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, MatricesByProblem, Policy, pingpong, preload
+from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
 from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
-from npusim.kernels.matmul.params import (
-    BatchedParams,
-    CommonParams,
-    GroupedParams,
-    MatmulParams,
-    QuantParams,
-    infer_params,
-)
+from npusim.kernels.matmul.params import FAMILY, CommonParams, infer_params
 from npusim.kernels.matmul.plan import BAND_READY, BAND_WRITTEN, HAND_OVER, PARTS_READY, MatmulPlan, Order, Task
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.tiles import Converter
@@ -31,12 +25,12 @@ def multiply(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], 
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
     handover = TileHandover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)
-    problems, tasks = MatricesByProblem(spec, tensors), plan.work.tasks[core.group]
-    epilogue = VectorEpilogue(core, plan, problems, tensors) if core.has_vector and plan.uses_vector else None
+    tasks = plan.work.tasks[core.group]
+    epilogue = VectorEpilogue(core, plan, tensors) if core.has_vector and plan.uses_vector else None
     bands = BandWaiter(core, plan) if core.has_cube and len(plan.band_ends) > 1 else None
     if core.has_cube and tasks:
-        store = TileWriter(core, plan, problems, tensors.get("partial"), handover, epilogue)
-        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, problems, store, bands), tasks)
+        store = TileWriter(core, plan, tensors, handover, epilogue)
+        (policy or (preload if spec.params.preload else pingpong))(Block(core, plan, tensors, store, bands), tasks)
     if bands:
         bands.close()
     if epilogue is None:
@@ -70,52 +64,45 @@ def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View])
         core.sync_all()
 
 
+@dataclass
 class TileWriter:
     """Takes each finished task out of L0C: to C, to the workspace of partial sums, or to the vector unit."""
 
-    def __init__(
-        self,
-        core: npu.Core,
-        plan: MatmulPlan,
-        problems: MatricesByProblem,
-        partial: npu.View | None,
-        handover: TileHandover | None,
-        epilogue: VectorEpilogue | None,
-    ) -> None:
-        self._core, self._spec, self._problems = core, plan.spec, problems
-        self._partial, self._handover, self._finisher = partial, handover, epilogue
+    core: npu.Core
+    plan: MatmulPlan
+    tensors: Mapping[str, npu.View]
+    handover: TileHandover | None
+    epilogue: VectorEpilogue | None
+
+    def __post_init__(self) -> None:
+        core, plan, self._partial = self.core, self.plan, self.tensors.get("partial")
         self._unit_flag = HAND_OVER if plan.spec.params.unit_flag else 0
         self._parts_left = sum(task.slot is not None for task in plan.work.tasks[core.group])
 
     def __call__(self, task: Task, accumulators: list[Accumulator]) -> None:
-        spec, params = self._spec, self._spec.params
+        spec, params = self.plan.spec, self.plan.spec.params
         if self._partial and task.slot is not None:
-            for accumulator in accumulators:
-                self._drain(self._partial[task.slot][accumulator.rows, accumulator.columns], accumulator.values)
+            for values, rows, columns, _ in accumulators:
+                self._drain(self._partial[task.slot][rows, columns], values)
             self._parts_left -= 1
             if not self._parts_left and not spec.chip.coupled:
-                self._core.signal(PARTS_READY, "fix")
-        elif self._handover:
-            self._handover.give(accumulators)
+                self.core.signal(PARTS_READY, "fix")
+        elif self.handover:
+            self.handover.give(accumulators)
         elif spec.drain_finishes:
-            c = self._problems[task.tile.problem].c[task.tile.rows, task.tile.columns]
+            c = self.plan.matrix(self.tensors, "c", task.tile.problem)[task.tile.rows, task.tile.columns]
             scale = params.out_scale if isinstance(params.out_scale, float) else None
-            for accumulator in accumulators:
-                self._drain(
-                    c[accumulator.rows, accumulator.columns],
-                    accumulator.values,
-                    params.relu,
-                    accumulator.scales or scale,
-                )
+            for values, rows, columns, scales in accumulators:
+                self._drain(c[rows, columns], values, params.relu, scales or scale)
         else:
             self._finish_here(task, accumulators)
 
     def _drain(self, dst: npu.View, src: npu.View, relu: bool = False, scale: npu.View | float | None = None) -> None:
-        core, epilogue = self._core, self._finisher
+        core, epilogue = self.core, self.epilogue
         if core.chip.path("l0c", "gm") or epilogue is None:
             core.copy(dst, src, relu=relu, scale=scale, unit_flag=self._unit_flag)
             return
-        ring = epilogue.outgoing if dst.dtype is self._spec.out else epilogue.incoming
+        ring = epilogue.outgoing if dst.dtype is self.plan.spec.out else epilogue.incoming
         for rows, columns in epilogue.strips(slice(0, src.shape[0]), slice(0, src.shape[1])):
             strip, scales = ring.next(rows, columns), scale[columns] if isinstance(scale, npu.View) else scale
             core.copy(strip, src[rows, columns], relu=relu, scale=scales, unit_flag=self._unit_flag)
@@ -123,14 +110,14 @@ class TileWriter:
 
     def _finish_here(self, task: Task, accumulators: list[Accumulator]) -> None:
         """A coupled core has the vector unit itself."""
-        epilogue = self._finisher
+        epilogue = self.epilogue
         assert epilogue
         for accumulator in accumulators:
             for rows, columns in epilogue.strips(accumulator.rows, accumulator.columns):
                 top, left = rows.start - accumulator.rows.start, columns.start - accumulator.columns.start
                 values = epilogue.incoming.next(rows, columns)
                 source = accumulator.values[top : top + values.shape[0], left : left + values.shape[1]]
-                self._core.copy(values, source, unit_flag=self._unit_flag)
+                self.core.copy(values, source, unit_flag=self._unit_flag)
                 epilogue.finish(values, task, rows, columns, rows)
 
 
@@ -211,14 +198,6 @@ def _announce(core: npu.Core) -> None:
     core.signal(BAND_READY)
 
 
-_MEMBERS: dict[str, tuple[type[CommonParams], str]] = {
-    "matmul": (MatmulParams, "c = a @ b, tiled through L1 and L0, in any type that the Cube has."),
-    "batched_matmul": (BatchedParams, "c[i] = a[i] @ b[i], with the tiles of all the products shared among the cores."),
-    "grouped_matmul": (GroupedParams, "Each group of a's rows times its own matrix of b, as in a mixture of experts."),
-    "quant_matmul": (QuantParams, "A matmul of quantized operands, scaled afterwards on the vector unit."),
-}
-
-
 def assemble(
     base: str = "matmul",
     *,
@@ -227,9 +206,9 @@ def assemble(
     epilogue: Activation | None = None,
 ) -> npu.Kernel:
     """The built-in kernel `base`, with its parameters, tensors and reference, and with parts of your own."""
-    if base not in _MEMBERS:
-        raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(_MEMBERS)}.")
-    model, summary = _MEMBERS[base]
+    if base not in FAMILY:
+        raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(FAMILY)}.")
+    model = FAMILY[base]
     plans: list[MatmulPlan] = []
 
     def plan_of(params: CommonParams, chip: Hardware, cores: int) -> MatmulPlan:
@@ -247,7 +226,7 @@ def assemble(
         """`cores` is known only once the defaults have been chosen."""
         return "mixed" if cores and plan_of(params, chip, cores).uses_vector else "cube"
 
-    body.__name__, body.__doc__ = base, summary
+    body.__name__, body.__doc__ = base, model.__doc__
     kernel = npu.kernel(units=units, params=model)(body)
 
     @kernel.infer
@@ -268,7 +247,7 @@ def assemble(
 
     @kernel.reference
     def reference(params: CommonParams, chip: Hardware, tensors: Mapping[str, np.ndarray]) -> dict[str, npu.Expect]:
-        return {"c": host.expected(Spec(params, chip, own_epilogue=epilogue), tensors)}
+        return {"c": host.expected(Spec(params, chip, own=epilogue), tensors)}
 
     @kernel.tunable
     def tunable(params: CommonParams, chip: Hardware, cores: int, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
@@ -278,4 +257,4 @@ def assemble(
     return kernel
 
 
-matmul, batched_matmul, grouped_matmul, quant_matmul = map(assemble, _MEMBERS)
+matmul, batched_matmul, grouped_matmul, quant_matmul = map(assemble, FAMILY)

@@ -72,7 +72,7 @@ class CommonParams(npu.Params):
     @property
     def rows(self) -> tuple[int, ...]:
         """The m of each problem."""
-        raise NotImplementedError
+        return getattr(self, "group_sizes", None) or (self.m or 0,) * getattr(self, "batch", 1)
 
     @model_validator(mode="after")
     def _choices_agree(self) -> Self:
@@ -91,27 +91,21 @@ class CommonParams(npu.Params):
 
 
 class MatmulParams(CommonParams):
-    m: Count = Field(description="Rows of A and C")
+    """c = a @ b, tiled through L1 and L0, in any type that the Cube has."""
 
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return (self.m,)
+    m: Count = Field(description="Rows of A and C")
 
 
 class BatchedParams(MatmulParams):
-    batch: Annotated[Count, Field(le=2**20)] = Field(description="The number of products")
+    """c[i] = a[i] @ b[i], with the tiles of all the products shared among the cores."""
 
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return (self.m,) * self.batch
+    batch: Annotated[Count, Field(le=2**20)] = Field(description="The number of products")
 
 
 class GroupedParams(CommonParams):
-    group_sizes: tuple[NonNegativeInt, ...] = Field(description="Rows of A in each group; zero allowed")
+    """Each group of a's rows times its own matrix of b, as in a mixture of experts."""
 
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return self.group_sizes
+    group_sizes: tuple[NonNegativeInt, ...] = Field(description="Rows of A in each group; zero allowed")
 
     @model_validator(mode="after")
     def _groups_cover_a(self) -> Self:
@@ -124,6 +118,8 @@ class GroupedParams(CommonParams):
 
 
 class QuantParams(MatmulParams):
+    """A matmul of quantized operands, scaled afterwards on the vector unit."""
+
     # Sparse and MX operands take no further scales, so these are constants here, and no parameters.
     sparse: ClassVar = False  # type: ignore[misc]
     prequantized: ClassVar = "none"  # type: ignore[misc]
@@ -140,6 +136,13 @@ class QuantParams(MatmulParams):
     )
     zero_points: Literal["none", "a", "b", "both"] = Field("none", description="Which of zero_a and zero_b exist")
 
+
+FAMILY: dict[str, type[CommonParams]] = {
+    "matmul": MatmulParams,
+    "batched_matmul": BatchedParams,
+    "grouped_matmul": GroupedParams,
+    "quant_matmul": QuantParams,
+}
 
 Inputs = Mapping[str, Any]
 """The shape and type of each input that is given."""

@@ -1,11 +1,12 @@
 """Which core computes which tiles of C, in what order, and over which range of K."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import accumulate, pairwise, product
 from typing import NamedTuple
 
+import npusim as npu
 from npusim import ceil_div, error, round_up, spans
 from npusim.kernels.matmul.defaults import choose
 from npusim.kernels.matmul.params import MatmulParams
@@ -103,10 +104,6 @@ class Assignment(NamedTuple):
     tasks: list[list[Task]]
     sums: list[tuple[OutputTile, list[int]]]
 
-    @property
-    def slots(self) -> int:
-        return sum(len(slots) for _, slots in self.sums)
-
 
 def shares_of(order: Order, rows: Sequence[int], n: int, tile: tuple[int, int], cores: int) -> list[list[OutputTile]]:
     """The shares of every problem in one line, so that a problem starts on the core after the last one's end."""
@@ -184,16 +181,24 @@ _LEAST_BAND = 2**13
 """Elements of B for each vector core, below which a band's flags cost more than they gain."""
 
 
-@dataclass(frozen=True)
 class MatmulPlan:
-    """`spec` has its defaults chosen. `order`, if given, takes the place of the one that the parameters name."""
+    """A matmul with every choice made. `order`, if given, takes the place of the one that the parameters name."""
 
-    spec: Spec
-    order: Order | None = None
+    def __init__(self, spec: Spec, order: Order | None = None) -> None:
+        self.spec, self.tiling, grid = spec, Tiling.of(spec), spec.params.grid
+        self.order = order or (Grid(**dict(grid)) if grid else Swizzle(*spec.params.swizzle or ()))
+        self.tops = [0, *accumulate(spec.params.rows)]  # each problem's first row
+        # For each L0 step: a load, an MMAD, and a flag each way between them.
+        self.least_instructions = 6 * spec.tile_count(self.tiling.m0, self.tiling.n0) * ceil_div(spec.k, self.tiling.k0)
+        self.slots = sum(len(slots) for _, slots in self.work.sums) if spec.cuts_k else 0  # of partial tiles
+        self.uses_vector = not spec.ends_in_fixpipe or spec.rewrites_b or self.slots > 0
 
-    @cached_property
-    def tiling(self) -> Tiling:
-        return Tiling.of(self.spec)
+    def matrix(self, tensors: Mapping[str, npu.View], name: str, problem: int) -> npu.View:
+        """One product's part of a tensor. Where the Cube reads another form than is given, that is NAME_elements."""
+        view = tensors.get(f"{name}_elements") or tensors[name]
+        if view.ndim == 3:
+            return view[problem]
+        return view[self.tops[problem] : self.tops[problem + 1]] if name in ("a", "c", "addend", "a_scales") else view
 
     @cached_property
     def work(self) -> Assignment:
@@ -203,7 +208,7 @@ class MatmulPlan:
         if (count := spec.tile_count(tiling.m, tiling.n) * parts) > _MOST_TASKS:
             needs = f"this run needs an estimated {self.least_instructions:,} instructions or more"
             raise error("input", f"{needs}, in {count:,} tasks; the limit is {_MOST_TASKS:,} tasks")
-        shares = shares_of(self._order(), params.rows, params.n, (tiling.m, tiling.n), spec.cores)
+        shares = shares_of(self.order, params.rows, params.n, (tiling.m, tiling.n), spec.cores)
         if params.full_load != "none" and not params.grid:
             shares = in_runs(shares, max(1, spec.cores // params.split_k))
         if params.stream_k:
@@ -215,15 +220,6 @@ class MatmulPlan:
         return dealt
 
     @cached_property
-    def slots(self) -> int:
-        """How many partial tiles the workspace holds."""
-        return self.work.slots if self.spec.cuts_k else 0
-
-    @cached_property
-    def uses_vector(self) -> bool:
-        return not self.spec.ends_in_fixpipe or self.spec.rewrites_b or self.slots > 0
-
-    @cached_property
     def band_ends(self) -> list[int]:
         """Where each band of B ends, in rows counted through all its matrices. The Cube starts on the first."""
         spec, depth = self.spec, self.tiling.step(self.spec)
@@ -233,12 +229,6 @@ class MatmulPlan:
         worthwhile = rows * spec.params.n // (_LEAST_BAND * spec.cores * spec.chip.vector_cores_per_cube)
         size = ceil_div(rows, max(1, min(worthwhile, _MOST_BANDS, spec.chip.sync.cross_core_limit)))
         return [band.stop for band in spans(rows, round_up(size, depth if rows == spec.k else spec.k))]
-
-    @cached_property
-    def least_instructions(self) -> int:
-        """For each L0 step: a load, an MMAD, and a flag each way between them."""
-        tiling = self.tiling
-        return 6 * self.spec.tile_count(tiling.m0, tiling.n0) * ceil_div(self.spec.k, tiling.k0)
 
     @cached_property
     def operand_sums(self) -> dict[str, "MatmulPlan"]:
@@ -257,13 +247,3 @@ class MatmulPlan:
                 chosen = choose(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores))
                 plans[name] = MatmulPlan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
         return plans
-
-    def _order(self) -> Order:
-        params = self.spec.params
-        if self.order:
-            return self.order
-        return (
-            Grid(params.grid.cores, params.grid.block, params.grid.outer)
-            if params.grid
-            else Swizzle(*params.swizzle or ())
-        )

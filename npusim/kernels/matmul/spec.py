@@ -1,15 +1,13 @@
 """What is to be multiplied on which chip, whatever the tiles are, and the combinations that no tile can mend."""
 
 from collections import Counter
-from dataclasses import dataclass
-from functools import cached_property
 from math import gcd, lcm
 
 from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up
 from npusim.kernels.activations import ACTIVATIONS, Activation
 from npusim.kernels.formats import element_type, is_mx
 from npusim.kernels.matmul.params import CommonParams, GroupedParams, QuantParams
-from npusim.kernels.tiles import BLOCK, FRACTAL
+from npusim.kernels.tiles import BLOCK, FP32, FRACTAL
 
 PAIRED_DEPTH = 64
 """The K that a pair of MX scales covers, and that a fractal of sparse weights does."""
@@ -17,183 +15,84 @@ PAIRED_DEPTH = 64
 INDEX_DEPTH = 8
 """The K that a byte of a sparse matrix's index covers: four kept values, with two bits each."""
 
-_WIDE_FLOATS = ("fp16", "bf16", "fp32")
 
-
-@dataclass(frozen=True)
 class Spec:
-    """A kernel's parameters on a chip. Tiles and policies in `params` may still be unset."""
+    """A kernel's parameters on a chip. Tiles in `params` may still be unset. `own` is a user's epilogue."""
 
-    params: CommonParams
-    chip: Hardware
-    cores: int = 1
-    own_epilogue: Activation | None = None
+    def __init__(self, params: CommonParams, chip: Hardware, cores: int = 1, own: Activation | None = None) -> None:
+        self.params, self.chip, self.cores = params, chip, cores
+        self.activation = own or ACTIVATIONS.get(params.epilogue)
+        self.quant = params if isinstance(params, QuantParams) else None
+        self._problems_by_rows = Counter(params.rows)
+        self._choose_types()
+        self._measure()
+        self._route_results()
 
-    @cached_property
-    def activation(self) -> Activation | None:
-        return self.own_epilogue or ACTIVATIONS.get(self.params.epilogue)
+    def _choose_types(self) -> None:
+        params = self.params
+        self.name_b, self.block_scaled = params.dtype_b or params.dtype, is_mx(params.dtype)
+        self.a, self.stored_b = element_type(params.dtype), element_type(self.name_b)
+        # The Cube cannot mix floats and integers, so the vector cores first turn such weights into A's type.
+        self.widens_b = self.a.name in ("fp16", "bf16") and self.stored_b.name in ("int8", "uint8", "int4")
+        self.rewrites_b = self.widens_b or params.repack_b
+        self.overlaps_widening = self.widens_b and not params.repack_b and not self.chip.coupled
+        # How the cube cores find B.
+        self.b = self.a if self.widens_b else self.stored_b
+        self.layout_b = ("zn" if params.layout_b == "col" else "nz") if params.repack_b else params.layout_b
+        self.accumulator = FP32 if self.a.is_float else as_dtype("int32")
+        if params.out_dtype:
+            self.out = element_type("fp32" if params.out_dtype == "hf32" else params.out_dtype)
+        elif self.a.bits == 16:
+            self.out = self.a
+        elif self.quant or (params.out_scale and not self.a.is_float):
+            self.out = as_dtype("fp16")
+        else:
+            self.out = FP32 if self.activation else self.accumulator
+        wide_float = self.out.name in ("fp16", "bf16", "fp32")
+        in_fp32 = self.quant or params.out_scale or self.activation
+        # Whether every step up to the output is integer arithmetic.
+        self.is_exact = not (self.a.is_float or in_fp32 or (params.epilogue == "add" and wide_float))
+        self.addend = self.out if wide_float else self.accumulator if self.is_exact else FP32
 
-    @cached_property
-    def name_b(self) -> str:
-        return self.params.dtype_b or self.params.dtype
-
-    @cached_property
-    def a(self) -> DType:
-        return element_type(self.params.dtype)
-
-    @cached_property
-    def stored_b(self) -> DType:
-        return element_type(self.name_b)
-
-    @cached_property
-    def widens_b(self) -> bool:
-        """Whether the vector cores first turn integer weights into A's type, as the Cube cannot mix the two."""
-        return self.a.name in ("fp16", "bf16") and self.stored_b.name in ("int8", "uint8", "int4")
-
-    @cached_property
-    def rewrites_b(self) -> bool:
-        return self.widens_b or self.params.repack_b
-
-    @cached_property
-    def overlaps_widening(self) -> bool:
-        """Whether the Cube can start while B is still being widened."""
-        return self.widens_b and not self.params.repack_b and not self.chip.coupled
-
-    @cached_property
-    def layout_b(self) -> str:
-        """The layout in which the cube cores find B."""
-        given = self.params.layout_b
-        return ("zn" if given == "col" else "nz") if self.params.repack_b else given
-
-    @cached_property
-    def b(self) -> DType:
-        """The type in which B reaches the Cube."""
-        return self.a if self.widens_b else self.stored_b
-
-    @cached_property
-    def block_scaled(self) -> bool:
-        return is_mx(self.params.dtype)
-
-    @cached_property
-    def compression(self) -> int:
-        """How much of K one stored row of B stands for."""
-        return 2 if self.params.sparse else 1
-
-    @cached_property
-    def accumulator(self) -> DType:
-        return as_dtype("fp32" if self.a.is_float else "int32")
-
-    @cached_property
-    def zero_point_type(self) -> DType:
-        """The type in which zero points are removed: the accumulator's, unless the corrected sum could overflow it."""
-        return self.accumulator if self.group * (2**self.a.bits - 1) ** 2 < 2**31 else as_dtype("fp32")
-
-    @cached_property
-    def quant(self) -> QuantParams | None:
-        return self.params if isinstance(self.params, QuantParams) else None
-
-    @cached_property
-    def out(self) -> DType:
-        if self.params.out_dtype:
-            return as_dtype("fp32" if self.params.out_dtype == "hf32" else self.params.out_dtype)
-        if self.a.bits == 16:
-            return self.a
-        if self.quant or (self.params.out_scale and not self.a.is_float):
-            return as_dtype("fp16")
-        return as_dtype("fp32") if self.activation else self.accumulator
-
-    @cached_property
-    def k(self) -> int:
-        """The K that the Cube sees. What the host prepares, it pads with zeros."""
-        return round_up(self.params.k, PAIRED_DEPTH if self.block_scaled or self.params.sparse else 1)
-
-    @cached_property
-    def group(self) -> int:
-        """The K that one accumulation covers: all of it, unless scales change along K."""
-        by_groups = self.quant and self.quant.scaling in ("per_group", "per_block")
-        return min(self.quant.group_size, self.k) if self.quant and by_groups else self.k
-
-    @cached_property
-    def groups(self) -> int:
-        return ceil_div(self.k, self.group)
-
-    @cached_property
-    def k_multiple(self) -> int:
-        """What every depth of a tile is a multiple of."""
-        paired = PAIRED_DEPTH if self.block_scaled or self.params.sparse else FRACTAL
-        along_k = [self.a] * (self.params.layout_a == "row") + [self.b] * (self.params.layout_b == "col")
-        return max(paired, self.fractal_width(self.a), self.fractal_width(self.b), *map(self._load_multiple, along_k))
-
-    @cached_property
-    def multiples(self) -> tuple[int, int]:
-        """The rows of A and the columns of B in a fractal of L1."""
-        least = BLOCK if self.params.sparse else FRACTAL  # a sparse index has a byte for each column
-        return (
-            max(FRACTAL, self._load_multiple(self.a)) if self.params.layout_a == "col" else FRACTAL,
-            max(least, self._load_multiple(self.b)) if self.params.layout_b != "col" else least,
+    def _measure(self) -> None:
+        params, quant = self.params, self.quant
+        paired = self.block_scaled or params.sparse
+        self.compression = 2 if params.sparse else 1  # how much of K one stored row of B stands for
+        self.k = round_up(params.k, PAIRED_DEPTH if paired else 1)  # what the host prepares, it pads with zeros
+        # One accumulation covers a `group` of K: all of it, unless scales change along K.
+        self.group = min(quant.group_size, self.k) if quant and quant.scaling in ("per_group", "per_block") else self.k
+        self.groups, self.cuts_k = ceil_div(self.k, self.group), params.split_k > 1 or params.stream_k
+        # Zero points are removed in fp32 if the corrected sum could overflow the accumulator.
+        self.zero_point_type = self.accumulator if self.group * (2**self.a.bits - 1) ** 2 < 2**31 else FP32
+        # The first MMAD refuses a type that the chip lacks.
+        names = params.dtype, params.dtype if self.widens_b else self.name_b
+        self.k_per_cycle = min(self.chip.cube.k_per_cycle.get(name, 1) for name in names)
+        # The most rows and columns that one core's tiles can span.
+        whole = max(params.rows), params.n
+        self.extents = tuple(map(min, whole, params.grid.block if params.grid else whole))
+        # What a tile's depth, and its m and n, are multiples of. A sparse index has a byte for each column.
+        along_a, along_b = self._load_multiple(self.a), self._load_multiple(self.b)
+        widths = PAIRED_DEPTH if paired else FRACTAL, self.fractal_width(self.a), self.fractal_width(self.b)
+        self.k_multiple = max(*widths, along_a * (params.layout_a == "row"), along_b * (params.layout_b == "col"))
+        self.multiples = (
+            max(FRACTAL, along_a * (params.layout_a == "col")),
+            max(BLOCK if params.sparse else FRACTAL, along_b * (params.layout_b != "col")),
         )
 
-    @cached_property
-    def k_per_cycle(self) -> int:
-        rates = self.chip.cube.k_per_cycle
-        names = self.params.dtype, self.params.dtype if self.widens_b else self.name_b
-        return min(rates.get(name, 1) for name in names)  # the first MMAD refuses a type that the chip lacks
-
-    @cached_property
-    def bias_in_cube(self) -> bool:
-        return self.params.bias and not self.quant and self.chip.path("l1", "bt") is not None
-
-    @cached_property
-    def addend(self) -> DType:
-        """The type of what the add epilogue adds."""
-        return self.out if self.out.name in _WIDE_FLOATS else as_dtype("int32" if self.is_exact else "fp32")
-
-    @cached_property
-    def drain_finishes(self) -> bool:
-        """Whether the copy out of L0C can do all that is left after the product."""
+    def _route_results(self) -> None:
         params, chip = self.params, self.chip
         casts = chip.fixpipe.scaled_casts if params.out_scale else chip.fixpipe.casts
-        return (
+        self.bias_in_cube = params.bias and not self.quant and chip.path("l1", "bt") is not None
+        # Whether the copy out of L0C can do all that is left after the product.
+        self.drain_finishes = (
             not (self.quant or self.activation or params.epilogue == "add")
             and params.bias == self.bias_in_cube
             and (params.out_scale != "per_column" or chip.path("l1", "fb") is not None)
             and self.out.name in casts.get(self.accumulator.name, ())
         )
-
-    @cached_property
-    def ends_in_fixpipe(self) -> bool:
-        """Whether FixPipe writes C itself."""
-        return self.drain_finishes and self.chip.path("l0c", "gm") is not None
-
-    @cached_property
-    def scales_in_fixpipe(self) -> bool:
-        return self.drain_finishes and self.params.out_scale == "per_column"
-
-    @cached_property
-    def hands_over(self) -> bool:
-        """Whether a cube core passes its tiles to other cores."""
-        return not self.ends_in_fixpipe and not self.chip.coupled
-
-    @cached_property
-    def is_exact(self) -> bool:
-        """Whether every step up to the output is integer arithmetic."""
-        adds_floats = self.params.epilogue == "add" and self.out.name in _WIDE_FLOATS
-        return not (self.a.is_float or self.quant or self.params.out_scale or self.activation or adds_floats)
-
-    @cached_property
-    def cuts_k(self) -> bool:
-        return self.params.split_k > 1 or self.params.stream_k
-
-    @cached_property
-    def extents(self) -> tuple[int, int]:
-        """The most rows and columns that one core's tiles can span."""
-        m, n = max(self.params.rows), self.params.n
-        block = self.params.grid.block if self.params.grid else (m, n)
-        return min(m, block[0]), min(n, block[1])
-
-    @cached_property
-    def _problems_by_rows(self) -> Counter[int]:
-        return Counter(self.params.rows)
+        self.scales_in_fixpipe = self.drain_finishes and params.out_scale == "per_column"
+        self.ends_in_fixpipe = self.drain_finishes and chip.path("l0c", "gm") is not None
+        self.hands_over = not self.ends_in_fixpipe and not chip.coupled  # to other cores
 
     def tile_count(self, m: int, n: int) -> int:
         down = sum(ceil_div(rows, m) * count for rows, count in self._problems_by_rows.items())

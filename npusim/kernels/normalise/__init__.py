@@ -112,17 +112,16 @@ def _declare(kernel: npu.Kernel, describe: Callable[[Any], Lines], *weights: str
             "exchange": npu.Workspace(exchange, "fp32") if team > 1 else None,
         }
 
+    @kernel.reference
+    def _reference(params: Any, tensors: Any) -> dict[str, npu.Expect]:
+        formula: Any = _norm_reference if weights else _softmax_reference
+        return formula(describe(params), params, *(tensors[name] for name in ("x", *weights)))
+
     @kernel.tunable
     def _choices(tile: tuple[int, int], team: int) -> dict[str, Any]:
         lines, length = tile
         tiles = [tile, (ceil_div(lines, 2), length), (lines + 1, length), (2 * lines, length)]
         return {"tile": tiles, "stages": [3, 2, 4], "team": sorted({team, 1}, reverse=True)}
-
-
-_declare(softmax, partial(_rows, weights=0))
-_declare(rmsnorm, partial(_rows, weights=1), "gamma")
-_declare(layernorm, partial(_rows, weights=2), "gamma", "beta")
-_declare(batchnorm, _channels, "gamma", "beta")
 
 
 def _bands(problem: Lines, *arrays: np.ndarray) -> Iterator[tuple[slice, list[list[Any]]]]:
@@ -139,10 +138,9 @@ def _line_sums(pieces: Iterable[np.ndarray]) -> Any:
     return sum(piece.sum(axis=(0, 2), keepdims=True, dtype=np.float64) for piece in pieces)
 
 
-@softmax.reference
-def _softmax_reference(x: np.ndarray, params: Any) -> dict[str, npu.Expect]:
+def _softmax_reference(problem: Lines, params: Any, x: np.ndarray) -> dict[str, npu.Expect]:
     y, dtype = np.empty(x.shape, np.float32), params.dtype
-    for _, pieces in _bands(_rows(params, 0), x, y):
+    for _, pieces in _bands(problem, x, y):
         peak = np.max([source.astype(np.float64).max(axis=2, keepdims=True) for _, source, _ in pieces], axis=0)
         for _, source, result in pieces:
             result[:] = np.exp(source - peak)
@@ -153,7 +151,7 @@ def _softmax_reference(x: np.ndarray, params: Any) -> dict[str, npu.Expect]:
     return {"y": npu.Expect(y, 2 * smallest(dtype), epsilon(dtype) + 64 * epsilon("fp32"))}
 
 
-def _norm_reference(problem: Lines, params: Any, x: np.ndarray, gamma: np.ndarray, beta: Any) -> dict[str, Any]:
+def _norm_reference(problem: Lines, params: Any, x: np.ndarray, gamma: np.ndarray, beta: Any = None) -> Any:
     """In float64. With no beta, the mean stays in."""
     y, atol = np.empty(x.shape, np.float32), np.empty(x.shape, np.float32)
     count = problem.segments * problem.length
@@ -173,16 +171,7 @@ def _norm_reference(problem: Lines, params: Any, x: np.ndarray, gamma: np.ndarra
     return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
 
 
-@rmsnorm.reference
-def _rmsnorm_reference(x: np.ndarray, gamma: np.ndarray, params: Any) -> dict[str, Any]:
-    return _norm_reference(_rows(params, 1), params, x, gamma, None)
-
-
-@layernorm.reference
-def _layernorm_reference(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, params: Any) -> dict[str, Any]:
-    return _norm_reference(_rows(params, 2), params, x, gamma, beta)
-
-
-@batchnorm.reference
-def _batchnorm_reference(x: np.ndarray, gamma: np.ndarray, beta: np.ndarray, params: Any) -> dict[str, Any]:
-    return _norm_reference(_channels(params), params, x, gamma, beta)
+_declare(softmax, partial(_rows, weights=0))
+_declare(rmsnorm, partial(_rows, weights=1), "gamma")
+_declare(layernorm, partial(_rows, weights=2), "gamma", "beta")
+_declare(batchnorm, _channels, "gamma", "beta")

@@ -1,6 +1,5 @@
 """The arithmetic of softmax and of the norms on tiles of fp32 in UB, and the order in which a core visits the tiles."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,52 +10,16 @@ from npusim.kernels.normalise.plan import Lines
 from npusim.kernels.normalise.staging import Formula, Staging, Weights
 from npusim.kernels.tiles import FP32, LOWEST, matrix
 
-
-class Method(ABC):
-    """Lines that fit a tile take `whole`. Longer ones take `start`, `gather`, `finish` and `apply`."""
-
-    running: tuple[str, ...]
-    """The statistics that `gather` updates, which a team must `merge`."""
-    samples = False
-    """Whether `start` needs the first tile of the lines."""
-
-    def __init__(self, staging: Staging) -> None:
-        self.core, self.staging, self.statistic = staging.core, staging, staging.statistic
-
-    @abstractmethod
-    def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
-        """`meanwhile` may scale the values. It gives the vector unit work while the Scalar unit finds their factor.
-
-        Both return their result, which may be in another buffer.
-        """
-
-    @abstractmethod
-    def start(self, first: npu.View) -> None: ...
-
-    @abstractmethod
-    def gather(self, values: npu.View) -> None: ...
-
-    def settle(self) -> None:  # noqa: B027
-        """After the last `gather`: bring the running statistics up to date."""
-
-    @abstractmethod
-    def merge(self, results: list[npu.View], parts: list[npu.View], spare: npu.View) -> None:
-        """Combine each running statistic, of which `parts` has a row from each core, into its result."""
-
-    @abstractmethod
-    def finish(self) -> None: ...
-
-    @abstractmethod
-    def apply(self, values: npu.View) -> None: ...
-
-
 _INVERSE: Formula = (("div", 1.0, ...),)
 
 
-class Softmax(Method):
+class Softmax:
     """Online: when the running maximum rises, the running sum is scaled down to match."""
 
-    running = ("peak", "total")
+    running, samples = ("peak", "total"), False
+
+    def __init__(self, staging: Staging) -> None:
+        self.core, self.staging, self.statistic = staging.core, staging, staging.statistic
 
     def whole(self, values: npu.View, meanwhile: Callable[[npu.View], npu.View]) -> npu.View:
         core, staging = self.core, self.staging
@@ -98,13 +61,14 @@ class Softmax(Method):
         self.staging.apply(self.core.mul, values, self.statistic("total"))
 
 
-class RootMeanSquare(Method):
+class RootMeanSquare:
     """Divides by sqrt(mean(x²) + eps). It does without rsqrt, which real chips only approximate."""
 
     running: tuple[str, ...] = ("squares",)
+    samples = False
 
     def __init__(self, staging: Staging, eps: float) -> None:
-        super().__init__(staging)
+        self.core, self.staging, self.statistic = staging.core, staging, staging.statistic
         self.mean: Formula = [("div", ..., float(staging.problem.segments * staging.problem.length))]
         self.inverse_root: Formula = [("add", ..., float(eps)), ("sqrt", ...), *_INVERSE]
 
@@ -171,6 +135,7 @@ class Standardise(RootMeanSquare):
             super().gather(values)
 
     def settle(self) -> None:
+        """After the last `gather`: bring the running statistics up to date."""
         for name, sums in zip(self.running, self.staging.tile_sums(), strict=False):
             self.core.reduce_sum(self.statistic(name), sums, sums, axis=0)
 
@@ -195,6 +160,14 @@ class Standardise(RootMeanSquare):
         factor = self.statistic("squares")
         self.core.mul(factor, factor, self.staging.spread("part", gamma))
         self.staging.spread("part", beta)
+
+
+Method = Softmax | RootMeanSquare
+"""Lines that fit a tile take `whole`, whose `meanwhile` may scale them while the Scalar unit finds their factor.
+
+Longer ones take `start`, `gather`, `finish` and `apply`. `start` needs their first tile if the method `samples`.
+`gather` updates the `running` statistics, and a team combines those by `merge`, from a row for each core.
+"""
 
 
 class TileVisit(NamedTuple):
@@ -258,7 +231,8 @@ class Passes:
             if "gather" in step.actions:
                 method.gather(values)
             if "finish" in step.actions:
-                method.settle()
+                if isinstance(method, Standardise):
+                    method.settle()
                 if exchange:
                     self._merge(exchange[step.band.start // self.tile[0]])
                 method.finish()

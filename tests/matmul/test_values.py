@@ -158,7 +158,11 @@ def test_an_idle_core_and_empty_groups_leave_no_band_signal_behind():
 
 def test_a_result_in_fp6():
     inputs = {"a": np.float16([[1], [2]]), "b": np.float16([[0.3, 1.5, 5]])}
-    c = run({"out_dtype": "fp6_e2m3"}, hardware="textbook", inputs=inputs).tensors["c"]
+    result = npu.run(
+        {"hardware": "textbook", "kernel": "matmul", "params": {"out_dtype": "fp6_e2m3"}, "inputs": inputs}
+    )
+    assert "is 7.5 and should be 10.0" in result.diagnostics[0].message
+    c = result.tensors["c"]
     assert c.tolist() == [[0.25, 1.5, 5], [0.625, 3, 7.5]]
 
 

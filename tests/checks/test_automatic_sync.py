@@ -37,7 +37,7 @@ def assert_sound(chip, units, seed):
         machine.run(launch, order=order)
         for tensor in program.tensors:
             np.testing.assert_array_equal(machine.load(tensor), last[tensor.name], f"seed {seed}")
-    return program
+    return launch
 
 
 @pytest.mark.parametrize("ids", [{}, FEW_IDS], ids=["all ids", "two ids"])

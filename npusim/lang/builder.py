@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 from array import array
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
+from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -89,7 +90,7 @@ class Builder:
         self.c_casts = False  # whether a number that its operand's type cannot hold is cast as in C, and not refused
         spaces = ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
         self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
-        self._calls, self._allocations = launch.calls[core.kind], Counter[tuple[CodeType, int]]()
+        self._calls, self._runs = launch.calls[core.kind], defaultdict[object, Iterator[int]](count)
         self._statement_start = self._spent = self._next_check = 0
 
     def __len__(self) -> int:
@@ -130,7 +131,7 @@ class Builder:
                 self.launch.instructions[ops[0]].check_place(self.chip, place)
                 self.launch.places.add(place)
             stream.places.append(place)
-        self._spent += len(ops) or 1  # an endless loop may emit nothing
+        self._spent += len(ops) or 1
         if self._spent > self._next_check:
             self._check_budget()
 
@@ -172,6 +173,8 @@ class Builder:
 
     def _allocation_site(self) -> tuple[Site, str]:
         """The line of an allocation, and the variable that takes it, so that messages speak as the kernel does."""
+        self._spent += 1
+        self._check_budget()
         if self.origin:
             return self.origin.site, ""
         frame = calling_frames(sys._getframe(1))[0]
@@ -179,15 +182,14 @@ class Builder:
         if position not in self.launch.names:
             self.launch.names[position] = assigned_names(*position) or [""]
         names = self.launch.names[position]
-        self._allocations[position] += 1
-        return Site(frame.f_code.co_filename, frame.f_lineno), names[(self._allocations[position] - 1) % len(names)]
+        return Site(frame.f_code.co_filename, frame.f_lineno), names[next(self._runs[position]) % len(names)]
 
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
-        budget.require(launch.size(launch.traced + self._spent, immediates=len(self.stream.immediates)))
-        self._next_check = min(
-            self._spent + _CHECK_EVERY, budget.max_instructions - budget.instructions - launch.traced
-        )
+        calls = max(len(self), self._spent - len(self))  # an endless loop may emit nothing
+        budget.require(launch.size(launch.traced + calls, immediates=len(self.stream.immediates)))
+        room = budget.max_instructions - budget.instructions - launch.traced
+        self._next_check = min(self._spent + _CHECK_EVERY, room)
 
     def project(self, instructions: int) -> None:
         """Refuse the launch now if so many instructions like this core's, and their flags, would pass a limit."""

@@ -6,20 +6,22 @@ from typing import NamedTuple
 from npusim.errors import error
 
 MAX_INSTRUCTIONS = 50_000_000
+_START_BYTES = 64 * 2**20
+_BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550}
 
 
 class Amount(NamedTuple):
-    """The size of a launch: instructions run, distinct ones, distinct pieces of GM, and runs that take numbers."""
+    """The size of a launch, in the things that take memory."""
 
     instructions: float
-    distinct: float = 0
-    places: float = 0
+    distinct: float = 0  # instructions
+    places: float = 0  # distinct pieces of GM, and elements of UB
     immediates: float = 0
+    in_sync: float = 0  # instructions that automatic sync works on at once
 
-
-_BYTES_EACH = Amount(instructions=40, distinct=3000, places=1100, immediates=100)
-"""What holding and timing one takes."""
-_START_BYTES = 64 * 2**20
+    @property
+    def nbytes(self) -> int:
+        return int(sum(count * _BYTES_EACH[name] for name, count in self._asdict().items()))
 
 
 @dataclass
@@ -37,7 +39,7 @@ class Budget:
         if (total := int(self.instructions + more.instructions)) > self.max_instructions:
             message = f"this run needs an estimated {total:,} instructions or more, and the limit is"
             raise error("input", f"{message} {self.max_instructions:,}. Raise limits.instructions")
-        for_timing = self.memory + _bytes(more)
+        for_timing = self.memory + more.nbytes
         if (needed := for_timing + self.for_values) > self.max_memory:
             message = f"this run needs about {_size(needed)} of memory, and the limit is {_size(self.max_memory)}"
             advice = ", or skip the values with --timing-only" if for_timing <= self.max_memory else ""
@@ -47,11 +49,7 @@ class Budget:
         """Count a finished launch."""
         self.require(amount)
         self.instructions += int(amount.instructions)
-        self.memory += _bytes(amount)
-
-
-def _bytes(amount: Amount) -> int:
-    return int(sum(count * each for count, each in zip(amount, _BYTES_EACH, strict=True)))
+        self.memory += amount.nbytes
 
 
 def _size(size: float) -> str:

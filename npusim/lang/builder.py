@@ -1,7 +1,5 @@
 """The Builder, through which every front end emits: it turns calls into ids of interned instructions."""
 
-from __future__ import annotations
-
 import sys
 from array import array
 from collections import defaultdict
@@ -70,9 +68,9 @@ class LaunchState:
     def auto_sync(self) -> bool:
         return self.sync == "auto" or (self.sync is None and not self.has_flags)
 
-    def size(self, instructions: float, places: float = 0, immediates: int = 0) -> Amount:
+    def size(self, instructions: float, places: float = 0) -> Amount:
         """What it holds now, were it to run so many instructions over at least so many places."""
-        return Amount(instructions, len(self.instructions), max(places, len(self.places)), self.immediates + immediates)
+        return Amount(instructions, len(self.instructions), max(places, len(self.places)), self.immediates)
 
 
 class Builder:
@@ -187,7 +185,8 @@ class Builder:
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
         calls = max(len(self), self._spent - len(self))  # an endless loop may emit nothing
-        budget.require(launch.size(launch.traced + calls, immediates=len(self.stream.immediates)))
+        size, immediates = launch.size(launch.traced + calls), launch.immediates + len(self.stream.immediates)
+        budget.require(size._replace(immediates=immediates, in_sync=len(self) * launch.auto_sync))
         room = budget.max_instructions - budget.instructions - launch.traced
         self._next_check = min(self._spent + _CHECK_EVERY, room)
 

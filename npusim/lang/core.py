@@ -1,7 +1,5 @@
 """The kernel language: what a kernel's `core` argument can do."""
 
-from __future__ import annotations
-
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -80,8 +78,7 @@ class Core(Operations):
 
     def expect_instructions(self, count: int) -> None:
         """Say that the launch has at least so many instructions, so that one past the limit is refused at once."""
-        launch = self.builder.launch
-        launch.budget.require(launch.size(count))
+        self.builder.launch.budget.require(self.builder.launch.size(count))
 
     def metered(self, tasks: Iterable[Any], total: int) -> Iterator[Any]:
         """Pass on this core's tasks, and refuse the launch early if `total` like the first few would pass a limit."""

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from npusim.errors import Site
+from npusim.isa.program import CoreId
+from npusim.isa.views import View
+from npusim.lang.core import Core
 from npusim.lang.operands import Operand
-
-if TYPE_CHECKING:
-    from npusim.isa.program import CoreId
-    from npusim.isa.views import View
-    from npusim.lang.core import Core
 
 Hook = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]
 
@@ -23,8 +21,8 @@ class Job:
 
     name: str
     tensors: dict[str, Operand]
-    cores: "list[CoreId]"
-    body: "Callable[[Core, Mapping[str, View]], None]"
+    cores: list[CoreId]
+    body: Callable[[Core, Mapping[str, View]], None]
     sync: Literal["auto", "manual"] | None = None
     params: dict[str, Any] = field(default_factory=dict)
     fixed: frozenset[str] = frozenset()

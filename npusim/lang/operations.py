@@ -238,9 +238,8 @@ class Operations:
         operands, numbers = self._operands((start, step))
         self._emit((lowering.lower_iota, dst, *operands), 0, numbers)
         if dst.size and not self.builder.c_casts:
-            first = numbers[0] if len(numbers) == 2 else None
-            for steps in {0, min(1, dst.size - 1), dst.size - 1}:
-                fitted(numbers[-1] % 1 if first is None else first + steps * numbers[-1], dst.dtype)
+            for steps in {0, min(1, dst.size - 1), dst.size - 1}:  # from a register, only a fraction can be seen
+                fitted(numbers[0] + steps * numbers[1] if len(numbers) == 2 else numbers[0] % 1, dst.dtype)
 
     def _result(self, into: Register | None) -> Scalar:
         if into is not None:
@@ -252,6 +251,7 @@ class Operations:
         self._emit((_single, kind, element.at(0), other), element.gm_offset, numbers)
         if element.space == "ub":
             self.builder.stream.elements.append(element)
+            self.builder.launch.places.add(element)
 
     def load(self, src: View, *, into: Register | None = None) -> Scalar:
         """Read one element of UB or GM."""

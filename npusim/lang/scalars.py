@@ -58,8 +58,7 @@ class Scalar:
 
 def fitted(number: Any, dtype: DType | None, c_casts: bool = False) -> float:
     """A number for an operand of this type, or for a register. One that it cannot hold is refused, or cast as in C."""
-    if isinstance(number, np.generic):
-        number = number.item()
+    number = number.item() if isinstance(number, np.generic) else number
     whole = isinstance(number, int)
     dtype = dtype or TYPES["int64" if whole else "fp32"]
     low, high = _safe_range(dtype)

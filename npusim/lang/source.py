@@ -23,7 +23,6 @@ _FOLDERS = {
     os.path.join(os.path.dirname(ast.__file__), "site-packages"): USER,
     os.path.dirname(ast.__file__) + os.sep: PLUMBING,
 }
-Span = tuple[tuple[int, int], tuple[int, int]]
 
 
 class _Owners(dict[str, int]):
@@ -61,13 +60,13 @@ def assigned_names(code: CodeType, offset: int) -> list[str]:
     _, line, _, column = next(islice(code.co_positions(), offset // 2, None))
     linecache.checkcache(code.co_filename)
     source = "".join(linecache.getlines(code.co_filename))
-    around = [each for each in _assignments(source) if each[0][0] < (line or 0, column or 0) <= each[0][1]]
-    return max(around, key=lambda each: each[0][0])[1] if around else []
+    around = [(start, names) for start, end, names in _assignments(source) if start < (line or 0, column or 0) <= end]
+    return max(around)[1] if around else []
 
 
 @lru_cache(32)
-def _assignments(source: str) -> list[tuple[Span, list[str]]]:
-    """The span of each expression that is given a name."""
+def _assignments(source: str) -> list[tuple[tuple[int, int], tuple[int, int], list[str]]]:
+    """The start and end of each expression that is given a name."""
     try:
         nodes = ast.walk(ast.parse(source))
     except SyntaxError:  # edited since it was loaded, or a notebook's cell with magics
@@ -88,5 +87,5 @@ def _assignments(source: str) -> list[tuple[Span, list[str]]]:
             pairs += zip(targets, values, strict=True)
         else:
             span = (value.lineno, value.col_offset), (value.end_lineno or 0, value.end_col_offset or 0)
-            found.append((span, [getattr(each, "id", getattr(each, "attr", "")) for each in targets]))
+            found.append((*span, [getattr(each, "id", getattr(each, "attr", "")) for each in targets]))
     return found

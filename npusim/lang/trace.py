@@ -1,10 +1,8 @@
 """Run a kernel's body once for each core, and collect a launch."""
 
-from __future__ import annotations
-
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from traceback import walk_tb
 
 import numpy as np
@@ -68,10 +66,8 @@ class Tracer:
             except NpusimError as fault:
                 site = builder.origin.site if builder.origin else innermost_site(walk_tb(fault.__traceback__))
                 raise located(fault, site) from None
-            stream = builder.stream
-            streams[identity] = replace(
-                stream, ops=shared.setdefault((stream.ops.tobytes(), *stream.elements), stream.ops)
-            )
+            stream = streams[identity] = builder.stream
+            stream.ops = shared.setdefault((stream.ops.tobytes(), *stream.elements), stream.ops)
             state.traced += len(stream)
             state.immediates += len(stream.immediates)
             if len(streams) == 2 and core.count > 2:

@@ -20,7 +20,7 @@ import numpy as np
 from npusim.dtypes import TYPES, DType
 from npusim.isa.cube import Mmad, SideLoad, dense_values, scaled_values
 from npusim.isa.formats import decode, encode, epsilon, spacing
-from npusim.isa.instruction import Instruction, Operand, Register
+from npusim.isa.instruction import Immediate, Instruction, Operand, Register
 from npusim.isa.transfer import Copy, Drain
 from npusim.isa.views import Tensor, View
 from npusim.values.machine import ArrayForm, CoreMemory
@@ -209,7 +209,7 @@ class _Probe:
         types = (view.dtype for view in (*self.instruction.writes, *self.instruction.reads))
         return next(filter(self._errors.is_fine, types), _FP32) if isinstance(value, float | np.floating) else _INT64
 
-    def scalar(self, operand: Register | float) -> Any:
+    def scalar(self, operand: Register | Immediate | float) -> Any:
         if operand not in self._operands:
             value, error = self._memory.scalar(operand), 0.0
             is_float = isinstance(value, float | np.floating)

@@ -236,7 +236,6 @@ def test_rounding_is_legal_and_another_language_may_cast(dtype, number, c_casts,
         (lambda core, t, i: core.fill(t, i), {"instructions": 5000}, "5,001 instructions"),
         (lambda core, t, i: core.set_flag("v", "s", 0), {"instructions": 5000}, "5,001 instructions"),
         (lambda core, t, i: core.fill(t, i), {"memory": "65MB"}, "Raise limits.memory"),
-        (lambda core, t, i: core.fill(t[: i % 64 + 1], 0), {"memory": 64 * 2**20 + 150_000}, "Raise limits.memory"),
         (lambda core, t, i: core.ub.alloc(64, "fp32"), {}, "UB overflows"),
     ],
 )
@@ -248,3 +247,17 @@ def test_an_endless_loop_is_refused_at_its_line(call, limits, says):
     found = refusal(body, sync="auto", limits=limits)
     assert says in found.message
     assert found.where == (line(call),)
+
+
+def test_distinct_instructions_count_against_memory():
+    def body(lengths):
+        def fills(core, y, t):
+            wide = core.ub.alloc(2048, "fp32")
+            for i in range(2048):
+                core.fill(wide[: i % lengths + 1], 0)
+
+        return fills
+
+    more = {"sync": "manual", "limits": {"memory": "66MB"}}
+    assert launch_of(body(8), **more).instruction_count == 2048
+    assert "Raise limits.memory" in refusal(body(2048), **more).message

@@ -121,3 +121,28 @@ sync:
 launch:
   cycles: 1700         # documented: execution sample, 1.7 microseconds in all
   cycles_per_core: 16  # assumed: Graph Engine's for A2
+
+energy:  # assumed: as in ascend910b2.yaml, which gives the origins
+  mac_pj: {fp16: 0.72, bf16: 0.59, fp32: 1.69, int8: 0.10, uint8: 0.10, hf32: 0.72, int4: 0.05, any: 0.45}
+  vector_pj_per_byte: 1.8
+  instruction_pj: 20
+  sram_pj_per_byte: 1.06
+  sram_size: 32KB
+  sram_exponent: 0.144
+  network_pj_per_byte: 4
+  hbm_pj_per_byte: 44
+  idle_w_per_mm2: 0.138
+  clock_mhz: 1000
+  clock_exponent: 0.5
+
+area:  # assumed: as in ascend910b2.yaml, which gives the origins
+  mac_um2: 627
+  extra_type: 0.05
+  vector_um2_per_byte: 2734
+  scalar_um2: 40000
+  queue_um2: 200
+  sram_mm2_per_mb: 1.33
+  port_um2_per_byte: 400
+  network_mm2_per_tbps: 8
+  hbm_mm2_per_tbps: 28
+  rest_mm2: 152

@@ -116,3 +116,24 @@ sync:
   all_core_barrier: tree
   tree_level_cycles: 10
   centralised_core_cycles: 50
+
+energy:  # round figures, near those of ascend910b2.yaml
+  mac_pj: {any: 1}
+  vector_pj_per_byte: 2
+  sram_pj_per_byte: 1
+  sram_size: 32KB
+  hbm_pj_per_byte: 40
+  idle_w_per_mm2: 0.1
+  clock_mhz: 1000
+  clock_exponent: 0.5
+
+area:
+  mac_um2: 600
+  extra_type: 0.01
+  vector_um2_per_byte: 2500
+  scalar_um2: 40000
+  queue_um2: 200
+  sram_mm2_per_mb: 1
+  port_um2_per_byte: 400
+  network_mm2_per_tbps: 2
+  hbm_mm2_per_tbps: 8

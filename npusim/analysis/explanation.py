@@ -22,7 +22,7 @@ class Explanation:
         timing = record.timing
         self.record, self.advises = record, rebuild is not None
         self.stalls, self.critical_path = stalls(timing), critical_path(timing)
-        self.roofline, self.traffic = metrics.roofline(record), metrics.traffic(timing)
+        self.roofline, self.traffic = metrics.roofline(record), record.traffic
         self.bottleneck = bottleneck(record, self.critical_path, self.roofline)
         self.advice = advise(record, rebuild, self.stalls, progress) if rebuild and not record.failed else []
         self.regions = metrics.regions(timing)
@@ -87,7 +87,7 @@ def _tables(record: Record) -> dict[str, Mapping[str, float]]:
         "critical_path": by_pipe(critical_path(record.timing)),
         "busy": {name: pipe.busy for name, pipe in record.pipes.items()},
         "stalls": summed((f"{s.pipe}: {s.cause}, {s.what} at {s.site}", s.cycles) for s in stalls(record.timing)),
-        "traffic": metrics.traffic(record.timing),
+        "traffic": record.traffic,
     }
 
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from npusim.isa.cells import Cells
 from npusim.isa.cube import Mmad
-from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import CoreId
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
@@ -23,7 +22,7 @@ def cube_use(timing: Timing) -> float | None:
     """The share of the Cube's multiply-adds that are not padding."""
     chip = timing.program.hardware
     products = [(each, count) for each, count in executed(timing) if isinstance(each, Mmad)]
-    useful = sum(count * each.macs / (FRACTAL**2 * each.k_per_cycle(chip)) for each, count in products)
+    useful = sum(count * each.macs / (chip.cube.m * chip.cube.n * each.k_per_cycle(chip)) for each, count in products)
     return _share(useful, sum(count * each.steps(chip) for each, count in products))
 
 
@@ -52,16 +51,6 @@ def path_use(timing: Timing, pipe: str) -> float | None:
             needed += (sizes[ids] / np.minimum(rates[ids], shared / len(users))).sum()
             busy += launch.core_pipes(core)[unit][0]
     return _share(needed, busy)
-
-
-def traffic(timing: Timing) -> dict[str, int]:
-    """Bytes over each path, and to and from HBM."""
-    moved: dict[str, int] = defaultdict(int)
-    for instruction, count in executed(timing):
-        if isinstance(instruction, Transfer):
-            moved[instruction.path_name] += count * instruction.nbytes
-    read, written = np.sum([launch.hbm_bytes for launch in timing.launches], axis=0).tolist()
-    return {**moved, "hbm_read": int(read), "hbm_write": int(written)}
 
 
 def l2_hit_rate(timing: Timing) -> float | None:
@@ -124,7 +113,7 @@ class Roofline(NamedTuple):
 
 
 def roofline(record: Record) -> Roofline:
-    chip, moved = record.hardware, traffic(record.timing)
+    chip, moved = record.hardware, record.traffic
     at_peak = {name: record.cycles * rate.achieved / rate.peak for name, rate in record.rates.items() if rate.peak}
     through_l2 = sum(size for path, size in moved.items() if "gm" in path.split("_to_"))
     return Roofline(

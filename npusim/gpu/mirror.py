@@ -8,7 +8,6 @@ import numpy as np
 
 from npusim import gpu
 from npusim.errors import Diagnostic, error
-from npusim.isa.layouts import FRACTAL
 from npusim.lang.operands import Expect
 from npusim.runner import Plan, Record, execute
 from npusim.runner.compare import compare
@@ -130,7 +129,7 @@ def _work(plan: Plan) -> tuple[float, str, float | None]:
     job, chip = plan.steps[0].job, plan.hardware
     if job.name in MATMULS:
         dtype = job.params["dtype"]
-        peak = 2 * FRACTAL**2 * chip.cube.k_per_cycle[dtype] * chip.cube_cores * chip.clock_mhz / 1e6
+        peak = 2 * chip.cube.m * chip.cube.n * chip.cube.k_per_cycle[dtype] * chip.cube_cores * chip.clock_mhz / 1e6
         return 2 * prod(job.params[size] for size in "mnk") / 1e6, "TOPS" if dtype == "int8" else "TFLOPS", peak
     moved = sum(each.dtype.nbytes(prod(each.shape)) for each in job.tensors.values() if each.role != "workspace")
     return moved / 1e3, "GB/s", chip.memory.hbm_gbps

@@ -16,6 +16,7 @@ from npusim.hardware.model import Hardware, proper_name
 DEFAULT_PRESET = "ascend910b2"
 MAX_BASES = 16
 LABELS = {"name", "description", "measured", "unmeasured"}
+UNTIMED = LABELS | {"energy", "area"}
 
 Spec = str | PathLike[str] | Mapping[str, Any] | Hardware | None
 KeyPath = tuple[Key, ...]
@@ -149,7 +150,7 @@ def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]
         return next(origins[path[:n]] for n in range(len(path), -1, -1) if path[:n] in origins).site()
 
     chip = validate(Hardware, data, locate, extra_keys=("base",))
-    if base and "measured" not in changes and chip.model_dump(exclude=LABELS) != base.chip.model_dump(exclude=LABELS):
+    if base and "measured" not in changes and chip.model_dump(exclude=UNTIMED) != base.chip.model_dump(exclude=UNTIMED):
         chip = chip.model_copy(update={"measured": False})
     return _Resolved(chip, origins, base.preset if base else None)
 

@@ -101,8 +101,10 @@ class Memory(Model):
 
 
 class Cube(Model):
-    """The matrix unit, which computes a 16 × k × 16 step a cycle."""
+    """The matrix unit, which computes an m × k × n step a cycle."""
 
+    m: int = Field(16, ge=1, le=4096, description="Rows of the result in a step. Fractals in memory keep 16")
+    n: int = Field(16, ge=1, le=4096, description="Columns of the result in a step")
     k_per_cycle: dict[TypeName, PositiveInt] = Field(description="By input type; a type that is absent is refused")
     a_layout: Literal["zz", "nz"] = Field("zz", description="The layout of L0A")
     max_extent: PositiveInt = Field(4095, description="The largest m, n or k of one instruction")
@@ -198,6 +200,44 @@ class LaunchCosts(Model):
     cold_cycles_per_core: NonNegative = 0
 
 
+class Energy(Model):
+    """Coefficients for an estimate of a run's energy."""
+
+    mac_pj: dict[TypeNameOrAny, NonNegative] = Field(description="By input type; `any` stands for the others")
+    vector_pj_per_byte: NonNegative = Field(0, description="For each byte of lanes in use, in each cycle")
+    instruction_pj: NonNegative = 0
+    sram_pj_per_byte: NonNegative = Field(0, description="To read or write a buffer of `sram_size`")
+    sram_size: Size = Field(1, gt=0)
+    sram_exponent: float = Field(0, ge=0, le=2, description="That energy grows as this power of a buffer's size")
+    network_pj_per_byte: NonNegative = Field(0, description="Between a core and GM")
+    hbm_pj_per_byte: NonNegative = 0
+    idle_w_per_mm2: NonNegative = 0
+    clock_mhz: Positive = Field(1, description="The clock at which the cores' coefficients hold")
+    clock_exponent: float = Field(0, ge=0, le=4, description="They grow as this power of the clock, with its voltage")
+
+    @field_validator("mac_pj")
+    @classmethod
+    def _covers_every_type(cls, table: dict[str, float]) -> dict[str, float]:
+        if "any" not in table:
+            raise BadEntry("any", "is missing. It stands for the types that are not listed")
+        return table
+
+
+class Area(Model):
+    """Coefficients for an estimate of the chip's area."""
+
+    mac_um2: NonNegative = Field(description="A 16-bit multiply-add. The widest type sizes the array")
+    extra_type: NonNegative = Field(0, description="What each other type adds, as a share of an array of its own")
+    vector_um2_per_byte: NonNegative = 0
+    scalar_um2: NonNegative = 0
+    queue_um2: NonNegative = Field(0, description="For each unit of a core's queue depth")
+    sram_mm2_per_mb: NonNegative = 0
+    port_um2_per_byte: NonNegative = Field(0, description="For each byte a cycle of a path")
+    network_mm2_per_tbps: NonNegative = Field(0, description="For each 1,000 of memory.l2_gbps")
+    hbm_mm2_per_tbps: NonNegative = Field(0, description="For each 1,000 of memory.hbm_gbps")
+    rest_mm2: NonNegative = Field(0, description="Whatever else the die holds")
+
+
 class Hardware(Model):
     """A chip."""
 
@@ -223,6 +263,8 @@ class Hardware(Model):
     scalar: Scalar
     sync: Sync
     launch: LaunchCosts = LaunchCosts.model_validate({})
+    energy: Energy | None = None
+    area: Area | None = None
 
     @field_validator("buffers", "alignment")
     @classmethod

@@ -167,8 +167,9 @@ class Mmad(Instruction):
         return min(chip.cube.k_per_cycle[name] for name in self.type_names)
 
     def steps(self, chip: Hardware) -> int:
-        depth = round_up(self.b.shape[0], self.b.fractal[0])
-        return self.fractals * ceil_div(depth, self.k_per_cycle(chip))
+        """Cycles of the array. It runs over whole fractals along k."""
+        (m, n), depth = self.dst.shape, round_up(self.b.shape[0], self.b.fractal[0])
+        return ceil_div(m, chip.cube.m) * ceil_div(n, chip.cube.n) * ceil_div(depth, self.k_per_cycle(chip))
 
     def bind(self, chip: Hardware, kind: str) -> None:
         self.pipe = "m"

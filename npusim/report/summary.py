@@ -51,18 +51,26 @@ def _headline(result: Record) -> list[str]:
         ("pipeline efficiency", f"{result.pipeline_efficiency:.1%}" + (f" ({busiest})" if busiest else "")),
         *((label, f"{value:.4g}") for label, value in result.metrics.items()),
     ]
+    figures = {"µJ": result.energy_uj, "W": result.power_w, "mm²": result.area_mm2}
+    if known := [f"{_figure(value)} {unit}" for unit, value in figures.items() if value is not None]:
+        rows.append(("estimates", f"{', '.join(known)}, for comparing designs"))
     return table(rows, "<<")
 
 
 def _steps(result: Record) -> list[str]:
     if not result.is_chain:
         return []
-    rows = [("step", "kernel", "cycles", "µs", "share", "check")]
+    rows: list[tuple[str, ...]] = [
+        ("step", "kernel", "cycles", "µs", "share", "bound", "Cube", "GM GB/s", "HBM bytes", "µJ", "check")
+    ]
     for step in result.steps:
         figures = "".join(f"; {label} {value:.4g}" for label, value in step.metrics.items())
         share, check = step.cycles / max(1, result.cycles), _step_verdict(step.check, result.timing_only) + figures
-        rows.append((step.name, step.kernel, f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}", check))
-    return table(rows, "<<>>><")
+        time = f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}"
+        rates = f"{step.cube_utilisation:.1%}", _figure(step.rates["gm"].achieved) if "gm" in step.rates else "0"
+        energy = "" if step.energy_uj is None else _figure(step.energy_uj)
+        rows.append((step.name, step.kernel, *time, step.bound, *rates, f"{step.hbm_bytes:,}", energy, check))
+    return table(rows, "<<>>><>>>><")
 
 
 def _pipes(result: Record) -> list[str]:

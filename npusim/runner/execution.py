@@ -16,6 +16,7 @@ from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
 from npusim.timing import simulate
+from npusim.timing.work import Work
 
 Progress = Callable[[str, int, int], None]
 
@@ -67,12 +68,12 @@ def execute(
     if not timing_only:
         checks, mismatches, checked["outputs"], checked["unchecked"] = values.conclude()
         diagnostics = checker.findings(program.tensors).diagnostics() + mismatches
-    steps = []
-    for step, timed, check, named in zip(plan.steps, times.launches, checks, metrics, strict=True):
-        time_us, count = timed.cycles / plan.hardware.clock_mhz, timed.launch.instruction_count
-        steps.append(StepResult(step.name, step.job.name, step.job.params, timed.cycles, time_us, count, check, named))
+    work = [Work.of(timed) for timed in times.launches]
+    found = zip(plan.steps, work, checks, metrics, strict=True)
+    steps = [StepResult.of(step.name, step.job, done, check, named) for step, done, check, named in found]
     return Record(
         timing=times,
+        work=Work.total(plan.hardware, work),
         steps=steps,
         diagnostics=diagnostics,
         tensors={} if timing_only else values.tensors,

@@ -11,17 +11,20 @@ import numpy as np
 from npusim.errors import Diagnostic, Site
 from npusim.files.writing import plain
 from npusim.hardware import Hardware
+from npusim.hardware.area import area_by_part
 from npusim.hardware.loading import changes_from, nearest_preset
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import Instruction
-from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import Program
 from npusim.isa.vector import VectorInstruction
+from npusim.lang.job import Job
 from npusim.runner.compare import Check
 from npusim.timing import Timing
+from npusim.timing.work import Rate, Work
 from npusim.version import __version__
 
 FORMAT_VERSION = 1
+DESIGN_FIGURES = ("energy_uj", "power_w", "area_mm2", "cube_utilisation", "hbm_bytes", "bound")
 _GRAIN = 64
 """Means are kept to 1/64 cycle: floats hold such numbers exactly, so a pipe's three figures add up exactly."""
 
@@ -32,15 +35,6 @@ class PipeCycles(NamedTuple):
     busy: float
     stalled: float
     idle: float
-
-
-@dataclass(frozen=True)
-class Rate:
-    """A rate over the whole run, and the whole chip's peak for the same mix of types. None is unlimited."""
-
-    achieved: float
-    peak: float | None
-    unit: str
 
 
 @dataclass(frozen=True)
@@ -72,6 +66,18 @@ class StepResult:
     instructions: int
     check: Check | None
     metrics: dict[str, float]
+    rates: dict[str, Rate]
+    traffic: dict[str, int]
+    cube_utilisation: float
+    hbm_bytes: int
+    bound: str
+    energy_uj: float | None
+
+    @classmethod
+    def of(cls, name: str, job: Job, work: Work, check: Check | None, metrics: dict[str, float]) -> "StepResult":
+        time = work.cycles, work.cycles / work.chip.clock_mhz, work.instructions
+        use = work.rates, dict(work.traffic), work.cube_utilisation, work.hbm_bytes, work.bound, work.energy_uj
+        return cls(name, job.name, job.params, *time, check, metrics, *use)
 
 
 @dataclass(eq=False, repr=False)
@@ -79,6 +85,7 @@ class Record:
     """One run, and the figures that follow from it."""
 
     timing: Timing
+    work: Work
     steps: list[StepResult]
     diagnostics: list[Diagnostic]
     tensors: Mapping[str, np.ndarray]
@@ -167,7 +174,49 @@ class Record:
     @cached_property
     def rates(self) -> dict[str, Rate]:
         """What the Cube, the vector unit, GM and HBM achieved, against the whole chip's peak."""
-        return _rates(self.timing) if self.cycles else {}
+        return self.work.rates
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """Bytes over each path, and to and from HBM."""
+        moved = self.work.traffic
+        return {path: moved[path] for path in sorted(moved, key=lambda path: path.startswith("hbm"))}
+
+    @property
+    def cube_utilisation(self) -> float:
+        """The share of the whole chip's peak rate of products."""
+        return self.work.cube_utilisation
+
+    @property
+    def hbm_bytes(self) -> int:
+        return self.work.hbm_bytes
+
+    @property
+    def bound(self) -> str:
+        """The resource that bounds the steps that take most of the time."""
+        return self.work.bound
+
+    @property
+    def energy_by_part(self) -> dict[str, float] | None:
+        """In µJ. Like the area, it is an estimate for comparing designs, and None without the chip's coefficients."""
+        return self.work.energy_by_part
+
+    @property
+    def energy_uj(self) -> float | None:
+        return self.work.energy_uj
+
+    @property
+    def power_w(self) -> float | None:
+        return None if (energy := self.energy_uj) is None else energy / self.time_us if self.cycles else 0.0
+
+    @property
+    def area_by_part(self) -> dict[str, float] | None:
+        """In mm²."""
+        return area_by_part(self.hardware)
+
+    @property
+    def area_mm2(self) -> float | None:
+        return None if (parts := self.area_by_part) is None else sum(parts.values())
 
     @cached_property
     def buffers(self) -> dict[str, BufferUse]:
@@ -197,6 +246,7 @@ class Record:
                 "params": self.params,
                 "metrics": self.metrics,
                 "rates": {name: asdict(rate) for name, rate in self.rates.items()},
+                **{name: getattr(self, name) for name in (*DESIGN_FIGURES, "energy_by_part", "area_by_part")},
                 "buffers": {space: asdict(use) for space, use in self.buffers.items()},
                 "notes": self.notes,
                 "steps": [asdict(step) for step in self.steps],
@@ -236,36 +286,6 @@ def _features(instruction: Instruction) -> dict[str, str]:
     if instruction.op == "sync_all":
         return {"sync_all": "barriers among all cores"}
     return {"atomics": "atomic stores"} if instruction.atomic else {}
-
-
-def _rates(timing: Timing) -> dict[str, Rate]:
-    chip, cycles = timing.program.hardware, timing.cycles
-    macs = cube_cycles = elements = vector_cycles = gm_bytes = 0.0
-    cube_unit = "TOPS"
-    for each, count in executed(timing):
-        if isinstance(each, Mmad):
-            macs += count * each.macs
-            cube_cycles += count * each.macs / (FRACTAL * FRACTAL * each.k_per_cycle(chip))
-            cube_unit = "TFLOPS" if each.a.dtype.is_float else cube_unit
-        elif isinstance(each, VectorInstruction):
-            cost = each.cost(chip)
-            elements += count * max(view.size for view in (*each.reads, *each.writes))
-            vector_cycles += count * (cost.hold - cost.bank_conflicts - chip.vector.startup) * each.lanes_used(chip)
-        elif each.gm is not None:
-            gm_bytes += count * each.gm.pattern.nbytes
-    giga, memory = chip.clock_mhz / 1000, chip.memory
-    found = {}
-    if macs:
-        tera = 2 * macs * giga / 1000
-        found["cube"] = Rate(tera / cycles, tera * chip.cube_cores / cube_cycles, cube_unit)
-    if vector_cycles:
-        found["vector"] = Rate(elements * giga / cycles, elements * giga * chip.vector_cores / vector_cycles, "Gop/s")
-    if gm_bytes:
-        found["gm"] = Rate(gm_bytes * giga / cycles, memory.l2_gbps if memory.l2_size else memory.hbm_gbps, "GB/s")
-    if gm_bytes and memory.l2_size:
-        hbm_bytes = sum(sum(launch.hbm_bytes) for launch in timing.launches)
-        found["hbm"] = Rate(hbm_bytes * giga / cycles, memory.hbm_gbps, "GB/s")
-    return found
 
 
 def _to_grain(cycles: float) -> float:

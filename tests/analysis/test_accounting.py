@@ -52,7 +52,7 @@ def test_the_dependence_bound_lets_independent_loads_overlap():
     assert dependence_graph(result.timing).count("->") == 4
     assert metrics.regions(result.timing) == {"arithmetic": 13}
     assert metrics.lane_use(result.timing) == 160 / 256
-    assert metrics.traffic(result.timing) == {"gm_to_ub": 1280, "ub_to_gm": 960, "hbm_read": 1280, "hbm_write": 960}
+    assert result.traffic == {"gm_to_ub": 1280, "ub_to_gm": 960, "hbm_read": 1280, "hbm_write": 960}
     (waits,) = [stall for stall in why.stalls if stall.pipe == "core.mte3"]
     assert (waits.cause, waits.what, waits.cycles) == ("flag", "V->MTE3", 33)
     assert waits.behind == f"exp at test_accounting.py:{first + 6}"

@@ -18,6 +18,7 @@ PUBLISHED = {
     "ascend950dt": (32, 64, 433),
     "ascend950pr": (32, 64, 433),
     "textbook": (32, 32, 262),
+    "textbook_latency": (32, 32, 262),
 }
 
 

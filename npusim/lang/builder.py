@@ -22,7 +22,7 @@ from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import Buffer, TensorPool
-from npusim.lang.source import assigned_names, calling_frames
+from npusim.lang.source import LIBRARY, OWNERS, assigned_names, calling_frames
 
 Call = tuple[array, list[tuple[View, dict[int, View]]], int]
 """What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
@@ -106,10 +106,12 @@ class Builder:
         stream = self.stream
         if self.origin:
             key: tuple[Any, ...] = (call, self.region, self.origin, len(stream.ops) > self._statement_start)
+        elif OWNERS[(frame := sys._getframe(2)).f_code.co_filename] == LIBRARY:  # the usual case, without the walk
+            key = (call, self.region, id(frame.f_code), frame.f_lasti)
         else:
             key = (call, self.region)
-            for frame in calling_frames(sys._getframe(2)):
-                key += (id(frame.f_code), frame.f_lasti)
+            for each in calling_frames(frame):
+                key += (id(each.f_code), each.f_lasti)
         try:
             known = self._calls.get(key)
         except TypeError as unhashable:

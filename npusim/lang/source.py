@@ -32,14 +32,14 @@ class _Owners(dict[str, int]):
         return self.setdefault(file, next((who for folder, who in _FOLDERS.items() if file.startswith(folder)), USER))
 
 
-_OWNERS = _Owners()
+OWNERS = _Owners()
 
 
 def calling_frames(frame: FrameType | None) -> list[FrameType]:
     """The kernel's frames from this one outward. Only a user's own lines have their callers listed."""
     found: list[FrameType] = []
     while frame:
-        owner = _OWNERS[frame.f_code.co_filename]
+        owner = OWNERS[frame.f_code.co_filename]
         if owner:
             if owner == USER or not found:
                 found.append(frame)
@@ -52,7 +52,7 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
 def innermost_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
     """The last line of a traceback that a kernel's author wrote."""
     sites = [Site(frame.f_code.co_filename, line) for frame, line in frames]
-    return next((site for site in reversed(sites) if _OWNERS[site.file] in (LIBRARY, USER)), None)
+    return next((site for site in reversed(sites) if OWNERS[site.file] in (LIBRARY, USER)), None)
 
 
 def assigned_names(code: CodeType, offset: int) -> list[str]:

@@ -7,6 +7,7 @@ is missed.
 import gc
 import sys
 import time
+from statistics import fmean
 
 from baseline import t0
 
@@ -44,19 +45,22 @@ GROWTH = {"chain": (chain, 150, 1500, 11), "tensors": (on_chip_tensors, 1600, 16
 """What makes the run, two sizes, and the most that the larger may take for each second of the smaller."""
 
 
+def once(source):
+    gc.collect()
+    start = time.process_time()
+    npu.run(source, timing_only=True)
+    return time.process_time() - start
+
+
 def seconds(source):
-    times = []
-    for _ in range(3):
-        gc.collect()
-        start = time.process_time()
-        npu.run(source, timing_only=True)
-        times.append(time.process_time() - start)
-    return min(times)
+    return min(once(source) for _ in range(3))
 
 
 def growth(name):
     make, small, large, target = GROWTH[name]
-    first, second = seconds(make(small)), seconds(make(large))
+    # A short run can fall wholly in a quiet moment, so both sizes are timed in turn, over equally long spans.
+    rounds = [(fmean(once(make(small)) for _ in range(large // small)), once(make(large))) for _ in range(3)]
+    first, second = map(min, zip(*rounds, strict=True))
     times = f"{small:,} in {first:.3f} s, {large:,} in {second:.3f} s"
     print(f"{name}: {times}: {second / first:.1f} times (at most {target})")
     return second / first <= target

@@ -1,14 +1,16 @@
 """`npusim run`."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from npusim import runner
 from npusim.cli import options
 from npusim.cli.output import as_error, failure_json, progress_bar
-from npusim.errors import NpusimError
+from npusim.errors import NpusimError, error
 from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
+from npusim.files.writing import among
 from npusim.result import Result, as_result
 from npusim.runner import Plan
 from npusim.runner.paths import files_of
@@ -29,18 +31,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also show the machine instructions that each op of an imported kernel became",
     )
+    parser.add_argument("--baseline", type=Path, metavar="FILE", help="exit with 1 if slower than this result.json")
+    parser.add_argument("--tolerance", metavar="SHARE", help="how much slower it may be (default: 2%%)")
 
 
 def execute(args: argparse.Namespace) -> int:
+    against_baseline = _read_baseline(args)
     result = _run_for_saving(args, Path(args.save)) if args.save else _run(args, Plan(options.load_document(args)))
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
-    figures, tables = {}, []
+    figures: dict[str, Any] = {}
+    tables = []
     if args.lowering:
         from npusim.report.summary import lowering, show_lowering
 
         lines = lowering(result)
         figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]
+    if regression := against_baseline(result):
+        figures["baseline"] = regression.to_dict()
+        tables.append(str(regression))
     # Files come first, since a reader such as `head` may stop the printing. If they fail, the figures still come.
     try:
         if args.save:
@@ -55,7 +64,21 @@ def execute(args: argparse.Namespace) -> int:
             args.reply(result.to_dict() | figures)
         else:
             print(result.summary(), *tables, sep="\n\n")
-    return int(result.failed)
+    return int(result.failed or bool(regression and not regression.passed))
+
+
+def _read_baseline(args: argparse.Namespace) -> Callable[[Result], Any]:
+    """Refuses a bad file before the run. What it returns compares a result with the baseline, if there is one."""
+    if not args.baseline:
+        if args.tolerance:
+            raise error("input", "--tolerance is for a comparison; add --baseline FILE")
+        return lambda result: None
+    from npusim.report.baseline import DEFAULT_TOLERANCE, Baseline, Regression, as_tolerance
+
+    if args.save and among(Path(args.save, "result.json"), [args.baseline]):
+        raise error("input", f"--save would replace the baseline '{args.baseline}'; save elsewhere")
+    saved, tolerance = Baseline.read(args.baseline), as_tolerance(args.tolerance or DEFAULT_TOLERANCE)
+    return lambda result: Regression(saved, Baseline.of(result), tolerance)
 
 
 def _run(args: argparse.Namespace, plan: Plan) -> Result:

@@ -89,6 +89,7 @@ vector:
     block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
     block_max: *block
     block_min: *block
+    pair_sum: {cycles: {fp16: 1, fp32: 1}, latency: 9}  # latency assumed: as block_sum's
   casts:  # assumed: A2's, without bf16 and int64
     fp32: [fp32, fp16, int16, int32]
     fp16: [fp32, int4, int8, uint8, int16, int32]

@@ -128,6 +128,10 @@ vector:
     block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
     block_max: *block
     block_min: *block
+    pair_sum: {cycles: {fp16: 1, fp32: 1}, latency: 9}  # latency assumed: as block_sum's
+    gather_mask: {cycles: {fp16: 2, bf16: 2, fp32: 2, int16: 2, uint16: 2, int32: 2, uint32: 2}}
+    sort: &sort {cycles: {fp16: 16, fp32: 16}}  # for each 32 records
+    merge: *sort
   casts:  # documented: Cast
     fp32: [fp32, fp16, bf16, int16, int32, int64]
     fp16: [fp32, int4, int8, uint8, int16, int32]

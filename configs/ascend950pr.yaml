@@ -129,6 +129,11 @@ vector:
     block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
     block_max: *block
     block_min: *block
+    pair_sum: {cycles: {fp16: 1, fp32: 1}, latency: 9}  # assumed: as on A2
+    gather_mask: {cycles: {fp16: 2, bf16: 2, fp32: 2, int16: 2, uint16: 2, int32: 2, uint32: 2, int8: 2, uint8: 2}}  # assumed
+    sort: &sort {cycles: {fp16: 16, fp32: 16}}  # for each 32 records
+    merge: *sort
+    scatter: {cycles: {any: 12.8}}  # assumed: as gather
   casts:  # documented: Cast
     fp32: [fp32, fp16, bf16, int16, int32, int64, fp8_e4m3, fp8_e5m2]
     fp16: [fp32, bf16, int4, int8, uint8, int16, int32]
@@ -142,6 +147,7 @@ vector:
     int16: [fp16, fp32]
     int32: [fp32, fp16, int16, int64]  # to fp16 through the dequantisation register
     int64: [fp32, int32]
+  fills_masked_groups: true  # documented: ReduceDataBlock, ReducePairElem
   banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2}  # documented: bank conflicts
 
 scalar:

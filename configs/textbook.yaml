@@ -72,6 +72,7 @@ vector:
     block_sum: *number
     block_max: *number
     block_min: *number
+    pair_sum: *number
     div: &float {cycles: {fp32: 1, fp16: 1, bf16: 1}}
     exp: *float
     ln: *float
@@ -90,6 +91,10 @@ vector:
     broadcast: *any
     transpose: *any
     gather: *any
+    gather_mask: *any
+    scatter: *any
+    sort: *float
+    merge: *float
   casts:  # from any type to any other
     fp32: &all [fp32, fp16, bf16, fp8_e4m3, fp8_e5m2, fp6_e3m2, fp6_e2m3, fp4_e2m1,
                 int64, int32, uint32, int16, uint16, int8, uint8, int4]

@@ -287,8 +287,8 @@ def _garbage_stays_in_its_lanes(launch: Launch, ops: Iterable[int]) -> bool:
         size = view.dtype.bits // 8
         return as_strided(garbage[view.address :], (*view.shape, size), (*(s * size for s in view.strides), 1))
 
-    for op in ops:
-        instruction = launch.instructions[op]
+    wholes = map(launch.instructions.__getitem__, ops)
+    for instruction in (part for each in wholes for part in (each.parts if isinstance(each, Elementwise) else [each])):
         spoilt = [view for view in instruction.reads if view.space == "ub" and bytes_of(view).any()]
         if spoilt:
             if not isinstance(instruction, Elementwise) or not all(_in_step(v, instruction.dst) for v in spoilt):

@@ -19,8 +19,10 @@ VECTOR_OPS = (
     *("add", "sub", "mul", "div", "max", "min", "and", "or", "not", "shl", "shr", "fma", "axpy"),
     *("abs", "relu", "exp", "ln", "sqrt", "rsqrt", "reciprocal"),
     *("cast", "compare", "select", "fill", "copy", "broadcast", "transpose", "gather", "iota"),
-    *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min"),
+    *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),
+    *("gather_mask", "scatter", "sort", "merge"),
 )
+WORK_KINDS = ("call", "queue", "loop", "element", "program", "mte1", "mte2", "mte3", "m", "v", "fix")
 
 
 def proper_name(name: object) -> object:
@@ -37,11 +39,13 @@ def proper_name(name: object) -> object:
 if TYPE_CHECKING:  # plain strings to a type checker, and a fixed choice to pydantic
     PathName = str
     OpName = str
+    WorkKind = str
     TypeName = str
     TypeNameOrAny = str
 else:
     PathName = Literal[PATHS]
     OpName = Literal[VECTOR_OPS]
+    WorkKind = Literal[WORK_KINDS]
     TypeName = Annotated[Literal[(*TYPES, *BLOCK_SCALED)], BeforeValidator(proper_name)]
     TypeNameOrAny = Annotated[Literal[(*TYPES, "any")], BeforeValidator(proper_name)]
 
@@ -145,6 +149,7 @@ class Banks(Model):
     bank_stride: Size = Field(description="Bytes after which addresses move to a group's next bank")
     reads_per_group: PositiveInt = Field(1, description="Blocks that a group reads in a cycle, from different banks")
     read_write_cycles: NonNegative = Field(0, description="What a read and a write in one bank add to a repeat")
+    shuffles: bool = Field(False, description="Whether reductions, gather, scatter and broadcast meet conflicts too")
 
 
 class Vector(Model):
@@ -156,6 +161,7 @@ class Vector(Model):
     latency: NonNegative = Field(0, description="Cycles to drain, which independent instructions overlap")
     ops: dict[OpName, VectorOp]
     casts: dict[TypeName, list[TypeName]]
+    fills_masked_groups: bool = Field(False, description="Whether a block or pair with no active lane gets a result")
     banks: Banks | None = None
 
 
@@ -167,6 +173,9 @@ class Scalar(Model):
     arithmetic_cycles: NonNegative = 0
     ub_access_cycles: NonNegative = 0
     gm_access_cycles: NonNegative = 0
+    work: dict[WorkKind, NonNegative] = Field(
+        {}, description="Cycles of its own work, by kind. A pipe's entry is spent on each instruction for that pipe"
+    )
     queue_depth: PositiveInt = 32
     cache_line: PositiveInt = 64
 

@@ -232,6 +232,7 @@ class LocalLinks:
     partner: np.ndarray  # for a wait its set, and for a set its wait; otherwise, or if there is none, NEVER
     follows: dict[int, int]  # under the unit flag: whose L0C blocks an instruction waits for, or NEVER
     left_full: list[int]  # MMADs whose blocks nothing empties
+    counted: dict[int, int]  # for a read of a vector count, the instruction that leaves it
 
 
 @dataclass(eq=False)
@@ -330,7 +331,16 @@ def _link_stream(instructions: list[Instruction], stream: Stream) -> LocalLinks:
         paired = min(len(sets[flag]), len(waits[flag]))
         partner[waits[flag][:paired]] = sets[flag][:paired]
         partner[sets[flag][:paired]] = waits[flag][:paired]
-    return LocalLinks(sets, waits, partner, *_link_unit_flags(used, stream))
+    return LocalLinks(sets, waits, partner, *_link_unit_flags(used, stream), _link_counts(used, ids))
+
+
+def _link_counts(used: dict[int, Instruction], ids: np.ndarray) -> dict[int, int]:
+    readers = [op for op, instruction in used.items() if instruction.op == "vector_count"]
+    if not readers:
+        return {}
+    reads = np.flatnonzero(np.isin(ids, readers))
+    writes = np.flatnonzero(np.isin(ids, [op for op, each in used.items() if each.op in ("gather_mask", "merge")]))
+    return dict(zip(reads.tolist(), writes[np.searchsorted(writes, reads) - 1].tolist(), strict=True))
 
 
 def _link_unit_flags(used: dict[int, Instruction], stream: Stream) -> tuple[dict[int, int], list[int]]:
@@ -427,6 +437,7 @@ def _pipe_by_pipe(launch: Launch, links: Links) -> list[Run]:
         if (scalar and scalar[0] < position) or (drains_core(instruction) and not drained(core, position)):
             return False
         awaited = local.partner[position] if isinstance(instruction, WaitFlag) else local.follows.get(position)
+        awaited = local.counted.get(position, awaited)
         if awaited is not None:
             return awaited != NEVER and done[core][awaited]
         meeting = links.meetings[core].get(position)

@@ -3,12 +3,13 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from npusim.errors import error, suggest
-from npusim.hardware.model import Hardware
+from npusim.hardware.model import WORK_KINDS, Hardware
 from npusim.isa.instruction import SPACES_OF, CoreState, Cost, Instruction, Register, require_scalar, require_space
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
@@ -24,14 +25,20 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "min": (2, np.minimum),
     "and": (2, lambda a, b: np.int64(a) & np.int64(b)),
     "or": (2, lambda a, b: np.int64(a) | np.int64(b)),
+    "xor": (2, lambda a, b: np.int64(a) ^ np.int64(b)),
+    "shl": (2, lambda a, b: np.int64(a) << np.int64(b)),
+    "shr": (2, lambda a, b: np.int64(a) >> np.int64(b)),
     **{name: (2, relation) for name, relation in RELATIONS.items()},
     "neg": (1, operator.neg),
+    "not": (1, lambda a: ~np.int64(a)),
     "abs": (1, abs),
     "sqrt": (1, lambda a: np.sqrt(np.float32(a))),
     "int": (1, lambda a: np.asarray(a).astype(np.int64)[()]),
     "float": (1, np.float32),
     "select": (3, lambda condition, a, b: a if condition else b),
 }
+COUNTS = tuple(Register(f"vector count {number}") for number in range(4))
+"""Where `gather_mask` and `merge` leave their counts, under names that no program can use."""
 
 
 def _as_register(value: Any) -> Any:
@@ -128,3 +135,44 @@ class Compute(Instruction):
     def execute(self, memory: CoreState) -> None:
         values = [_as_register(memory.scalar(operand)) for operand in self.operands]
         memory.set_register(self.into, _as_register(OPERATIONS[self.operation][1](*values)))
+
+
+@dataclass(eq=False)
+class VectorCount(Instruction):
+    """One of `COUNTS` into a register. The Scalar unit waits for the instruction that leaves it."""
+
+    op: ClassVar[str] = "vector_count"
+    reads = writes = ()
+    which: int
+    into: Register
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        pass
+
+    def cost(self, chip: Hardware) -> Cost:
+        return Cost(0)
+
+    def execute(self, memory: CoreState) -> None:
+        memory.set_register(self.into, memory.scalar(COUNTS[self.which]))
+
+
+@dataclass(eq=False)
+class Work(Instruction):
+    """The time of what a compiler leaves to the Scalar unit, and tracing has already done: loops and addresses."""
+
+    op: ClassVar[str] = "scalar_work"
+    reads = writes = ()
+    kind: str
+    count: float = 1
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        if self.kind not in WORK_KINDS:
+            raise error("input", f"unknown kind of scalar work '{self.kind}'. {suggest(self.kind, WORK_KINDS)}")
+        if not (isinstance(self.count, Real) and 0 <= self.count <= 10**12):
+            raise error("input", f"the count of scalar_work must be a number from 0 to 10¹², not {self.count!r}")
+
+    def cost(self, chip: Hardware) -> Cost:
+        return Cost(self.count * chip.scalar.work.get(self.kind, 0))
+
+    def execute(self, memory: CoreState) -> None:
+        pass

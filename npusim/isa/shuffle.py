@@ -1,4 +1,4 @@
-"""The vector unit's instructions that move values between lanes: reductions, broadcast, transpose and gather."""
+"""The vector unit's instructions that move values between lanes: broadcast, transpose, gathers and scatter."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -8,11 +8,19 @@ import numpy as np
 from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
-from npusim.isa.vector import VectorInstruction, Walk, walk
+from npusim.isa.scalar import COUNTS
+from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
 from npusim.isa.views import View
+
+PATTERNS = ((1, 0), (0, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (1,))
+"""The masks that `gather_mask` has built in, in the order of the vendor's numbers 1 to 7."""
+
+
+def require_one_type(op: str, src: View, dst: View) -> None:
+    if src.dtype is not dst.dtype:
+        raise error("unsupported", f"{op} needs one type, but got {src} and {dst}; use cast")
 
 
 @dataclass(eq=False)
@@ -33,47 +41,8 @@ class Shuffle(VectorInstruction):
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
         require_alignment(self.src, BLOCK, self.op)
-        if not isinstance(self, Reduce):  # which writes single elements, wherever they lie
-            require_alignment(self.dst, BLOCK, self.op)
-        if self.src.dtype is not self.dst.dtype:
-            raise error("unsupported", f"{self.op} needs one type, but got {self.src} and {self.dst}; use cast")
-
-
-@dataclass(eq=False)
-class Reduce(Shuffle):
-    """One value for each row of at most a repeat. Packed rows of one block use the quicker block form."""
-
-    function: str
-
-    @property
-    def op(self) -> str:  # type: ignore[override]
-        return f"reduce_{self.function}"
-
-    def arguments(self) -> dict[str, Any]:
-        return {"dst": self.dst, "src": self.src}
-
-    @property
-    def rate_name(self) -> str:
-        return f"block_{self.function}" if rows_are_blocks(self.src) else self.op
-
-    def repeats(self, chip: Hardware) -> int:
-        return ceil_div(len(self.src), chip.vector.bytes_per_repeat // BLOCK if rows_are_blocks(self.src) else 1)
-
-    def execute(self, memory: CoreState) -> None:
-        rows = memory.read(self.src)
-        if self.function != "sum":
-            memory.write(self.dst, rows.max(axis=1) if self.function == "max" else rows.min(axis=1))
-            return
-        while rows.shape[1] > 1:  # a tree over neighbours, rounded to the element type at each level
-            sums = rows[:, ::2].copy()
-            sums[:, : rows.shape[1] // 2] += rows[:, 1::2]
-            rows = formats.round_to(sums, self.src.dtype)
-        memory.write(self.dst, rows[:, 0])
-
-
-def rows_are_blocks(view: View) -> bool:
-    block = view.dtype.per_block
-    return view.shape[1] <= block and (view.strides[0] == block or len(view) == 1)
+        require_alignment(self.dst, BLOCK, self.op)
+        require_one_type(self.op, self.src, self.dst)
 
 
 @dataclass(eq=False)
@@ -81,6 +50,12 @@ class Broadcast(Shuffle):
     """Each value of src fills one block of dst."""
 
     op: ClassVar[str] = "broadcast"
+
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
+        if not (chip.vector.banks and chip.vector.banks.shuffles):
+            return (), None
+        rows, blocks = walk(self.dst, self.dst.shape[1]), min(len(self.dst), chip.vector.bytes_per_repeat // BLOCK)
+        return (), Walk(rows.start, blocks, rows.repeat_stride, blocks * rows.repeat_stride)
 
     def execute(self, memory: CoreState) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src)[:, None])
@@ -109,22 +84,99 @@ class Transpose(Shuffle):
 
 
 @dataclass(eq=False)
-class Gather(Shuffle):
-    """dst[i] = src[indices[i]]."""
+class Indexed(Shuffle):
+    """One side is walked in order, and the other is reached through `indices`, wherever they point."""
 
-    op: ClassVar[str] = "gather"
     indices: View
+    in_bytes: bool = False
 
     @property
     def reads(self) -> tuple[View, ...]:
         return (self.src, self.indices)
 
-    def execute(self, memory: CoreState) -> None:
-        indices = memory.read(self.indices)
-        if indices.min() < 0 or indices.max() >= self.src.size:
-            message = f"gather's indices run from {indices.min()} to {indices.max()}, out of bounds for {self.src}"
+    def repeats(self, chip: Hardware) -> int:
+        return ceil_div(self.indices.size, lanes(chip, self.src))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
+        if not (chip.vector.banks and chip.vector.banks.shuffles):
+            return (), None
+        indices, src, dst = (walk(view, lanes(chip, self.src)) for view in (self.indices, self.src, self.dst))
+        return ((indices,), dst) if isinstance(self, Gather) else ((indices, src), None)
+
+    def _positions(self, memory: CoreState, within: View) -> np.ndarray:
+        indices, size = memory.read(self.indices), within.dtype.nbytes(1) if self.in_bytes else 1
+        if indices.min() < 0 or indices.max() >= within.size * size:
+            what = "byte offsets" if self.in_bytes else "indices"
+            message = f"{self.op}'s {what} run from {indices.min()} to {indices.max()}, out of bounds for {within}"
             raise error("bounds", message, self.site)
-        memory.write_codes(self.dst, memory.read_codes(self.src).reshape(-1)[indices])
+        if (split := indices[indices % size > 0]).size:
+            raise error(
+                "alignment", f"{self.op}'s byte offset {split[0]} lies inside an element of {within}", self.site
+            )
+        return indices // size
+
+
+class Gather(Indexed):
+    """dst[i] = src.flat[indices[i]]."""
+
+    op: ClassVar[str] = "gather"
+
+    def execute(self, memory: CoreState) -> None:
+        memory.write_codes(self.dst, memory.read_codes(self.src).reshape(-1)[self._positions(memory, self.src)])
+
+
+class Scatter(Indexed):
+    """dst.flat[indices[i]] = src[i]. The checks run without values, so they take all of dst as written."""
+
+    op: ClassVar[str] = "scatter"
+
+    def execute(self, memory: CoreState) -> None:
+        positions, values = self._positions(memory, self.dst), memory.read(self.src)
+        landed = np.empty(self.dst.size, values.dtype)
+        landed[positions] = values
+        if (lost := positions[(landed[positions] != values) & ~(np.isnan(values) & np.isnan(landed[positions]))]).size:
+            message = f"scatter sends different values to element {lost[0]} of {self.dst}, and any of them may stay"
+            raise error("input", message, self.site)
+        codes = memory.read_codes(self.dst).flatten()
+        codes[positions] = memory.read_codes(self.src)
+        memory.write_codes(self.dst, codes.reshape(self.dst.shape))
+
+
+@dataclass(eq=False)
+class GatherMask(Shuffle):
+    """The elements of src that a mask or one of `PATTERNS` chooses, packed into the start of dst, which is flat."""
+
+    op: ClassVar[str] = "gather_mask"
+    mask: View | tuple[int, ...]
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        if isinstance(self.mask, View):
+            return (self.src, self.mask)
+        return (self.src[..., self.mask.index(1) :: len(self.mask)],)
+
+    def repeats(self, chip: Hardware) -> int:
+        return len(self.src) * ceil_div(self.src.size // len(self.src), lanes(chip, self.src))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
+        per_repeat = lanes(chip, self.src)
+        src = self.src[0] if self.src.ndim == 2 and self.src.shape[1] > per_repeat else self.src
+        return (walk(src, per_repeat),), walk(self.dst, ceil_div(self.dst.size, self.repeats(chip)))
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        super().bind(chip, kind)
+        if isinstance(self.mask, View):
+            require_alignment(self.mask, BLOCK, self.op)
+
+    def execute(self, memory: CoreState) -> None:
+        chosen = memory.read_codes(self.reads[0]).flatten()
+        if isinstance(self.mask, View):
+            chosen = chosen[memory.read(self.mask).reshape(-1) > 0]
+        if chosen.size > self.dst.size:
+            raise error("bounds", f"gather_mask chooses {chosen.size} elements, too many for {self.dst}", self.site)
+        if chosen.size:
+            memory.write_codes(self.dst[: chosen.size], chosen)
+        memory.set_register(COUNTS[0], np.int64(chosen.size))
 
 
 @dataclass(eq=False)

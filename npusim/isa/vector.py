@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ from npusim.isa.instruction import (
     require_space,
 )
 from npusim.isa.layouts import ceil_div
+from npusim.isa.masks import Lanes, active, pieces
 from npusim.isa.views import View
 
 RELATIONS = {
@@ -182,19 +183,29 @@ class Elementwise(VectorInstruction):
     @property
     def _data(self) -> list[View]:
         """The operands that hold numbers, not masks."""
-        return [view for view in (*self.tensors, self.dst) if view.dtype.name != "bit"] or [self.dst]
+        return [view for view in (*self.tensors, self.dst) if view is not self._mask] or [self.dst]
+
+    @property
+    def _mask(self) -> Operand | None:
+        return self.dst if self.function == "compare" else self.sources[0] if self.function == "select" else None
+
+    @property
+    def parts(self) -> tuple[Elementwise, ...]:
+        """The same work, as instructions that use all their lanes."""
+        return (self,)
 
     @property
     def type_name(self) -> str:
-        return self._data[0].dtype.name
+        name = self._data[0].dtype.name
+        return "uint16" if name == "bit" and self.rate_name in ("and", "or", "not") else name  # masks go as words
 
     def repeats(self, chip: Hardware) -> int:
         return self.dst.shape[0] if self.dst.ndim > 1 else ceil_div(self.dst.size, lanes(chip, *self._data))
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         per_repeat = lanes(chip, *self._data)
-        reads = tuple(walk(v, per_repeat, v.shape != self.dst.shape) for v in self.tensors if v.dtype.name != "bit")
-        return reads, None if self.dst.dtype.name == "bit" else walk(self.dst, per_repeat)
+        reads = tuple(walk(v, per_repeat, v.shape != self.dst.shape) for v in self.tensors if v is not self._mask)
+        return reads, None if self.dst is self._mask else walk(self.dst, per_repeat)
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
@@ -205,8 +216,7 @@ class Elementwise(VectorInstruction):
         elif len({view.dtype for view in self._data}) > 1:
             listed = " and ".join(map(str, dict.fromkeys(self._data)))
             raise error("unsupported", f"{self.op} needs one type, but got {listed}; use cast")
-        mask = {"compare": self.dst, "select": self.sources[0]}.get(self.function)
-        if mask is not None and not (isinstance(mask, View) and mask.dtype.name == "bit"):
+        if (mask := self._mask) is not None and not (isinstance(mask, View) and mask.dtype.name == "bit"):
             raise error("input", f"the mask of {self.op} must be a tensor of type 'bit', not {mask}")
         if self.function == "compare" and self.relation not in RELATIONS:
             raise error("input", f"unknown relation '{self.relation}'. {suggest(self.relation, RELATIONS)}")
@@ -234,6 +244,8 @@ class Elementwise(VectorInstruction):
         result = function.compute(*values)
         if self.function == "cast" and self.type_name == self.dst.dtype.name == "fp32":
             result = formats.round_to_whole(result, self.mode)
+        elif self.function == "bit_not" and self.dst.dtype.name == "bit":
+            result &= 1
         memory.write(self.dst, result, self.mode, self.saturate)
 
     def _fetch(self, memory: CoreState, source: Operand) -> Any:
@@ -243,6 +255,33 @@ class Elementwise(VectorInstruction):
         if source.shape[-1] == width:
             return values
         return np.tile(values, ceil_div(width, source.shape[-1]))[..., :width]
+
+
+@dataclass(eq=False)
+class Masked(Elementwise):
+    """On some lanes of each repeat. It takes the time of all, and touches no others."""
+
+    lanes: Lanes = 0
+
+    @cached_property
+    def parts(self) -> tuple[Elementwise, ...]:
+        def cut(index: tuple[slice, ...]) -> Elementwise:
+            sources = tuple(source[index] if isinstance(source, View) else source for source in self.sources)
+            return Elementwise(self.function, self.dst[index], sources, self.mode, self.saturate, self.relation)
+
+        return tuple(map(cut, pieces(active(self.dst, self.lanes))))
+
+    @property
+    def reads(self) -> tuple[View, ...]:
+        return tuple(view for part in self.parts for view in part.reads)
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return tuple(part.dst for part in self.parts)
+
+    def execute(self, memory: CoreState) -> None:
+        for part in self.parts:
+            part.execute(memory)
 
 
 _SAMPLED_REPEATS = 4

@@ -10,35 +10,94 @@ from npusim.hardware.model import Hardware
 from npusim.isa.cube import Mmad, SideLoad
 from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
-from npusim.isa.shuffle import Broadcast, Gather, Iota, Reduce, Transpose, rows_are_blocks, transpose_block
+from npusim.isa.masks import Lanes, active
+from npusim.isa.shuffle import Broadcast, Iota, Transpose, transpose_block
 from npusim.isa.sync import Barrier
 from npusim.isa.transfer import Copy, Drain, ImageToColumns
-from npusim.isa.vector import Elementwise, lanes
+from npusim.isa.vector import Elementwise, Masked, lanes
 from npusim.isa.views import View, show_shape
 
 MAX_REPEAT_STRIDE = 255 * BLOCK
 MAX_BURSTS = 4095
 MAX_MATRIX_ROWS = 16384
 MAX_MATRIX_PITCH = 65535
-MAX_ROW_STRIDE = 65535 * BLOCK
-_COMBINE = {"sum": "add", "max": "max", "min": "min"}
 
 
 def lower_elementwise(
     chip: Hardware, function: str, dst: View, sources: tuple[Operand, ...], *options: Any
 ) -> Iterator[Instruction]:
-    for source in sources:
-        if not isinstance(source, View | Register | Immediate):
-            raise error("input", f"an operand of {function} must be a tensor or a number, not {source!r}")
-    views = _plain_rows(function, dst, *(source for source in sources if isinstance(source, View)))
+    views = _tensors(function, dst, sources)
     if not dst.size:
         return
-    for target, *pieces in _machine_forms(chip, function, views):
+    for target, *pieces in machine_forms(chip, function, views):
         operands = tuple(pieces.pop(0) if isinstance(source, View) else source for source in sources)
         yield Elementwise(function, target, operands, *options)
 
 
-def _plain_rows(what: str, *views: View) -> list[View]:
+def lower_masked(
+    chip: Hardware, mask: Lanes, function: str, dst: View, sources: tuple[Operand, ...], *options: Any
+) -> Iterator[Instruction]:
+    views = _tensors(function, dst, sources)
+    views = [view.broadcast_to(views[0].shape) for view in views]
+    for target, *pieces in repeat_forms(chip, function, views, lanes(chip, *views), mask):
+        operands = tuple(pieces.pop(0) if isinstance(source, View) else source for source in sources)
+        yield Masked(function, target, operands, *options, lanes=mask)  # type: ignore[misc]
+
+
+def _tensors(function: str, dst: View, sources: tuple[Operand, ...]) -> list[View]:
+    for source in sources:
+        if not isinstance(source, View | Register | Immediate | int):
+            raise error("input", f"an operand of {function} must be a tensor or a number, not {source!r}")
+    return plain_rows(function, dst, *(source for source in sources if isinstance(source, View)))
+
+
+def in_blocks(chip: Hardware, view: View) -> bool:
+    """Whether a view's axes can be those of the chip: repeats, their blocks, and the elements of a block."""
+    return (
+        view.ndim == 3 and view.shape[2] == view.dtype.per_block and view.shape[1] * view.shape[2] <= lanes(chip, view)
+    )
+
+
+def repeat_forms(
+    chip: Hardware, what: str, views: list[View], per_repeat: int, mask: Lanes | None, width: int = 1
+) -> Iterator[list[View]]:
+    """Cut operands so that their first axis counts repeats, and every element stays in its lane.
+
+    The result comes first, and has one element for each `width` of the others. Parts with no active lane are left out.
+    """
+    if mask is not None and (given := mask if isinstance(mask, int) else len(mask)) > per_repeat:
+        raise error("input", f"a repeat of this {what} has {per_repeat} lanes, but its mask is for {given}")
+    for view in views:
+        if view.shape[-1] > 1 and view.strides[-1] != 1:
+            raise error("alignment", f"{what} needs the elements of each row of {view} to lie side by side")
+    steps, last = [per_repeat // width] + [per_repeat] * (len(views) - 1), views[-1]
+    pairs = list(zip(views, steps, strict=True))
+    if not last.size:
+        return
+    if last.ndim == 1:
+        whole = last.size // per_repeat
+        strips = [[view[: whole * step].reshape(whole, step) for view, step in pairs]] if whole else []
+        strips.append([view[whole * step :][None] for view, step in pairs])
+    elif in_blocks(chip, last):
+        strips = [views]
+    else:
+        strips = [
+            [view[(*outer, slice(None), slice(n * step, min(n * step + step, view.shape[-1])))] for view, step in pairs]
+            for outer in product(*map(range, last.shape[:-2]))
+            for n in range(ceil_div(last.shape[-1], per_repeat))
+        ]
+    for strip in strips:
+        if strip[-1].size and (mask is None or active(strip[-1], mask).any()):
+            near = all(view.dtype.nbytes(view.strides[0]) <= MAX_REPEAT_STRIDE for view in strip)
+            for rows in spans(len(strip[0]), chip.vector.max_repeats if near else 1):
+                yield [view[rows] for view in strip]
+
+
+def vector_barrier(chip: Hardware) -> list[Instruction]:
+    return [Barrier("v")] if "v" in chip.sync.unordered_pipes else []
+
+
+def plain_rows(what: str, *views: View) -> list[View]:
     for view in views:
         require_space(view, ("ub",), f"an operand of {what}")
         if view.layout != "nd":
@@ -46,7 +105,7 @@ def _plain_rows(what: str, *views: View) -> list[View]:
     return [view if view.ndim else view.reshape(1) for view in views]
 
 
-def _machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator[list[View]]:
+def machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator[list[View]]:
     """Cut the result and its sources, which broadcast to it, into the fewest instructions."""
     shape = views[0].shape
     repeated = [view.shape[-1] == view.dtype.per_block != shape[-1] for view in views]
@@ -92,7 +151,7 @@ def _machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator
 
 
 def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = _plain_rows("broadcast", dst, src)
+    dst, src = plain_rows("broadcast", dst, src)
     block = dst.dtype.per_block
     if dst.size != src.size * block:
         raise error("input", f"broadcast fills a block from each value, so {src} needs {src.size}×{block}, not {dst}")
@@ -104,7 +163,7 @@ def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
 
 
 def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = _plain_rows("transpose", dst, src)
+    dst, src = plain_rows("transpose", dst, src)
     if src.ndim != 2 or dst.shape != src.shape[::-1]:
         raise error("input", f"the transpose of {src} does not fit {dst}")
     height, width = block = transpose_block(src.dtype)
@@ -122,19 +181,11 @@ def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
         yield Transpose(dst[strip_columns, strip_rows], src[strip_rows, strip_columns])
 
 
-def lower_gather(chip: Hardware, dst: View, src: View, indices: View) -> Iterator[Instruction]:
-    dst, src, indices = _plain_rows("gather", dst, src, indices)
-    if indices.shape != dst.shape or indices.dtype.is_float:
-        raise error("input", f"gather needs one integer index for each element of {dst}, not {indices}")
-    if dst.size:
-        yield from (Gather(target, src, where) for target, where in _machine_forms(chip, "gather", [dst, indices]))
-
-
 def lower_iota(chip: Hardware, dst: View, start: Register | Immediate, step: Immediate) -> Iterator[Instruction]:
     require_scalar(start, "the start of iota")
     if not isinstance(step, Immediate):
         raise error("input", f"the step of iota must be a number, not {step!r}")
-    dst = _plain_rows("iota", dst)[0].reshape(-1)
+    dst = plain_rows("iota", dst)[0].reshape(-1)
     parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
     if isinstance(start, Register) and len(parts) > 1:
         raise error("unsupported", f"an iota that starts from a register fills at most {parts[0].stop} elements")
@@ -145,12 +196,15 @@ def lower_iota(chip: Hardware, dst: View, start: Register | Immediate, step: Imm
 def lower_copy(chip: Hardware, dst: View, src: View, *options: tuple[str, Any]) -> Iterator[Instruction]:
     kind = Drain if src.space == "l0c" else Copy
     settings = dict(options)
+    within_ub = dst.space == src.space == "ub"
+    mask = settings.pop("lanes", None) if within_ub else None
     if foreign := [name for name in settings if name not in kind.__dataclass_fields__]:
         raise error("input", f"a copy out of {src.space.upper()} does not take '{foreign[0]}'")
-    if dst.space == src.space == "ub":
+    if within_ub:
         if settings:
             raise error("input", f"a copy within UB does not take '{next(iter(settings))}'")
-        yield from lower_elementwise(chip, "copy", dst, (src,))
+        call = "copy", dst, (src,)
+        yield from lower_elementwise(chip, *call) if mask is None else lower_masked(chip, mask, *call)
         return
     dst, src = _same_shape(dst, src)
     if not dst.size:
@@ -214,131 +268,3 @@ def lower_side_load(chip: Hardware, kind: type[SideLoad], dst: View, src: View, 
 def lower_im2col(chip: Hardware, dst: View, src: View, *geometry: Any) -> list[Instruction]:
     require_space(dst, ("l0a", "l0b"), "the target of im2col")
     return [ImageToColumns(dst, src, None, False, None, *geometry)] if dst.size else []
-
-
-def lower_reduce(
-    chip: Hardware, function: str, dst: View, src: View, scratch: View | None, axis: int = -1
-) -> list[Instruction]:
-    """Reducing a whole repeat is slow, so long rows are first folded in half, or reduced block by block."""
-    what = f"reduce_{function}"
-    dst, src, *spare = _plain_rows(what, dst, src, *([] if scratch is None else [scratch]))
-    scratch = spare[0] if spare else None
-    by_column = axis == 0 and src.ndim == 2
-    if not by_column and axis not in (-1, src.ndim - 1):
-        raise error("input", f"{what} works along the last axis, or along axis 0 of a matrix; not axis {axis} of {src}")
-    src = src.reshape(-1, src.shape[-1])
-    if dst.size != src.shape[by_column]:
-        line = "column" if by_column else "row"
-        raise error("input", f"{what} gives one value for each {line} of {src}, which does not fit {dst}")
-    if not src.size:
-        return []
-    if by_column:
-        return list(_columns(chip, function, dst.reshape(1, -1), src, scratch))
-    dst = dst.reshape(-1)
-    rate = chip.vector.ops.get(f"block_{function}")
-    if scratch and scratch.ndim == 1 and _apart(scratch, src) and rate and src.dtype.name in rate.cycles:
-        ways = [list(_compacting(chip, function, dst, src, scratch, eager)) for eager in (False, True)]
-        if src.shape[1] <= lanes(chip, src):
-            ways[0] = list(_folding(chip, function, dst, src, None))
-        return min(ways, key=lambda way: _cycles(chip, way))
-    return list(_folding(chip, function, dst, src, scratch))
-
-
-def _apart(a: View, b: View) -> bool:
-    return a.address + a.pattern.span <= b.address or b.address + b.pattern.span <= a.address
-
-
-def _cycles(chip: Hardware, instructions: list[Instruction]) -> float:
-    for instruction in instructions:
-        instruction.bind(chip, "core")
-    return sum(chip.vector.latency if each.is_sync else each.cost(chip).hold for each in instructions)
-
-
-def _barrier(chip: Hardware) -> list[Instruction]:
-    return [Barrier("v")] if "v" in chip.sync.unordered_pipes else []
-
-
-def _fold(chip: Hardware, function: str, folded: View, src: View) -> Iterator[Instruction]:
-    """Combine what lies past `folded`'s width with the start of each row."""
-    half = folded.shape[1]
-    rest = src.shape[1] - half
-    if folded.address != src.address:
-        start = rest - rest % src.dtype.per_block  # a copy starts on a block, so it may overlap what is combined
-        yield from lower_elementwise(chip, "copy", folded[:, start:], (src[:, start:half],))
-        if start < rest:
-            yield from _barrier(chip)
-    yield from lower_elementwise(chip, _COMBINE[function], folded[:, :rest], (src[:, :rest], src[:, half:]))
-    yield from _barrier(chip)
-
-
-def _half(chip: Hardware, src: View) -> int:
-    return round_up(ceil_div(src.shape[1], 2), lanes(chip, src))
-
-
-def _folding(chip: Hardware, function: str, dst: View, src: View, scratch: View | None) -> Iterator[Instruction]:
-    """Fold until each row fits a repeat, and reduce that."""
-    while src.shape[1] > lanes(chip, src):
-        folded = _scratch_rows(function, scratch, len(src), _half(chip, src))
-        yield from _fold(chip, function, folded, src)
-        src = scratch = folded
-    most = chip.vector.max_repeats * (chip.vector.bytes_per_repeat // BLOCK if rows_are_blocks(src) else 1)
-    for rows in spans(len(src), most if src.dtype.nbytes(src.strides[0]) <= MAX_ROW_STRIDE else 1):
-        yield Reduce(dst[rows], src[rows], function)
-
-
-def _compacting(
-    chip: Hardware, function: str, dst: View, src: View, scratch: View, eager: bool
-) -> Iterator[Instruction]:
-    """Keep the rows packed, which block reductions need, for as long as the scratch lasts.
-
-    With `eager`, blocks are reduced as soon as they can be, and otherwise only where a fold will not do.
-    """
-    block, fallback = src.dtype.per_block, scratch
-    while True:
-        rows, width = src.shape
-        long, packed = width > lanes(chip, src), rows == 1 or src.strides[0] == width
-        folds = long and not eager and rows * _half(chip, src) <= scratch.size
-        by_block = packed and width % block**2 == 0 and not folds
-        size = rows * (width // block if by_block else _half(chip, src))
-        if not (by_block or long) or size > scratch.size:
-            break
-        shorter = scratch[:size].reshape(rows, -1)
-        if by_block:
-            yield from _folding(chip, function, scratch[:size], src.reshape(-1, block), None)
-            yield from _barrier(chip)
-        else:
-            yield from _fold(chip, function, shorter, src)
-        src = fallback = shorter
-        scratch = scratch[size:]
-    yield from _folding(chip, function, dst, src, fallback)
-
-
-def _columns(chip: Hardware, function: str, dst: View, src: View, scratch: View | None) -> Iterator[Instruction]:
-    """Fold the lower half of the rows onto the upper, until one is left."""
-    if len(src) == 1:
-        yield from lower_elementwise(chip, "copy", dst, (src,))
-    while len(src) > 1:
-        half = ceil_div(len(src), 2)
-        rest = len(src) - half
-        folded = dst if half == 1 else _scratch_rows(function, scratch, half, src.shape[1])
-        yield from lower_elementwise(chip, _COMBINE[function], folded[:rest], (src[:rest], src[half:]))
-        if folded.address != src.address:
-            yield from lower_elementwise(chip, "copy", folded[rest:], (src[rest:half],))
-        if half > 1:
-            yield from _barrier(chip)
-        src = scratch = folded
-
-
-def _scratch_rows(function: str, scratch: View | None, rows: int, width: int) -> View:
-    if scratch is not None:
-        pitch = round_up(width, scratch.dtype.per_block)
-        if scratch.ndim == 1 and scratch.size >= rows * pitch:
-            return scratch[: rows * pitch].reshape(rows, pitch)[:, :width]
-        scratch = scratch.reshape(-1, scratch.shape[-1])
-        if len(scratch) >= rows and scratch.shape[1] >= width:
-            return scratch[:rows, :width]
-    raise error(
-        "input",
-        f"a reduction this long needs scratch space: give reduce_{function} a `scratch` of at least {rows}×{width}, "
-        "or the source itself if it may be overwritten",
-    )

@@ -4,26 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import count
-from numbers import Real
+from numbers import Integral, Real
 from operator import index
 from typing import Any
 
+import numpy as np
+
 from npusim.dtypes import TYPES
 from npusim.errors import error
-from npusim.hardware.model import Hardware
+from npusim.hardware.model import WORK_KINDS, Hardware
 from npusim.isa.cube import LoadMx, LoadSparse
 from npusim.isa.instruction import Immediate, Instruction, Register, require_space
-from npusim.isa.scalar import Compute, Load, Store
+from npusim.isa.masks import Lanes
+from npusim.isa.scalar import COUNTS, Compute, Load, Store, VectorCount, Work
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Pair
 from npusim.isa.views import View
-from npusim.lang import lowering
+from npusim.lang import lowering, reductions, shuffles
 from npusim.lang.builder import Builder
 from npusim.lang.scalars import Scalar, fitted
 
 Number = Scalar | Register | float
 Source = View | Number
 Sides = int | Sequence[int]
+Mask = int | Sequence[int] | None
+_Call = Callable[..., None]
 _IMMEDIATES = tuple(map(Immediate, range(3)))
 
 
@@ -46,20 +51,66 @@ def _pair(value: Any) -> Pair:
         ) from None
 
 
-def _binary(name: str, doc: str) -> Callable[[Any, View, Source, Source], None]:
-    def call(self: Operations, dst: View, a: Source, b: Source) -> None:
-        self._apply(name, dst, a, b)
+def _bits(bits: Any) -> tuple[int, ...]:
+    if not (isinstance(bits, Sequence | np.ndarray) and np.ndim(bits) == 1 and all(bit in (0, 1) for bit in bits)):
+        raise error("input", f"a mask has a 0 or a 1 for each lane, unlike {bits!r}")
+    return tuple(map(int, bits))
 
+
+def _lanes(mask: Any) -> Lanes | None:
+    if mask is None:
+        return None
+    return int(mask) if isinstance(mask, Integral) and int(mask) >= 0 else _bits(mask)
+
+
+def _named(call: _Call, name: str, doc: str) -> _Call:
     call.__name__, call.__qualname__, call.__doc__ = name, f"Core.{name}", doc
     return call
 
 
-def _unary(name: str, doc: str) -> Callable[[Any, View, View], None]:
-    def call(self: Operations, dst: View, src: View) -> None:
-        self._apply(name, dst, src)
+def _binary(name: str, doc: str) -> _Call:
+    def call(self: Operations, dst: View, a: Source, b: Source, *, lanes: Mask = None) -> None:
+        self._apply(name, dst, a, b, lanes=lanes)
 
-    call.__name__, call.__qualname__, call.__doc__ = name, f"Core.{name}", doc
-    return call
+    return _named(call, name, doc)
+
+
+def _unary(name: str, doc: str) -> _Call:
+    def call(self: Operations, dst: View, src: View, *, lanes: Mask = None) -> None:
+        self._apply(name, dst, src, lanes=lanes)
+
+    return _named(call, name, doc)
+
+
+def _reduce(function: str, doc: str) -> _Call:
+    def call(
+        self: Operations, dst: View, src: View, scratch: View | None = None, axis: int = -1, *, lanes: Mask = None
+    ) -> None:
+        self._emit((reductions.lower_reduce, function, dst, src, scratch, axis, _lanes(lanes)))
+
+    return _named(call, f"reduce_{function}", doc)
+
+
+def _reduce_groups(group: str, function: str, doc: str) -> _Call:
+    def call(self: Operations, dst: View, src: View, *, lanes: Mask = None) -> None:
+        self._emit((reductions.lower_groups, group, function, dst, src, _lanes(lanes)))
+
+    return _named(call, f"{group}_{function}", doc)
+
+
+def _arg_reduce(function: str, doc: str) -> _Call:
+    def call(
+        self: Operations,
+        dst: View,
+        src: View,
+        scratch: View | None = None,
+        *,
+        values: View | None = None,
+        lanes: Mask = None,
+    ) -> None:
+        self._emit((reductions.lower_arg_reduce, function, dst, src, scratch, values, _lanes(lanes)))
+
+    return _named(call, f"arg{function}", doc)
 
 
 class Operations:
@@ -68,6 +119,7 @@ class Operations:
     def __init__(self, builder: Builder) -> None:
         self.builder, self._emit = builder, builder.emit
         self._free_registers, self._register_numbers = list[Register](), count()
+        self._counts = 0  # how many the last gather_mask or merge left for vector_count
 
     def _operands(self, values: tuple[Any, ...], *typed_by: Any) -> tuple[tuple[Any, ...], tuple[float, ...]]:
         """The operands with an Immediate for each number, and the numbers. The first view of numbers types them."""
@@ -96,24 +148,25 @@ class Operations:
         offset: int = 0,
         relu: bool = False,
         unit_flag: int = 0,
+        lanes: Mask = None,
     ) -> None:
         """dst = src. The two spaces choose the pipe, and the two layouts the rearrangement.
 
         With GM: `atomic` is add, max or min, and `bypass` keeps the data out of L2. Into UB: `pad` fills each row's
         last block, and `blocks` is the form that moves whole 32-byte blocks only. Out of L0C: `relu`, then `scale`
         (a number, or one for each column in FB), then `offset` and the cast to dst's type. From a cube core to UB:
-        `peer` is the vector core.
+        `peer` is the vector core. Within UB: `lanes` is a lane mask.
         """
         try:
             call: tuple[Any, ...] = (lowering.lower_copy, dst.form, src.form)
         except AttributeError:
             raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
         numbers: tuple[float, ...] = ()
-        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is None):
+        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is lanes is None):
             switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
             switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
             (padding, factor), numbers = self._operands((pad, scale), dst if scale is None else None)
-            values = {"peer": peer, "pad": padding, "scale": factor}
+            values = {"peer": peer, "pad": padding, "scale": factor, "lanes": _lanes(lanes)}
             call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))
         self._emit(call, dst.gm_offset + src.gm_offset, numbers)
 
@@ -165,9 +218,10 @@ class Operations:
         geometry = _pair(window), _pair(across)[0], _pair(stride), _pair(padding), _pair(dilation), _pair(first_tap)[0]
         self._emit((lowering.lower_im2col, dst, src, *geometry))
 
-    def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = ()) -> None:
+    def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = (), lanes: Mask) -> None:
         operands, numbers = self._operands(sources, *sources, dst)
-        self._emit((lowering.lower_elementwise, function, dst, operands, *options), 0, numbers)
+        lower = (lowering.lower_elementwise,) if lanes is None else (lowering.lower_masked, _lanes(lanes))
+        self._emit((*lower, function, dst, operands, *options), 0, numbers)
 
     add = _binary("add", "dst = a + b.")
     sub = _binary("sub", "dst = a - b.")
@@ -189,37 +243,40 @@ class Operations:
     rsqrt = _unary("rsqrt", "dst = 1 / sqrt(src). Real chips only approximate it.")
     reciprocal = _unary("reciprocal", "dst = 1 / src. Real chips only approximate it.")
 
-    def fill(self, dst: View, value: Number) -> None:
+    def fill(self, dst: View, value: Number, *, lanes: Mask = None) -> None:
         """Set every element."""
-        self._apply("fill", dst, value)
+        self._apply("fill", dst, value, lanes=lanes)
 
-    def cast(self, dst: View, src: View, mode: str = "rint", saturate: bool | None = None) -> None:
+    def cast(
+        self, dst: View, src: View, mode: str = "rint", saturate: bool | None = None, *, lanes: Mask = None
+    ) -> None:
         """Convert to dst's type. Modes: rint, floor, ceil, round, trunc, odd. By default only integers saturate."""
-        self._apply("cast", dst, src, options=(mode, saturate))
+        self._apply("cast", dst, src, options=(mode, saturate), lanes=lanes)
 
-    def compare(self, dst: View, a: Source, b: Source, relation: str) -> None:
+    def compare(self, dst: View, a: Source, b: Source, relation: str, *, lanes: Mask = None) -> None:
         """Set a mask of type `bit` where a relates to b as lt, le, gt, ge, eq or ne."""
-        self._apply("compare", dst, a, b, options=("rint", None, relation))
+        self._apply("compare", dst, a, b, options=("rint", None, relation), lanes=lanes)
 
-    def select(self, dst: View, mask: View, a: Source, b: Source) -> None:
+    def select(self, dst: View, mask: View, a: Source, b: Source, *, lanes: Mask = None) -> None:
         """dst = a where the mask is set, and b elsewhere."""
-        self._apply("select", dst, mask, a, b)
+        self._apply("select", dst, mask, a, b, lanes=lanes)
 
-    def reduce_sum(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
+    reduce_sum = _reduce(
+        "sum",
         """The sum of each row, or with `axis=0` of each column.
 
         Rows longer than a repeat, and columns longer than two, need `scratch` for half of src; src itself will do.
         A separate, flat scratch also allows the quicker block reductions.
-        """
-        self._emit((lowering.lower_reduce, "sum", dst, src, scratch, axis))
-
-    def reduce_max(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
-        """The largest of each row, with `scratch` and `axis` as for `reduce_sum`."""
-        self._emit((lowering.lower_reduce, "max", dst, src, scratch, axis))
-
-    def reduce_min(self, dst: View, src: View, scratch: View | None = None, axis: int = -1) -> None:
-        """The smallest of each row, with `scratch` and `axis` as for `reduce_sum`."""
-        self._emit((lowering.lower_reduce, "min", dst, src, scratch, axis))
+        """,
+    )
+    reduce_max = _reduce("max", "The largest of each row, with `scratch` and `axis` as for `reduce_sum`.")
+    reduce_min = _reduce("min", "The smallest of each row, with `scratch` and `axis` as for `reduce_sum`.")
+    block_sum = _reduce_groups("block", "sum", "The sum of each 32 bytes of a row.")
+    block_max = _reduce_groups("block", "max", "The largest of each 32 bytes of a row.")
+    block_min = _reduce_groups("block", "min", "The smallest of each 32 bytes of a row.")
+    pair_sum = _reduce_groups("pair", "sum", "dst[i] = src[2 * i] + src[2 * i + 1], along each row.")
+    argmax = _arg_reduce("max", "Where each row first has its largest element, or a NaN. `values` takes the element.")
+    argmin = _arg_reduce("min", "Where each row first has its smallest element, or a NaN. `values` takes the element.")
 
     def broadcast(self, dst: View, src: View) -> None:
         """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""
@@ -229,9 +286,31 @@ class Operations:
         """dst = src.T, for whole blocks: 16×16 elements of two bytes, 16×8 of four, or 32×32 of one."""
         self._emit((lowering.lower_transpose, dst, src))
 
-    def gather(self, dst: View, src: View, indices: View) -> None:
-        """dst[i] = src.flat[indices[i]]."""
-        self._emit((lowering.lower_gather, dst, src, indices))
+    def gather(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
+        """dst[i] = src.flat[indices[i]]. Indices count elements, or with `in_bytes` bytes."""
+        self._emit((shuffles.lower_gather, dst, src, indices, bool(in_bytes)))
+
+    def scatter(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
+        """dst.flat[indices[i]] = src[i]. Indices count elements, or with `in_bytes` bytes."""
+        self._emit((shuffles.lower_scatter, dst, src, indices, bool(in_bytes)))
+
+    def gather_mask(self, dst: View, src: View, mask: View | Sequence[int]) -> None:
+        """Pack the elements of src that a `bit` mask chooses, or a repeating pattern such as (1, 0), into dst."""
+        before = len(self.builder)
+        self._emit((shuffles.lower_gather_mask, dst, src, mask if isinstance(mask, View) else _bits(mask)))
+        self._counts = int(len(self.builder) == before + 1)
+
+    def sort(self, dst: View, src: View, indices: View) -> None:
+        """Sort each 32 scores of src, the largest first, into records of 8 bytes: a score and its index."""
+        self._emit((shuffles.lower_sort, dst, src, indices))
+
+    def merge(
+        self, dst: View, a: View, b: View, c: View | None = None, d: View | None = None, *, until_empty: bool = False
+    ) -> None:
+        """Merge sorted lists of records. `until_empty` stops once one of them is used up."""
+        lists, before = (a, b, *(view for view in (c, d) if view is not None)), len(self.builder)
+        self._emit((shuffles.lower_merge, dst, lists, bool(until_empty)))
+        self._counts = len(COUNTS) if until_empty and len(self.builder) > before else 0
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
@@ -280,6 +359,20 @@ class Operations:
         operands, numbers = self._operands((a, b, c))
         self._emit((_single, Compute, operation, *operands, result.register), 0, numbers)
         return result
+
+    def vector_count(self, which: int = 0, *, into: Register | None = None) -> Scalar:
+        """How many elements the last `gather_mask` chose, or how many records the last `merge` took from a list."""
+        if which not in range(self._counts):
+            sources = "A gather_mask into a flat tensor leaves count 0, and a merge with until_empty 0 to 3"
+            raise error("input", f"there is no vector count {which!r} here. {sources}")
+        result = self._result(into)
+        self._emit((_single, VectorCount, int(which), result.register))
+        return result
+
+    def scalar_work(self, kind: str, count: float = 1) -> None:
+        """Keep the Scalar unit busy for `count` times the chip's cycles for this kind of work, if it lists any."""
+        if kind in self.builder.chip.scalar.work or kind not in WORK_KINDS:
+            self._emit((_single, Work, kind, count))
 
     def set_flag(self, source: str, target: str, id: int) -> None:
         """Set a flag once the work issued so far to the pipe `source` is complete."""

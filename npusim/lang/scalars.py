@@ -50,9 +50,12 @@ class Scalar:
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
     __and__ = __rand__ = _operator("and")
     __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("xor")
+    __lshift__, __rlshift__ = _operator("shl"), _operator("shl", True)
+    __rshift__, __rrshift__ = _operator("shr"), _operator("shr", True)
     __lt__, __le__, __gt__, __ge__ = _operator("lt"), _operator("le"), _operator("gt"), _operator("ge")
     __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
-    __neg__, __abs__ = _operator("neg"), _operator("abs")
+    __neg__, __abs__, __invert__ = _operator("neg"), _operator("abs"), _operator("not")
     __hash__ = None  # type: ignore[assignment]
 
 

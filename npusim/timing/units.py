@@ -19,6 +19,7 @@ from npusim.isa.cube import Mmad
 from npusim.isa.instruction import PIPES, SCALAR, Cost, Instruction
 from npusim.isa.layouts import FRACTAL
 from npusim.isa.program import NEVER, CoreId, Launch, LocalLinks, Meeting, Stream
+from npusim.isa.scalar import VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.timing.memory import SharedMemory
 from npusim.timing.record import CoreTimes, on_tick
@@ -30,7 +31,15 @@ Entry = tuple[int, Any, Any]
 OWN = -2
 """In place of a gate: the Scalar unit runs this instruction itself."""
 
-_KINDS = {WaitFlag: WAIT, SetFlag: SET, Barrier: BARRIER, Signal: SIGNAL, Wait: MEET, SyncAll: MEET_ALL}
+_KINDS: dict[type, int] = {
+    WaitFlag: WAIT,
+    SetFlag: SET,
+    Barrier: BARRIER,
+    Signal: SIGNAL,
+    Wait: MEET,
+    SyncAll: MEET_ALL,
+}
+_KINDS[VectorCount] = WAIT
 
 
 def entry_of(instruction: Instruction, cost: Cost, route: Callable[[Any], Any]) -> Entry:
@@ -42,7 +51,8 @@ def entry_of(instruction: Instruction, cost: Cost, route: Callable[[Any], Any]) 
 def issue_cycles(chip: Hardware, instruction: Instruction) -> float:
     if instruction.is_sync:
         return on_tick(chip.scalar.sync_issue_cycles)
-    return 0.0 if instruction.pipe == "s" else on_tick(chip.scalar.issue_cycles)
+    own_work = chip.scalar.work.get(instruction.pipe, 0)
+    return 0.0 if instruction.pipe == "s" else on_tick(chip.scalar.issue_cycles + own_work)
 
 
 def unit_flag_lead(instruction: Instruction, cost: Cost, awaited: Cost) -> float:
@@ -93,6 +103,7 @@ class PipeQueues:
         self.issue = array("d", issue[ids].tobytes())
         links = local.partner.copy()
         links[links == NEVER] = len(ids)  # and one more, which never comes
+        links[list(local.counted)] = list(local.counted.values())
         links[launch.gm_positions(stream)] = np.arange(len(stream.places))
         self.links = _integers(links)
 

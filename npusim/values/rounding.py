@@ -21,6 +21,7 @@ from npusim.dtypes import TYPES, DType
 from npusim.isa.cube import Mmad, SideLoad, dense_values, scaled_values
 from npusim.isa.formats import decode, encode, epsilon, spacing
 from npusim.isa.instruction import Immediate, Instruction, Operand, Register
+from npusim.isa.reduce import Reduce
 from npusim.isa.transfer import Copy, Drain
 from npusim.isa.views import Tensor, View
 from npusim.values.machine import ArrayForm, CoreMemory
@@ -30,7 +31,7 @@ _ROUNDING = 2.0
 _FUNCTION_ULPS = 4.0
 """The error of a function that is computed in fp32, such as exp."""
 _EXACT_OPS = {"copy", "cast", "fill", "max", "min", "abs", "relu", "select", "compare", "load", "store"}
-_EXACT_OPS |= {"reduce_max", "reduce_min"}
+_EXACT_OPS |= {"reduce_max", "reduce_min", "block_max", "block_min", "argmax", "argmin"}
 _SMOOTH_OPS = {"add", "sub", "mul", "div", "fma", "exp"}
 """A nudge one way is enough for these."""
 _FP32, _INT64 = TYPES["fp32"], TYPES["int64"]
@@ -88,13 +89,17 @@ class RoundingErrors:
 
     def execute(self, instruction: Instruction, memory: CoreMemory) -> None:
         probe = _Probe(self, memory, instruction)
-        if instruction.op in ("mmad", "reduce_sum"):
-            dst = instruction.writes[0]
-            terms = _product_terms(instruction, probe) if isinstance(instruction, Mmad) else _row_terms(probe)
+        if isinstance(instruction, Mmad) or (isinstance(instruction, Reduce) and instruction.function == "sum"):
+            dst, written = instruction.dst, instruction.written if isinstance(instruction, Reduce) else [()]
+            terms = (
+                _product_terms(instruction, probe) if isinstance(instruction, Mmad) else _row_terms(instruction, probe)
+            )
             instruction.execute(memory)
             total = memory.read(dst)
             error = terms.error(total.reshape(terms.squares.shape), dst.dtype, self.is_fine(dst.dtype))
-            self.store(dst, memory, self._settle(_Result(dst, total), error.reshape(dst.shape)))
+            errors = self._settle(_Result(dst, total), error.reshape(dst.shape))
+            for part, index in zip(instruction.writes, written, strict=True):
+                self.store(part, memory, np.broadcast_to(errors, dst.shape)[index])
             return
         results = probe.run()
         for result, (error, carried) in zip(results, probe.deviations(results), strict=True):
@@ -256,8 +261,8 @@ class _Terms(NamedTuple):
         return _hypot(inherited, np.where(exact, 0, 0.75 * _ROUNDING * (size * epsilon(dtype) + spacing(0, dtype))))
 
 
-def _row_terms(probe: _Probe) -> _Terms:
-    rows, errors = (each.astype(np.float64) for each in probe.operand(probe.instruction.reads[0]))
+def _row_terms(reduce: Reduce, probe: _Probe) -> _Terms:
+    rows, errors = (reduce.terms(each.astype(np.float64), 0) for each in probe.operand(reduce.src))
     inherited, depth = np.sqrt(np.square(errors).sum(1)), np.log2(rows.shape[1])
     return _Terms(np.square(rows).sum(1), inherited, _relative(rows, errors, 1), depth, _is_whole(rows))
 

@@ -161,6 +161,8 @@ class _StuckCore:
             fix = "Give unit_flag=3 to a tile's last mmad and 2 to those before. Issue its copy out after them, with 3."
             reason = f"waits under the unit flag for {other} to {does} its L0C blocks"
             return _Stop(instruction.pipe, reason, fix if self._local.follows[position] == NEVER else "")
+        if position in self._local.counted:
+            return _Stop("s", f"waits for the count from {self.at(self._local.counted[position]).site}")
         return _Stop(instruction.pipe, "waits for every pipe to drain")
 
     def _at_flag(self, wait: WaitFlag, partner: int, position: int) -> _Stop:

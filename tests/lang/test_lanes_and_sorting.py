@@ -9,6 +9,7 @@ import npusim as npu
 from npusim.errors import NpusimError
 from npusim.files.documents import parse_value
 from npusim.frontends.streams.dump import dump_program
+from npusim.hardware import load_hardware
 from npusim.isa.shuffle import PATTERNS
 
 A2, A950 = "ascend910b2", "ascend950pr"
@@ -332,7 +333,7 @@ def test_only_the_950_scatters():
 
 def cycles(*lines, **changes):
     """On the 910B2's vector unit, with no start-up, latency or issue time."""
-    ops = npu.load_hardware(A2).vector.model_dump(exclude={"startup", "latency", "casts"})
+    ops = load_hardware(A2).vector.model_dump(exclude={"startup", "latency", "casts"})
     ops["ops"] = {name: {"cycles": entry["cycles"]} for name, entry in ops["ops"].items()}
     ops["banks"] |= changes.pop("banks", {})
     shapes = {"x": ([4096], "fp32", 0), "y": ([8192], "fp32", 65536), "i": ([4096], "int32", 131072)}

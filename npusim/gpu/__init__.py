@@ -22,12 +22,12 @@ def quantize_global(x: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, torch
     L is 127 for 8 bits (int8 codes) and 7 for 4 bits (uint8, two codes to a byte along the last axis, low nibble
     first). Where `absmax` is zero, subnormal, infinite or NaN, `q` is all zero.
     """
-    return _load("npusim.gpu.quantizers").quantize(x, bits, transposed=False)
+    return require("npusim.gpu.quantizers").quantize(x, bits, transposed=False)
 
 
 def quantize_global_transpose(x: torch.Tensor, bits: int = 8) -> tuple[torch.Tensor, torch.Tensor]:
     """`quantize_global` of `x` with its last two axes swapped, with no transposed copy in between."""
-    return _load("npusim.gpu.quantizers").quantize(x, bits, transposed=True)
+    return require("npusim.gpu.quantizers").quantize(x, bits, transposed=True)
 
 
 def dequantize_global(
@@ -42,12 +42,12 @@ def dequantize_global(
 
     `bits` defaults to 8 for int8 codes and to 4 for uint8. Packed rows of odd length need that length as `columns`.
     """
-    return _load("npusim.gpu.quantizers").dequantize(q, absmax, bits, dtype, columns)
+    return require("npusim.gpu.quantizers").dequantize(q, absmax, bits, dtype, columns)
 
 
 def transpose(x: torch.Tensor) -> torch.Tensor:
     """A contiguous copy of `x` with its last two axes swapped. Every bit is kept."""
-    return _load("npusim.gpu.device").transpose(x)
+    return require("npusim.gpu.device").transpose(x)
 
 
 def matmul(
@@ -64,11 +64,12 @@ def matmul(
     `bias` is [n]. A scale holds one value, or one for each row of `a` or column of `b`. `out_dtype` defaults to
     the inputs' type; for int8 it is int32, or fp16 if there is a scale.
     """
-    return _load("npusim.gpu.gemm").matmul(a, b, bias, scale_a, scale_b, out_dtype)
+    return require("npusim.gpu.gemm").matmul(a, b, bias, scale_a, scale_b, out_dtype)
 
 
 @cache
-def _load(name: str) -> ModuleType:
+def require(name: str) -> ModuleType:
+    """Imports a module, and says what to install if it needs torch or Triton."""
     try:
         return import_module(name)
     except ModuleNotFoundError as missing:

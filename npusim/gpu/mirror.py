@@ -106,9 +106,9 @@ def _check_mirrored(plan: Plan) -> None:
 def _start_triton() -> None:
     """Triton chooses between a GPU and its interpreter when it is imported, so that comes second."""
     try:
-        if not gpu._load("torch").cuda.is_available():
+        if not gpu.require("torch").cuda.is_available():
             os.environ["TRITON_INTERPRET"] = "1"
-        gpu._load("triton")
+        gpu.require("triton")
     except ModuleNotFoundError as missing:
         raise error("input", str(missing)) from None
 

@@ -138,7 +138,7 @@ def test_what_has_no_mirror_is_refused_by_line(kernel, params, message, command)
 
 def test_without_torch_the_command_says_what_to_install(command, monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
-    gpu._load.cache_clear()
+    gpu.require.cache_clear()
     status, text = command(kernel="transpose", params={"shape": [8, 8]})
     assert status == 2 and "pip install '.[gpu]'" in text
 

@@ -37,6 +37,7 @@ memory:
 
 cube:
   k_per_cycle: {fp16: 16, int8: 32}  # documented: cube performance table
+  fills: [l1, l0a, l0b]  # documented: Fill; its rate is assumed to be a load's
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 9         # assumed: a few cycles to fill the array

@@ -71,6 +71,7 @@ memory:
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
+  fills: [l1, l0a, l0b]  # documented: Fill; its rate is assumed to be a load's
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
@@ -129,6 +130,7 @@ vector:
     block_max: *block
     block_min: *block
     pair_sum: {cycles: {fp16: 1, fp32: 1}, latency: 9}  # latency assumed: as block_sum's
+    gather_blocks: {cycles: {any: 3}}  # 21 elements of 32 bits a cycle
     gather_mask: {cycles: {fp16: 2, bf16: 2, fp32: 2, int16: 2, uint16: 2, int32: 2, uint32: 2}}
     sort: &sort {cycles: {fp16: 16, fp32: 16}}  # for each 32 records
     merge: *sort

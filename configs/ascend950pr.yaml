@@ -72,6 +72,7 @@ cube:
   k_per_cycle:  # documented: cube performance table
     {fp16: 16, bf16: 16, fp32: 1, hf32: 8, int8: 32, fp8_e4m3: 32, fp8_e5m2: 32,
      mxfp8_e4m3: 32, mxfp8_e5m2: 32, mxfp4_e2m1: 64}
+  fills: [l1]        # documented: Fill; its rate is assumed to be a load's
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
@@ -130,10 +131,11 @@ vector:
     block_max: *block
     block_min: *block
     pair_sum: {cycles: {fp16: 1, fp32: 1}, latency: 9}  # assumed: as on A2
-    gather_mask: {cycles: {fp16: 2, bf16: 2, fp32: 2, int16: 2, uint16: 2, int32: 2, uint32: 2, int8: 2, uint8: 2}}  # assumed
+    gather_blocks: {cycles: {any: 3}}  # assumed: as on A2
+    gather_mask: {cycles: {fp16: 2, bf16: 2, fp32: 2, int16: 2, uint16: 2, int32: 2, uint32: 2, int8: 2, uint8: 2}}  # assumed: as on A2
     sort: &sort {cycles: {fp16: 16, fp32: 16}}  # for each 32 records
     merge: *sort
-    scatter: {cycles: {any: 12.8}}  # assumed: as gather
+    scatter: {cycles: {any: 2}}  # documented: register performance table
   casts:  # documented: Cast
     fp32: [fp32, fp16, bf16, int16, int32, int64, fp8_e4m3, fp8_e5m2]
     fp16: [fp32, bf16, int4, int8, uint8, int16, int32]

@@ -35,6 +35,7 @@ atomic_ops: [add, max, min]
 memory: {l2_size: 0, l2_gbps: null, hbm_gbps: null}  # no L2, and the cores do not contend
 
 cube:
+  fills: [l1, l0a, l0b]
   k_per_cycle:  # one 16 × 16 × 16 step a cycle, whatever the type
     {fp32: 16, hf32: 16, fp16: 16, bf16: 16, int8: 16, uint8: 16, int4: 16,
      fp8_e4m3: 16, fp8_e5m2: 16, fp6_e3m2: 16, fp6_e2m3: 16, fp4_e2m1: 16,
@@ -91,6 +92,7 @@ vector:
     broadcast: *any
     transpose: *any
     gather: *any
+    gather_blocks: *any
     gather_mask: *any
     scatter: *any
     sort: *float

@@ -102,7 +102,7 @@ def _vector(timing: Timing, parts: list[PathPart]) -> str:
     streaming = sum(count * (each.cost(chip).hold - chip.vector.startup) for each, count in work)
     busy = sum(launch.core_pipes(core).get("v", (0, 0))[0] for launch in timing.launches for core in launch.cores)
     if site and streaming < _WASTEFUL * busy:
-        own = [(max(view.size for view in (*i.reads, *i.writes)), count) for i, count in work if i.site == site]
+        own = [(i.elements, count) for i, count in work if i.site == site]
         sentences.append(
             f"Its instructions are too short: start-up and latency take {1 - streaming / busy:.0%} of its busy time, "
             f"and those at {site} average {counted(_mean(own), 'element')}. Longer calls would pay them less often."

@@ -20,7 +20,7 @@ VECTOR_OPS = (
     *("abs", "relu", "exp", "ln", "sqrt", "rsqrt", "reciprocal"),
     *("cast", "compare", "select", "fill", "copy", "broadcast", "transpose", "gather", "iota"),
     *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),
-    *("gather_mask", "scatter", "sort", "merge"),
+    *("gather_blocks", "gather_mask", "scatter", "sort", "merge"),
 )
 WORK_KINDS = ("call", "queue", "loop", "element", "program", "mte1", "mte2", "mte3", "m", "v", "fix")
 
@@ -121,6 +121,7 @@ class Cube(Model):
     unpack_row_multiple: PositiveInt = Field(1, description="Its rows lie a multiple of these elements apart")
     scale_bytes_per_cycle: Positive | None = Field(None, description="MX scales from L1; by default as the data")
     sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
+    fills: list[Literal["l1", "l0a", "l0b"]] = Field([], description="The buffers that fill can set, besides UB")
     vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
     hf32_fraction_bits: int = Field(10, ge=10, le=23, description="What the Cube keeps of an hf32 input")
 

@@ -13,7 +13,7 @@ from npusim.isa import formats
 from npusim.isa.instruction import CoreState, require_alignment
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Index, Lanes, active, pieces
-from npusim.isa.shuffle import require_one_type
+from npusim.isa.shuffle import require_one_type, shuffles_conflict, walk_blocks
 from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
 from npusim.isa.views import View
 
@@ -50,16 +50,18 @@ class Reduction(VectorInstruction):
     def type_name(self) -> str:
         return self.src.dtype.name
 
+    @property
+    def elements(self) -> int:
+        return sum(view.size for view in self.reads)
+
     def repeats(self, chip: Hardware) -> int:
         return len(self.src)
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
-        if not (chip.vector.banks and chip.vector.banks.shuffles):
+        if not shuffles_conflict(chip):
             return (), None
-        if self.repeats(chip) < len(self.src):  # rows of one block, several to a repeat
-            blocks = min(len(self.src), chip.vector.bytes_per_repeat // BLOCK)
-            return (Walk(self.src.address // BLOCK, blocks, 1, blocks),), None
-        return (walk(self.src, lanes(chip, self.src)),), None
+        packed = self.repeats(chip) < len(self.src)
+        return (walk_blocks(chip, self.src) if packed else walk(self.src, lanes(chip, self.src)),), None
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
@@ -83,7 +85,7 @@ class Reduce(Reduction):
         if self.lanes is None or self.group == "reduce" or self.fills:
             return [()]
         live = self.terms(np.ones((1, *self.src.shape[1:]), bool), False).any(axis=1)
-        return pieces(live.reshape(self.dst.shape[1:]))
+        return pieces(np.reshape(live, self.dst.shape[1:]))
 
     @cached_property
     def writes(self) -> tuple[View, ...]:

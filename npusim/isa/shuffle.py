@@ -18,6 +18,16 @@ PATTERNS = ((1, 0), (0, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 
 """The masks that `gather_mask` has built in, in the order of the vendor's numbers 1 to 7."""
 
 
+def shuffles_conflict(chip: Hardware) -> bool:
+    return bool(chip.vector.banks and chip.vector.banks.shuffles)
+
+
+def walk_blocks(chip: Hardware, view: View) -> Walk:
+    """The walk of an operand whose rows are single blocks, several to a repeat."""
+    rows, blocks = walk(view, view.shape[-1]), min(len(view), chip.vector.bytes_per_repeat // BLOCK)
+    return rows if view.ndim == 3 else Walk(rows.start, blocks, rows.repeat_stride, blocks * rows.repeat_stride)
+
+
 def require_one_type(op: str, src: View, dst: View) -> None:
     if src.dtype is not dst.dtype:
         raise error("unsupported", f"{op} needs one type, but got {src} and {dst}; use cast")
@@ -52,10 +62,7 @@ class Broadcast(Shuffle):
     op: ClassVar[str] = "broadcast"
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
-        if not (chip.vector.banks and chip.vector.banks.shuffles):
-            return (), None
-        rows, blocks = walk(self.dst, self.dst.shape[1]), min(len(self.dst), chip.vector.bytes_per_repeat // BLOCK)
-        return (), Walk(rows.start, blocks, rows.repeat_stride, blocks * rows.repeat_stride)
+        return (), walk_blocks(chip, self.dst) if shuffles_conflict(chip) else None
 
     def execute(self, memory: CoreState) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src)[:, None])
@@ -98,21 +105,20 @@ class Indexed(Shuffle):
         return ceil_div(self.indices.size, lanes(chip, self.src))
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
-        if not (chip.vector.banks and chip.vector.banks.shuffles):
+        if not shuffles_conflict(chip):
             return (), None
         indices, src, dst = (walk(view, lanes(chip, self.src)) for view in (self.indices, self.src, self.dst))
         return ((indices,), dst) if isinstance(self, Gather) else ((indices, src), None)
 
-    def _positions(self, memory: CoreState, within: View) -> np.ndarray:
-        indices, size = memory.read(self.indices), within.dtype.nbytes(1) if self.in_bytes else 1
-        if indices.min() < 0 or indices.max() >= within.size * size:
+    def _positions(self, memory: CoreState, within: View, unit: int = 1) -> np.ndarray:
+        """The indices, as counts of `unit` elements."""
+        indices, size = memory.read(self.indices), within.dtype.nbytes(unit) if self.in_bytes else 1
+        if indices.min() < 0 or indices.max() >= within.size // unit * size:
             what = "byte offsets" if self.in_bytes else "indices"
             message = f"{self.op}'s {what} run from {indices.min()} to {indices.max()}, out of bounds for {within}"
             raise error("bounds", message, self.site)
         if (split := indices[indices % size > 0]).size:
-            raise error(
-                "alignment", f"{self.op}'s byte offset {split[0]} lies inside an element of {within}", self.site
-            )
+            raise error("alignment", f"{self.op}'s byte offset {split[0]} is not a multiple of {size}", self.site)
         return indices // size
 
 
@@ -123,6 +129,23 @@ class Gather(Indexed):
 
     def execute(self, memory: CoreState) -> None:
         memory.write_codes(self.dst, memory.read_codes(self.src).reshape(-1)[self._positions(memory, self.src)])
+
+
+class GatherBlocks(Indexed):
+    """Block i of dst is block indices[i] of src."""
+
+    op: ClassVar[str] = "gather_blocks"
+
+    def repeats(self, chip: Hardware) -> int:
+        return len(self.dst) if self.dst.ndim == 3 else ceil_div(self.dst.size, lanes(chip, self.dst))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
+        return (), walk_blocks(chip, self.dst)
+
+    def execute(self, memory: CoreState) -> None:
+        block = self.src.dtype.per_block
+        elements = self._positions(memory, self.src, block)[:, None].astype(np.int64) * block + np.arange(block)
+        memory.write_codes(self.dst, memory.read_codes(self.src)[elements].reshape(self.dst.shape))
 
 
 class Scatter(Indexed):

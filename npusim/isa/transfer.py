@@ -17,6 +17,7 @@ from npusim.isa.instruction import (
     SPACES_OF,
     CoreState,
     Cost,
+    Immediate,
     Instruction,
     Register,
     lacking,
@@ -329,3 +330,40 @@ class ImageToColumns(Transfer):
         flat[:, :-1] = image.reshape(len(image), -1)
         matrix = flat.take(pixels, axis=1)[channel - channel[0], place]
         memory.write_codes(self.dst, matrix if self.dst.space == "l0b" else matrix.T)
+
+
+@dataclass(eq=False)
+class Fill(Instruction):
+    """A constant into L1, L0A or L0B. It takes the pipe and the rate of the path that loads that buffer."""
+
+    op: ClassVar[str] = "fill"
+    reads = ()
+    dst: View
+    value: Register | Immediate | float
+
+    @property
+    def writes(self) -> tuple[View, ...]:
+        return (self.dst,)
+
+    def _path(self, chip: Hardware) -> Path | None:
+        space = self.dst.space
+        return chip.path("gm" if space == "l1" else "l1", space) if space in chip.cube.fills else None
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        if not (path := self._path(chip)):
+            raise lacking(chip, f"fill of {self.dst.space.upper()}", self._path)
+        if self.dst.space not in SPACES_OF[kind]:
+            raise error("unsupported", f"a {kind} core cannot fill {self.dst}. {OTHER_UNITS}")
+        self.pipe, unit = path.pipe, chip.alignment[self.dst.space]  # type: ignore[index]
+        require_scalar(self.value, "the value of fill")
+        require_alignment(self.dst, unit, "a fill")
+        if self.dst.pattern.width % unit:
+            raise error("alignment", f"a fill of {self.dst} would not cover whole blocks of {unit} bytes")
+
+    def cost(self, chip: Hardware) -> Cost:
+        path = self._path(chip)
+        assert path, "bind refuses what has no path"
+        return Cost(path.startup + ceil(self.dst.pattern.nbytes / path.bytes_per_cycle))
+
+    def execute(self, memory: CoreState) -> None:
+        memory.write(self.dst, memory.scalar(self.value))

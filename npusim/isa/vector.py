@@ -101,10 +101,14 @@ class VectorInstruction(Instruction):
     def repeats(self, chip: Hardware) -> int:
         return ceil_div(self.writes[0].size, lanes(chip, self.writes[0]))
 
+    @property
+    def elements(self) -> int:
+        """How many it works on."""
+        return max(view.size for view in (*self.reads, *self.writes))
+
     def lanes_used(self, chip: Hardware) -> float:
         """The share of its repeats' lanes that the instruction fills."""
-        views = (*self.reads, *self.writes)
-        return min(1, max(view.size for view in views) / (self.repeats(chip) * lanes(chip, *views)))
+        return min(1, self.elements / (self.repeats(chip) * lanes(chip, *self.reads, *self.writes)))
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         """How the sources and the result move through the banks."""
@@ -278,6 +282,10 @@ class Masked(Elementwise):
     @property
     def writes(self) -> tuple[View, ...]:
         return tuple(part.dst for part in self.parts)
+
+    @property
+    def elements(self) -> int:
+        return sum(view.size for view in self.writes)
 
     def execute(self, memory: CoreState) -> None:
         for part in self.parts:

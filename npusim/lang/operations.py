@@ -18,7 +18,7 @@ from npusim.isa.instruction import Immediate, Instruction, Register, require_spa
 from npusim.isa.masks import Lanes
 from npusim.isa.scalar import COUNTS, Compute, Load, Store, VectorCount, Work
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
-from npusim.isa.transfer import Pair
+from npusim.isa.transfer import Fill, Pair
 from npusim.isa.views import View
 from npusim.lang import lowering, reductions, shuffles
 from npusim.lang.builder import Builder
@@ -60,7 +60,7 @@ def _bits(bits: Any) -> tuple[int, ...]:
 def _lanes(mask: Any) -> Lanes | None:
     if mask is None:
         return None
-    return int(mask) if isinstance(mask, Integral) and int(mask) >= 0 else _bits(mask)
+    return first if isinstance(mask, Integral | Scalar) and (first := index(mask)) >= 0 else _bits(mask)
 
 
 def _named(call: _Call, name: str, doc: str) -> _Call:
@@ -244,8 +244,12 @@ class Operations:
     reciprocal = _unary("reciprocal", "dst = 1 / src. Real chips only approximate it.")
 
     def fill(self, dst: View, value: Number, *, lanes: Mask = None) -> None:
-        """Set every element."""
-        self._apply("fill", dst, value, lanes=lanes)
+        """Set every element, in UB, L1, L0A or L0B."""
+        if isinstance(dst, View) and dst.space in ("l1", "l0a", "l0b") and dst.size and lanes is None:
+            (operand,), numbers = self._operands((value,), dst)
+            self._emit((_single, Fill, dst, operand), 0, numbers)
+        else:
+            self._apply("fill", dst, value, lanes=lanes)
 
     def cast(
         self, dst: View, src: View, mode: str = "rint", saturate: bool | None = None, *, lanes: Mask = None
@@ -289,6 +293,10 @@ class Operations:
     def gather(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
         """dst[i] = src.flat[indices[i]]. Indices count elements, or with `in_bytes` bytes."""
         self._emit((shuffles.lower_gather, dst, src, indices, bool(in_bytes)))
+
+    def gather_blocks(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
+        """Block i of dst is block indices[i] of src. Indices count blocks of 32 bytes, or with `in_bytes` bytes."""
+        self._emit((shuffles.lower_gather_blocks, dst, src, indices, bool(in_bytes)))
 
     def scatter(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
         """dst.flat[indices[i]] = src[i]. Indices count elements, or with `in_bytes` bytes."""

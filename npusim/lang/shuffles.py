@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from itertools import pairwise, product
 
+from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import merge_axes, spans
-from npusim.isa.shuffle import PATTERNS, Gather, GatherMask, Scatter
+from npusim.isa.shuffle import PATTERNS, Gather, GatherBlocks, GatherMask, Scatter
 from npusim.isa.sort import GROUP, Merge, Sort, per_record
 from npusim.isa.views import View, show_shape
 from npusim.lang.lowering import in_blocks, machine_forms, plain_rows, vector_barrier
@@ -25,6 +26,17 @@ def lower_gather(chip: Hardware, dst: View, src: View, indices: View, in_bytes: 
     dst, src, indices = plain_rows("gather", dst, src, indices)
     for target, where in _indexed(chip, "gather", dst, indices):
         yield Gather(target, _run("gather", src) if in_bytes else src, where, in_bytes)
+
+
+def lower_gather_blocks(chip: Hardware, dst: View, src: View, indices: View, in_bytes: bool) -> Iterator[Instruction]:
+    dst, src, indices = plain_rows("gather_blocks", dst, src, indices)
+    block, per_repeat = dst.dtype.per_block, chip.vector.bytes_per_repeat // BLOCK
+    if dst.size != indices.size * block or indices.dtype.is_float:
+        raise error("input", f"gather_blocks needs one integer index for each 32 bytes of {dst}, not {indices}")
+    src, indices = _run("gather_blocks", src), _run("gather_blocks", indices)
+    dst, per_step = (dst, dst.shape[1]) if in_blocks(chip, dst) else (dst.reshape(-1, block), 1)
+    for part in spans(len(dst), chip.vector.max_repeats * (per_repeat if dst.ndim == 2 else 1)):
+        yield GatherBlocks(dst[part], src, indices[part.start * per_step : part.stop * per_step], in_bytes)
 
 
 def lower_scatter(chip: Hardware, dst: View, src: View, indices: View, in_bytes: bool) -> Iterator[Instruction]:
@@ -121,5 +133,5 @@ def lower_merge(chip: Hardware, dst: View, sources: tuple[View, ...], until_empt
     in_turn = [b.address - a.address for a, b in pairwise(lists)] == [nbytes // 4] * 3
     repeats = in_turn and all(v.shape == lists[0].shape and v.strides[0] == dst.strides[0] == total for v in lists)
     for rows in spans(len(dst), chip.vector.max_repeats if repeats else 1) if total else ():
-        a, b, *others = (view[rows] for view in lists)
-        yield Merge(dst[rows], a, b, *others, until_empty=until_empty)  # type: ignore[misc]
+        parts = {name: view[rows] for name, view in zip("abcd", lists, strict=False)}
+        yield Merge(dst[rows], until_empty=until_empty, **parts)

@@ -132,7 +132,7 @@ def _work(launch: LaunchTiming, core: CoreId, own: Row, cycles: float) -> Counte
         elif isinstance(each, VectorInstruction):
             kind = each.type_name if each.type_name in ("fp32", "fp16", "int32", "int16") else "misc"
             totals[f"vec_{kind}_ratio"] += busy[op] / cycles
-            totals["vec_fops"] += count * max(view.size for view in (*each.reads, *each.writes))
+            totals["vec_fops"] += count * each.elements
         elif isinstance(each, Transfer):
             totals[f"{each.pipe}_instructions"] += count
             for name in (each.path_name, f"{each.src.space}_to", f"to_{each.dst.space}", each.pipe):

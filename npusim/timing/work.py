@@ -84,7 +84,7 @@ class Work:
             sizes[:2] = steps * each.a.dtype.nbytes(cube.m * k), steps * each.b.dtype.nbytes(k * cube.n)
         elif isinstance(each, VectorInstruction):
             cost = each.cost(chip)
-            self.elements += count * max(view.size for view in views)
+            self.elements += count * each.elements
             self.vector_cycles += (
                 count * (cost.hold - cost.bank_conflicts - chip.vector.startup) * each.lanes_used(chip)
             )

@@ -192,7 +192,7 @@ def test_sorting_and_merging_give_a_stable_order(rng, dtype):
     same(indices, descending(x))
 
 
-@pytest.mark.parametrize("lengths", [(5, 1), (9, 30, 2), (17, 4, 40, 11)])
+@pytest.mark.parametrize("lengths", [(5, 1), (4, 0, 3), (9, 30, 2), (17, 4, 40, 11)])
 @pytest.mark.parametrize(("until_empty", "is_sorted"), [(False, True), (True, True), (False, False)])
 def test_a_merge_takes_the_best_head_each_time(rng, lengths, until_empty, is_sorted):
     lists = [awkward(rng, length, rare=0.1) for length in lengths]
@@ -200,7 +200,7 @@ def test_a_merge_takes_the_best_head_each_time(rng, lengths, until_empty, is_sor
     scores, starts = np.concatenate(lists), np.cumsum([0, *lengths]).tolist()
     heads, order = starts[:-1], []
     while left := [n for n in range(len(lists)) if heads[n] < starts[n + 1]]:
-        if until_empty and len(left) < len(lists):
+        if until_empty and len(left) < np.count_nonzero(lengths):
             break
         best = left[descending([scores[heads[n]] for n in left])[0]]
         order.append(heads[best])
@@ -267,6 +267,39 @@ def test_scatter_and_gather_undo_each_other(rng, dtype, in_bytes):
     same(back, x)
 
 
+@pytest.mark.parametrize("in_bytes", [False, True])
+def test_whole_blocks_are_gathered(rng, in_bytes):
+    x, where = awkward(rng, (9, 16), np.float16), rng.integers(0, 9, 2100, np.uint32)
+
+    def compute(core, y, spaced, x, where):
+        core.gather_blocks(y, x, where, in_bytes=in_bytes)
+        core.gather_blocks(spaced[:, ::2], x, where[:16], in_bytes=in_bytes)
+
+    y, spaced = np.ones(2100 * 16, np.float16), np.ones((2, 16, 16), np.float16)
+    y, spaced, *_ = outputs(compute, y, spaced, x, where * (32 if in_bytes else 1))
+    same(y, x[where].ravel())
+    same(spaced.reshape(16, 2, 16), np.stack([x[where[:16]], np.ones((16, 16))], axis=1))
+
+
+def test_a_product_of_operands_that_were_filled_in_place():
+    shapes = {"l1": [32, 16], "l0a": [16, 32], "l0b": [32, 16]}
+    tensors = {space: {"space": space, "shape": shape, "dtype": "fp16"} for space, shape in shapes.items()}
+    tensors |= {space: {"space": space, "shape": [16, 16], "dtype": "fp32"} for space in ("l0c", "gm")}
+    lines = [
+        {"op": "fill", "dst": "l1", "value": 3},
+        {"op": "fill", "dst": "l1[20:]", "value": 0},
+        {"op": "fill", "dst": "l0a", "value": 0.5},
+        {"op": "copy", "dst": "l0b", "src": "l1"},
+        {"op": "mmad", "dst": "l0c", "a": "l0a", "b": "l0b"},
+        {"op": "copy", "dst": "gm", "src": "l0c"},
+    ]
+    result = npu.run({"hardware": "textbook", "tensors": tensors, "streams": {"core0": lines}})
+    same(result.tensors["gm"], np.full((16, 16), 20 * 3 * 0.5))
+    assert (result.cycles, result.diagnostics) == ((1024 + 384 + 1024) // 64 + 2 + 1024 // 64, [])
+    with pytest.raises(NpusimError, match="no fill of L0A"):
+        npu.run({"hardware": A950, "tensors": tensors, "streams": {"cube0": lines}})
+
+
 def test_registers_shift_and_flip_as_integers_do(rng):
     def compute(core, y, x):
         a, b = core.load(x[0]), core.load(x[1])
@@ -313,7 +346,7 @@ def test_default_tolerances_follow_the_values(rng, name):
         ("has the patterns", lambda core, x, y, i: core.gather_mask(y, x, (1, 1, 0))),
         ("no vector count 0", lambda core, x, y, i: core.vector_count()),
         ("different values to element 2", lambda core, x, y, i: core.scatter(y, x, i)),
-        ("inside an element", lambda core, x, y, i: core.gather(y, x, i, in_bytes=True)),
+        ("not a multiple of 4", lambda core, x, y, i: core.gather(y, x, i, in_bytes=True)),
         ("out of bounds", lambda core, x, y, i: core.scatter(y[:2], x, i)),
         ("needs one type", lambda core, x, y, i: core.add(y, x, i.reinterpret("bit")[:128])),
         ("unknown kind of scalar work", lambda core, x, y, i: core.scalar_work("loops")),

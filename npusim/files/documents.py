@@ -271,6 +271,8 @@ class Document:
     lines: Lines = 0
     directory: Path = Path()
     """The working directory that `path` is relative to."""
+    notes: tuple[str, ...] = ()
+    """What was decided on the user's behalf, where the file was not YAML."""
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Document":

@@ -12,7 +12,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa.program import CoreId, Launch, Stream
 from npusim.isa.views import Tensor
 from npusim.lang.autosync import synchronise
-from npusim.lang.budget import Budget
+from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.builder import Builder, LaunchState
 from npusim.lang.core import Core
@@ -53,6 +53,13 @@ class Tracer:
             streams = synchronise(self.hardware, state.instructions, streams)
         self.budget.spend(state.size(sum(map(len, streams.values()))))
         return Launch(name, self.hardware, state.instructions, streams, list(state.tensors.known.values()))
+
+    def count_again(self, launch: Launch) -> None:
+        """Spend what a launch takes that was copied, not traced."""
+        places = {place for stream in launch.streams.values() for place in stream.places}
+        self.budget.spend(Amount(launch.instruction_count, int(launch.touches_gm.sum()), len(places)))
+        if self.progress:
+            self.progress(len(launch.streams))
 
     def _trace(self, state: LaunchState, body: Callable[[Core], None]) -> dict[CoreId, Stream]:
         streams: dict[CoreId, Stream] = {}

@@ -26,6 +26,7 @@ from npusim.lang.job import Job
 from npusim.lang.operands import Input, Operand, Prepared
 from npusim.lang.trace import Tracer
 from npusim.runner.runfile import Bind, StepKeys, read_keys
+from npusim.runner.steps import on_other_tensors, override, step_name, trace_key
 from npusim.runner.tensors import (
     Binding,
     Host,
@@ -67,12 +68,25 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     elif isinstance(source, str | PathLike):
         if split_kernel(source)[0].endswith(".py") or (front_end and front_end.suffixes):
             raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: file.py:function' in it")
-        source = load_yaml(source)
+        source = _load_file(source)
     elif not isinstance(source, Document):
         raise error("input", f"a run is the path of a YAML file or a dict, not {describe(source)}")
     for key, value in (overrides or {}).items():
-        source = source.override(key, value)
+        source = override(source, key, value)
     return source
+
+
+def _load_file(path: str | PathLike[str]) -> Document:
+    suffix = Path(path).suffix.lower()
+    if suffix in (".onnx", ".xlsx", ".xls"):
+        what = "ONNX models" if suffix == ".onnx" else "spreadsheets"
+        advice = "List the layers in a .csv file, in SCALE-Sim's format, or as the steps of a run file"
+        raise error("input", f"npusim does not read {what} such as '{path}'. {advice}")
+    if suffix in (".csv", ".tsv"):
+        from npusim.runner.layers import load_layers
+
+        return load_layers(path)
+    return load_yaml(path)
 
 
 def _run_body(step: Step, views: dict[str, View], core: Core) -> None:
@@ -96,7 +110,7 @@ class Plan:
         self.hardware = load_hardware(self.file.hardware, document, ("hardware",))
         self.steps: list[Step] = []
         self.shared: dict[str, RunTensor] = {}
-        self.notes: list[str] = []
+        self.notes = list(document.notes)
         self.input_files = dict(self.file.inputs or {})
         """Where the values of given tensors were read from, as the run file says it."""
         self._name_counts = Counter[str]()  # for each step's name, the steps that it was the base of
@@ -126,6 +140,7 @@ class Plan:
         tracer = Tracer(self.hardware, lambda tensor: self.host.peek(tensor.name), budget, progress)
         with guarded(self.steps[0].site):
             budget.require(Amount(0))
+        traced: dict[object, tuple[Launch, dict[str, View]]] = {}
         for step in self.steps:
             with guarded(step.site, lead=step.built_in):
                 views = {
@@ -133,7 +148,14 @@ class Plan:
                     for local, binding in step.bindings.items()
                     if binding.name in self.tensors
                 }
-                launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
+                key = trace_key(step.job, views) if step.built_in else None
+                if key in traced:
+                    launch = on_other_tensors(traced[key][0], step.name, traced[key][1], views)
+                    tracer.count_again(launch)
+                else:
+                    launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
+                    if key:
+                        traced[key] = launch, views
             self._resolve_roles(step, launch)
             yield launch
 
@@ -226,16 +248,9 @@ class Plan:
         return self.document.where(*path, *keys)
 
     def _step_name(self, keys: StepKeys, path: tuple[Key, ...]) -> str:
-        taken = self._name_counts
-        if keys.name in taken:
+        if keys.name in self._name_counts:
             raise self.document.error(f"two steps are named '{keys.name}'", *path, "name")
-        file, function = split_kernel(str(getattr(keys.kernel, "name", keys.kernel or "streams")))
-        base = name = keys.name or Path(function or file).stem
-        while name in taken:
-            taken[base] += 1
-            name = f"{base}{taken[base]}"
-        taken[name] = 1
-        return name
+        return step_name(keys.name, keys.kernel, self._name_counts)
 
     def _refuse_misspelt_bindings(self) -> None:
         """A name that nothing declares becomes a random input, so a slip would cut a chain in two unnoticed."""

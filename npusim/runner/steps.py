@@ -1,0 +1,99 @@
+"""The steps of a chain: their names, keys that pick them by name, and the reuse of one's trace for an equal one."""
+
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from npusim.errors import Site, error, suggest
+from npusim.files.documents import Document
+from npusim.frontends.args import split_kernel
+from npusim.isa.program import Launch
+from npusim.isa.views import View
+from npusim.kernels import KERNELS, builtin
+from npusim.lang.job import Job
+
+_UNSTEERED = ("matmul", "conv2d")
+"""Built-in kernels whose instructions follow from their parameters and shapes alone, never from values."""
+
+
+def step_name(name: object, kernel: object, taken: Counter[str]) -> str:
+    """A step's own name, or else its kernel's with a number from the second on. `taken` keeps the count."""
+    file, function = split_kernel(str(getattr(kernel, "name", kernel or "streams")))
+    base = unique = Path(function or file).stem if name in (None, "") else str(name)
+    while unique in taken:
+        taken[base] += 1
+        unique = f"{base}{taken[base]}"
+    taken[unique] = 1
+    return unique
+
+
+def override(document: Document, key: str, value: object, origin: str = "--set") -> Document:
+    """`Document.override`, in which a step may also go by its name, and `*` is every step that has the key."""
+    top, _, rest = key.strip().partition(".")
+    steps = document.data.get("steps")
+    listed = isinstance(steps, list | tuple) and all(isinstance(step, Mapping) for step in steps)
+    if top != "steps" or not rest:
+        return document.override(key, value, origin)
+    which, _, inner = rest.partition(".")
+    site, taken = Site(f"{origin} {key}", 0), Counter[str]()
+    if steps is None and not which.isdecimal():
+        raise error("input", "this run has no steps. Its own keys are such as params.m", site)
+    if not (steps and listed) or (which.isdecimal() and int(which) < len(steps)):
+        return document.override(key, value, origin)
+    if which == "*":
+        chosen = [number for number, step in enumerate(steps) if _has(step, inner.split("."))]
+        if not chosen and (not inner or inner.startswith("params.")):
+            raise error("input", f"no step has '{inner}'", site)
+        keys = [f"steps.{number}.{inner}" for number in chosen or range(len(steps))]
+    else:
+        names = {step_name(step.get("name"), step.get("kernel"), taken): number for number, step in enumerate(steps)}
+        found = [name for name in names if f"{rest}.".startswith(f"{name}.")]  # a name may hold dots
+        if not found:
+            advice = f"They count from 0 to {len(steps) - 1}." if which.isdecimal() else suggest(which, names)
+            raise error("input", f"there is no step '{which}'. {advice}", site)
+        name = max(found, key=len)
+        keys = [f"steps.{names[name]}{rest.removeprefix(name)}"]
+    for each in keys:
+        document = document.override(each, value, origin)
+    return document
+
+
+def _has(step: Mapping[str, Any], path: list[str]) -> bool:
+    """Whether a step writes a key, or leaves it to a default of its built-in kernel."""
+    kernel = str(step.get("kernel")).strip().lower()
+    if path[0] == "params" and path[1:] and kernel in KERNELS and path[1] in builtin(kernel).parameters():
+        return True
+    data: Any = step
+    for key in path:
+        if isinstance(data, list | tuple):
+            data = {str(number): item for number, item in enumerate(data)}
+        if not isinstance(data, Mapping) or key not in data:
+            return False
+        data = data[key]
+    return True
+
+
+def trace_key(job: Job, views: Mapping[str, View]) -> Hashable | None:
+    """Equal for steps of a built-in kernel whose launches differ only in their GM tensors. None if that is unknown."""
+    if job.name not in _UNSTEERED:
+        return None
+    tensors = [view.tensor for view in views.values()]
+    forms = [(name, view.shape, view.strides, view.dtype, view.layout) for name, view in views.items()]
+    stored = [(tensors.index(tensor), tensor.shape, tensor.dtype, tensor.layout) for tensor in tensors]
+    return job.name, repr(job.params), job.fixed, job.sync, *job.cores, *forms, *stored
+
+
+def on_other_tensors(launch: Launch, name: str, old: Mapping[str, View], new: Mapping[str, View]) -> Launch:
+    """The launch that tracing would give with the `new` views in the place of the `old`."""
+    tensors = {view.tensor: new[local].tensor for local, view in old.items()}
+
+    def moved(view: View) -> View:
+        if view.space != "gm":
+            return view
+        return tensors[view.tensor].window(view.offset, view.shape, view.strides, view.dtype, view.layout)
+
+    instructions = [each if each.gm is None else each.mapped(View, moved) for each in launch.instructions]
+    streams = {core: replace(each, places=list(map(moved, each.places))) for core, each in launch.streams.items()}
+    return replace(launch, name=name, instructions=instructions, streams=streams)

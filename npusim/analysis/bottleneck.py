@@ -134,8 +134,10 @@ def _copies(timing: Timing, parts: list[PathPart], pipe: str) -> str:
 
 
 def _scalar(parts: list[PathPart]) -> str:
-    issue = sum(part.cycles for part in parts if part.op == "issue")
-    if issue > _WASTEFUL * sum(part.cycles for part in parts):
+    issue, work = (sum(part.cycles for part in parts if part.op == op) for op in ("issue", "scalar_work"))
+    if issue + work > _WASTEFUL * sum(part.cycles for part in parts):
+        if work > issue:
+            return "It mostly runs loops and works out addresses: fewer and larger tiles would relieve it."
         return "It mostly issues instructions for the other pipes: fewer and longer calls would relieve it."
     return "It mostly works on single elements, of which the vector unit takes many at once."
 

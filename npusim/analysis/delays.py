@@ -10,13 +10,14 @@ import numpy as np
 from npusim.errors import Site
 from npusim.isa.instruction import PIPES, Instruction
 from npusim.isa.program import NEVER, CoreId
+from npusim.isa.scalar import VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag, drains_core
 from npusim.timing import LaunchTiming, Timing
 from npusim.timing.engine import meeting_cycles
 
 LAUNCH = "launch"
 _Key = TypeVar("_Key")
-_CAUSES = {WaitFlag: "flag", Wait: "cross-core flag", Barrier: "barrier", SyncAll: "barrier"}
+_CAUSES = {VectorCount: "flag", WaitFlag: "flag", Wait: "cross-core flag", Barrier: "barrier", SyncAll: "barrier"}
 
 
 class _CoreLog:
@@ -141,10 +142,10 @@ class _Walk:
 
     def ended(self, log: _CoreLog, position: int) -> Move:
         instruction, times = log.instruction(position), log.times
-        if not instruction.is_sync:
+        if self.launch.is_work[log.ids[position]]:
             return self.running(log, position)
-        if isinstance(instruction, WaitFlag):
-            partner = int(log.links.partner[position])
+        if isinstance(instruction, WaitFlag | VectorCount):
+            partner = log.links.counted.get(position, int(log.links.partner[position]))
             return (self.ended, log, partner) if times.end[partner] == self.now else (self.started, log, position)
         if isinstance(instruction, SetFlag | Signal | Barrier):
             cost = self.launch.costs[log.ids[position]]
@@ -235,6 +236,8 @@ def _what(cause: str, instruction: Instruction) -> str:
         return f"{instruction.pipe.upper()} queue"
     if isinstance(instruction, WaitFlag):
         return f"{instruction.source.upper()}->{instruction.target.upper()}"
+    if isinstance(instruction, VectorCount):
+        return "vector count"
     if isinstance(instruction, Barrier):
         return "all pipes" if instruction.drains == "all" else instruction.drains.upper()
     if isinstance(instruction, Wait):
@@ -277,7 +280,7 @@ def _behind(log: _CoreLog, at: np.ndarray) -> np.ndarray:
         if position in log.links.follows:
             behind[number] = log.links.follows[position]
         elif position in meetings or log.pipes[position] == 0:
-            behind[number] = NEVER
+            behind[number] = log.links.counted.get(position, NEVER)
     return behind
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from npusim.isa.instruction import PIPES, Cost
 from npusim.isa.program import CoreId, Launch, Links, Program
+from npusim.isa.scalar import VectorCount
 from npusim.isa.sync import SetFlag, Signal
 
 TICKS = 16
@@ -69,7 +70,7 @@ class LaunchTiming:
 
     @cached_property
     def is_work(self) -> np.ndarray:
-        return np.array([not instruction.is_sync for instruction in self.launch.instructions], bool)
+        return np.array([not (i.is_sync or isinstance(i, VectorCount)) for i in self.launch.instructions], bool)
 
     @cached_property
     def holds_nothing(self) -> np.ndarray:

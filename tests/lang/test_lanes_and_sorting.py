@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
+from npusim.analysis.delays import critical_path, stalls
 from npusim.errors import NpusimError
 from npusim.files.documents import parse_value
 from npusim.frontends.streams.dump import dump_program
@@ -365,6 +366,10 @@ def test_only_the_950_scatters():
 
 
 def cycles(*lines, **changes):
+    return timed(*lines, **changes).cycles
+
+
+def timed(*lines, **changes):
     """On the 910B2's vector unit, with no start-up, latency or issue time."""
     ops = load_hardware(A2).vector.model_dump(exclude={"startup", "latency", "casts"})
     ops["ops"] = {name: {"cycles": entry["cycles"]} for name, entry in ops["ops"].items()}
@@ -373,7 +378,7 @@ def cycles(*lines, **changes):
     tensors = {name: {"space": "ub", "shape": s, "dtype": t, "addr": at} for name, (s, t, at) in shapes.items()}
     hardware = {"base": "textbook", "vector": ops, **changes}
     run = {"hardware": hardware, "tensors": tensors, "streams": {"core0": list(lines)}}
-    return npu.run(run, timing_only=True).cycles
+    return npu.run(run, timing_only=True)
 
 
 def test_rates_are_the_manuals_elements_a_cycle():
@@ -400,7 +405,10 @@ def test_the_scalar_unit_waits_for_a_count():
     pack, work = {"op": "gather_mask", "dst": "y", "src": "x", "mask": [1]}, {"op": "scalar_work", "kind": "loop"}
     scalar = {"work": {"loop": 100}}
     assert cycles(pack, work, scalar=scalar) == 128
-    assert cycles(pack, {"op": "vector_count"}, work, scalar=scalar) == 128 + 100
+    result = timed(pack, {"op": "vector_count"}, work, scalar=scalar)
+    assert result.cycles == 128 + 100
+    assert {part.op: part.cycles for part in critical_path(result.timing)} == {"gather_mask": 128, "scalar_work": 100}
+    assert [(stall.pipe, stall.cycles) for stall in stalls(result.timing)] == [("core.s", 128)]
 
 
 def test_scalar_work_holds_up_issue_by_its_kind():

@@ -96,7 +96,7 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
 
 def _time(record: Record, rebuild: Rebuild, change: _Change) -> int:
     if change.rewrite:
-        return simulate(_rewritten(record, change.rewrite), record.l2 == "warm").cycles
+        return simulate(_rewritten(record, change.rewrite), record.l2).cycles
     return execute(rebuild(change.keys), timing_only=True).cycles
 
 

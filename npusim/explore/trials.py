@@ -27,7 +27,7 @@ from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
 from npusim.runner.record import Record
 from npusim.timing.engine import launch_cycles
-from npusim.timing.memory import route
+from npusim.timing.memory import CacheState, route
 from npusim.timing.record import on_tick
 
 CAVEATS = ("measured", "hardware_changes", "checked", "warnings", "notes", "version")
@@ -134,17 +134,17 @@ def _differences(result: Record, document: Document, original: Document) -> list
 
 
 def _screen(plan: Plan, params: list[dict[str, Any]], cutoff: float) -> Point:
-    program, warm = plan.trace(), plan.file.l2 == "warm"
-    if (bound := lower_bound(program, warm)) > cutoff:
+    program, l2 = plan.trace(), plan.file.l2
+    if (bound := lower_bound(program, l2)) > cutoff:
         return Point("pruned", params, bound=bound)
-    cycles = timing.simulate(program, warm).cycles
+    cycles = timing.simulate(program, l2).cycles
     return Point("ok", params, cycles, cycles / plan.hardware.clock_mhz, bound)
 
 
-def lower_bound(program: Program, warm: bool) -> float:
+def lower_bound(program: Program, l2: CacheState) -> float:
     """No launch ends before its busiest pipe has done its work, nor before its bytes have passed through L2."""
     chip, total = program.hardware, 0.0
-    for launch in program.launches:
+    for step, launch in enumerate(program.launches):
         holds, in_l2 = np.zeros((2, len(launch.instructions)))
         for op, instruction in enumerate(launch.instructions):
             if isinstance(instruction, Transfer) and instruction.gm is not None:
@@ -154,7 +154,7 @@ def lower_bound(program: Program, warm: bool) -> float:
                 holds[op] = on_tick(instruction.cost(chip).hold)
         distinct = {id(stream.ops): stream.ids for stream in launch.streams.values()}.values()
         busiest = (np.bincount(launch.pipe_index[ids], holds[ids], len(PIPES)).max() for ids in distinct)
-        total += launch_cycles(launch, warm) + float(max([int(launch.counts @ in_l2), *busiest]))
+        total += launch_cycles(launch, l2, step) + float(max([int(launch.counts @ in_l2), *busiest]))
     return total
 
 

@@ -57,6 +57,7 @@ class TensorEntry(Model):
     )
     may_alias: bool | Literal["exact"] = Field(False, description="Whether it lies over other tensors on purpose")
     scale: PositiveFloat | None = Field(None, description="The standard deviation of random floats; by default 1")
+    weight: bool = Field(False, description="A weight or a KV cache, which `l2: running` leaves in HBM")
 
     @model_validator(mode="after")
     def _keys_suit_the_space(self) -> "TensorEntry":
@@ -75,10 +76,11 @@ class TensorEntry(Model):
         """The GM tensor that this declares. `given` says that the run file has values for it."""
         layout = self.layout or "row"
         if given or self.init == "random":
-            return Input(self.shape, self.dtype, layout, random=self._scaled_normal if self.scale else None)
+            random = self._scaled_normal if self.scale else None
+            return Input(self.shape, self.dtype, layout, random=random, weight=self.weight)
         if self.init == "workspace":
             return Workspace(self.shape, self.dtype, layout)
-        return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None)
+        return Output(self.shape, self.dtype, layout, initial=0 if self.init == "zeros" else None, weight=self.weight)
 
 
 class TensorArgument(Model):
@@ -89,6 +91,7 @@ class TensorArgument(Model):
     shape: Shape | None = None
     dtype: TypeName | None = None
     init: Literal["random", "zeros", "none"] | None = Field(default=None, description="What it holds without a file")
+    weight: bool = Field(default=False, description="A weight or a KV cache, which `l2: running` leaves in HBM")
 
     def require_type(self, dtype: DType, parameter: str, site: Site) -> None:
         if self.dtype and as_dtype(self.dtype) is not dtype:
@@ -99,10 +102,10 @@ class TensorArgument(Model):
     ) -> Operand:
         """The GM tensor that this declares. Without values or `init` the trace decides its role: see `Undeclared`."""
         if has_values or self.init == "random":
-            return Input(shape, dtype)
+            return Input(shape, dtype, weight=self.weight)
         if self.init:
-            return Output(shape, dtype, initial=0 if self.init == "zeros" else None)
-        return Undeclared(shape, dtype, filled, is_output)
+            return Output(shape, dtype, initial=0 if self.init == "zeros" else None, weight=self.weight)
+        return Undeclared(shape, dtype, filled, is_output, self.weight)
 
 
 class Undeclared(Input):
@@ -111,8 +114,8 @@ class Undeclared(Input):
     As an output it must be `filled` whole. With `is_output` it is one even if the code that writes it never runs.
     """
 
-    def __init__(self, shape: tuple[int, ...], dtype: DType, filled: bool, is_output: bool) -> None:
-        super().__init__(shape, dtype)
+    def __init__(self, shape: tuple[int, ...], dtype: DType, filled: bool, is_output: bool, weight: bool) -> None:
+        super().__init__(shape, dtype, weight=weight)
         self.filled, self.is_output = filled, is_output
 
     def resolve(self, uses: Collection[str]) -> Operand:

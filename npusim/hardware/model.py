@@ -206,7 +206,9 @@ class LaunchCosts(Model):
     cycles: NonNegative = 0
     cycles_per_core: NonNegative = 0
     mixed_cycles: NonNegative = Field(0, description="If both cube and vector cores are launched")
-    cold_cycles: NonNegative = Field(0, description="Unless l2 is warm: code and page tables are fetched")
+    cold_cycles: NonNegative = Field(
+        0, description="For the first launch of a cold run: code and page tables are fetched"
+    )
     cold_cycles_per_core: NonNegative = 0
 
 

@@ -29,6 +29,7 @@ from npusim.isa.layouts import FRACTAL, round_up
 from npusim.isa.views import View
 
 ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
+MAX_MATRIX_PITCH = 65535
 
 
 @dataclass(eq=False)
@@ -67,6 +68,13 @@ class Transfer(Instruction):
             return view.dtype.nbytes(rows * columns)
         return view.pattern.nbytes if self.gm or view.layout != "nd" else view.dtype.nbytes(view.size)
 
+    @property
+    def commands(self) -> int:
+        """The chip's instructions that this stands for: one for each row, where a conversion cannot step so far."""
+        src, axis = self.src, int(self.dst.layout == "zn")
+        converts = src.space == "gm" and src.layout == "nd" and self.dst.layout in ("nz", "zn")
+        return src.shape[axis] if converts and src.strides[axis] > MAX_MATRIX_PITCH else 1
+
     def path(self, chip: Hardware) -> Path:
         source, target = self.src.space, self.dst.space
         path = chip.path(source, target)
@@ -103,7 +111,7 @@ class Transfer(Instruction):
         """A path to or from GM counts in cycles of the memory system."""
         path, cycle = self.path(chip), chip.memory_cycle if self.gm else 1
         data = max(converting, self.nbytes / path.bytes_per_cycle * cycle)
-        return Cost(path.startup * cycle + ceil(data), path.latency * cycle)
+        return Cost(path.startup * self.commands * cycle + ceil(data), path.latency * cycle)
 
     def _deliver(self, memory: CoreState, values: np.ndarray) -> None:
         if self.atomic:

@@ -44,6 +44,7 @@ class Tensor:
         self.layout, self.addr, self.role, self.site = layout, addr, role, site
         strides, size = layouts.arrange(space, shape, dtype, layout)
         self.nbytes = dtype.nbytes(size)
+        self.is_weight = False  # a running model has it in HBM, unlike an activation
         self.may_alias: bool | str = False  # laid over live tensors on purpose: any, or its "exact" twins
         self.hand_placed = False  # whether its author chose its address
         self._views: dict[tuple[Any, ...], View] = {}

@@ -177,7 +177,7 @@ def _tensors(params: Any) -> dict[str, Any]:
         raise error("input", f"a tile of several rows needs all {width} columns of y, not {columns}")
     return {
         "x": npu.Input(params.shape, params.dtype),
-        "w": npu.Input(params.filter_shape, params.dtype),
+        "w": npu.Input(params.filter_shape, params.dtype, weight=True),
         "y": npu.Output(params.out_shape, "int32" if params.dtype == "int8" else params.dtype),
     }
 

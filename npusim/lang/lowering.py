@@ -20,7 +20,6 @@ from npusim.isa.views import View, show_shape
 MAX_REPEAT_STRIDE = 255 * BLOCK
 MAX_BURSTS = 4095
 MAX_MATRIX_ROWS = 16384
-MAX_MATRIX_PITCH = 65535
 
 
 def lower_elementwise(
@@ -250,7 +249,7 @@ def _matrices(dst: View, src: View) -> Iterator[tuple[View, View]]:
             yield target, source
             continue
         axis = 0 if dst.layout == "nz" else 1
-        for rows in spans(source.shape[axis], MAX_MATRIX_ROWS if source.strides[axis] <= MAX_MATRIX_PITCH else 1):
+        for rows in spans(source.shape[axis], MAX_MATRIX_ROWS):
             index = (slice(None),) * axis + (rows,)
             yield target[index], source[index]
 

@@ -34,12 +34,15 @@ Random = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
 
 class Operand:
-    """What every declared tensor has. `layout` says how GM stores it; arrays on the host are always plain."""
+    """What every declared tensor has. `layout` says how GM stores it; arrays on the host are always plain.
+
+    `weight` marks weights and KV caches. Under `l2: running` they come from HBM, and other inputs start in L2.
+    """
 
     role: ClassVar[Literal["input", "output", "workspace"]]
     initial: ArrayLike | None = None
 
-    def __init__(self, shape: int | Iterable[int], dtype: object, layout: str = "row") -> None:
+    def __init__(self, shape: int | Iterable[int], dtype: object, layout: str = "row", *, weight: bool = False) -> None:
         try:
             self.shape = tuple(map(index, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
@@ -50,6 +53,7 @@ class Operand:
             raise error("input", f"unknown layout '{layout}'. {suggest(layout, LAYOUTS)}")
         self.dtype = as_dtype(dtype)
         self.layout = layout
+        self.weight = weight
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({list(self.shape)}, {self.dtype})"
@@ -78,8 +82,9 @@ class Input(Operand):
         optional: bool = False,
         broadcast: bool = False,
         host_only: bool = False,
+        weight: bool = False,
     ) -> None:
-        super().__init__(shape, dtype, layout)
+        super().__init__(shape, dtype, layout, weight=weight)
         self.random = random
         self.default = default
         self.optional = optional
@@ -99,9 +104,15 @@ class Output(Operand):
     role: ClassVar[Literal["input", "output", "workspace"]] = "output"
 
     def __init__(
-        self, shape: int | Iterable[int], dtype: object, layout: str = "row", *, initial: ArrayLike | None = None
+        self,
+        shape: int | Iterable[int],
+        dtype: object,
+        layout: str = "row",
+        *,
+        initial: ArrayLike | None = None,
+        weight: bool = False,
     ) -> None:
-        super().__init__(shape, dtype, layout)
+        super().__init__(shape, dtype, layout, weight=weight)
         self.initial = initial
 
 

@@ -31,7 +31,7 @@ def _settings(result: Record) -> list[str]:
     kinds = [core.kind for core in result.timing.launches[0].cores]
     cores = [counted(kinds.count(kind), kind if kind == "core" else f"{kind} core") for kind in dict.fromkeys(kinds)]
     lines = [f"{title(result)}, {' and '.join(cores)}"]
-    lines[0] += ", warm L2" * (result.l2 == "warm")
+    lines[0] += {"warm": ", warm L2", "running": ", within a running model"}.get(result.l2, "")
     for name, value in result.params.items():
         if value is not None:
             setting = f"{name}={yaml_value(value)}"

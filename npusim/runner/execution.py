@@ -43,7 +43,7 @@ def execute(
     """Trace and simulate a plan. `rewrite` changes each launch first, as a piece of advice would."""
     cores = sum(len(step.job.cores) for step in plan.steps)
     traced = plan.launches(0 if timing_only else values_bytes(plan), _counter(progress, "tracing", cores))
-    program, warm = Program(list(plan.tensors.values()), []), plan.file.l2 == "warm"
+    program = Program(list(plan.tensors.values()), [])
     if not timing_only:
         from npusim.checks import Checker
         from npusim.runner.evaluation import Evaluation
@@ -55,11 +55,11 @@ def execute(
         program.launches.append(launch)
         if not timing_only:
             if hangs(launch):
-                simulate(program, warm)  # raises the deadlock, with where each pipe stopped
+                simulate(program, plan.file.l2)  # raises the deadlock, with where each pipe stopped
             checker.run(launch)
             advance = _counter(progress, "values", launch.instruction_count)
             metrics[number] = values.run(plan.steps[number], launch, advance)
-    times = simulate(program, warm, _counter(progress, "timing", program.instruction_count))
+    times = simulate(program, plan.file.l2, _counter(progress, "timing", program.instruction_count))
 
     outputs = [name for name, each in plan.shared.items() if each.is_output]
     checked = Checked(hazards=not timing_only, outputs=[], unchecked=outputs, random_inputs=plan.host.random_inputs)

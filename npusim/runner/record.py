@@ -20,6 +20,7 @@ from npusim.isa.vector import VectorInstruction
 from npusim.lang.job import Job
 from npusim.runner.compare import Check
 from npusim.timing import Timing
+from npusim.timing.memory import CacheState
 from npusim.timing.work import Rate, Work
 from npusim.version import __version__
 
@@ -93,7 +94,7 @@ class Record:
     checked: Checked
     timing_only: bool
     is_chain: bool
-    l2: str
+    l2: CacheState
     base: str | None
     """The preset that the chip was derived from, unless a file described all of it."""
     files: list[Path]

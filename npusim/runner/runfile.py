@@ -12,6 +12,7 @@ from npusim.hardware import DEFAULT_PRESET, Hardware
 from npusim.kernels import KERNELS, builtin
 from npusim.lang.budget import MAX_INSTRUCTIONS
 from npusim.lang.operands import Shape
+from npusim.timing.memory import CacheState
 
 _CHIP_KEYS = {"base", *Hardware.model_fields} - {"name", "description"}  # those two would be meant of the run
 
@@ -65,7 +66,7 @@ class RunFile(LaunchKeys):
         DEFAULT_PRESET, description="A preset, the path of a hardware file, or {base: preset, key: value}"
     )
     steps: list[StepKeys] | None = Field(None, min_length=1)
-    l2: Literal["cold", "warm"] = Field("cold", description="warm is a second launch over the same buffers")
+    l2: CacheState = Field("cold", description="warm: a second launch over the same buffers. running: within a model")
     inputs: dict[str, Values] | None = Field(None, description="Inputs that are not given are random")
     expect: dict[str, Annotated[Expected, _short_form("file"), _OR_TEXT]] | None = None
     seed: NonNegativeInt = 0

@@ -181,6 +181,8 @@ class RunTensor:
     given: np.ndarray | None = None
     rounded: bool = False
     """Whether the values that the user gave had to be rounded."""
+    is_weight: bool = False
+    """Whether any step declares it a weight."""
 
     @property
     def is_output(self) -> bool:
@@ -197,7 +199,9 @@ class RunTensor:
     def tensor(self) -> Tensor:
         operand = self.operand
         role = operand.role if operand.initial is None else "input"  # to the checks, an input is what starts written
-        return Tensor(self.binding.name, "gm", self.shape, operand.dtype, operand.layout, 0, role, self.site)
+        tensor = Tensor(self.binding.name, "gm", self.shape, operand.dtype, operand.layout, 0, role, self.site)
+        tensor.is_weight = self.is_weight
+        return tensor
 
 
 def spec_through(bind: Bind, spec: ArraySpec, site: Site) -> ArraySpec:
@@ -217,7 +221,7 @@ def share(tensors: dict[str, RunTensor], local: str, operand: Operand, bind: Bin
     if operand.layout != "row" and (bind.axes or (first and first.shape != binding.shape)):
         raise error("input", f"'{local}' is stored as {operand.layout}; only a row layout can be reshaped", site)
     if first is None:
-        tensors[bind.tensor] = RunTensor(binding.shape, operand, binding, site, operand.role)
+        tensors[bind.tensor] = RunTensor(binding.shape, operand, binding, site, operand.role, is_weight=operand.weight)
         return binding
     if prod(first.shape) != prod(binding.shape) or _storage(first.operand) != _storage(operand):
         wanted, held = f"{list(operand.shape)} {_storage(operand)}", f"{list(first.shape)} {_storage(first.operand)}"
@@ -231,6 +235,7 @@ def share(tensors: dict[str, RunTensor], local: str, operand: Operand, bind: Bin
         raise error("input", message, site)
     if operand.role != "input":
         first.role = "output"
+    first.is_weight |= operand.weight
     return binding
 
 

@@ -1,7 +1,7 @@
 """Time a launch: run its processes, and collect when everything happened or say why it hangs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa.instruction import Cost, Instruction
 from npusim.isa.program import NEVER, CoreId, Launch, Meeting, Program, list_cores
 from npusim.isa.sync import CrossFlag, SyncAll, WaitFlag
-from npusim.timing.memory import SharedMemory
+from npusim.timing.memory import CacheState, SharedMemory
 from npusim.timing.record import CoreTimes, LaunchTiming, Timing, on_tick
 from npusim.timing.units import CoreUnits, PipeQueues, Rendezvous, entry_of, issue_cycles
 
@@ -23,12 +23,13 @@ _PROGRESS_CYCLES = 200_000
 class Timer:
     """Times launches one after another. L2, the load on memory and the clock last from each to the next.
 
-    L2 evicts in pieces that follow the tiles of the launches it knows, so name those that are `upcoming`. With `warm`,
-    it starts as an earlier run of them left it.
+    L2 evicts in pieces that follow the tiles of the launches it knows, so name those that are `upcoming`. `l2` is the
+    state that the first of them finds.
     """
 
-    def __init__(self, chip: Hardware, upcoming: Sequence[Launch] = (), warm: bool = False) -> None:
-        self._chip, self._memory, self._warm, self._now = chip, SharedMemory(chip, upcoming, warm), warm, 0
+    def __init__(self, chip: Hardware, upcoming: Sequence[Launch] = (), l2: CacheState = "cold") -> None:
+        self._chip, self._memory, self._l2, self._now = chip, SharedMemory(chip, upcoming, l2), l2, 0
+        self._launches = 0
 
     def run(self, launch: Launch, progress: Callable[[int], None] | None = None) -> LaunchTiming:
         """A deadlock raises ProgramError. `progress` is told of each batch of instructions."""
@@ -39,7 +40,8 @@ class Timer:
         table = np.fromiter(
             (entry_of(i, cost, memory.route) for i, cost in zip(launch.instructions, costs, strict=True)), object
         )
-        env, traffic, started = Environment(begin), memory.hbm_bytes, begin + launch_cycles(launch, self._warm)
+        started = begin + launch_cycles(launch, self._l2, self._launches)
+        env, traffic, self._launches = Environment(begin), memory.hbm_bytes, self._launches + 1
         rendezvous = {
             meeting: Rendezvous(env, len(meeting.senders), meeting_cycles(chip, meeting))
             for channel in links.channels.values()
@@ -64,18 +66,24 @@ class Timer:
         return LaunchTiming(launch, costs, issue, begin, self._now - begin, times, (read, written))
 
 
-def simulate(program: Program, warm: bool = False, progress: Callable[[int], None] | None = None) -> Timing:
-    """Time a whole program. With `warm`, L2 starts as an earlier run of it left it."""
-    timer = Timer(program.hardware, program.launches, warm)
+def simulate(program: Program, l2: CacheState = "cold", progress: Callable[[int], None] | None = None) -> Timing:
+    """Time a whole program. `l2` is the state that its first launch finds."""
+    timer = Timer(program.hardware, program.launches, l2)
     return Timing(program, [timer.run(launch, progress) for launch in program.launches])
 
 
-def launch_cycles(launch: Launch, warm: bool = True) -> float:
-    """A cold launch must also fetch its code and its page tables."""
-    chip, costs, cores = launch.hardware, launch.hardware.launch, len(launch.streams)
-    cold = 0 if warm else costs.cold_cycles + costs.cold_cycles_per_core * cores
-    mixed = costs.mixed_cycles if len({core.kind for core in launch.streams}) > 1 else 0
-    return on_tick((costs.cycles + costs.cycles_per_core * cores + mixed + cold) * chip.memory_cycle)
+def launch_cycles(launch: Launch, l2: CacheState, step: int) -> float:
+    """The overhead of a program's launch number `step`. Only the first of a cold run fetches code and page tables."""
+    return start_cycles(launch.hardware, launch.streams, cold=l2 == "cold" and step == 0)
+
+
+def start_cycles(chip: Hardware, cores: Collection[CoreId], cold: bool) -> float:
+    """What passes before the first instruction of these cores."""
+    costs = chip.launch
+    cycles = costs.cycles + costs.cycles_per_core * len(cores)
+    cycles += costs.mixed_cycles * (len({core.kind for core in cores}) > 1)
+    cycles += (costs.cold_cycles + costs.cold_cycles_per_core * len(cores)) * cold
+    return on_tick(cycles * chip.memory_cycle)
 
 
 def meeting_cycles(chip: Hardware, meeting: Meeting) -> float:

@@ -7,7 +7,7 @@ with the recent load, and a core can keep only so many requests in flight.
 from collections.abc import Sequence
 from itertools import compress
 from math import exp, gcd
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from npusim.isa.transfer import Transfer
 from npusim.isa.views import View
 from npusim.timing.cache import Cache, lines_of
 from npusim.timing.record import TICKS, on_tick
+
+CacheState = Literal["cold", "warm", "running"]
+"""What L2 holds at the start: nothing, what the same program left, or the activations of a running model."""
 
 
 class Route(NamedTuple):
@@ -58,7 +61,7 @@ def route(instruction: Transfer, chip: Hardware) -> Route:
     crowding = _crowding(form.pattern, memory.line, memory.channel_span) ** 2
     return Route(
         nbytes=instruction.nbytes,
-        hold=max(cost.hold, (path.startup + requests * each) * chip.memory_cycle),
+        hold=max(cost.hold, (path.startup * instruction.commands + requests * each) * chip.memory_cycle),
         latency=cost.latency,
         write=write,
         cached=memory.l2_size > 0 and not instruction.bypass,
@@ -115,7 +118,7 @@ class Footprint(NamedTuple):
 class SharedMemory:
     """Asked in the order of time, it knows at once when a transfer will end."""
 
-    def __init__(self, chip: Hardware, upcoming: Sequence[Launch], warm: bool) -> None:
+    def __init__(self, chip: Hardware, upcoming: Sequence[Launch], l2: CacheState) -> None:
         self._chip, memory = chip, chip.memory
         self._window, self._smallest = memory.load_window, memory.min_request
         self._same_address = memory.same_address_latency * chip.memory_cycle
@@ -130,8 +133,10 @@ class SharedMemory:
         self._prepared: set[Launch] = set()
         self._cache = Cache(memory.l2_size, memory.written_share)
         self.prepare(upcoming)
-        if warm and memory.l2_size:
+        if l2 == "warm" and memory.l2_size:
             self._warm_up(upcoming)
+        elif l2 == "running":
+            self._hold_activations()
 
     @property
     def hbm_bytes(self) -> tuple[int, int]:
@@ -233,6 +238,12 @@ class SharedMemory:
             for place, lines in zip(places, touched, strict=True):
                 split = 1 + self._chip.memory.straddle_cost * straddling(place, line)
                 footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
+
+    def _hold_activations(self) -> None:
+        """As if a launch had just written the inputs that are not weights, each from its start to its end."""
+        written = [place for place in self._reads if place.tensor.role == "input" and not place.tensor.is_weight]
+        for place in sorted(written, key=lambda place: place.offset / place.tensor.nbytes):
+            self._cache.touch(self._reads[place].cells, 0.0, True)
 
     def _warm_up(self, launches: Sequence[Launch]) -> None:
         """Replay the accesses with the cores in step."""

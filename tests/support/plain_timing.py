@@ -15,14 +15,14 @@ from npusim.timing.record import on_tick
 from npusim.timing.units import MemoryTurn, issue_cycles, unit_flag_lead
 
 
-def plain_times(program, warm=False):
+def plain_times(program, l2="cold"):
     """The cycles, and for each launch and core when each instruction ended."""
-    memory, cycles, ends = SharedMemory(program.hardware, program.launches, warm), 0, []
+    memory, cycles, ends = SharedMemory(program.hardware, program.launches, l2), 0, []
     for launch in program.launches:
         env, links = simpy.Environment(cycles), launch.links
         arrivals = {m: simpy.Container(env) for channel in links.channels.values() for m in channel}
         meetings = {m: (count, env.process(_meet(env, program, m, count))) for m, count in arrivals.items()}
-        begin = cycles + launch_cycles(launch, warm)
+        begin = cycles + launch_cycles(launch, l2, len(ends))
         cores = {
             core: _Core(env, launch, core, number, stream, links, meetings, memory, begin)
             for number, (core, stream) in enumerate(launch.streams.items())

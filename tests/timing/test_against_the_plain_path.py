@@ -10,7 +10,7 @@ SLOW_FLAGS = {"sync.flag_cycles": 7.5, "scalar.queue_depth": 3, "scalar.sync_iss
 
 
 def assert_same_times(result):
-    cycles, ends = plain_times(result.program, result.l2 == "warm")
+    cycles, ends = plain_times(result.program, result.l2)
     for launch, plain in zip(result.timing.launches, ends, strict=True):
         assert {core: times.end.tolist() for core, times in launch.cores.items()} == plain
     assert result.cycles == cycles

@@ -240,3 +240,34 @@ def test_launches_that_are_submitted_one_by_one_share_l2():
     timed = list(map(Timer(plan.hardware).run, plan.launches()))
     assert [each.hbm_bytes for each in timed] == [(2**17, 0), (0, 0), (0, 0)]
     assert [each.cycles for each in timed] == [step.cycles for step in whole.steps]
+
+
+def test_a_running_model_has_its_activations_in_l2_and_its_weights_in_hbm():
+    def fetched(l2):
+        params = {"m": 16, "n": 256, "k": 512}
+        result = npu.run({"kernel": "matmul", "params": params, "l2": l2}, timing_only=True)
+        return result.timing.launches[0].hbm_bytes[0]
+
+    a, b = 16 * 512 * 2, 512 * 256 * 2
+    assert [fetched(l2) for l2 in ("cold", "running", "warm")] == [a + b, b, 0]
+
+
+def test_a_run_file_can_mark_a_weight():
+    def fetched(weight):
+        tensors = {
+            "x": {"shape": [1024], "dtype": "int8", "init": "random", "weight": weight},
+            "t": {"space": "ub", "shape": [1024], "dtype": "int8"},
+        }
+        streams = {"core0": [{"op": "copy", "dst": "t", "src": "x"}]}
+        run_file = {"hardware": {"base": "textbook", **L2}, "tensors": tensors, "streams": streams, "l2": "running"}
+        return npu.run(run_file, timing_only=True).timing.launches[0].hbm_bytes[0]
+
+    assert (fetched(False), fetched(True)) == (0, 1024)
+
+
+@pytest.mark.parametrize(("l2", "overheads"), [("cold", [1100, 100]), ("warm", [100, 100]), ("running", [100, 100])])
+def test_only_the_first_launch_of_a_cold_run_fetches_code(l2, overheads):
+    chip = {"base": "textbook", "launch": {"cycles": 100, "cold_cycles": 1000}}
+    step = {"kernel": "elementwise", "params": {"size": 64}, "cores": 1}
+    launches = npu.run({"hardware": chip, "steps": [step, step], "l2": l2}, timing_only=True).timing.launches
+    assert [next(iter(each.cores.values())).begin - each.begin for each in launches] == overheads

@@ -36,7 +36,7 @@ class Columns(Model):
     hardware: str | None = None
     clock_mhz: PositiveFloat | None = None
     cores: Count | None = None
-    l2: Literal["cold", "warm"] | None = None
+    l2: Literal["cold", "warm", "running"] | None = None
     busy_us: dict[str, PositiveFloat] = Field({}, description="By pipe, as in {cube.mte2: 3552}")
     with_launch: bool = Field(True, description="Whether time_us includes the launch overhead")
     complete: bool = Field(True, description="Whether the measured kernel made no choices that the row leaves out")

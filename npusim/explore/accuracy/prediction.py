@@ -16,6 +16,7 @@ from npusim.isa.program import Program
 from npusim.runner import load_plan
 from npusim.runner.execution import Progress
 from npusim.timing.engine import launch_cycles
+from npusim.timing.memory import CacheState
 
 MAX_INSTRUCTIONS = 10_000_000
 _SAVING = 16  # a run that must be shortened is cut to this share of the limit
@@ -46,8 +47,8 @@ class Request(NamedTuple):
 Predictor = Callable[[Sequence[Request]], list[list[Prediction] | Failure]]
 
 
-def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], bool]:
-    """Programs with the weights that their times have in the row's, and whether L2 is warm."""
+def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], CacheState]:
+    """Programs with the weights that their times have in the row's, and the state of L2."""
     document = row.run_file()
     kernel: Any = row.kernel
     if kernel and "." in kernel:  # a file
@@ -66,7 +67,7 @@ def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], b
         fixed = {**job.params, **cut} if cut else {}
         overrides = {f"params.{key}": value for key, value in fixed.items() if value is not None}
         programs.append(((load_plan(document, overrides) if cut else plan).trace(), weight))
-    return programs, plan.file.l2 == "warm"
+    return programs, plan.file.l2
 
 
 def changed(chip: Hardware, changes: Changes) -> Hardware:
@@ -75,17 +76,17 @@ def changed(chip: Hardware, changes: Changes) -> Hardware:
 
 def predict(request: Request) -> list[Prediction]:
     """The row is traced once, so a kernel's defaults are those for the unchanged chip."""
-    programs, warm = _trace(request.row, request.limit)
+    programs, l2 = _trace(request.row, request.limit)
     chip = programs[0][0].hardware
-    return [_time(request.row, programs, warm, changed(chip, changes)) for changes in request.variants]
+    return [_time(request.row, programs, l2, changed(chip, changes)) for changes in request.variants]
 
 
-def _time(row: Measurement, programs: list[tuple[Program, float]], warm: bool, chip: Hardware) -> Prediction:
+def _time(row: Measurement, programs: list[tuple[Program, float]], l2: CacheState, chip: Hardware) -> Prediction:
     cycles, busy = 0.0, defaultdict[str, float](float)
     for program, weight in programs:
-        times = timing.simulate(program.on(chip), warm)
-        overhead = 0 if row.with_launch else sum(launch_cycles(each, warm) for each in times.program.launches)
-        cycles += weight * (times.cycles - overhead)
+        times = timing.simulate(program.on(chip), l2)
+        overhead = sum(launch_cycles(each, l2, step) for step, each in enumerate(times.program.launches))
+        cycles += weight * (times.cycles - (0 if row.with_launch else overhead))
         for pipe, spent in times.pipes.items() if row.busy_us else ():
             busy[pipe] += weight * spent.busy
     for pipe in row.busy_us:

@@ -93,10 +93,11 @@ def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
     cache = params.batch, params.kv_heads, params.seq_kv, params.dim
     slots, splits = (cores, sizes.slots, sizes.rows), (Partition.of(params).tile_count, params.kv_splits)
     through_gm, split = params.handover == "gm", params.kv_splits > 1
+    cached = params.seq_kv > params.seq  # otherwise the launch before made the keys along with the queries
     return {
         "q": npu.Input(queries, dtype),
-        "k": npu.Input(cache, dtype),
-        "v": npu.Input(cache, dtype),
+        "k": npu.Input(cache, dtype, weight=cached),
+        "v": npu.Input(cache, dtype, weight=cached),
         "o": npu.Output(queries, dtype),
         "scores": npu.Workspace((*slots, params.block_kv), "fp32") if through_gm else None,
         "probabilities": npu.Workspace((*slots, params.block_kv), dtype) if through_gm else None,

@@ -28,6 +28,8 @@ Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
 Random = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
+_WEIGHTS = {"b", "b_elements", "b_scales", "b_index", "scale_b", "zero_b", "bias", "scale_c", "membership"}
+
 _SMALL = 2**27
 """Multiply-adds up to which the reference is worked in float64."""
 
@@ -49,6 +51,8 @@ def declare(plan: MatmulPlan) -> Tensors:
     if params.out_scale == "per_column":
         typical = 32 / params.k**0.5 / (1 if spec.a.is_float or spec.quant else largest(spec.a) ** 2 / 3)
         tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), default=1, broadcast=True)
+    for name, tensor in tensors.items():
+        tensor.weight = name in _WEIGHTS
     tensors["c"] = npu.Output((*rows, params.n), spec.out)
     if plan.slots:
         tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)

@@ -107,7 +107,7 @@ def _declare(kernel: npu.Kernel, describe: Callable[[Any], Lines], *weights: str
         exchange = ceil_div(problem.lines, lines), 2, team, problem.statistic_size(lines)
         return {
             "x": npu.Input(params.shape, params.dtype),
-            **{name: npu.Input(extent, params.dtype, default=int(name == "gamma")) for name in weights},
+            **{name: npu.Input(extent, params.dtype, default=int(name == "gamma"), weight=True) for name in weights},
             "y": npu.Output(params.shape, params.dtype),
             "exchange": npu.Workspace(exchange, "fp32") if team > 1 else None,
         }

@@ -18,6 +18,9 @@ _HOMES = {
     "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
     "lang.scalars": ("Scalar",),
     "result": ("Result", "run"),
+    "explaining": ("compare", "explain"),
+    "explore.sweeping": ("sweep",),
+    "explore.tuning": ("tune",),
 }
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 

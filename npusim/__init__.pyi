@@ -2,6 +2,9 @@
 
 from npusim.dtypes import DType, as_dtype
 from npusim.errors import Diagnostic, InputError, NpusimError, ProgramError, error
+from npusim.explaining import compare, explain
+from npusim.explore.sweeping import sweep
+from npusim.explore.tuning import tune
 from npusim.hardware import Hardware
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.isa.views import View
@@ -36,9 +39,13 @@ __all__ = [
     "Workspace",
     "as_dtype",
     "ceil_div",
+    "compare",
     "error",
+    "explain",
     "kernel",
     "round_up",
     "run",
     "spans",
+    "sweep",
+    "tune",
 ]

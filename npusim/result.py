@@ -13,6 +13,7 @@ from npusim.runner.plan import Source, load_plan
 from npusim.runner.record import Record
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 
@@ -50,6 +51,7 @@ class Result(Record):
     params, metrics   the kernel's resolved parameters and its own figures; in a chain, see `steps`
     notes             what was done on the user's behalf, such as rounding an input
     steps             one StepResult for each launch
+    energy_uj         with `power_w` and `area_mm2`, estimates for comparing designs
     hardware          the chip; see also `hardware_changes` and `measured`
     """
 
@@ -63,11 +65,22 @@ class Result(Record):
         """The text that `npusim run` prints."""
         return summarise(self)
 
-    def plot(self, cores: Iterable[str] | str | None = None, window: tuple[float, float] | None = None) -> "Figure":
+    def plot(
+        self,
+        cores: Iterable[str] | str | None = None,
+        window: tuple[float, float] | None = None,
+        ax: "Axes | None" = None,
+    ) -> "Figure":
         """The timeline, for `cores` such as "cube0" (by default the group that ends last) and a `window` of cycles."""
         from npusim.report.timeline import plot
 
-        return plot(self, cores, window)
+        return plot(self, cores, window, ax)
+
+    def roofline(self, ax: "Axes | None" = None) -> "Figure":
+        """Each step's rate against its operations for a byte of HBM traffic, under the chip's peaks."""
+        from npusim.report.roofline import plot_roofline
+
+        return plot_roofline(self.hardware, self.steps, ax)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write `result.json`, `timeline.png`, `trace.json`, the profiler's CSVs, and each tensor as `NAME.npy`.

@@ -2,11 +2,9 @@
 
 import argparse
 
-from npusim import runner
-from npusim.analysis.explanation import Comparison
 from npusim.cli import options
 from npusim.cli.output import progress_bar
-from npusim.report.explanation import comparison_text
+from npusim.explaining import compare
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,11 +20,11 @@ def execute(args: argparse.Namespace) -> int:
     a_file, b_file = options.run_file(args.a), options.run_file(args.b or args.a)
     both, only_b = options.overrides(args), options.overrides(args, "--set-b")
     with progress_bar() as progress:
-        a = runner.execute(runner.load_plan(a_file, both), timing_only=args.timing_only, progress=progress)
-        b = runner.execute(runner.load_plan(b_file, both | only_b), timing_only=args.timing_only, progress=progress)
-    comparison = Comparison(a, b)
+        comparison = compare(
+            a_file, b_file, overrides=both, overrides_b=only_b, timing_only=args.timing_only, progress=progress
+        )
     if args.json:
         args.reply(comparison.to_dict())
     else:
-        print(comparison_text(comparison, (a_file, b_file)))
+        print(comparison)
     return int(comparison.failed)

@@ -1,16 +1,13 @@
 """`npusim explain`."""
 
 import argparse
-from functools import partial
 from pathlib import Path
 
-from npusim import runner
 from npusim.analysis.dataflow import dependence_graph
-from npusim.analysis.explanation import Explanation
 from npusim.cli import options
 from npusim.cli.output import progress_bar
+from npusim.explaining import explain
 from npusim.files.writing import atomic_write
-from npusim.report.explanation import explanation_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,19 +15,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     options.add_timing_only(parser)
     parser.add_argument("--no-advice", action="store_true", help="try no changes; each costs one more simulation")
+    parser.add_argument(
+        "--sensitivity", action="store_true", help="also say what doubling each resource of the chip gains"
+    )
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write a report with a timeline that zooms")
     parser.add_argument("--graph", type=Path, metavar="FILE", help="also write the data dependences, for Graphviz")
 
 
 def execute(args: argparse.Namespace) -> int:
-    rebuild = partial(runner.load_plan, options.load_document(args, args.html, args.graph))
+    document = options.load_document(args, args.html, args.graph)
+    asked = {"timing_only": args.timing_only, "advice": not args.no_advice, "sensitivity": args.sensitivity}
     with progress_bar() as progress:
-        record = runner.execute(rebuild({}), timing_only=args.timing_only, progress=progress)
-        why = Explanation(record, None if args.no_advice else rebuild, progress)
+        why = explain(document, progress=progress, **asked)
     try:  # files first, since a reader such as `head` may stop the printing
         if args.graph:
             with atomic_write(args.graph) as file:
-                file.write(dependence_graph(record.timing))
+                file.write(dependence_graph(why.result.timing))
         if args.html:
             from npusim.report.page import page
 
@@ -40,5 +40,5 @@ def execute(args: argparse.Namespace) -> int:
         if args.json:
             args.reply(why.to_dict())
         else:
-            print(explanation_text(why))
-    return int(record.failed)
+            print(why)
+    return int(why.result.failed)

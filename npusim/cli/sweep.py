@@ -1,26 +1,33 @@
-"""`npusim sweep`: runs a grid over the keys of a run file, to a table, a CSV file and a plot."""
+"""`npusim sweep`: runs a grid over the keys of run files, to a table, a CSV file and a plot."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
-from npusim.cli.options import add_json, add_run_file, add_timing_only, count, load_document
+from npusim.cli.options import add_json, add_set, add_timing_only, count, overrides, run_file
 from npusim.cli.output import PICTURE_TYPES, progress_bar, save_picture
 from npusim.cli.workers import add_workers, start_workers
 from npusim.errors import error
-from npusim.explore.sweeping import Sweep
+from npusim.explore.sweeping import Sweep, Workload
 from npusim.explore.tuning import DEFAULT_BUDGET
 from npusim.files.documents import parse_value
+from npusim.files.writing import check_outputs
+from npusim.runner.paths import files_of
+from npusim.runner.plan import load_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_run_file(parser)
+    parser.add_argument("file", nargs="+", metavar="FILE", help="a run file, or several")
+    add_set(parser)
     parser.add_argument(
         "--over",
         action="append",
-        required=True,
+        default=[],
         metavar="KEY=A,B,...",
         help="a key and its values, such as params.m=512,1024 or hardware.buffers.l1=512KB,1MB; may be repeated",
+    )
+    parser.add_argument(
+        "--pareto", default=(), metavar="A,B", help="mark and draw the best trades of columns, such as time_us,area_mm2"
     )
     add_timing_only(parser)
     parser.add_argument(
@@ -35,13 +42,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> int:
+    if not args.over and len(args.file) == 1:
+        raise error("input", "name a key to sweep, as in --over params.m=512,1024, or several run files")
     if args.budget and not args.tune:
         raise error("input", "--budget is for tuning; add --tune")
     picture = args.plot or (args.out.with_suffix(".png") if args.out and args.out.suffix.lower() == ".csv" else None)
     if picture and picture.suffix.lower() not in PICTURE_TYPES:
         raise error("input", f"--plot must end in {', '.join(PICTURE_TYPES)}, but is '{picture}'")
-    document = load_document(args, args.out, args.plot, unnamed=[] if args.plot else [picture]).anchored()
-    sweep = Sweep(document, _axes(args.over), args.timing_only, (args.budget or DEFAULT_BUDGET) if args.tune else None)
+    documents = {name: load_document(run_file(name), overrides(args)) for name in args.file}
+    inputs = [file for document in documents.values() for file in files_of(document)]
+    check_outputs([args.out, args.plot], inputs, [] if args.plot else [picture])
+    workloads = [Workload(name, document.anchored()) for name, document in documents.items()]
+    budget = (args.budget or DEFAULT_BUDGET) if args.tune else None
+    sweep = Sweep(workloads, _axes(args.over), args.timing_only, budget, args.pareto)
     with start_workers(args, args.out) as journal, progress_bar() as progress:
         try:
             sweep.run(journal, progress)
@@ -49,15 +62,14 @@ def execute(args: argparse.Namespace) -> int:
             understood = any(point.status != "input" for point in sweep.points.values())
             # Part of a table is better than none, but not than an earlier one. The journal has the rows either way.
             if args.out and understood and (len(sweep.points) == len(sweep.grid) or not args.out.exists()):
-                sweep.write_csv(args.out)
+                sweep.table().save(args.out, [document.folder for document in documents.values()])
+    table = sweep.table()
     if args.json:
-        args.reply({"rows": sweep.rows()})
+        args.reply({"rows": table})
     else:
-        print(sweep.summary())
+        print(table)
     if picture:
-        from npusim.explore.plots import plot_sweep
-
-        save_picture(plot_sweep(sweep), picture, named=bool(args.plot))
+        save_picture(table.picture(), picture, named=bool(args.plot))
     if written := [str(path) for path in (args.out, picture) if path]:
         print(f"\nWrote {' and '.join(written)}.")
     return int(sweep.failed)

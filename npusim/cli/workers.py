@@ -20,7 +20,7 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 def start_workers(args: argparse.Namespace, output: Path | None) -> Iterator[Journal]:
     """The journal lies beside the output. If that is no ordinary file, it lies in the working directory."""
     if output is None or (output.exists() and not output.is_file()) or output.is_symlink():
-        output = Path(Path(args.file).stem)
+        output = Path(Path(args.file[0] if isinstance(args.file, list) else args.file).stem)
     work = {key: vars(args).get(key) for key in ("file", "set", "over", "tune", "budget", "timing_only")}
     path = output.with_name(f"{output.name}.journal")
     with open_pool(args.workers, args.scheduler) as pool, open_journal(pool, path, work) as journal:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -36,8 +37,23 @@ def open_pool(workers: int | None = None, scheduler: str | None = None) -> "clos
     return closing(Pool(_Cluster(scheduler) if scheduler else _Processes(workers or cores)))
 
 
+def open_pool_for(work: object, workers: int | None, scheduler: str | None) -> "closing[Pool]":
+    """For a caller in Python: its own process, unless it asks for others, to which `work` must then be able to go."""
+    if scheduler is None and workers in (None, 1):
+        return closing(Pool(_ThisProcess()))
+    if scheduler is None:
+        if not (isinstance(workers, int) and workers > 0):
+            raise error("input", f"workers must be a positive whole number, not {workers!r}")
+        try:
+            pickle.dumps(work)
+        except (pickle.PicklingError, AttributeError, TypeError) as problem:
+            advice = "Name the kernel as 'file.py:function', or leave out `workers`"
+            raise error("input", f"this run cannot be sent to other processes ({problem}). {advice}") from None
+    return open_pool(workers, scheduler)
+
+
 class Pool:
-    def __init__(self, workers: "_Processes | _Cluster") -> None:
+    def __init__(self, workers: "_ThisProcess | _Processes | _Cluster") -> None:
         self._workers, self.close = workers, workers.close
 
     def run(self, task: Callable[[Item], Value], items: Iterable[Item]) -> Iterator[tuple[int, Value | Failure]]:
@@ -68,6 +84,23 @@ def _attempt(task: Callable[[Item], Value], item: Item) -> Value | Failure:
         return Failure(first.kind, first.message, first.where)
     except (Exception, SystemExit) as problem:
         return Failure("crash", f"{type(problem).__name__}: {problem}")
+
+
+class _ThisProcess:
+    width = attempts = 1
+
+    def submit(self, call: Callable[[], Any]) -> Future:
+        future: Future = Future()
+        future.set_result(call())
+        return future
+
+    def died(self, future: Future) -> bool:
+        return False
+
+    def close(self) -> None:
+        """There is nothing to stop, or to watch."""
+
+    watch = close
 
 
 class _Processes:

@@ -1,111 +1,155 @@
-"""A grid of runs over any keys of a run file, and its table."""
+"""A grid of runs over any keys of one or more workloads."""
 
-import csv
-import json
-import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from math import prod
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from npusim.errors import error
-from npusim.explore.trials import Journal, Point, Trial
-from npusim.explore.tuning import tune
+from npusim.errors import error, suggest
+from npusim.explore.pool import open_pool_for
+from npusim.explore.table import OBJECTIVES, Table
+from npusim.explore.trials import Journal, Point, Simulate, Trial
+from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
-from npusim.files.writing import atomic_write, csv_cell, plain
-from npusim.report.text import paragraphs, table
+from npusim.files.writing import plain
 from npusim.runner.execution import Progress
+from npusim.runner.plan import Source, load_document, source_name
+from npusim.runner.steps import override
 
 MAX_POINTS = 100_000
-MAX_REMARKS_SHOWN = 8
+
+
+class Workload(NamedTuple):
+    """What a sweep runs at each point: a run file's keys, or else any keys that `simulate` understands."""
+
+    name: str
+    document: Document
+    simulate: Simulate | None = None
+
+
+def sweep(
+    source: Source | Workload | Sequence[Source | Workload],
+    over: Mapping[str, Iterable[Any]] | None = None,
+    *,
+    pareto: str | Sequence[str] = (),
+    overrides: Mapping[str, Any] | None = None,
+    timing_only: bool = False,
+    tune: bool = False,
+    budget: int = DEFAULT_BUDGET,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Table:
+    """Run every combination of the values in `over`, for a run or a list of them. Gives a list of dicts, one a point.
+
+    `pareto` names the columns to trade against each other, and `tune` tunes each point. The work is done in this
+    process, unless `workers` asks for more or `scheduler` names a Dask cluster.
+    """
+    sources = source if isinstance(source, list | tuple) and not isinstance(source, Workload) else [source]
+    workloads = [_workload(each, overrides, number) for number, each in enumerate(sources, 1)]
+    grid = Sweep(workloads, over or {}, timing_only, budget if tune else None, pareto)
+    with open_pool_for((workloads, grid.over), workers, scheduler) as pool:
+        grid.run(Journal(pool), progress)
+    return grid.table()
+
+
+def _workload(source: Any, overrides: Mapping[str, Any] | None, number: int) -> Workload:
+    given = source if isinstance(source, Workload) else Workload(source_name(source, f"run {number}"), source)
+    return given._replace(document=load_document(given.document, overrides).anchored())
 
 
 @dataclass
 class Sweep:
-    """Every combination of the values in `over`, the last key varying fastest. With a `budget`, each is tuned."""
+    """Each workload at every combination of the values in `over`, the last key varying fastest.
 
-    document: Document
-    over: Mapping[str, list[Any]]
+    With a `budget`, each point is tuned.
+    """
+
+    workloads: Sequence[Workload]
+    over: Mapping[str, Any]
     timing_only: bool = False
     budget: int | None = None
+    pareto: str | Sequence[str] = ()
     points: dict[int, Point] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if (size := prod(map(len, self.over.values()))) > MAX_POINTS:
-            raise error("input", f"the grid has {size:,} points, and the limit is {MAX_POINTS:,}")
-        self.grid = [dict(zip(self.over, values, strict=True)) for values in product(*self.over.values())]
+        self.over = {key: _values(key, values) for key, values in self.over.items()}
+        if not 0 < (size := len(self.workloads) * prod(map(len, self.over.values()))) <= MAX_POINTS:
+            raise error("input", f"the grid has {size:,} points, and must have from 1 to {MAX_POINTS:,}")
+        if self.budget and any(each.simulate for each in self.workloads):
+            raise error("input", "only run files can be tuned")
+        self.objectives = _objectives(self.pareto)
+        settings = [dict(zip(self.over, values, strict=True)) for values in product(*self.over.values())]
+        self.grid = list(product(self.workloads, settings))
 
     def run(self, journal: Journal, progress: Progress | None = None) -> None:
-        """Fills `points` as they finish. Raises the first one's error if none could be understood."""
-        documents = [self._document(settings) for settings in self.grid]
+        """Fills `points` as they finish. Raises the first one's error if none of a workload's could be understood."""
+        trials = [Trial(_applied(each, keys), self.timing_only, simulate=each.simulate) for each, keys in self.grid]
         if self.budget:
-            for position, tuning in tune(documents, journal, self.budget, self.timing_only, progress):
+            documents = [trial.document for trial in trials]
+            for position, tuning in tune_each(documents, journal, self.budget, self.timing_only, progress):
                 self.points[position] = tuning.best
         else:
-            for position, point in journal.run([Trial(document, self.timing_only) for document in documents]):
+            for position, point in journal.run(trials):
                 self.points[position] = point
                 if progress:
-                    progress("sweeping", len(self.points), len(documents))
-        if all(point.status == "input" for point in self.points.values()):
-            raise self.points[0].as_error()
+                    progress("sweeping", len(self.points), len(trials))
+        for points in self._by_workload():
+            if all(point.status == "input" for point in points):
+                raise points[0].as_error()
 
     @property
     def failed(self) -> bool:
-        """Whether no point is right, or the table lacks one that crashed."""
-        statuses = {point.status for point in self.points.values()}
-        return "ok" not in statuses or "crash" in statuses
+        """Whether some workload has no point that is right, or the table lacks one that crashed."""
+        statuses = [{point.status for point in points} for points in self._by_workload()]
+        return any("ok" not in found or "crash" in found for found in statuses)
 
-    def rows(self) -> list[dict[str, Any]]:
-        """The finished points in the grid's order: swept keys, resolved parameters, then the outcome."""
-        settings = {at: plain(self.grid[at]) | self._resolved(self.points[at]) for at in sorted(self.points)}
-        columns = dict.fromkeys(key for row in (self.over, *settings.values()) for key in row)
-        return [{key: row.get(key) for key in columns} | _outcome(self.points[at]) for at, row in settings.items()]
+    def table(self) -> Table:
+        """The finished points in the grid's order: the workload, swept keys, resolved parameters, then the outcome."""
+        settings = {at: self._settings(at) for at in sorted(self.points)}
+        first = ["file"] * (len(self.workloads) > 1) + list(self.over)
+        columns = dict.fromkeys(key for keys in (first, *settings.values()) for key in keys)
+        rows = [{key: row.get(key) for key in columns} | _outcome(self.points[at]) for at, row in settings.items()]
+        return Table(rows, list(self.over), self.workloads[0].name, self.objectives, tuned=bool(self.budget))
 
-    def write_csv(self, path: Path) -> None:
-        rows, folder = self.rows(), f"{os.path.abspath(self.document.folder)}{os.sep}"
-        with atomic_write(path) as file:
-            for line in (rows[0], *(row.values() for row in rows)):
-                # Messages name files from the run file's folder, which means nothing on another machine.
-                cells = (as_text(cell).replace(folder, "" if folder != os.sep else folder) for cell in line)
-                csv.writer(file).writerow(map(csv_cell, cells))
+    def _by_workload(self) -> list[list[Point]]:
+        size = len(self.grid) // len(self.workloads)
+        return [[self.points[at] for at in range(first, first + size)] for first in range(0, len(self.grid), size)]
 
-    def summary(self) -> str:
-        """The swept keys and the outcome. After tuning, also the parameters in which the winners differ."""
-        rows, points = self.rows(), [self.points[at] for at in sorted(self.points)]
-        winners = [row for row in rows if self.budget and row["status"] == "ok"]
-        others = [key for key in rows[0] if key not in self.over and "params." in key]
-        varied = [key for key in others if len({as_text(row[key]) for row in winners}) > 1]
-        columns = [*self.over, "status", "cycles", "time_us", "measured", "checked", *varied]
-        cells = [[key.removeprefix("params.") if key in varied else key for key in columns]]
-        cells += [[_cell(key, row[key]) for key in columns] for row in rows]
-        messages = ["", *(row["message"] or "has warnings" * bool(row["warnings"]) for row in rows)]
-        lines = ["  ".join(pair).rstrip() for pair in zip(table(cells, ">" * len(columns)), messages, strict=True)]
-        remarks = sorted(dict.fromkeys(r for point in points for r in point.remarks), key=lambda r: r[:4] == "note")
-        if remarks[MAX_REMARKS_SHOWN:]:
-            remarks[MAX_REMARKS_SHOWN:] = ["The other warnings and notes are in the rows of --out and --json."]
-        return paragraphs([lines, remarks])
-
-    def _document(self, settings: Mapping[str, Any]) -> Document:
-        document = self.document
-        # A whole chip or mapping goes in before any of its keys, whatever order they were given in.
-        for key in sorted(settings, key=lambda key: key.count(".")):
-            document = document.override(key, settings[key], "--over")
-        return document
-
-    def _resolved(self, point: Point) -> dict[str, Any]:
-        chained = self.document.data.get("steps")
-        return {
+    def _settings(self, at: int) -> dict[str, Any]:
+        workload, settings = self.grid[at]
+        chained = workload.document.data.get("steps")
+        resolved = {
             f"steps.{step}.params.{name}" if chained else f"params.{name}": value
-            for step, params in enumerate(point.params)
+            for step, params in enumerate(self.points[at].params)
             for name, value in params.items()
         }
+        return ({"file": workload.name} if len(self.workloads) > 1 else {}) | plain(settings) | resolved
 
 
-def as_text(value: Any) -> str:
-    """A value as one would type it after `--set`. None is nothing."""
-    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _values(key: str, values: Any) -> list[Any]:
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise error("input", f"the values of {key} must be a list, such as [{values!r}]")
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def _objectives(pareto: str | Sequence[str]) -> list[str]:
+    names = [name.strip() for name in pareto.split(",")] if isinstance(pareto, str) else list(pareto)
+    for name in names:
+        if name not in OBJECTIVES:
+            raise error("input", f"a Pareto front cannot be drawn over '{name}'. {suggest(name, OBJECTIVES)}")
+    if names and (len(names) < 2 or len(set(names)) < len(names)):
+        raise error("input", "a Pareto front trades two or more different columns, such as time_us,area_mm2")
+    return names
+
+
+def _applied(workload: Workload, settings: Mapping[str, Any]) -> Document:
+    document = workload.document
+    # A whole chip or mapping goes in before any of its keys, whatever order they were given in.
+    for key in sorted(settings, key=lambda key: key.count(".")):
+        document = override(document, key, settings[key], "--over")
+    return document
 
 
 def _outcome(point: Point) -> dict[str, Any]:
@@ -114,14 +158,6 @@ def _outcome(point: Point) -> dict[str, Any]:
         "cycles": point.cycles,
         "time_us": point.time_us and round(point.time_us, 4),
         "message": ": ".join([*point.where[:1], point.message.partition("\n")[0]]),
+        **point.figures,
         **point.caveats,
     }
-
-
-def _cell(key: str, value: Any) -> str:
-    if value is not None and key in ("cycles", "time_us"):
-        return f"{value:,}" if key == "cycles" else f"{value:,.2f}"
-    if value is not None and key == "checked":
-        values = ", some values" if value["unchecked"] else ", values"
-        return "hazards" + values * bool(value["outputs"]) if value["hazards"] else "nothing"
-    return as_text(value)

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -25,7 +25,7 @@ from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
-from npusim.runner.record import Record
+from npusim.runner.record import DESIGN_FIGURES, Record
 from npusim.timing.engine import launch_cycles
 from npusim.timing.memory import CacheState, route
 from npusim.timing.record import on_tick
@@ -37,6 +37,9 @@ _task = threading.local()
 
 Stamps = dict[str, list[int] | None]
 """The size and time of change of files, by path. None for one that is missing."""
+
+Simulate = Callable[[Document, bool], Mapping[str, Any]]
+"""Runs a workload that is no run file, timing only or not, and answers with keys of `Record.to_dict()`."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Trial:
     timing_only: bool = False
     cutoff: float | None = None
     original: Document | None = None
+    simulate: Simulate | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,7 @@ class Point:
     bound: float | None = None
     message: str = ""
     where: Sequence[str] = ()
+    figures: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(DESIGN_FIGURES))
     caveats: dict[str, Any] = field(default_factory=lambda: dict.fromkeys(CAVEATS))
 
     @property
@@ -103,6 +108,8 @@ def run_trial(trial: Trial) -> Point:
     """A refusal is a result too."""
     params: list[dict[str, Any]] = []
     try:
+        if trial.simulate:
+            return _point_of(trial.simulate(trial.document, trial.timing_only), params)
         plan = Plan(trial.document)
         params = [plain(step.job.params) for step in plan.steps]
         if trial.cutoff is not None:
@@ -112,10 +119,15 @@ def run_trial(trial: Trial) -> Point:
             result.diagnostics += _differences(result, trial.document, trial.original)
     except NpusimError as refusal:
         return failed(refusal.diagnostics[0], params=params)
-    said = result.to_dict() | {"warnings": [str(each) for each in result.diagnostics if each.severity == "warning"]}
-    known: dict[str, Any] = {"params": params, "cycles": result.cycles, "time_us": result.time_us}
-    known["caveats"] = {key: said[key] for key in CAVEATS}
-    fault = next((each for each in result.diagnostics if each.severity == "error"), None)
+    return _point_of(result.to_dict(), params)
+
+
+def _point_of(answer: Mapping[str, Any], params: list[dict[str, Any]]) -> Point:
+    found = [Diagnostic(**each | {"where": tuple(each["where"])}) for each in answer.get("diagnostics", ())]
+    said = {**answer, "warnings": [str(each) for each in found if each.severity == "warning"]}
+    known: dict[str, Any] = {"params": params, "cycles": said["cycles"], "time_us": said["time_us"]}
+    known["figures"], known["caveats"] = ({key: said.get(key) for key in keys} for keys in (DESIGN_FIGURES, CAVEATS))
+    fault = next((each for each in found if each.severity == "error"), None)
     return failed(fault, **known) if fault else Point("ok", **known)
 
 
@@ -187,7 +199,8 @@ class Journal:
         missing = [position for position, key in enumerate(keys) if key not in self._points]
         self.resumed += len(keys) - len(missing)
         yield from ((position, self._points[key]) for position, key in enumerate(keys) if key in self._points)
-        for index, outcome in self._pool.run(_run_noting_files, [trials[position] for position in missing]):
+        task = _run_noting_files if self._file else _run_alone
+        for index, outcome in self._pool.run(task, [trials[position] for position in missing]):
             point, stamps = (failed(outcome), {}) if isinstance(outcome, Failure) else outcome
             self.crashed += point.status == "crash"
             if self._file and point.status not in ("crash", "input"):  # those may go better next time
@@ -227,7 +240,8 @@ def open_journal(pool: Pool, path: Path, work: object) -> Iterator[Journal]:
 
 def _key(trial: Trial) -> str:
     document, original = trial.document, trial.original and trial.original.data
-    return _digest([_own_files(), document.folder, document.data, trial.timing_only, trial.cutoff, original])
+    how = getattr(trial.simulate, "__qualname__", None)
+    return _digest([_own_files(), document.folder, document.data, trial.timing_only, trial.cutoff, original, how])
 
 
 @cache
@@ -243,6 +257,10 @@ def _stamp(path: str | Path) -> list[int] | None:
     with suppress(OSError, ValueError):
         return [(found := os.stat(path)).st_size, found.st_mtime_ns]
     return None
+
+
+def _run_alone(trial: Trial) -> tuple[Point, Stamps]:
+    return run_trial(trial), {}
 
 
 def _run_noting_files(trial: Trial) -> tuple[Point, Stamps]:

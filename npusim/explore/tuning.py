@@ -1,22 +1,25 @@
 """The search for a kernel's fastest parameters."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
+from os import PathLike
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from npusim.errors import NpusimError
+from npusim.explore.pool import open_pool_for
 from npusim.explore.surrogate import Surrogate
 from npusim.explore.trials import Journal, Point, Trial, failed
 from npusim.files.documents import Document
 from npusim.files.writing import plain, write_yaml
-from npusim.report.text import yaml_value
+from npusim.report.text import Displayed, yaml_value
 from npusim.runner import Plan
 from npusim.runner.execution import Progress
 from npusim.runner.paths import moved_to
+from npusim.runner.plan import Source, load_document
 
 DEFAULT_BUDGET = 60
 MAX_CANDIDATES = 200_000
@@ -31,8 +34,8 @@ MAX_REJECTIONS_SHOWN = 3
 Settings = dict[str, Any]
 
 
-@dataclass
-class Tuning:
+@dataclass(repr=False)
+class Tuning(Displayed):
     """`document` is the run file with the best settings, and `best` its run. Lists have one entry for each launch."""
 
     document: Document
@@ -50,17 +53,27 @@ class Tuning:
         simulated, pruned = statuses.count("ok"), statuses.count("pruned")
         return {"simulations": simulated, "pruned": pruned, "refused": len(statuses) - simulated - pruned}
 
-    def save(self, path: Path, named: bool = True) -> None:
+    @property
+    def params(self) -> Any:
+        """Those of the best run: a dict, or in a chain a list of them."""
+        data = self.document.data
+        steps = data.get("steps")
+        return [step.get("params") or {} for step in steps] if steps else data.get("params") or {}
+
+    @property
+    def cycles(self) -> int | None:
+        return self.best.cycles
+
+    def save(self, path: str | PathLike[str], named: bool = True) -> None:
         """Writes the run file with the best settings. `named`: the user chose the path."""
+        path = Path(path)
         write_yaml(path, moved_to(self.document, path.parent), f"tune: {self.best.cycles:,} cycles.", named)
 
     def to_dict(self) -> dict[str, Any]:
-        data, best = self.document.data, self.best
-        steps = data.get("steps")
-        params = [step.get("params") or {} for step in steps] if steps else data.get("params") or {}
-        figures = {"params": params, "cycles": best.cycles, "time_us": best.time_us, "verified": best.verified}
+        best = self.best
+        figures = {"params": self.params, "cycles": best.cycles, "time_us": best.time_us, "verified": best.verified}
         return {
-            "best": figures | best.caveats,
+            "best": figures | best.figures | best.caveats,
             "baseline": {"status": self.baseline.status, "cycles": self.baseline.cycles},
             "candidates": self.candidates,
             **self.counts,
@@ -100,6 +113,35 @@ Search = Generator[list[Trial], list[Point], Tuning]
 
 
 def tune(
+    source: Source,
+    *,
+    budget: int = DEFAULT_BUDGET,
+    overrides: Mapping[str, Any] | None = None,
+    timing_only: bool = False,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    progress: Progress | None = None,
+) -> Tuning:
+    """Search the parameters that a run leaves unset, with at most `budget` simulations, and check the winner.
+
+    The work is done in this process, unless `workers` asks for more or `scheduler` names a Dask cluster.
+    """
+    document = load_document(source, overrides).anchored()
+    with open_pool_for(document, workers, scheduler) as pool:
+        return tune_one(document, Journal(pool), budget, timing_only, progress)
+
+
+def tune_one(
+    document: Document, journal: Journal, budget: int, timing_only: bool = False, progress: Progress | None = None
+) -> Tuning:
+    """Raises the error of the run if no setting of it is right."""
+    ((_, tuning),) = tune_each([document], journal, budget, timing_only, progress)
+    if not tuning.best.ok:
+        raise tuning.best.as_error()
+    return tuning
+
+
+def tune_each(
     documents: Sequence[Document],
     journal: Journal,
     budget: int = DEFAULT_BUDGET,

@@ -1,11 +1,13 @@
 """An explanation, or a comparison of two runs, as text."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from textwrap import indent, wrap
 from typing import Any
 
 from npusim.analysis.delays import by_pipe
 from npusim.analysis.explanation import Comparison, Difference, Explanation
+from npusim.analysis.sensitivity import Sensitivity
 from npusim.report.summary import remarks, title, verdict
 from npusim.report.text import paragraphs, table, yaml_value
 from npusim.runner import Record
@@ -24,10 +26,16 @@ _ROOFS = {"cube": "the Cube", "vector": "the vector unit", "hbm": "HBM", "l2": "
 _TITLES = {"critical_path": "critical path", "busy": "busy", "stalls": "stalled", "traffic": "bytes"}
 
 
-def explanation_text(why: Explanation) -> str:
+def explanation_text(why: Explanation, sensitivity: Sequence[Sensitivity] = ()) -> str:
     record = why.record
     head = [f"{title(record)}: {record.cycles:,} cycles, {record.time_us:,.3f} µs", *wrap(why.bottleneck, _WIDTH)]
-    sections = [_advice(why) if why.advises else [], _path(why), _stalls(why), _figures(why)]
+    sections = [
+        _advice(why) if why.advises else [],
+        _sensitivity(record, sensitivity),
+        _path(why),
+        _stalls(why),
+        _figures(why),
+    ]
     closing = [f"check: {verdict(record)}", *remarks(record)]
     return paragraphs([head, *sections * bool(why.critical_path), closing])
 
@@ -47,6 +55,22 @@ def _advice(why: Explanation) -> list[str]:
         )
         lines += [indent(str(warning), " " * 5) for warning in each.warnings]
     return lines
+
+
+def _sensitivity(record: Record, found: Sequence[Sensitivity]) -> list[str]:
+    def change(new: float | None, old: float | None) -> str:
+        return f"{new / old - 1:+.1%}" if new is not None and old else ""
+
+    rows = [
+        (
+            f"  {each.key}",
+            f"{each.gain:.1%}",
+            change(each.area_mm2, record.area_mm2),
+            change(each.energy_uj, record.energy_uj),
+        )
+        for each in found
+    ]
+    return table([("doubling", "saves time", "area", "energy"), *rows], "<>>>") if rows else []
 
 
 def _path(why: Explanation) -> list[str]:

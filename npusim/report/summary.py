@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from npusim.errors import Site, counted, error
-from npusim.report.text import paragraphs, table, yaml_value
+from npusim.report.text import figure, paragraphs, table, yaml_value
 from npusim.runner.compare import Check
 from npusim.runner.record import Record
 
@@ -52,7 +52,7 @@ def _headline(result: Record) -> list[str]:
         *((label, f"{value:.4g}") for label, value in result.metrics.items()),
     ]
     figures = {"µJ": result.energy_uj, "W": result.power_w, "mm²": result.area_mm2}
-    if known := [f"{_figure(value)} {unit}" for unit, value in figures.items() if value is not None]:
+    if known := [f"{figure(value)} {unit}" for unit, value in figures.items() if value is not None]:
         rows.append(("estimates", f"{', '.join(known)}, for comparing designs"))
     return table(rows, "<<")
 
@@ -67,8 +67,8 @@ def _steps(result: Record) -> list[str]:
         figures = "".join(f"; {label} {value:.4g}" for label, value in step.metrics.items())
         share, check = step.cycles / max(1, result.cycles), _step_verdict(step.check, result.timing_only) + figures
         time = f"{step.cycles:,}", f"{step.time_us:,.3f}", f"{share:.1%}"
-        rates = f"{step.cube_utilisation:.1%}", _figure(step.rates["gm"].achieved) if "gm" in step.rates else "0"
-        energy = "" if step.energy_uj is None else _figure(step.energy_uj)
+        rates = f"{step.cube_utilisation:.1%}", figure(step.rates["gm"].achieved) if "gm" in step.rates else "0"
+        energy = "" if step.energy_uj is None else figure(step.energy_uj)
         rows.append((step.name, step.kernel, *time, step.bound, *rates, f"{step.hbm_bytes:,}", energy, check))
     return table(rows, "<<>>><>>>><")
 
@@ -89,8 +89,8 @@ def _pipes(result: Record) -> list[str]:
 def _usage(result: Record) -> list[str]:
     rows = []
     for name, rate in result.rates.items():
-        against = (f"of a peak of {_figure(rate.peak)}", f"{rate.achieved / rate.peak:.1%}") if rate.peak else ("", "")
-        rows.append((_RATE_NAMES.get(name, name.upper()), _figure(rate.achieved), rate.unit, *against))
+        against = (f"of a peak of {figure(rate.peak)}", f"{rate.achieved / rate.peak:.1%}") if rate.peak else ("", "")
+        rows.append((_RATE_NAMES.get(name, name.upper()), figure(rate.achieved), rate.unit, *against))
     for space, use in result.buffers.items():
         rows.append((space.upper(), f"{use.used:,}", "bytes", f"of {use.size:,}", f"{use.used / use.size:.1%}"))
     return table(rows, "<><<>")
@@ -126,10 +126,6 @@ def _step_verdict(check: Check | None, timing_only: bool) -> str:
 
 def _error(check: Check) -> str:
     return f"max abs error {check.max_abs_error:.3g}" if check.max_abs_error else "exact"
-
-
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 class LoweredLine(NamedTuple):

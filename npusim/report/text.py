@@ -1,6 +1,9 @@
-"""Plain-text tables."""
+"""Plain text: tables, and the values in them."""
 
+import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from html import escape
 from typing import Any
 
 
@@ -26,3 +29,27 @@ def yaml_value(value: Any) -> str:
     if value is None:
         return "null"
     return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def as_text(value: Any) -> str:
+    """A value in a cell of a table: text as it is, None as nothing, and anything else as JSON."""
+    return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+class Displayed(ABC):
+    """An answer that prints as its summary, at a prompt and in a notebook too."""
+
+    @abstractmethod
+    def summary(self) -> str:
+        """The text that its command prints."""
+
+    def __repr__(self) -> str:
+        return self.summary()
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(self.summary())}</pre>"

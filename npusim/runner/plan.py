@@ -76,6 +76,12 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
     return source
 
 
+def source_name(source: object, otherwise: str) -> str:
+    """The path that a run was given by, if it was."""
+    path = source.path if isinstance(source, Document) else source
+    return str(path) if isinstance(path, str | PathLike) else otherwise
+
+
 def _load_file(path: str | PathLike[str]) -> Document:
     suffix = Path(path).suffix.lower()
     if suffix in (".onnx", ".xlsx", ".xls"):

@@ -76,9 +76,22 @@ class StepResult:
 
     @classmethod
     def of(cls, name: str, job: Job, work: Work, check: Check | None, metrics: dict[str, float]) -> "StepResult":
-        time = work.cycles, work.cycles / work.chip.clock_mhz, work.instructions
-        use = work.rates, dict(work.traffic), work.cube_utilisation, work.hbm_bytes, work.bound, work.energy_uj
-        return cls(name, job.name, job.params, *time, check, metrics, *use)
+        return cls(
+            name=name,
+            kernel=job.name,
+            params=job.params,
+            cycles=work.cycles,
+            time_us=work.cycles / work.chip.clock_mhz,
+            instructions=work.instructions,
+            check=check,
+            metrics=metrics,
+            rates=work.rates,
+            traffic=dict(work.traffic),
+            cube_utilisation=work.cube_utilisation,
+            hbm_bytes=work.hbm_bytes,
+            bound=work.bound,
+            energy_uj=work.energy_uj,
+        )
 
 
 @dataclass(eq=False, repr=False)

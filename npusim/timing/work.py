@@ -156,7 +156,7 @@ class Work:
             return energy.sram_pj_per_byte * (size / energy.sram_size) ** energy.sram_exponent if size else 0
 
         macs = self.array_macs.items()
-        in_cores = {
+        in_cores: dict[str, float] = {
             "cube": sum(count * energy.mac_pj.get(name, energy.mac_pj["any"]) for name, count in macs),
             "vector": self.vector_cycles * chip.vector.bytes_per_repeat * energy.vector_pj_per_byte,
             "scalar": self.instructions * energy.instruction_pj,

@@ -23,7 +23,8 @@ CHOSEN_MEMBERS = {
     "DType": "bits is_float name nbytes per_block per_whole_bytes",
     "Result": "buffers check checked cycles diagnostics failed hardware hardware_base hardware_changes instructions "
     "measured metrics notes params pipeline_efficiency pipes plot rates redundant_sync save steps summary tensors "
-    "time_us timing_only to_dict version",
+    "time_us timing_only to_dict version area_by_part area_mm2 bound cube_utilisation energy_by_part energy_uj "
+    "hbm_bytes power_w roofline traffic",
     "Core.ub": "alloc free ring size",
 }
 

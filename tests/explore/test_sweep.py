@@ -12,8 +12,7 @@ import pytest
 
 import npusim
 from npusim.cli import main
-from npusim.explore.plots import plot_sweep
-from npusim.explore.sweeping import Sweep
+from npusim.explore.sweeping import Sweep, Workload
 from npusim.explore.trials import Point
 from npusim.files.documents import Document
 from tests.support.tunable import SOURCE, write_run
@@ -271,11 +270,11 @@ def test_an_address_that_is_no_scheduler_is_refused(scheme, capsys, monkeypatch)
 
 
 def test_the_plot_has_a_line_for_each_other_setting_and_marks_failures():
-    grid = Sweep(Document({}), {"params.note": ["$\\bad$", "b"], "params.m": [64, 16, 32]})
+    grid = Sweep([Workload("run", Document({}))], {"params.note": ["$\\bad$", "b"], "params.m": [64, 16, 32]})
     grid.points = {at: Point("ok", cycles=at + 1, time_us=at + 1.0) for at in range(5)} | {5: Point("capacity")}
-    figure = plot_sweep(grid)
+    figure = grid.table().plot()
     figure.draw_without_rendering()
-    (axes,), (legend,) = figure.axes, figure.legends
+    (axes,), legend = figure.axes, figure.axes[0].get_legend()
     assert axes.get_xlabel() == "params.m" and axes.lines[0].get_xydata().tolist() == [[16, 2], [32, 3], [64, 1]]
     assert [text.get_text() for text in legend.texts] == ["note = $\\bad$", "note = b", "failed"]
     assert axes.collections[0].get_offsets()[:, 0].tolist() == [32]

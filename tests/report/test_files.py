@@ -68,7 +68,7 @@ def test_an_instruction_far_shorter_than_a_pixel_still_shows():
 def test_the_legend_has_only_what_is_drawn(launch, more):
     chip = {"base": "textbook", "launch.cycles": launch}
     figure = npu.run({"hardware": chip, "kernel": "elementwise", "params": {"size": 4096}}, timing_only=True).plot()
-    (legend,) = figure.legends
+    legend = figure.axes[-1].get_legend()
     assert [text.get_text() for text in legend.get_texts()] == ["busy", "stalled", "idle", *more]
     assert to_hex(legend.get_patches()[0].get_facecolor()) == PIPE_COLOURS["mte2"].lower()
 

@@ -160,6 +160,10 @@ scalar:
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
+  work:
+    index: 3      # assumed: an operation on a Triton scalar or on addresses takes as long as arithmetic
+    element: 10.8 # fitted: with two accesses, the 25.5 cycles an element of Triton-Ascend's profiled integer compare
+    program: 2000 # fitted on a 910B3: a core starts its next block of a large Triton grid
 
 sync:
   flag_ids: 8             # documented: SetFlag

@@ -71,6 +71,7 @@ _SPELLINGS = {
     "float32": "fp32",
     "float16": "fp16",
     "half": "fp16",
+    "bool": "bit",
     "bfloat16": "bf16",
     "float8_e4m3fn": "fp8_e4m3",
     "float8_e5m2": "fp8_e5m2",

@@ -15,6 +15,7 @@ from npusim.checks import check
 from npusim.errors import Diagnostic, NpusimError, Site
 from npusim.isa.program import Launch, Program
 from npusim.isa.sync import Barrier, Flag
+from npusim.lang.job import Suggestion
 from npusim.runner import Plan, Record, execute
 from npusim.runner.execution import Progress
 from npusim.runner.record import executed
@@ -68,7 +69,11 @@ _Trial = tuple[str, Callable[[], _Change | None]]
 def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
     """The quickest change of each topic that leaves the run right, the largest gain first."""
     plan = rebuild({})
-    trials = [*_LongestStep(record, plan, rebuild).trials(), *_rewrite_trials(record, plan, stalls)]
+    longest = _LongestStep(record, plan, rebuild)
+    if suggestions := plan.steps[longest.number].job.suggestions:
+        trials = [longest.suggested(each) for each in suggestions(longest.times.launch)]
+    else:
+        trials = [*longest.trials(), *_rewrite_trials(record, plan, stalls)]
     quicker: list[tuple[int, str, _Change]] = []
     for done, (topic, trial) in enumerate(trials):
         if progress:
@@ -139,6 +144,10 @@ class _LongestStep:
                     yield "parameters", partial(self.with_params, given | {name: value}, [name])
         for topic, cores, words in self.other_cores():
             yield topic, partial(_Change, words, {f"{self.prefix}cores": cores})
+
+    def suggested(self, suggestion: Suggestion) -> _Trial:
+        keys = {self.prefix + key: value for key, value in suggestion.keys.items()}
+        return suggestion.topic, partial(_Change, suggestion.words + self.in_step, keys)
 
     def with_params(self, params: dict[str, Any], varied: list[str]) -> _Change | None:
         keys = {f"{self.prefix}params": params}

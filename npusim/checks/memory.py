@@ -155,7 +155,7 @@ class MemoryCheck:
                 writes = any(view.space == "gm" for view in instruction.writes)
                 mode, cells = (instruction.atomic or WRITE) if writes else READ, self._gm_cells.of[place]
                 access = Access(core, position, OperandUse(instruction, place, mode, cells, cells, overtakes[op]))
-                if place.tensor in self._stored:
+                if place.tensor in self._stored and launch.rules.gm_races:
                     conflicts[None].visit(access)
                 if not self._gm.is_whole(place.tensor):
                     self._gm_contents.visit(access, stale)

@@ -22,6 +22,7 @@ COMMANDS = {
     "dump": "Print a run as a stream file, one instruction to a line",
     "tune": "Search the parameters that a run file leaves unset",
     "sweep": "Run a grid over kernel and hardware keys",
+    "triton": "Run a script, and simulate each Triton kernel that it launches",
     "mirror": "Run the simulator and the Triton mirror side by side",
     "validate": "Compare the presets with measured chips",
     "calibrate": "Fit a hardware file to measurements",

@@ -126,13 +126,17 @@ class Undeclared(Input):
         return (Output if is_output else Input)(self.shape, self.dtype)
 
 
-def read_args(entries: list[Any], where: Locate) -> list[Any]:
-    """The entries of `args`, each tensor as a TensorArgument. The rest are the front end's to check, by their type."""
-    args: list[Any] = []
-    for position, entry in enumerate(entries):
+def read_args(entries: list[Any], named: Mapping[str, Any], where: Locate) -> tuple[list[Any], dict[str, Any]]:
+    """The entries of `args` and of `params`, each tensor as a TensorArgument. The rest are the front end's to check."""
+    names: set[str] = set()
+
+    def read(entry: Any, *key: str | int) -> Any:
         if isinstance(entry, Mapping) and not entry.keys().isdisjoint(TensorArgument.model_fields):
-            entry = validate(TensorArgument, entry, where, ("args", position))
-            if any(isinstance(other, TensorArgument) and other.name == entry.name for other in args):
-                raise error("input", f"two arguments are named '{entry.name}'", where("args", position))
-        args.append(entry)
-    return args
+            entry = validate(TensorArgument, entry, where, key)
+            if entry.name in names:
+                raise error("input", f"two arguments are named '{entry.name}'", where(*key))
+            names.add(entry.name)
+        return entry
+
+    args = [read(entry, "args", position) for position, entry in enumerate(entries)]
+    return args, {name: read(entry, "params", name) for name, entry in named.items()}

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from npusim.errors import error
 from npusim.files.documents import Locate
-from npusim.frontends import pto, python, streams
+from npusim.frontends import pto, python, streams, triton
 from npusim.frontends.args import CommonKeys, TensorEntry, split_kernel
 from npusim.hardware import Hardware
 from npusim.lang.job import Job
@@ -31,6 +31,7 @@ class FrontEnd(NamedTuple):
 
 FRONT_ENDS = (
     FrontEnd(streams.Keys, "'streams', which are the instructions themselves", "streams"),
+    FrontEnd(triton.Keys, "a Triton kernel, whose 'grid' decides the cores", "grid"),
     FrontEnd(pto.Keys, "a .pto kernel, which takes 'args'", "kernel", (".pto",), runs_alone=True),
     FrontEnd(python.Keys, "a Python kernel, which takes 'params'", "kernel"),
 )
@@ -55,6 +56,10 @@ class Context(NamedTuple):
     """The launch's tensors whose values exist."""
     outer: Mapping[str, TensorEntry]
     """The tensors that a chain declares for all its steps."""
+    params: Mapping[str, Any] = {}
+    """A Triton kernel's keyword arguments, as `read_args` gives them."""
+    file_types: Mapping[str, str] = {}
+    """NumPy's name for the type of each given array, of which `known` has the nearest that most kernels take."""
 
 
 def choose(keys: Mapping[str, Any]) -> FrontEnd | None:

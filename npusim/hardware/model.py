@@ -22,7 +22,7 @@ VECTOR_OPS = (
     *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),
     *("gather_blocks", "gather_mask", "scatter", "sort", "merge"),
 )
-WORK_KINDS = ("call", "queue", "loop", "element", "program", "mte1", "mte2", "mte3", "m", "v", "fix")
+WORK_KINDS = ("call", "queue", "loop", "element", "index", "program", "mte1", "mte2", "mte3", "m", "v", "fix")
 
 
 def proper_name(name: object) -> object:

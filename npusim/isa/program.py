@@ -76,6 +76,8 @@ class SyncRules(NamedTuple):
     """A set must be ordered after the wait that took the last. Otherwise it need only be issued after that wait."""
     compiler_barriers: tuple[str, ...] = ("v",)
     """The pipes on which the vendor's compiler adds a missing barrier, so that its lack is only a warning."""
+    gm_races: bool = True
+    """Whether races in GM are left to the checks. Triton's front end finds them itself, between programs."""
 
 
 @dataclass(eq=False)

@@ -2,17 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from npusim.errors import Site
-from npusim.isa.program import CoreId
+from npusim.errors import Diagnostic, Site
+from npusim.isa.program import CoreId, Launch, SyncRules
 from npusim.isa.views import View
 from npusim.lang.core import Core
 from npusim.lang.operands import Operand
 
 Hook = Callable[[Mapping[str, np.ndarray]], Mapping[str, Any]]
+
+
+class Suggestion(NamedTuple):
+    """A change in the user's own language, and the dotted keys of the launch that simulate it."""
+
+    topic: str
+    words: str
+    keys: dict[str, Any]
 
 
 @dataclass
@@ -34,6 +42,13 @@ class Job:
     prepare: Hook | None = None
     reference: Hook | None = None
     metrics: Hook | None = None
+    rules: SyncRules = SyncRules()  # noqa: RUF009
+    remarks: Callable[[], list[str]] = list
+    """Once traced: more notes."""
+    findings: Callable[[], list[Diagnostic]] = list
+    """Once traced: the faults that the front end found itself, and went on after."""
+    suggestions: Callable[[Launch], Iterator[Suggestion]] | None = None
+    """What `explain` tries, where the user does not place buffers or flags."""
     source_ops: Callable[[], Mapping[tuple[Site, str], int]] | None = None
     """Once traced: how often each op of the source ran, by its line and name, for `--lowering`."""
     candidates: Callable[[], Iterator[dict[str, Any]]] = lambda: iter(())

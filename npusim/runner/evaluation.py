@@ -100,7 +100,10 @@ class _Trial:
     def __init__(self, run: Evaluation, step: Step, launch: Launch) -> None:
         self._run, self._plan, self._step, self._launch = run, run.plan, step, launch
         self.stores = {
-            view.tensor.name: each.site for each in launch.instructions for view in each.writes if view.space == "gm"
+            view.tensor.name: each.site
+            for each in launch.instructions
+            for view in each.writes
+            if view.space == "gm" and view.tensor.name in run.plan.tensors  # a compiler's own workspace is not
         }
         self.referenced = self._ask_reference(self.arrays())
         self.expected = [

@@ -68,6 +68,8 @@ def execute(
     if not timing_only:
         checks, mismatches, checked["outputs"], checked["unchecked"] = values.conclude()
         diagnostics = checker.findings(program.tensors).diagnostics() + mismatches
+    diagnostics = [each for step in plan.steps for each in step.job.findings()] + diagnostics
+    remarks = list(dict.fromkeys(each for step in plan.steps for each in step.job.remarks()))
     work = [Work.of(timed) for timed in times.launches]
     found = zip(plan.steps, work, checks, metrics, strict=True)
     steps = [StepResult.of(step.name, step.job, done, check, named) for step, done, check, named in found]
@@ -77,7 +79,7 @@ def execute(
         steps=steps,
         diagnostics=diagnostics,
         tensors={} if timing_only else values.tensors,
-        notes=plan.notes + notes_on_coverage(times, checked),
+        notes=plan.notes + remarks + notes_on_coverage(times, checked),
         checked=checked,
         timing_only=timing_only,
         is_chain=bool(plan.file.steps),

@@ -15,7 +15,9 @@ from npusim.frontends.table import FRONT_ENDS
 from npusim.hardware import preset_names
 from npusim.kernels import KERNELS
 
-_LAUNCH: dict[str, Any] = {"kernel": None, "args": {"*": {"file": None}}}
+_KEYWORD = {"file": None}
+"""A parameter may be a tensor, but one that is plain text is no path."""
+_LAUNCH: dict[str, Any] = {"kernel": None, "args": {"*": {"file": None}}, "params": {"*": _KEYWORD}}
 _LAUNCH |= {key: {"*": None} for row in FRONT_ENDS for key in row.paths}
 _PLACES: dict[str, Any] = {
     **_LAUNCH,
@@ -71,7 +73,7 @@ def relative_path(path: Path, folder: Path) -> str:
 
 
 def _rewrite(data: Any, places: dict[str, Any] | None, folder: Path, change: Callable[[Path], str]) -> Any:
-    if isinstance(data, str) and data.strip().lower() not in (*KERNELS, *preset_names()):
+    if isinstance(data, str) and places is not _KEYWORD and data.strip().lower() not in (*KERNELS, *preset_names()):
         name, function = split_kernel(data)
         for file, rest in ((data, ""), (name, f":{function}" * bool(function))):
             if file and os.path.exists(folder / file):

@@ -162,6 +162,7 @@ class Plan:
                     launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
                     if key:
                         traced[key] = launch, views
+            launch.rules = step.job.rules
             self._resolve_roles(step, launch)
             yield launch
 
@@ -208,19 +209,25 @@ class Plan:
         outer = (self.file.tensors or {}) if chained and keys.streams is not None else {}
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
         binds = {**{local: Bind(tensor=local) for local in outer if local not in (keys.tensors or {})}, **written}
-        args = read_args(keys.args or [], where)
-        for position, arg in enumerate(args):
+        args, named = read_args(keys.args or [], (keys.params or {}) if keys.grid is not None else {}, where)
+        for key, arg in [
+            *((("args", at), arg) for at, arg in enumerate(args)),
+            *((("params", k), named[k]) for k in named),
+        ]:
             if isinstance(arg, TensorArgument) and arg.file is not None:
-                values = read_values(arg.name, arg.file, self.document.folder, where("args", position, "file"))
+                values = read_values(arg.name, arg.file, self.document.folder, where(*key, "file"))
                 tensor = binds[arg.name].tensor if arg.name in binds else prefix + arg.name
                 given.setdefault(tensor, values)
                 self.input_files.setdefault(tensor, arg.file)
 
-        known = {key.removeprefix(prefix): each.spec for key, each in given.items() if key.startswith(prefix)}
+        own = {key.removeprefix(prefix): each for key, each in given.items() if key.startswith(prefix)}
+        own |= {local: given[bind.tensor] for local, bind in binds.items() if bind.tensor in given}
+        known = {local: each.spec for local, each in own.items()}
         for local, bind in binds.items():
             if existing := self.shared.get(bind.tensor) or given.get(bind.tensor):
                 known[local] = spec_through(bind, existing.spec, where("bind", local))
-        job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer))
+        file_types = {local: each.values.dtype.name for local, each in own.items() if not each.typed}
+        job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer, named, file_types))
         for local in written:
             if local not in job.tensors:
                 message = f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}"

@@ -1,0 +1,191 @@
+"""A script's side of a launch: its imports, its torch tensors on the device `npu`, and their memory."""
+
+from __future__ import annotations
+
+import builtins
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+from unittest.mock import patch
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from npusim.errors import error
+
+from . import modules
+from .language.types import PUBLIC_TYPES, ElementType
+
+_LIBRARIES = ("torch", "triton", "npusim", "functorch", "importlib")
+"""Their own imports get the real Triton."""
+_TYPES = PUBLIC_TYPES | {
+    "bool": PUBLIC_TYPES["int1"],
+    "float8_e4m3fn": PUBLIC_TYPES["float8e4nv"],
+    "float8_e5m2": PUBLIC_TYPES["float8e5"],
+}
+_ADDRESSED: WeakValueDictionary[int, Any] = WeakValueDictionary()
+"""The storages whose address the script has asked for, and may pass in a table."""
+
+
+class HostTensor(NamedTuple):
+    """A tensor of the script's, as `length` bytes from `offset` in the `memory` of its whole storage."""
+
+    memory: np.ndarray
+    dtype: ElementType
+    shape: tuple[int, ...]
+    offset: int
+    length: int
+
+    @property
+    def address(self) -> int:
+        return self.memory.ctypes.data
+
+
+def as_host_tensor(value: Any) -> HostTensor | None:
+    """A torch tensor or a NumPy array. For anything else, None."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        size, strides = value.element_size(), [stride * value.element_size() for stride in value.stride()]
+        memory = torch.empty(0, dtype=torch.uint8).set_(value.untyped_storage()).numpy()
+        offset = value.storage_offset() * size
+    elif isinstance(value, np.ndarray):
+        owner = value
+        while isinstance(owner.base, np.ndarray):
+            owner = owner.base
+        size, strides, memory = value.itemsize, list(value.strides), owner.reshape(-1, order="A").view(np.uint8)
+        offset = value.ctypes.data - owner.ctypes.data
+        if not (owner.flags.forc and min(strides, default=0) >= 0):
+            raise error("input", "a kernel cannot take an array whose strides are negative, or that NumPy does not own")
+    else:
+        return None
+    if (dtype := _TYPES.get(str(value.dtype).removeprefix("torch."))) is None or dtype.stored is None:
+        raise error("unsupported", f"the chip has no {value.dtype}")
+    shape = tuple(value.shape)
+    length = size + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+    return HostTensor(memory, dtype, shape, offset, length * all(shape))
+
+
+def pointed_to(table: HostTensor) -> Iterator[HostTensor]:
+    """The tensors whose addresses an argument holds."""
+    if table.dtype.itemsize == 8 and _ADDRESSED:
+        addresses = table.memory[table.offset : table.offset + table.length].view(np.int64)
+        for start, storage in list(_ADDRESSED.items()):
+            if ((addresses >= start) & (addresses < start + storage.nbytes())).any():
+                torch = sys.modules["torch"]
+                yield from filter(None, [as_host_tensor(torch.empty(0, dtype=torch.uint8).set_(storage))])
+
+
+class _DeviceName(str):
+    """What a tensor on the simulated chip gives as its `device`. torch takes it as a string."""
+
+    type, index = "npu", 0  # type: ignore[assignment]
+
+    def __eq__(self, other: object) -> bool:
+        return str(other).partition(":")[0] == "npu"
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+
+_DEVICE = _DeviceName("npu:0")
+
+
+def _names_device(value: Any) -> bool:
+    return isinstance(value, str) and value.partition(":")[0] in ("npu", "cuda")
+
+
+def _add_device(torch: Any, stack: ExitStack) -> None:
+    """Tensors stay on the CPU. Those meant for the chip have their storage marked, so that moving one copies it."""
+
+    def on_chip(value: Any) -> bool:
+        is_tensor = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        return is_tensor and getattr(value.untyped_storage(), "on_npu", False)
+
+    def marked(result: Any, value: bool = True) -> Any:
+        for each in result if isinstance(result, tuple | list) else [result]:
+            if isinstance(each, torch.Tensor) and each.layout is torch.strided:
+                each.untyped_storage().on_npu = value
+        return result
+
+    class Device(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+            if func is torch.device:
+                return _DEVICE if any(map(_names_device, (*args, *kwargs.values()))) else func(*args, **kwargs)
+            if name == "__get__":
+                asks = func.__self__ is torch._C.TensorBase.device and on_chip(args[0])
+                return _DEVICE if asks and _importer(sys._getframe(1).f_globals) != "torch" else func(*args)
+            if name == "data_ptr":
+                _ADDRESSED[args[0].untyped_storage().data_ptr()] = args[0].untyped_storage()
+            target = kwargs.get("device")
+            if name == "to" and len(args) > 1 and isinstance(args[1], str | torch.device):
+                target, args = args[1], (args[0], "cpu" if _names_device(args[1]) else args[1], *args[2:])
+            elif _names_device(target):
+                kwargs["device"] = "cpu"
+            operands = [x for each in args for x in (each if isinstance(each, list | tuple) else [each])]
+            was_there = any(map(on_chip, operands))
+            is_there = _names_device(target) if target is not None or name == "cpu" else was_there
+            result = func(*args, **kwargs)
+            if name in ("to", "cpu") and result is args[0]:
+                result = result if is_there == on_chip(result) else result.clone()
+            return marked(result) if is_there and not (name.endswith("_") and name[0] != "_") else result
+
+    extras = {"npu": lambda self, *args, **named: self.to("npu"), "is_npu": property(on_chip)}
+    stack.enter_context(patch.multiple(torch.Tensor, create=True, **extras))
+    stack.enter_context(patch.object(torch.nn.Module, "npu", lambda self, device=None: self, create=True))
+    stack.enter_context(patch.object(torch, "npu", modules.NPU, create=True))
+    stack.enter_context(Device())
+
+
+def _take_over_launches(real_jit: Any, stack: ExitStack) -> None:
+    launch = patch.object(real_jit.KernelInterface, "__getitem__", lambda kernel, grid: modules.adopt(kernel)[grid])
+    stack.enter_context(launch)
+
+
+def _importer(globals: Any) -> str:
+    return str((globals or {}).get("__name__")).partition(".")[0]
+
+
+@contextmanager
+def stand_ins() -> Iterator[None]:
+    """Within this, a user's imports of Triton get ours. `sys.modules` keeps the real one, for torch and for later."""
+    real_import, served = builtins.__import__, set[str]()
+    patches: dict[str, Callable[[Any, ExitStack], None]] = {
+        "torch": _add_device,
+        "triton.runtime.jit": _take_over_launches,
+    }
+    before, stack = set(sys.modules), ExitStack()
+
+    def patch_what_is_loaded() -> None:
+        for name in patches.keys() & sys.modules.keys():
+            patches.pop(name)(sys.modules[name], stack)
+
+    def our_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
+        importer = _importer(globals)
+        if level or globals is None or (importer in _LIBRARIES and importer != "npusim"):
+            return real_import(name, globals, locals, fromlist, level)
+        if importer != "npusim" and (modules.is_replaced(name) or modules.is_offered(name)):
+            served.add(globals.get("__name__"))
+            return modules.imported(name, fromlist)
+        module = real_import(name, globals, locals, fromlist, level)
+        if name.partition(".")[0] in ("torch", "triton") and not _is_loading(name):
+            patch_what_is_loaded()
+        return module
+
+    with stack:
+        stack.enter_context(patch.object(builtins, "__import__", our_import))
+        patch_what_is_loaded()
+        try:
+            yield
+        finally:  # so that importing them again gives them the real Triton
+            for name in served - before:
+                package, _, child = name.rpartition(".")
+                if sys.modules.pop(name, None) and package in sys.modules:
+                    vars(sys.modules[package]).pop(child, None)
+
+
+def _is_loading(name: str) -> bool:
+    return getattr(sys.modules[name.partition(".")[0]].__spec__, "_initializing", False)

@@ -1,0 +1,270 @@
+"""Global memory as programs see it: the copies that an access becomes, and the races between programs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from npusim.dtypes import BLOCK
+from npusim.errors import Site, error
+from npusim.isa import formats
+from npusim.isa.views import View
+
+from .program import Findings, Program
+from .types import ElementType, code_type
+
+Ints = tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """A box of a tile whose elements lie at even steps in GM. `offset` and `strides` count elements."""
+
+    start: Ints
+    shape: Ints
+    offset: int
+    strides: Ints
+
+    @property
+    def box(self) -> tuple[slice, ...]:
+        return tuple([slice(first, first + extent) for first, extent in zip(self.start, self.shape, strict=True)])
+
+    @property
+    def reach(self) -> tuple[int, int]:
+        """The lowest and the highest element."""
+        low = high = self.offset
+        for extent, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                low += (extent - 1) * stride
+            else:
+                high += (extent - 1) * stride
+        return low, high
+
+    @property
+    def is_disjoint(self) -> bool:
+        """Whether no two lanes can share an address."""
+        span = 0
+        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if extent > 1 and stride <= span:
+                return False
+            span += (extent - 1) * stride
+        return True
+
+
+class Access(NamedTuple):
+    """The options of a load or a store. The lanes of an `unpadded` load that no piece covers are left as they are."""
+
+    buffer: Buffer
+    pieces: list[Piece]
+    atomic: str | None = None
+    unpadded: bool = False
+
+
+@lru_cache(256)
+def _ramp(shape: Ints, strides: Ints) -> np.ndarray:
+    return sum(np.ix_(*(np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))), np.int64(0))
+
+
+def regular(offsets: np.ndarray, start: Ints) -> Piece | None:
+    """These offsets as one piece, if they are one."""
+    first, shape = offsets.item(0), offsets.shape
+    strides, step = [], offsets.size
+    for extent in shape:
+        step //= extent
+        strides.append(offsets.item(step) - first if extent > 1 else 0)
+    if offsets.size > 2 and (offsets - first).tobytes() != _ramp(shape, tuple(strides)).tobytes():
+        return None
+    return Piece(start, shape, first, tuple(strides))
+
+
+def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
+    """Of a mask that is set somewhere."""
+    axes = range(mask.ndim)
+    lines = (np.flatnonzero(mask.any(tuple(other for other in axes if other != axis))) for axis in axes)
+    return tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
+
+
+def cut(offsets: np.ndarray, mask: np.ndarray, irregular: int, itemsize: int) -> Iterator[Piece]:
+    """The pieces that cover the lanes of a mask, and no others.
+
+    Each irregular axis is a scalar loop. The axes after them move together only if they fill whole blocks.
+    """
+    loops = offsets.ndim - (irregular & -irregular).bit_length() + 1 if irregular else 0
+    if loops and prod(offsets.shape[loops:]) * itemsize % BLOCK:
+        yield from elements(offsets, mask)
+        return
+    for outer in np.ndindex(offsets.shape[:loops]):
+        row = tuple(slice(at, at + 1) for at in outer)
+        yield from _runs(offsets[(*row, ...)], mask[(*row, ...)], (*outer, *[0] * (offsets.ndim - loops)))
+
+
+def elements(offsets: np.ndarray, mask: np.ndarray) -> Iterator[Piece]:
+    ones, zeros = (1,) * offsets.ndim, (0,) * offsets.ndim
+    for lane, offset in zip(np.argwhere(mask).tolist(), offsets[mask].tolist(), strict=True):
+        yield Piece(tuple(lane), ones, offset, zeros)
+
+
+def _runs(offsets: np.ndarray, mask: np.ndarray, start: Ints) -> Iterator[Piece]:
+    """Split where the mask or a stride changes, as indices that wrap round need."""
+    if not mask.all():
+        if not mask.any():
+            return
+        box = bounding_box(mask)
+        offsets, mask, start = offsets[box], mask[box], tuple(a + b.start for a, b in zip(start, box, strict=True))
+    if mask.all() and (piece := regular(offsets, start)):
+        yield piece
+        return
+    choices = [(axis, _breaks(offsets, mask, axis)) for axis in range(offsets.ndim) if offsets.shape[axis] > 1]
+    by_rows = choices[0][0], list(range(offsets.shape[choices[0][0]] + 1))
+    axis, edges = next((choice for choice in choices if len(choice[1]) > 2), by_rows)
+    for first, end in pairwise(edges):
+        part = (*[slice(None)] * axis, slice(first, end))
+        yield from _runs(offsets[part], mask[part], (*start[:axis], start[axis] + first, *start[axis + 1 :]))
+
+
+def _breaks(offsets: np.ndarray, mask: np.ndarray, axis: int) -> list[int]:
+    """The edges of the runs along an axis in which the mask and the stride stay the same."""
+    extent = offsets.shape[axis]
+    offsets, mask = (np.moveaxis(each, axis, 0).reshape(extent, -1) for each in (offsets, mask))
+    edges, changes = [0], np.diff(mask, axis=0).any(1).tolist()
+    bends = [False, *np.diff(offsets, 2, axis=0).any(1).tolist()]
+    for at in range(1, extent):
+        if changes[at - 1] or (bends[at - 1] and at - edges[-1] > 1):
+            edges.append(at)
+    return [*edges, extent]
+
+
+Lanes = Piece | np.ndarray
+"""The elements that an access reaches: a piece, or a list of offsets."""
+
+
+def _window(array: np.ndarray, piece: Piece) -> np.ndarray:
+    size = array.itemsize
+    return np.ndarray(piece.shape, array.dtype, array, piece.offset * size, [step * size for step in piece.strides])
+
+
+def _get(array: np.ndarray, lanes: Lanes) -> np.ndarray:
+    return _window(array, lanes) if isinstance(lanes, Piece) else array[lanes]
+
+
+def _put(array: np.ndarray, lanes: Lanes, values: Any) -> None:
+    if isinstance(lanes, Piece):
+        _window(array, lanes)[...] = values
+    else:
+        array[lanes] = values
+
+
+def _listed(lanes: Lanes) -> np.ndarray:
+    return lanes.offset + _ramp(lanes.shape, lanes.strides) if isinstance(lanes, Piece) else lanes
+
+
+class Visit(NamedTuple):
+    program: Program
+    site: Site
+    atomic: bool
+
+
+class Buffer:
+    """A tensor in GM. `peek` gives its first values, if it has any; with `guessed` they are random.
+
+    Each unit of it remembers the last store, by its number in `_stores`. Loads are held against those at the end.
+    """
+
+    def __init__(self, view: View, address: int, peek: Callable[[View], np.ndarray] | None, guessed: bool) -> None:
+        self.view, self.name, self.nbytes, self.address = view, view.tensor.name, view.tensor.nbytes, address
+        self.has_values, self._peek, self._guessed = peek is not None, peek, guessed
+        self.span = range(self.nbytes)  # the bytes of it that the arguments cover
+        self._read_a_guess = False
+        self._unit = view.dtype.bits // 8
+        self._stores: list[Any] = [None]
+        self._first_store: dict[Program, int] = {}
+        self._loads: list[tuple[Lanes, int, Visit]] = []
+        self._bytes: np.ndarray | None = None
+
+    def holds(self, address: Any) -> bool:
+        return self.address <= address < self.address + self.nbytes
+
+    def require_meaningful(self) -> None:
+        if self._read_a_guess and not self.view.dtype.is_float:
+            advice = "Give it a 'file', or say 'init: random' or 'init: zeros'"
+            raise error("input", f"'{self.name}' holds indices or counts, so it needs values. {advice}")
+
+    @cached_property
+    def _writers(self) -> np.ndarray:
+        return np.zeros(self.nbytes // self._unit, np.int32)
+
+    def _codes(self, dtype: ElementType, reading: bool) -> np.ndarray:
+        """The first values are only asked for once something reads them, since an output's are never made."""
+        if reading and self._peek:
+            first = np.ascontiguousarray(formats.encode(self._peek(self.view), self.view.dtype)).reshape(-1).view("u1")
+            if self._bytes is not None:
+                first = np.where((self._writers > 0).repeat(self._unit), self._bytes, first)
+            self._bytes, self._peek = first, None
+        if self._bytes is None:
+            self._bytes = np.zeros(self.nbytes, np.uint8)
+        elif not reading and len(self._stores) == 1:
+            self._bytes = self._bytes.copy()
+        return self._bytes[: self.nbytes - self.nbytes % dtype.itemsize].view(code_type(dtype))
+
+    def _units(self, lanes: Lanes, itemsize: int) -> Lanes:
+        if itemsize < self._unit:
+            self._writers, self._unit = self._writers.repeat(self._unit // itemsize), itemsize
+        ratio = itemsize // self._unit
+        return lanes if ratio == 1 else np.add.outer(_listed(lanes) * ratio, np.arange(ratio))
+
+    def read(self, lanes: Lanes, dtype: ElementType, visit: Visit) -> np.ndarray:
+        self._read_a_guess |= self._guessed and len(self._stores) == 1
+        self._loads.append((lanes, dtype.itemsize, visit))
+        return _get(self._codes(dtype, reading=True), lanes).copy()
+
+    def write(self, lanes: Lanes, dtype: ElementType, codes: np.ndarray, visit: Visit) -> None:
+        array, units = self._codes(dtype, reading=False), self._units(lanes, dtype.itemsize)
+        own = self._first_store.setdefault(visit.program, len(self._stores))
+        earlier = _get(self._writers, units)
+        if earlier.any() and (theirs := (earlier > 0) & (earlier < own)).any():
+            bits = f"u{dtype.itemsize}"
+            differs = _get(array, lanes).view(bits) != np.asarray(codes, array.dtype).view(bits)
+            differing = theirs & differs.reshape(differs.shape + (1,) * (theirs.ndim - differs.ndim))
+            clash = differing if differing.any() else theirs
+            self._report(visit, "stores to", units, clash, is_error=bool(differing.any()))
+        _put(array, lanes, codes)
+        _put(self._writers, units, len(self._stores))
+        self._stores.append(visit)
+
+    def check_loads(self) -> None:
+        """Once every program has run: report the loads of what another program stores."""
+        if len(self._stores) == 1:
+            return
+        owners = np.array([0, *(self._first_store[visit.program] for visit in self._stores[1:])])
+        for lanes, itemsize, visit in self._loads:
+            units = self._units(lanes, itemsize)
+            owner = owners[_get(self._writers, units)]
+            if (theirs := (owner > 0) & (owner != self._first_store.get(visit.program, 0))).any():
+                self._report(visit, "loads", units, np.asarray(theirs), is_error=True)
+
+    def _report(self, visit: Visit, verb: str, units: Lanes, clash: np.ndarray, is_error: bool) -> None:
+        numbers = _get(self._writers, units)
+        for number in np.unique(numbers[clash]).tolist():
+            other, ours = self._stores[number], visit.program
+            locked = ours.has_atomics and other.program.has_atomics and (ours.acquired or other.program.acquired)
+            if not (locked or (visit.atomic and other.atomic)):
+                unit = int(np.asarray(_listed(units))[clash & (numbers == number)][0])
+                self._race(ours.shared.findings, visit, verb, other, unit, is_error)
+
+    def _race(self, findings: Findings, visit: Visit, verb: str, other: Visit, unit: int, is_error: bool) -> None:
+        def describe() -> str:
+            at = np.unravel_index(unit * self._unit * 8 // self.view.dtype.bits, self.view.shape)
+            advice = "Programs run in no order, so give each its own elements, or use an atomic or a second launch."
+            lines = [
+                f"race between programs on {self.name}[{', '.join(map(str, at))}]",
+                f"{other.site}  {other.program} stores to it",
+                f"{visit.site}  {visit.program} {verb} it",
+                advice if is_error else "They store equal bytes, so it does no harm with these inputs.",
+            ]
+            return "\n  ".join(lines)
+
+        findings.add("race", (other.site, visit.site), describe, is_error)

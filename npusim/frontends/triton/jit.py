@@ -206,9 +206,9 @@ class JitFunction(Launchable):
                 value = reduce(lambda owner, name: getattr(owner, name, None), path, {**names, **constants}.get(root))
                 if value is operations.dot:
                     return True
-                if isinstance(value, Launchable) and value.function not in (self, *seen):
-                    if value.function.uses_dot({}, (self, *seen)):
-                        return True
+                callee = value.function if isinstance(value, Launchable) else self
+                if callee not in (self, *seen) and callee.uses_dot({}, (self, *seen)):
+                    return True
             waiting += ast.iter_child_nodes(node)
         return False
 

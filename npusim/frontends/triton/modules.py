@@ -172,9 +172,9 @@ def stand_in(path: str) -> StandIn:
 
 def is_replaced(path: str) -> bool:
     """Whether a module is never taken from what is installed."""
-    return (
-        path.partition(".")[0] in ("triton", "torch_npu") or (path.endswith(".triton_utils") and _names(path) is not None)
-    )
+    if path.endswith(".triton_utils"):
+        return _names(path) is not None
+    return path.partition(".")[0] in ("triton", "torch_npu")
 
 
 def is_offered(path: str) -> bool:

@@ -32,7 +32,7 @@ def run(
     Raises InputError if the input cannot be understood, and ProgramError if the program cannot run to its end.
     Races and wrong values are in the result's `diagnostics`.
     """
-    return as_result(execute(load_plan(source, overrides), timing_only=timing_only, progress=progress))
+    return as_result(execute(load_plan(source, overrides), timing_only=timing_only, progress=progress, printer=print))
 
 
 def as_result(record: Record) -> "Result":

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import Instruction, Register
-from npusim.isa.program import CoreId, execution_order
+from npusim.isa.program import CoreId
+from npusim.isa.schedule import execution_order
 from npusim.timing import LaunchTiming, Timing
 from npusim.timing.units import unit_flag_lead
 

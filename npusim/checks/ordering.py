@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.isa.instruction import PIPES, SCALAR
-from npusim.isa.program import CoreId, Launch, LocalLinks, Meeting, Stream, execution_order
+from npusim.isa.program import CoreId, Launch, LocalLinks, Meeting, Stream
+from npusim.isa.schedule import execution_order
 from npusim.isa.sync import Barrier, WaitFlag, drains_core
 
 Clock = tuple[int, ...]

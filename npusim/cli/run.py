@@ -83,7 +83,7 @@ def _read_baseline(args: argparse.Namespace) -> Callable[[Result], Any]:
 
 def _run(args: argparse.Namespace, plan: Plan) -> Result:
     with progress_bar() as progress:
-        return as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress))
+        return as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress, printer=print))
 
 
 def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:

@@ -1,20 +1,22 @@
-"""A launch as plain data: its instructions, each core's stream, which set each wait takes, and a legal order."""
+"""A launch as plain data: its instructions, each core's stream, and which set each wait takes."""
 
 from __future__ import annotations
 
 from array import array
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.errors import Site
 from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SPACES_OF, Instruction
-from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait, WaitFlag, drains_core
+from npusim.isa.scalar import LEAVE_COUNTS
+from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait
 from npusim.isa.views import Tensor, View
 
 
@@ -90,6 +92,7 @@ class Launch:
     streams: dict[CoreId, Stream]
     tensors: list[Tensor]
     rules: SyncRules = SyncRules()  # noqa: RUF009
+    steered: tuple[Site, ...] = ()  # the lines whose control flow or indices followed a register
 
     def at(self, core: CoreId, position: int) -> Instruction:
         return self.instructions[self.streams[core].ops[position]]
@@ -169,6 +172,19 @@ class Launch:
         kept = np.ones(len(self.instructions), bool)
         kept[ops] = False
         return self.with_ops(lambda stream: stream.ids[kept[stream.ids]])
+
+    def cut(self, lengths: Mapping[CoreId, int]) -> Launch:
+        """The start of each stream: so many instructions, or as many as have their operands beside them."""
+        masks = self.touches_gm, np.array([i.element_beside for i in self.instructions], bool), self.takes_immediates
+        streams = {}
+        for core, stream in self.streams.items():
+            lists: tuple[list[Any], ...] = stream.places, stream.elements, stream.immediates
+            taken = [np.cumsum(mask[stream.ids]) for mask in masks]
+            whole = (int(np.searchsorted(t, len(held), "right")) for t, held in zip(taken, lists, strict=True))
+            length = min(lengths[core], *whole)
+            beside = (held[: t[length - 1] if length else 0] for t, held in zip(taken, lists, strict=True))
+            streams[core] = Stream(stream.ops[:length], *beside)
+        return replace(self, streams=streams)
 
     def gm_positions(self, stream: Stream) -> np.ndarray:
         """The position in `ops` of each of `places`."""
@@ -278,7 +294,7 @@ class Links:
             instruction = self._launch.instructions[op]
             if op not in known:
                 key = (
-                    *self._parties(instruction, core),
+                    *parties(self._launch.hardware, tuple(self._launch.streams), instruction, core),
                     instruction.id if isinstance(instruction, CrossFlag) else None,
                 )
                 known[op] = (*key, self.channels[key])
@@ -293,27 +309,28 @@ class Links:
                 channel[number].received[core] = position
             yield position, channel[number]
 
-    def _parties(self, instruction: Instruction, core: CoreId) -> tuple[tuple[CoreId, ...], tuple[CoreId, ...]]:
-        chip, launched = self._launch.hardware, tuple(self._launch.streams)
-        if isinstance(instruction, SyncAll):
-            if instruction.cores is not None:
-                launched = tuple(CoreId(core.kind, index) for index in instruction.cores)
-            members = tuple(other for other in launched if instruction.among in (None, other.kind) or chip.coupled)
-            return members, members
-        assert isinstance(instruction, CrossFlag)
-        near = launched if instruction.scope == "all" else [c for c in launched if c.group(chip) == core.group(chip)]
-        if instruction.peer is not None and not chip.coupled:
-            near = [c for c in near if c.kind == "cube" or c.index % chip.vector_cores_per_cube == instruction.peer]
-        ours = tuple(other for other in near if other.kind == core.kind)
-        theirs = tuple(other for other in near if other.kind != core.kind)
-        if instruction.scope != "group" or chip.coupled:
-            theirs = ours
-        elif not theirs:  # the other side was not launched, so it never answers
-            lanes = chip.vector_cores_per_cube
-            theirs = (
-                CoreId("vector", core.index * lanes) if core.kind == "cube" else CoreId("cube", core.group(chip)),
-            )
-        return (ours, theirs) if isinstance(instruction, Signal) else (theirs, ours)
+
+def parties(
+    chip: Hardware, launched: tuple[CoreId, ...], instruction: Instruction, core: CoreId
+) -> tuple[tuple[CoreId, ...], tuple[CoreId, ...]]:
+    """The senders and the receivers of a cross-core flag or barrier that a core runs."""
+    if isinstance(instruction, SyncAll):
+        if instruction.cores is not None:
+            launched = tuple(CoreId(core.kind, index) for index in instruction.cores)
+        members = tuple(other for other in launched if instruction.among in (None, other.kind) or chip.coupled)
+        return members, members
+    assert isinstance(instruction, CrossFlag)
+    near = launched if instruction.scope == "all" else [c for c in launched if c.group(chip) == core.group(chip)]
+    if instruction.peer is not None and not chip.coupled:
+        near = [c for c in near if c.kind == "cube" or c.index % chip.vector_cores_per_cube == instruction.peer]
+    ours = tuple(other for other in near if other.kind == core.kind)
+    theirs = tuple(other for other in near if other.kind != core.kind)
+    if instruction.scope != "group" or chip.coupled:
+        theirs = ours
+    elif not theirs:  # the other side was not launched, so it never answers
+        lanes = chip.vector_cores_per_cube
+        theirs = (CoreId("vector", core.index * lanes) if core.kind == "cube" else CoreId("cube", core.group(chip)),)
+    return (ours, theirs) if isinstance(instruction, Signal) else (theirs, ours)
 
 
 def _link_stream(instructions: list[Instruction], stream: Stream) -> LocalLinks:
@@ -341,7 +358,7 @@ def _link_counts(used: dict[int, Instruction], ids: np.ndarray) -> dict[int, int
     if not readers:
         return {}
     reads = np.flatnonzero(np.isin(ids, readers))
-    writes = np.flatnonzero(np.isin(ids, [op for op, each in used.items() if each.op in ("gather_mask", "merge")]))
+    writes = np.flatnonzero(np.isin(ids, [op for op, each in used.items() if each.op in LEAVE_COUNTS]))
     return dict(zip(reads.tolist(), writes[np.searchsorted(writes, reads) - 1].tolist(), strict=True))
 
 
@@ -365,96 +382,3 @@ def _link_unit_flags(used: dict[int, Instruction], stream: Stream) -> tuple[dict
             if hands_over:
                 full[cell], turned_by[cell] = fills, position
     return follows, sorted({turned_by[cell] for cell, is_full in enumerate(full) if is_full})
-
-
-Run = tuple[CoreId, int, int]
-"""A core, and a range of positions in its stream."""
-
-
-def execution_order(launch: Launch) -> list[Run]:
-    """Each instruction after all that it waits for, in program order where it can be. Whatever would hang is left out.
-
-    When the first core passes a barrier between cores, the others have run all that comes before it.
-    """
-    runs = _in_program_order(launch, launch.links)
-    return runs if _is_complete(launch, runs) else _pipe_by_pipe(launch, launch.links)
-
-
-def hangs(launch: Launch) -> bool:
-    """Whether some wait is never answered, however deep the queues are."""
-    return not _is_complete(launch, execution_order(launch))
-
-
-def _is_complete(launch: Launch, runs: list[Run]) -> bool:
-    return sum(stop - start for _, start, stop in runs) == launch.instruction_count
-
-
-def _in_program_order(launch: Launch, links: Links) -> list[Run]:
-    cursor = dict.fromkeys(launch.streams, 0)
-    for local in set(links.local.values()):
-        late_set = any(len(w) > len(local.sets[f]) or (local.partner[w] > w).any() for f, w in local.waits.items())
-        if late_set or NEVER in local.follows.values():
-            return []
-    stops = {core: deque(p for p, m in links.meetings[core].items() if m.received.get(core) == p) for core in cursor}
-    held: set[Meeting] = set()
-
-    def has_happened(meeting: Meeting) -> bool:
-        reach = meeting.flag is None  # a core arrives at a barrier by reaching it, but a signal has to run
-        if meeting not in held and not meeting.missing and all(cursor[c] + reach > p for c, p in meeting.sent.items()):
-            held.add(meeting)
-        return meeting in held
-
-    runs: list[Run] = []
-    while True:
-        before = len(runs)
-        for core, waits in stops.items():
-            start = cursor[core]
-            while waits:
-                cursor[core] = waits[0]
-                if not has_happened(links.meetings[core][waits[0]]):
-                    break
-                waits.popleft()
-            else:
-                cursor[core] = len(launch.streams[core])
-            if cursor[core] > start:
-                runs.append((core, start, cursor[core]))
-        if len(runs) == before:
-            return runs
-
-
-def _pipe_by_pipe(launch: Launch, links: Links) -> list[Run]:
-    """For programs in which a pipe waits for something that is issued later."""
-    done = {core: np.zeros(len(stream), bool) for core, stream in launch.streams.items()}
-    queues = {
-        core: [deque(np.flatnonzero(launch.pipe_index[stream.ids] == pipe).tolist()) for pipe in range(len(PIPES))]
-        for core, stream in launch.streams.items()
-    }
-
-    def drained(core: CoreId, position: int) -> bool:
-        return all(queue[0] >= position for queue in queues[core] if queue)
-
-    def can_run(core: CoreId, position: int) -> bool:
-        instruction, local = launch.at(core, position), links.local[core]
-        scalar = queues[core][0]
-        if (scalar and scalar[0] < position) or (drains_core(instruction) and not drained(core, position)):
-            return False
-        awaited = local.partner[position] if isinstance(instruction, WaitFlag) else local.follows.get(position)
-        awaited = local.counted.get(position, awaited)
-        if awaited is not None:
-            return awaited != NEVER and done[core][awaited]
-        meeting = links.meetings[core].get(position)
-        if meeting is None or meeting.received.get(core) != position:
-            return True
-        arrived = drained if isinstance(instruction, SyncAll) else lambda other, at: done[other][at]
-        return not meeting.missing and all(arrived(other, at) for other, at in meeting.sent.items())
-
-    runs: list[Run] = []
-    while True:
-        before = len(runs)
-        for core, pipes in queues.items():
-            while ready := [queue for queue in pipes if queue and can_run(core, queue[0])]:
-                position = min(ready, key=lambda queue: queue[0]).popleft()
-                done[core][position] = True
-                runs.append((core, position, position + 1))
-        if len(runs) == before:
-            return runs

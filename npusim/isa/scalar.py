@@ -39,6 +39,7 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
 }
 COUNTS = tuple(Register(f"vector count {number}") for number in range(4))
 """Where `gather_mask` and `merge` leave their counts, under names that no program can use."""
+LEAVE_COUNTS = ("gather_mask", "merge")
 
 
 def _as_register(value: Any) -> Any:

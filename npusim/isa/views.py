@@ -142,7 +142,7 @@ class View:
 
     def as_strided(self, shape: Iterable[int], strides: Iterable[int]) -> View:
         """Any plain view of the tensor that starts where this one does. `strides` are in elements."""
-        return self.tensor.window(self.offset, tuple(shape), tuple(strides), self.dtype)
+        return self.tensor.window(self.offset, tuple(map(as_index, shape)), tuple(map(as_index, strides)), self.dtype)
 
     def __getitem__(self, index: Any) -> View:
         if index.__class__ is int and len(self.shape) == 1 and 0 <= index < self.shape[0] and not self.dtype.bits % 8:
@@ -154,9 +154,11 @@ class View:
                 key: Any = (rows.start, rows.stop, rows.step, columns.start, columns.stop, columns.step)
             else:
                 key = (index.start, index.stop, index.step)
-        except (AttributeError, ValueError):
+            part = self._parts.get(key)
+        except (AttributeError, ValueError, TypeError):  # no slices, or their bounds are registers
+            key = None
+        if key is None:
             return self._cut(index)
-        part = self._parts.get(key)
         if part is None:
             part = self._parts[key] = self._cut(index)
         return part

@@ -1,13 +1,15 @@
 """How large a run's program may grow."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from npusim.errors import error
 
 MAX_INSTRUCTIONS = 50_000_000
+_INSTRUCTIONS_PER_WORK = 8
+"""Computing is slower than tracing, so a launch may do less of it for the values that it follows."""
 _START_BYTES = 64 * 2**20
-_BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550}
+_BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550, "work": 0}
 
 
 class Amount(NamedTuple):
@@ -18,6 +20,7 @@ class Amount(NamedTuple):
     places: float = 0  # distinct pieces of GM, and elements of UB
     immediates: float = 0
     in_sync: float = 0  # instructions that automatic sync works on at once
+    work: float = 0  # requests for values, and what was computed to answer them
 
     @property
     def nbytes(self) -> int:
@@ -33,17 +36,33 @@ class Budget:
     for_values: int = 0
     instructions: int = 0
     memory: int = _START_BYTES
+    exceeded: bool = False
+
+    def __post_init__(self) -> None:
+        self.max_work = max(self.max_instructions, MAX_INSTRUCTIONS) // _INSTRUCTIONS_PER_WORK
+
+    def _refuse(self, message: str) -> NoReturn:
+        self.exceeded = True
+        raise error("input", message)
 
     def require(self, more: Amount) -> None:
         """Refuse the run if so much more would pass a limit."""
         if (total := int(self.instructions + more.instructions)) > self.max_instructions:
             message = f"this run needs an estimated {total:,} instructions or more, and the limit is"
-            raise error("input", f"{message} {self.max_instructions:,}. Raise limits.instructions")
+            self._refuse(f"{message} {self.max_instructions:,}. Raise limits.instructions")
+        if more.work > self.max_work:
+            message = "this launch has followed its own values for so long that a loop may never end. If it does end,"
+            self._refuse(f"{message} raise limits.instructions above {self.max_work * _INSTRUCTIONS_PER_WORK:,}")
         for_timing = self.memory + more.nbytes
         if (needed := for_timing + self.for_values) > self.max_memory:
             message = f"this run needs about {_size(needed)} of memory, and the limit is {_size(self.max_memory)}"
             advice = ", or skip the values with --timing-only" if for_timing <= self.max_memory else ""
-            raise error("input", f"{message}. Raise limits.memory{advice}")
+            self._refuse(f"{message}. Raise limits.memory{advice}")
+
+    def allow(self, count: int, held: Amount) -> None:
+        """Set the limits a little above what a refused launch holds, to let its other cores show the cause."""
+        self.max_instructions = self.instructions + int(held.instructions) + count
+        self.max_work, self.max_memory = int(held.work) + count, float("inf")
 
     def spend(self, amount: Amount) -> None:
         """Count a finished launch."""

@@ -176,7 +176,7 @@ class Ring:
 def _extents(part: tuple[Any, ...]) -> Shape:
     if len(part) == 1 and isinstance(part[0], View | tuple):
         part = part[0].shape if isinstance(part[0], View) else part[0]
-    return tuple([item.stop - (item.start or 0) if isinstance(item, slice) else item for item in part])
+    return tuple([index(it.stop) - index(it.start or 0) if isinstance(it, slice) else index(it) for it in part])
 
 
 def _fit(slot: View, shape: Shape) -> View:

@@ -3,26 +3,26 @@
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from npusim.errors import Site, error
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction
-from npusim.isa.program import CoreId, Stream
+from npusim.isa.instruction import Instruction, Register
+from npusim.isa.program import CoreId, Launch, Stream
 from npusim.isa.scalar import Load, Store
 from npusim.isa.sync import Flag
 from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import Buffer, TensorPool
+from npusim.lang.scalars import Scalar
 from npusim.lang.source import LIBRARY, OWNERS, assigned_names, calling_frames
+from npusim.lang.steering import Memory, Steering, Values
 
 Call = tuple[array, list[tuple[View, dict[int, View]]], int]
 """What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
@@ -45,24 +45,37 @@ class Origin(NamedTuple):
 
 @dataclass
 class LaunchState:
-    """What the cores of one launch share while they are traced. `peek` gives the values of a GM input."""
+    """What the cores of one launch share while they are traced."""
 
+    name: str
     chip: Hardware
     cores: list[CoreId]
     sync: str | None
     budget: Budget
-    peek: Callable[[Tensor], np.ndarray] | None
+    memory: Memory | None
+    prints: bool
     tensors: TensorPool
+    printed: dict[CoreId, list[str]] = field(default_factory=dict)
     instructions: list[Instruction] = field(default_factory=list)
-    traced: int = 0  # the instructions of the cores that are finished
+    traced: int = 0  # the instructions of all cores, as each was last counted
     immediates: int = 0  # likewise
     has_flags: bool = False
+    peeked: bool = False
     places: set[View] = field(default_factory=set)
     calls: dict[str, dict[Hashable, Call]] = field(default_factory=lambda: defaultdict(dict))  # by kind of core
     lowered: dict[Hashable, list[tuple[Instruction, View | None]]] = field(default_factory=dict)  # whatever the line
     names: dict[tuple[CodeType, int], list[str]] = field(default_factory=dict)
     code: dict[int, CodeType] = field(default_factory=dict)  # kept alive, so that the ids in `calls` are not reused
     growth: dict[str, float] = field(default_factory=dict)  # by automatic sync, for each kind of core
+
+    def __post_init__(self) -> None:
+        self.streams = {core: Stream(array("i"), []) for core in self.cores}
+        self.steering = Steering(self.chip, self.instructions, self.streams, self.memory, self.budget)
+
+    def as_launch(self) -> Launch:
+        """The streams as they stand, before any automatic sync."""
+        tensors, steered = list(self.tensors.known.values()), tuple(self.steering.sites)
+        return Launch(self.name, self.chip, self.instructions, self.streams, tensors, steered=steered)
 
     @property
     def auto_sync(self) -> bool:
@@ -82,7 +95,7 @@ class Builder:
 
     def __init__(self, launch: LaunchState, core: CoreId) -> None:
         self.launch, self.chip, self.core = launch, launch.chip, core
-        self.stream = Stream(array("i"), [])
+        self.stream = launch.streams[core]
         self.origin: Origin | None = None
         self.region: str | None = None
         self.c_casts = False  # whether a number that its operand's type cannot hold is cast as in C, and not refused
@@ -90,6 +103,7 @@ class Builder:
         self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
         self._calls, self._runs = launch.calls[core.kind], defaultdict[object, Iterator[int]](count)
         self._statement_start = self._spent = self._next_check = 0
+        self._counted = (0, 0)  # its part of the launch's instructions and immediates
 
     def __len__(self) -> int:
         return len(self.stream.ops)
@@ -97,6 +111,37 @@ class Builder:
     def at(self, site: Site, callers: tuple[Site, ...] = (), word: str | None = None) -> None:
         """Start a statement. The calls that follow are one run of its line, and their faults point there."""
         self.origin, self._statement_start = Origin(site, callers, word), len(self.stream.ops)
+
+    def site(self) -> Site:
+        """The user's line that is running."""
+        if self.origin:
+            return self.origin.site
+        frames = calling_frames(sys._getframe(1))
+        return Site(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else Site("", 0)
+
+    def pause(self) -> None:
+        """Let the other cores trace on, and come back."""
+        self.count()
+        self.launch.steering.pause()
+
+    def follow(self, register: Register) -> int | float:
+        """A register's value, for the trace to depend on."""
+        site = self.site()
+        self.launch.steering.sites[site] = None
+        return self.catch_up(site).register(self.core, register)
+
+    def catch_up(self, site: Site) -> Values:
+        """The launch's values, once this core's instructions so far have run."""
+        self.require_fit()
+        values = self.launch.steering.catch_up(self.core, site)
+        self._spent += 1
+        if self._spent > self._next_check:
+            self._check_budget()
+        return values
+
+    def require_fit(self) -> None:
+        for buffer in self.buffers:
+            buffer.require_fit()
 
     def emit(self, call: tuple[Any, ...], gm_offset: int = 0, numbers: tuple[float, ...] = ()) -> None:
         """Add a call, which is a lowering and its arguments. It gets its ids once, however often its line runs.
@@ -115,6 +160,9 @@ class Builder:
         try:
             known = self._calls.get(key)
         except TypeError as unhashable:
+            if any(isinstance(argument, Scalar) for argument in call):  # for a flag's id, say, or a switch
+                self.emit(tuple(a.item() if isinstance(a, Scalar) else a for a in call), gm_offset, numbers)
+                return
             found = str(unhashable).split("'")[-2].rpartition(".")[2]
             advice = "Bring an array in as an npu.Input or npu.Prepared tensor"
             raise error("input", f"an instruction takes tensors and numbers, not this {found}. {advice}") from None
@@ -184,17 +232,25 @@ class Builder:
         names = self.launch.names[position]
         return Site(frame.f_code.co_filename, frame.f_lineno), names[next(self._runs[position]) % len(names)]
 
+    def count(self, least: int = 0) -> None:
+        """Bring this core's part of the launch's totals up to date."""
+        launch, counted = self.launch, (max(len(self), least), len(self.stream.immediates))
+        launch.traced += counted[0] - self._counted[0]
+        launch.immediates += counted[1] - self._counted[1]
+        self._counted = counted
+
     def _check_budget(self) -> None:
         launch, budget = self.launch, self.launch.budget
-        calls = max(len(self), self._spent - len(self))  # an endless loop may emit nothing
-        size, immediates = launch.size(launch.traced + calls), launch.immediates + len(self.stream.immediates)
-        budget.require(size._replace(immediates=immediates, in_sync=len(self) * launch.auto_sync))
+        self.count(least=self._spent - len(self))  # an endless loop may emit nothing
+        budget.require(launch.size(launch.traced)._replace(in_sync=len(self) * launch.auto_sync))
         room = budget.max_instructions - budget.instructions - launch.traced
-        self._next_check = min(self._spent + _CHECK_EVERY, room)
+        self._next_check = self._spent + min(_CHECK_EVERY, room)
 
     def project(self, instructions: int) -> None:
         """Refuse the launch now if so many instructions like this core's, and their flags, would pass a limit."""
         launch, kind = self.launch, self.core.kind
+        if launch.steering.sites:  # one task says little of the others
+            return
         tiles = _projected_places(self.stream, instructions / len(self)) if instructions and self.core.index < 2 else 0
         launch.budget.require(launch.size(instructions, tiles))
         near_limit = instructions * _MOST_GROWTH > launch.budget.max_instructions

@@ -15,6 +15,7 @@ from npusim.isa.layouts import Shape, ceil_div, spans
 from npusim.isa.views import View, as_shape
 from npusim.lang.builder import Builder
 from npusim.lang.operations import Operations
+from npusim.lang.scalars import Scalar
 
 _SAMPLED_TASKS = (2, 64, 4096)
 
@@ -89,16 +90,31 @@ class Core(Operations):
             yield task
 
     def peek(self, src: View) -> np.ndarray:
-        """The values of a GM input as they are at launch. Unlike a `load`, they may steer loops and indices."""
+        """GM as it is when the launch starts, earlier steps' writes included. Unlike a `load`, it takes no cycles."""
         require_space(src, SPACES_OF["core"], "the operand of peek")
-        tensor, values = src.tensor, self.builder.launch.peek
-        if tensor.space != "gm" or tensor.role != "input" or values is None:
-            raise error("unsupported", f"only an input is known at launch, so control flow cannot depend on {src}")
-        if tensor.layout != "row" or src.dtype is not tensor.dtype or tensor.dtype.bits % 8:
-            raise error("unsupported", f"peek reads row-major inputs of whole bytes in their own type, unlike {src}")
-        flat = np.ascontiguousarray(values(tensor)).reshape(-1)
-        first, strides = src.offset * 8 // src.dtype.bits, [stride * flat.itemsize for stride in src.strides]
-        return np.lib.stride_tricks.as_strided(flat[first:], src.shape, strides, writeable=False)
+        launch = self.builder.launch
+        if src.space != "gm" or launch.memory is None:
+            raise error("unsupported", f"peek reads GM, so it cannot read {src}. Use load, or print to see it")
+        launch.peeked = True
+        return launch.memory.peek(src)
+
+    def print(self, *things: object) -> None:
+        """Print views, registers and anything else, with their values at this point. It takes no cycles."""
+        launch, core = self.builder.launch, self.builder.core
+        if not launch.prints:
+            return
+        site, words = self.builder.site(), []
+        for thing in things:
+            if isinstance(thing, Scalar):
+                value = self.builder.catch_up(site).register(core, thing.register)
+                thing = np.float32(value) if isinstance(value, float) else value
+            elif isinstance(thing, View):
+                require_space(thing, SPACES_OF[core.kind], f"what {core} prints")
+                thing = self.builder.catch_up(site).read(core, thing) if thing.size else np.zeros(thing.shape)
+                words += ["\n"] * (thing.ndim > 1)
+            words.append(str(thing))
+        text = " ".join([f"{core} {site}:", *words]).replace(" \n ", "\n")
+        launch.printed.setdefault(core, []).append(text)
 
     @contextmanager
     def scope(self) -> Iterator[None]:

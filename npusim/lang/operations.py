@@ -330,9 +330,10 @@ class Operations:
 
     def _result(self, into: Register | None) -> Scalar:
         if into is not None:
-            return Scalar(self.compute, into, [])
+            return Scalar(self.compute, self.builder.follow, into, [])
         free = self._free_registers
-        return Scalar(self.compute, free.pop() if free else Register(f"r{next(self._register_numbers)}"), free)
+        register = free.pop() if free else Register(f"r{next(self._register_numbers)}")
+        return Scalar(self.compute, self.builder.follow, register, free)
 
     def _access(self, kind: type[Instruction], element: View, other: Any, numbers: tuple[float, ...] = ()) -> None:
         self._emit((_single, kind, element.at(0), other), element.gm_offset, numbers)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from math import isinf
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -25,23 +25,50 @@ def _operator(operation: str, reflected: bool = False) -> Callable[..., Scalar]:
 
 
 class Scalar:
-    """A value in a register. It takes arithmetic and comparisons, but is not known while the kernel is traced."""
+    """A value in a register. Its operators are Scalar instructions, and it works wherever Python takes a number."""
 
-    def __init__(self, compute: Callable[..., Scalar], register: Register, free: list[Register]) -> None:
-        self._compute, self.register, self._free = compute, register, free
+    __array_ufunc__ = None  # a NumPy number on its left leaves the operator to it
+
+    def __init__(
+        self,
+        compute: Callable[..., Scalar],
+        follow: Callable[[Register], int | float],
+        register: Register,
+        free: list[Register],
+    ) -> None:
+        self._compute, self._follow, self.register, self._free = compute, follow, register, free
 
     def __del__(self) -> None:
         # Reusing registers lets the iterations of a loop share their instructions.
         self._free.append(self.register)
 
-    def __bool__(self) -> NoReturn:
-        raise error(
-            "unsupported",
-            "control flow and indices cannot depend on a value computed within the launch. "
-            "Use compute('select', ...) for a choice of value, or peek to read an input.",
-        )
+    def item(self) -> int | float:
+        """The number that it holds."""
+        return self._follow(self.register)
 
-    __index__ = __int__ = __float__ = __bool__
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if isinstance(value := self.item(), float):
+            raise error("input", f"this register holds the float {value}, where a whole number is needed. Use int()")
+        return value
+
+    def __round__(self, digits: int | None = None) -> int | float:
+        return round(self.item(), digits)
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec)
+
+    def __divmod__(self, other: Scalar | float) -> tuple[Scalar, Scalar]:
+        return self // other, self % other
+
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
     __mul__, __rmul__ = _operator("mul"), _operator("mul", True)

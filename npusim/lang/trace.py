@@ -2,21 +2,23 @@
 
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from traceback import walk_tb
-
-import numpy as np
 
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
-from npusim.isa.program import CoreId, Launch, Stream
-from npusim.isa.views import Tensor
+from npusim.isa.program import CoreId, Launch
 from npusim.lang.autosync import synchronise
-from npusim.lang.budget import Amount, Budget
+from npusim.lang.budget import MAX_INSTRUCTIONS, Amount, Budget
 from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.builder import Builder, LaunchState
 from npusim.lang.core import Core
 from npusim.lang.source import innermost_site
+from npusim.lang.steering import Memory
+
+_CHECKED_PAST_LIMIT = 200_000
+"""How many instructions are searched for the cause, when a launch that follows values passes a limit."""
 
 
 def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> list[CoreId]:
@@ -34,25 +36,41 @@ def launch_cores(hardware: Hardware, units: str, count: int | None = None) -> li
 
 @dataclass
 class Tracer:
-    """Traces a run's launches within one budget. `peek` gives a GM input's values; `progress` is told of each core."""
+    """Traces a run's launches within one budget. `progress` is told of each core, and `printer` of each print."""
 
     hardware: Hardware
-    peek: Callable[[Tensor], np.ndarray] | None = None
+    memory: Memory | None = None
     budget: Budget = field(default_factory=Budget)
     progress: Callable[[int], None] | None = None
+    printer: Callable[[str], None] | None = None
 
     def launch(self, name: str, body: Callable[[Core], None], cores: list[CoreId], sync: str | None = None) -> Launch:
         """Without `sync`, a launch that has flags runs as written, and any other is synchronised automatically."""
+        start = partial(LaunchState, name, self.hardware, cores, sync, self.budget, self.memory, bool(self.printer))
         try:
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(spread=True))
-            streams = self._trace(state, body)
-        except PaddingOverflow:
-            state = LaunchState(self.hardware, cores, sync, self.budget, self.peek, TensorPool(spread=False))
-            streams = self._trace(state, body)
-        if state.auto_sync:
-            streams = synchronise(self.hardware, state.instructions, streams)
-        self.budget.spend(state.size(sum(map(len, streams.values()))))
-        return Launch(name, self.hardware, state.instructions, streams, list(state.tensors.known.values()))
+            self.latest = state = start(TensorPool(spread=True))
+            try:
+                self._trace(state, body)
+            except PaddingOverflow:
+                self.latest = state = start(TensorPool(spread=False))
+                self._trace(state, body)
+        finally:
+            if self.printer:
+                for core in cores:
+                    for text in state.printed.get(core, ()):
+                        self.printer(text)
+        launch = _synchronised(state, state.as_launch())
+        self.budget.spend(state.size(launch.instruction_count))
+        return launch
+
+    def unfinished(self) -> Launch | None:
+        """What the latest launch had emitted when it failed, if values can be to blame."""
+        state = self.latest
+        if state.steering.polled or not (state.steering.values or state.peeked):
+            return None
+        most = _CHECKED_PAST_LIMIT // len(state.cores) if self.budget.exceeded else MAX_INSTRUCTIONS
+        lengths = {core: min(len(stream), most) * bool(state.steering.values) for core, stream in state.streams.items()}
+        return _synchronised(state, state.as_launch().cut(lengths))
 
     def count_again(self, launch: Launch) -> None:
         """Spend what a launch takes that was copied, not traced."""
@@ -61,24 +79,50 @@ class Tracer:
         if self.progress:
             self.progress(len(launch.streams))
 
-    def _trace(self, state: LaunchState, body: Callable[[Core], None]) -> dict[CoreId, Stream]:
-        streams: dict[CoreId, Stream] = {}
+    def _trace(self, state: LaunchState, body: Callable[[Core], None]) -> None:
         shared: dict[tuple[object, ...], array[int]] = {}
-        for identity in state.cores:
+        lengths: list[int] = []
+        faults: list[Exception] = []
+        steering = state.steering
+
+        def trace_core(identity: CoreId) -> None:
             builder = Builder(state, identity)
             try:
                 body(core := Core(builder))
-                for buffer in builder.buffers:
-                    buffer.require_fit()
+                builder.require_fit()
             except NpusimError as fault:
                 site = builder.origin.site if builder.origin else innermost_site(walk_tb(fault.__traceback__))
                 raise located(fault, site) from None
-            stream = streams[identity] = builder.stream
+            stream = builder.stream
             stream.ops = shared.setdefault((stream.ops.tobytes(), *stream.elements), stream.ops)
-            state.traced += len(stream)
-            state.immediates += len(stream.immediates)
-            if len(streams) == 2 and core.count > 2:
-                builder.project(min(map(len, streams.values())) * (core.count - 1))
+            builder.count()
+            lengths.append(len(stream))
+            if len(lengths) == 2 and core.count > 2:
+                builder.project(min(lengths) * (core.count - 1))
             if self.progress:
                 self.progress(1)
-        return streams
+
+        def trace_or_note(identity: CoreId) -> None:
+            """A value that leads one core astray may be raced on by another, so the others are traced too."""
+            try:
+                trace_core(identity)
+            except Exception as fault:
+                restarts = isinstance(fault, PaddingOverflow) and not faults
+                if restarts or not steering.sites or steering.polled or isinstance(fault, MemoryError):
+                    raise
+                if not faults and self.budget.exceeded:
+                    self.budget.allow(_CHECKED_PAST_LIMIT, state.size(state.traced)._replace(work=steering.work))
+                faults.append(fault)
+
+        try:
+            steering.trace([partial(trace_or_note, core) for core in state.cores], lambda: state.auto_sync)
+        except NpusimError as fault:
+            faults.append(fault)
+        if faults:
+            raise faults[0]
+
+
+def _synchronised(state: LaunchState, launch: Launch) -> Launch:
+    if not state.auto_sync:
+        return launch
+    return replace(launch, streams=synchronise(launch.hardware, launch.instructions, launch.streams))

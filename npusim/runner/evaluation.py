@@ -16,6 +16,7 @@ from npusim.isa.program import Launch
 from npusim.lang.operands import Expect
 from npusim.runner.compare import Check, compare, stretch
 from npusim.runner.limits import lifetimes
+from npusim.runner.memory import RunMemory
 from npusim.runner.plan import Plan, Step
 from npusim.runner.tensors import CHUNK, LazyArrays
 from npusim.values import Machine
@@ -36,8 +37,9 @@ class _Expectation(NamedTuple):
 class Evaluation:
     """Computes a plan's steps in turn. `tensors` has the values so far, and `written` the steps that wrote each."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan, self.machine, self._lifetimes = plan, Machine(plan.hardware), enumerate(lifetimes(plan))
+    def __init__(self, plan: Plan, memory: RunMemory) -> None:
+        self.plan, self.machine, self._memory = plan, memory.machine, memory
+        self._lifetimes = enumerate(lifetimes(plan))
         # Saving a chain reads every tensor, and must not gather those that were freed.
         self.tensors = LazyArrays(plan.shared, partial(_load, plan, self.machine), 3 if plan.file.steps else None)
         self.written: dict[str, list[int]] = {}
@@ -49,9 +51,9 @@ class Evaluation:
         plan, (number, (first_used, last_used)) = self.plan, next(self._lifetimes)
         for tensor in first_used:
             if plan.host.has_values(tensor.name):
-                self.machine.store(tensor, plan.host.values(tensor.name))
+                self.machine.bytes_of(tensor)
         trial = _Trial(self, step, launch)
-        self.machine.run(launch, progress)
+        self._memory.compute(launch, progress)
         for name, verdict in trial.changed_inputs().items():
             self._by_reference[number, name] = verdict
         for each in trial.referenced.values():

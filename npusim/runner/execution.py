@@ -1,7 +1,8 @@
 """A run's whole way. Each step in turn is traced to a launch, checked for hazards and computed. Then all are timed.
 
 A step is traced only after the last one has run. Between them the Checker keeps which bytes of GM are written, and the
-Evaluation keeps GM's values. Timing needs neither, and comes last because a warm L2 depends on the whole chain.
+RunMemory keeps their values, which a trace may follow. Timing needs neither, and comes last because a warm L2 depends
+on the whole chain.
 """
 
 import gc
@@ -9,9 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from npusim.hardware.loading import base_preset
-from npusim.isa.program import Launch, Program, hangs
+from npusim.isa.program import Launch, Program
+from npusim.isa.schedule import hangs
 from npusim.runner.compare import Check
 from npusim.runner.limits import values_bytes
+from npusim.runner.memory import RunMemory
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
@@ -39,16 +42,21 @@ def execute(
     timing_only: bool = False,
     progress: Progress | None = None,
     rewrite: Callable[[Launch], Launch] | None = None,
+    printer: Callable[[str], None] | None = None,
 ) -> Record:
-    """Trace and simulate a plan. `rewrite` changes each launch first, as a piece of advice would."""
+    """Trace and simulate a plan. `rewrite` changes each launch first, as a piece of advice would.
+
+    `printer` takes the text of each `core.print`, which otherwise does nothing.
+    """
     cores = sum(len(step.job.cores) for step in plan.steps)
-    traced = plan.launches(0 if timing_only else values_bytes(plan), _counter(progress, "tracing", cores))
+    memory, for_values = RunMemory(plan.hardware, plan.host, timing_only), 0 if timing_only else values_bytes(plan)
+    traced = plan.launches(memory, for_values, _counter(progress, "tracing", cores), printer)
     program = Program(list(plan.tensors.values()), [])
     if not timing_only:
         from npusim.checks import Checker
         from npusim.runner.evaluation import Evaluation
 
-        checker, values = Checker(chain=len(plan.steps) > 1), Evaluation(plan)
+        checker, values = Checker(chain=len(plan.steps) > 1), Evaluation(plan, memory)
 
     metrics: list[dict[str, float]] = [{} for _ in plan.steps]
     for number, launch in enumerate(map(rewrite, traced) if rewrite else traced):

@@ -18,6 +18,7 @@ from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.program import Launch, Program
+from npusim.isa.schedule import hangs
 from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
 from npusim.lang.budget import Amount, Budget
@@ -25,6 +26,7 @@ from npusim.lang.core import Core
 from npusim.lang.job import Job
 from npusim.lang.operands import Input, Operand, Prepared
 from npusim.lang.trace import Tracer
+from npusim.runner.memory import RunMemory, root_cause
 from npusim.runner.runfile import Bind, StepKeys, read_keys
 from npusim.runner.steps import on_other_tensors, override, step_name, trace_key
 from npusim.runner.tensors import (
@@ -107,6 +109,22 @@ def _run_body(step: Step, views: dict[str, View], core: Core) -> None:
         raise error("input", f"{problem}: {fault.diagnostics[0].message}\n  {advice}", step.site) from None
 
 
+def _trace_step(tracer: Tracer, memory: RunMemory, step: Step, views: dict[str, View]) -> Launch:
+    try:
+        with guarded(step.site, lead=step.built_in):
+            launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
+    except NpusimError as fault:
+        if not (unfinished := tracer.unfinished()):
+            raise
+        unfinished.rules = step.job.rules
+        raise root_cause(memory.launches, unfinished, fault) from None
+    launch.rules = step.job.rules
+    if launch.steered and hangs(launch):
+        raise root_cause(memory.launches, launch, None)
+    memory.add(launch, partial(tracer.latest.steering.rest, tracer.latest.auto_sync))
+    return launch
+
+
 class Plan:
     """Everything that a run file says, checked. `shared` holds the run's tensors by name."""
 
@@ -140,10 +158,17 @@ class Plan:
         """Every step's launch."""
         return Program(list(self.tensors.values()), list(self.launches()))
 
-    def launches(self, for_values: int = 0, progress: Callable[[int], None] | None = None) -> Iterator[Launch]:
-        """Trace each step when it is asked for. `for_values` is the memory to leave for the tensors."""
+    def launches(
+        self,
+        memory: RunMemory | None = None,
+        for_values: int = 0,
+        progress: Callable[[int], None] | None = None,
+        printer: Callable[[str], None] | None = None,
+    ) -> Iterator[Launch]:
+        """Trace each step when it is asked for, on the values in `memory`. `for_values` is the room that they need."""
+        memory = memory or RunMemory(self.hardware, self.host)
         budget = Budget(self.file.limits.instructions, self.file.limits.memory, for_values)
-        tracer = Tracer(self.hardware, lambda tensor: self.host.peek(tensor.name), budget, progress)
+        tracer = Tracer(self.hardware, memory, budget, progress, printer)
         with guarded(self.steps[0].site):
             budget.require(Amount(0))
         traced: dict[object, tuple[Launch, dict[str, View]]] = {}
@@ -158,11 +183,11 @@ class Plan:
                 if key in traced:
                     launch = on_other_tensors(traced[key][0], step.name, traced[key][1], views)
                     tracer.count_again(launch)
-                else:
-                    launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
-                    if key:
-                        traced[key] = launch, views
-            launch.rules = step.job.rules
+                    memory.add(launch)
+            if key not in traced:
+                launch = _trace_step(tracer, memory, step, views)
+                if key:
+                    traced[key] = launch, views
             self._resolve_roles(step, launch)
             yield launch
 

@@ -280,6 +280,10 @@ def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
     chip, notes = timing.program.hardware, []
     if checked["outputs"] and checked["unchecked"]:
         notes.append(f"partly checked: no reference or 'expect' covers {', '.join(checked['unchecked'])}")
+    if steered := list(dict.fromkeys(str(site) for launch in timing.program.launches for site in launch.steered)):
+        lines = ", ".join(steered[:3]) + f" and {len(steered) - 3} more lines" * (len(steered) > 3)
+        proved = "checks and the cycles" if checked["hazards"] else "cycles"
+        notes.append(f"steered by its own values at {lines}: the {proved} hold for the path that these inputs took")
     if chip.measured and chip.unmeasured:
         used = {name: words for each, _ in executed(timing) for name, words in _features(each).items()}
         if missing := [used[name] for name in chip.unmeasured if name in used]:

@@ -276,7 +276,7 @@ class LazyArrays(Mapping[str, np.ndarray]):
 
 
 class Host:
-    """Makes each tensor's first values on demand. Random ones are drawn afresh from the seed, unless peeked at."""
+    """Makes each tensor's first values on demand. Random ones are drawn afresh from the seed."""
 
     def __init__(
         self, shared: dict[str, RunTensor], steps: list[tuple[Job, dict[str, Binding], Site]], seed: int
@@ -295,12 +295,6 @@ class Host:
     def has_values(self, name: str) -> bool:
         operand = self._shared[name].operand
         return operand.role == "input" or operand.initial is not None
-
-    def peek(self, name: str) -> np.ndarray:
-        if self._shared[name].role != "input" and len(self._steps) > 1:
-            raise error("unsupported", f"a step of this chain writes '{name}', so control flow cannot depend on it")
-        self._kept[name] = self.values(name)
-        return self._kept[name]
 
     def values(self, name: str) -> np.ndarray:
         """What a tensor holds when the run starts."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
+from itertools import count
 from math import prod
 from os import SEEK_END
 from tempfile import SpooledTemporaryFile
@@ -16,7 +17,8 @@ from npusim.dtypes import TYPES, DType
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import Immediate, Instruction, Register
-from npusim.isa.program import CoreId, Launch, Run, execution_order
+from npusim.isa.program import CoreId, Launch, Stream
+from npusim.isa.schedule import Run, execution_order
 from npusim.isa.views import Tensor, View
 
 _PROGRESS_STEP = 4096
@@ -25,23 +27,31 @@ _RELEASED_IN_MEMORY = 16 * 2**20
 
 
 class Machine:
-    """GM, which lasts from launch to launch, and the cores that work on it."""
+    """GM, which lasts from launch to launch, and the cores that work on it. `first_values` is asked on first use."""
 
-    def __init__(self, chip: Hardware) -> None:
-        self._chip = chip
+    def __init__(self, chip: Hardware, first_values: Callable[[Tensor], Any] = lambda tensor: None) -> None:
+        self._chip, self._first_values = chip, first_values
         self._gm: dict[Tensor, np.ndarray] = {}
         self._released: dict[Tensor, int] = {}  # where each lies in the file
-        self._host = CoreMemory(chip, ArrayForm, lambda view, _: self._bytes_of(view.tensor))
+        self._host = CoreMemory(chip, ArrayForm, lambda view, _: self.bytes_of(view.tensor))
         self._file = SpooledTemporaryFile(_RELEASED_IN_MEMORY)  # noqa: SIM115
         finalize(self, self._file.close)
 
-    def _bytes_of(self, tensor: Tensor) -> np.ndarray:
+    def bytes_of(self, tensor: Tensor) -> np.ndarray:
+        """A tensor's memory."""
         if tensor not in self._gm:
+            first = None if tensor in self._released else self._first_values(tensor)
             self._gm[tensor] = np.full(tensor.nbytes, UNWRITTEN, np.uint8)
             if tensor in self._released:
                 self._file.seek(self._released.pop(tensor))
                 self._file.readinto(self._gm[tensor].data)
+            elif first is not None:
+                self.store(tensor, first)
         return self._gm[tensor]
+
+    def replace(self, tensors: Mapping[Tensor, np.ndarray]) -> None:
+        """Make these the memory of their tensors."""
+        self._gm.update(tensors)
 
     def release(self, tensor: Tensor) -> None:
         """Free a tensor's memory. Its bytes go to a temporary file, from which any later use reads them back."""
@@ -73,45 +83,88 @@ class Machine:
         execute: Callable[[Instruction, CoreMemory], None] | None = None,
     ) -> None:
         """Compute a launch's values, in `order` and through `execute` if given. `progress` is told of each batch."""
-        launch = launch.addressed
-        chip, forms, sizes = self._chip, cache(ArrayForm), launch.buffer_peaks()
-        buffers: dict[tuple[CoreId, str], np.ndarray] = {}
+        runs = order or execution_order(launch)
+        launch = launch.addressed if execute else launch
+        table = launch.instructions
+
+        def step(op: int) -> Step:
+            return partial(execute, table[op]) if execute else table[op].execute
+
+        Execution(self._chip, table, launch.streams, self.bytes_of, launch.buffer_peaks(), step).run(runs, progress)
+
+
+Step = Callable[["CoreMemory"], None]
+_Issued = tuple[Step, int | None, int, View | None, tuple[float, ...]] | None
+"""What to run, with its peer and what lies beside the stream for it: a GM offset, an element and numbers."""
+
+
+class Execution:
+    """The buffers and registers of a launch's cores. Its table and its streams may grow between runs.
+
+    `sizes` are those of the buffers. `step` is asked once for each id, and gives what computes it, or None to skip it.
+    """
+
+    def __init__(
+        self,
+        chip: Hardware,
+        instructions: list[Instruction],
+        streams: Mapping[CoreId, Stream],
+        gm: Callable[[Tensor], np.ndarray],
+        sizes: Mapping[str, int],
+        step: Callable[[int], Step | None],
+    ) -> None:
+        forms, buffers = cache(ArrayForm), dict[tuple[CoreId, str], np.ndarray]()
 
         def buffer(core: CoreId, view: View, peer: int | None) -> np.ndarray:
             if view.space == "gm":
-                return self._bytes_of(view.tensor)
+                return gm(view.tensor)
             key = (core.owner(view.space, peer, chip), view.space)
             if key not in buffers:
                 buffers[key] = np.full(sizes[view.space], UNWRITTEN, np.uint8)
             return buffers[key]
 
-        memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in launch.streams}
-        for core, stream in launch.streams.items():
-            memories[core].immediates = launch.immediates(stream)
-        offsets = {
-            core: dict(zip(launch.gm_positions(stream).tolist(), (p.offset for p in stream.places), strict=True))
-            for core, stream in launch.streams.items()
-        }
-        runs = list(order or execution_order(launch))
-        reached = dict.fromkeys(launch.streams, 0)
-        for core, start, stop in runs:
-            memories[core].in_order &= start == reached[core]
-            reached[core] = stop
-        steps = [
-            None if i.is_sync else (partial(execute, i) if execute else i.execute, i.peer) for i in launch.instructions
-        ]
+        @cache
+        def decode(op: int) -> tuple[Step | None, int | None, bool, bool, bool]:
+            each = instructions[op]
+            compute = None if each.is_sync else step(op)
+            return compute, each.peer, each.gm is not None, each.element_beside, each.has_immediates
 
-        with np.errstate(all="ignore"):
-            for core, start, stop in runs:
-                memory, ops, offset_at = memories[core], launch.streams[core].ops, offsets[core].get
-                for first in range(start, stop, _PROGRESS_STEP):
-                    last = min(stop, first + _PROGRESS_STEP)
-                    for position in range(first, last):
-                        if step := steps[ops[position]]:
-                            memory.position, memory.gm_offset, memory.peer = position, offset_at(position, 0), step[1]
-                            step[0](memory)
-                    if progress:
-                        progress(last - first)
+        def issue(stream: Stream) -> Iterator[_Issued]:
+            places, elements, numbers = iter(stream.places), iter(stream.elements), iter(stream.immediates)
+            for position in count():
+                compute, peer, has_place, has_element, has_numbers = decode(stream.ops[position])
+                offset, element = next(places).offset if has_place else 0, next(elements) if has_element else None
+                immediates = next(numbers) if has_numbers else ()
+                yield (compute, peer, offset, element, immediates) if compute else None
+
+        self._memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in streams}
+        self._issue = {core: issue(stream) for core, stream in streams.items()}
+        self._reached = dict.fromkeys(streams, 0)
+        self._overtaken: dict[CoreId, dict[int, _Issued]] = {core: {} for core in streams}
+
+    @np.errstate(all="ignore")
+    def run(self, runs: Iterable[Run], progress: Callable[[int], None] | None = None) -> None:
+        for core, start, stop in runs:
+            memory, issue, overtaken = self._memories[core], self._issue[core], self._overtaken[core]
+            reached, self._reached[core] = self._reached[core], max(self._reached[core], stop)
+            if start > reached:
+                overtaken.update(zip(range(reached, start), issue, strict=False))
+            memory.in_order = not overtaken
+            for first in range(start, stop, _PROGRESS_STEP):
+                last = min(stop, first + _PROGRESS_STEP)
+                for position in range(first, last):
+                    if issued := next(issue) if position >= reached else overtaken.pop(position):
+                        step, memory.peer, memory.gm_offset, memory.element, memory.immediates = issued
+                        memory.position = position
+                        step(memory)
+                if progress:
+                    progress(last - first)
+
+    def at_end(self, core: CoreId) -> CoreMemory:
+        """A core's memory, as an instruction after all those so far would see it."""
+        memory = self._memories[core]
+        memory.position, memory.peer, memory.gm_offset, memory.element = self._reached[core], None, 0, None
+        return memory
 
 
 UNWRITTEN = 0xFF
@@ -184,13 +237,17 @@ class CoreMemory:
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
         # A chain of products rewrites one accumulator. It is laid out in L0C only when other bytes there are touched.
         self._accumulator: tuple[View, np.ndarray] | None = None
-        self.immediates: dict[int, tuple[float, ...]] = {}  # by position
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
         self.peer: int | None = None
-        self.in_order = True
+        self.element: View | None = None  # of a scalar access to UB, whose own view is only a form
+        self.immediates: tuple[float, ...] = ()
+        self.in_order = True  # whether every earlier one has run
 
     def _locate(self, view: View) -> tuple[ArrayForm, np.ndarray]:
+        if self.element is not None:
+            form = self._forms(view)
+            return form, form.over(self._buffer(view, None), self.element.address)
         found = self._arrays.get((view, self.peer))
         if found is None:
             form = self._forms(view.form)
@@ -201,6 +258,7 @@ class CoreMemory:
 
     def place(self, view: View) -> tuple[np.ndarray, int]:
         """The buffer that an operand of the running instruction lies in, and its first byte there."""
+        view = self.element or view
         return self._buffer(view, self.peer), view.offset + self.gm_offset if view.space == "gm" else view.address
 
     def _settle_accumulator(self, unless: View) -> None:
@@ -249,7 +307,7 @@ class CoreMemory:
 
     def scalar(self, operand: Register | Immediate | float) -> Any:
         if isinstance(operand, Immediate):
-            return self.immediates[self.position][operand.slot]
+            return self.immediates[operand.slot]
         if not isinstance(operand, Register):
             return operand
         # An instruction takes its registers when it is issued, which may be long before it runs.

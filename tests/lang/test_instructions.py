@@ -121,16 +121,6 @@ def test_scalars_keep_their_values_while_registers_are_reused():
     assert np.array_equal(in_ub(running, (6, "fp32"), a=a).tensors["y"], expected)
 
 
-def test_control_flow_on_a_computed_value_is_refused_by_line():
-    def branch(core, y, a):
-        if core.load(a[0]) > 0:
-            core.fill(y, 1.0)
-
-    line = branch.__code__.co_firstlineno + 1
-    with pytest.raises(npu.ProgramError, match=f"test_instructions.py:{line}: control flow"):
-        in_ub(branch, (8, "fp32"), a=normal(8))
-
-
 def test_an_input_may_steer_the_trace():
     def pick(core, a, b, y):
         tile = core.ub.alloc(8, "fp32")

@@ -384,7 +384,7 @@ def settle(core, x, y, *, step=2):
     core.copy(y, tile)
 
 settle.tensors(lambda: {"x": npu.Input(64, "fp32"), "y": npu.Output(64, "fp32")})
-settle.candidates(lambda: [{"step": 1}, {"step": 8}])
+settle.tunable(lambda: {"step": [1, 2, 8]})
 settle.reference(lambda x: {"y": x - 16})
 """
 
@@ -406,6 +406,6 @@ def test_the_commands_take_a_steered_run(tmp_path, monkeypatch, capsys):
     assert "k.py:9" in explained
     command("dump", "a.yaml", "--out", "b.yaml")
     assert npu.run("b.yaml").cycles == json.loads(out)["cycles"]
-    command("tune", "a.yaml", "--jobs", "1")
+    command("tune", "a.yaml")
     assert yaml.safe_load((tmp_path / "a.tuned.yaml").read_text())["params"]["step"] == 8
-    command("sweep", "a.yaml", "--over", "params.step=2,4", "--jobs", "1")
+    command("sweep", "a.yaml", "--over", "params.step=2,4")

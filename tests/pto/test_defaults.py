@@ -80,13 +80,14 @@ def test_extracting_a_row_onto_its_own_bytes_overwrites_nothing(tmp_path):
     assert not run_text(tmp_path, function(XY, body), args=[{"name": "x"}, {"name": "y", "init": "zeros"}]).diagnostics
 
 
-def test_a_tensor_changed_in_place_is_an_output_and_steers_no_later_step(tmp_path):
+def test_a_tensor_changed_in_place_is_an_output_and_steers_a_later_step(tmp_path):
     (tmp_path / "set.pto").write_text(function("%n: !pto.ptr<i32>", "pto.store_scalar %i1, %n[%c0]"))
-    (tmp_path / "use.pto").write_text(function("%n: !pto.ptr<i32>", "%m = pto.load_scalar %n[%c0] scf.if %m {}"))
+    (tmp_path / "use.pto").write_text(
+        function("%n: !pto.ptr<i32>", "%m = pto.load_scalar %n[%c0] scf.if %m { pto.store_scalar %m, %n[%c1] }")
+    )
     steps = [{"kernel": tmp_path / f"{name}.pto", "bind": {"n": "n"}} for name in ("set", "use")]
     assert npusim.run({"steps": steps[:1], "inputs": {"n": [0]}}).checked["unchecked"] == ["n"]
-    with pytest.raises(npusim.ProgramError, match="a step of this chain writes 'n'"):
-        npusim.run({"steps": steps, "inputs": {"n": [0]}})
+    assert npusim.run({"steps": steps, "inputs": {"n": [0, 0]}}).tensors["n"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize("pipes", ["<PIPE_V>, <PIPE_MTE2>", "<PIPE_M>, <PIPE_FIX>", "<PIPE_FIX>, <PIPE_V>"])

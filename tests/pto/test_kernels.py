@@ -150,10 +150,27 @@ def test_scalars_from_gm_steer_a_kernel(tmp_path):
     )
 
 
-def test_steering_by_a_value_of_the_same_launch_is_refused(tmp_path):
-    body = "pto.store_scalar %i1, %n[%c0] \n %m = pto.load_scalar %n[%c0] \n scf.for %i = %c0 to %m step %c1 {}"
-    with pytest.raises(ProgramError, match=r"k\.pto:5: %m is computed within the launch"):
-        run_text(tmp_path, function("%n: !pto.ptr<i32>", body))
+def test_a_loop_follows_a_bound_that_the_kernel_stored(tmp_path):
+    body = """%m = pto.load_scalar %n[%c0] : !pto.ptr<i32> -> i32
+        %twice = arith.addi %m, %m : i32
+        pto.store_scalar %twice, %n[%c0] : !pto.ptr<i32>, i32
+        %stored = pto.load_scalar %n[%c0] : !pto.ptr<i32> -> i32
+        %bound = arith.index_cast %stored : i32 to index
+        scf.for %i = %c1 to %bound step %c1 { pto.store_scalar %i1, %n[%i] : !pto.ptr<i32>, i32 }
+        scf.while () {
+            %left = pto.load_scalar %n[%c0] : !pto.ptr<i32> -> i32
+            %more = arith.cmpi ugt, %left, %i1 : i32
+            scf.condition(%more) %left
+        } do { ^bb0(%was: i32):
+            %less = arith.subi %was, %i1 : i32
+            pto.store_scalar %less, %n[%c0] : !pto.ptr<i32>, i32
+            scf.yield
+        }"""
+    (tmp_path / "k.pto").write_text(function("%n: !pto.ptr<i32>", body))
+    run = {"kernel": tmp_path / "k.pto", "args": [{"name": "n", "file": [3] + [0] * 7}]}
+    result = npusim.run(run)
+    assert (result.tensors["n"].tolist(), result.diagnostics) == ([1] * 6 + [0] * 2, [])
+    assert npusim.run(run, timing_only=True).cycles == result.cycles
 
 
 def test_endless_loops_are_stopped(tmp_path, monkeypatch):

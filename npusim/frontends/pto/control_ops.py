@@ -62,12 +62,14 @@ def open_loop(run: Interpreter, op: Op) -> list[Any]:
         raise error("input", "the first body of scf.while must end with scf.condition")
     carried = run.get(op.operands[1::2])
     while True:
+        followed = run.followed
         run.bind(op.operands[::2], carried)
         passed = run.region(test)[1:]
         if not run.integers(test[-1], test[-1].operands[:1], 1, "condition")[0]:
             return passed
         before, carried = carried, run.region(body, passed)
-        if _state(carried) == _state(before) and not any(each.name == "pto.set_validshape" for each in walk([op])):
+        unchanged = run.followed == followed and _state(carried) == _state(before)
+        if unchanged and not any(each.name == "pto.set_validshape" for each in walk([op])):
             raise error("deadlock", "this loop never ends: nothing that its condition depends on changes", op.site)
 
 

@@ -47,7 +47,7 @@ class Setup:
 
 
 class Interpreter:
-    """`written` holds the arguments that the kernel stores to, whose values are therefore not known while tracing."""
+    """`written` holds the arguments that the kernel stores to, so that `peek` cannot stand in for a load."""
 
     def __init__(self, setup: Setup, core: Core, written: set[Tensor]) -> None:
         self.setup, self.core, self.written = setup, core, written
@@ -58,6 +58,7 @@ class Interpreter:
         self.channels: dict[tuple[int, str], Channel] = {}
         self.reserved: dict[int, int] = {}
         """The size of each buffer set aside for a pipe, by its address."""
+        self.followed = 0  # how often a register has steered
         self.executed = Counter[tuple[Site, str]]()
         self._spaces = SPACES_OF["core" if core.chip.coupled else "cube" if core.has_cube else "vector"]
         self._storage: dict[tuple[Op, int], View] = {}
@@ -105,14 +106,21 @@ class Interpreter:
         except KeyError as missing:
             raise error("input", f"{missing.args[0]} has no value on this kind of core") from None
 
+    def known(self, value: Any) -> Any:
+        """The number in a register, for the trace to follow. Any other value is given back."""
+        if not isinstance(value, Scalar):
+            return value
+        self.followed += 1
+        return value.item()
+
     def integers(self, op: Op, operands: Sequence[Operand], count: int, what: str) -> list[int]:
         """Operands that steer control flow or addresses."""
         if len(operands) != count:
             raise error("input", f"{op.name} needs {count} {'value' if count == 1 else 'values'} for its {what}")
-        values = self.get(operands)
+        values = list(map(self.known, self.get(operands)))
         for operand, value in zip(operands, values, strict=True):
             if not isinstance(value, int):
-                raise _mismatch(op, operand, value, int)
+                raise _mismatch(op, operand, int)
         return values
 
     def clause(self, op: Op, keyword: str, count: int) -> list[int]:
@@ -175,9 +183,11 @@ class Interpreter:
             counts = " to ".join(map(str, sorted({rule.required, len(rule.kinds)})))
             raise error("input", f"{op.name} takes {counts} operands in all, not {len(names)}")
         operands = self.get(names)
-        for name, operand, kind in zip(names, operands, rule.kinds, strict=False):
-            if not isinstance(operand, kind):
-                raise _mismatch(op, name, operand, kind)
+        for at, (name, kind) in enumerate(zip(names, rule.kinds, strict=False)):
+            if not isinstance(operands[at], kind):
+                operands[at] = self.known(operands[at])
+                if not isinstance(operands[at], kind):
+                    raise _mismatch(op, name, kind)
         if self.side is None and (outs or op.name == "pto.store_scalar") and not self._is_mine(op, operands):
             return None
         start = len(self.core.builder)
@@ -215,10 +225,7 @@ class Interpreter:
         self._unordered[on_vector, tensor] = writes or self._unordered.get((on_vector, tensor), False)
 
 
-def _mismatch(op: Op, name: Operand, value: object, kind: Any) -> NpusimError:
-    if isinstance(value, Scalar) and kind is int:
-        reason = "control flow, sizes and addresses may depend only on arguments and on GM that the kernel never writes"
-        return error("unsupported", f"{name} is computed within the launch, but {reason}")
+def _mismatch(op: Op, name: Operand, kind: Any) -> NpusimError:
     wanted = dict.fromkeys(_NOUNS.get(each, "a number") for each in get_args(kind) or [kind] if each is not type(None))
     if "a number" in wanted:
         wanted.pop("an integer", None)

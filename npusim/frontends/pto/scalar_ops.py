@@ -49,7 +49,7 @@ def calculate(run: Interpreter, op: Op) -> Number:
     relation = "".join(op.words) if name in ("cmpi", "cmpf") else "u"
     operation = _ON_REGISTERS.get(name) if relation.startswith("u") else relation[-2:]
     if not operation:
-        raise error("unsupported", f"{op.name} is not supported on a value that is computed within the launch")
+        return arithmetic.evaluate(op, list(map(run.known, operands)))
     run.executed[op.site, op.name] += 1
     return run.core.compute(operation, *operands)
 

@@ -153,7 +153,7 @@ def _tile_type(fields: list[str]) -> TileType:
 
 
 Number = int | float | Scalar
-"""A `Scalar` was computed within the launch, so its value is not known yet."""
+"""A `Scalar` lies in a register: its value is computed only if it steers."""
 
 
 class Pointer(NamedTuple):

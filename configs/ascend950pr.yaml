@@ -49,6 +49,7 @@ paths:
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}       # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
+pto_library: a5  # documented: pto-isa
 
 memory:
   l2_size: 128MB  # documented: chip file

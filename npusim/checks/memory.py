@@ -53,7 +53,9 @@ class GlobalMemory:
         if not self.is_whole(tensor):
             cells, contents = self.shadow([tensor.view])
             if missing := contents.unwritten(cells.of[tensor.view]):
-                findings.add(("output", tensor), "error", partial(unwritten_output, tensor, cells, missing))
+                describe = partial(unwritten_output, tensor, cells, missing)
+                suspect = tensor.size_guessed and len(missing) < len(cells.of[tensor.view])
+                findings.add(("output", tensor), "warning" if suspect else "error", describe)
 
 
 class MemoryCheck:

@@ -112,7 +112,10 @@ class Undeclared(Input):
     """A tensor that counts as a random input until its launch has been traced.
 
     As an output it must be `filled` whole. With `is_output` it is one even if the code that writes it never runs.
+    With `size_guessed`, a part that stays unwritten is only suspect.
     """
+
+    size_guessed = False
 
     def __init__(self, shape: tuple[int, ...], dtype: DType, filled: bool, is_output: bool, weight: bool) -> None:
         super().__init__(shape, dtype, weight=weight)

@@ -268,6 +268,7 @@ class Hardware(Model):
     paths: dict[PathName, Path]
     atomic_types: list[TypeName] = Field([])
     atomic_ops: list[Literal["add", "max", "min"]] = Field([])
+    pto_library: Literal["a2a3", "a5"] = Field("a2a3", description="Which form of the PTO library `.pto` ops follow")
     memory: Memory
     cube: Cube
     fixpipe: FixPipe

@@ -20,6 +20,7 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "mul": (2, operator.mul),
     "div": (2, lambda a, b: np.float32(a) / np.float32(b)),
     "floordiv": (2, operator.floordiv),
+    "truncdiv": (2, lambda a, b: (a - np.fmod(a, b)) // b),
     "mod": (2, operator.mod),
     "max": (2, np.maximum),
     "min": (2, np.minimum),

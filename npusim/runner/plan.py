@@ -208,6 +208,7 @@ class Plan:
                     shared.operand, shared.role = resolved, "output"
                     if resolved.initial is None:  # the checks let a workspace stay partly unwritten
                         self.tensors[name].role = "output" if operand.filled else "workspace"
+                        self.tensors[name].size_guessed = operand.size_guessed
             if shared.role == "input" and uses[name] - {"read"}:
                 shared.role = "output"  # it is changed in place
 

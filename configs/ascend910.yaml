@@ -64,9 +64,9 @@ vector:
     exp: {cycles: *slow, latency: 9}
     ln: {cycles: *slow, latency: 9}
     sqrt: {cycles: *slow, latency: 12}
-    rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
-    reciprocal: *float
-    abs: *float
+    rsqrt: &rough {cycles: {fp16: 1, fp32: 1}, error: 0.003}
+    reciprocal: *rough
+    abs: &float {cycles: {fp16: 1, fp32: 1}}
     axpy: *float
     relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
     fma: {cycles: {fp16: 2, fp32: 2}}

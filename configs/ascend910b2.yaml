@@ -79,6 +79,7 @@ cube:
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
+  dense_operands: true  # documented: Mmad
   sparse_types: [int8]    # assumed: CATLASS has a sparse int8 matmul for this chip
   hf32_fraction_bits: 11  # documented: HF32
 
@@ -87,6 +88,7 @@ fixpipe:  # documented: Fixpipe, and the cube performance table
   casts: {fp32: [fp32, fp16, bf16], int32: [int32]}
   scaled_casts: {fp32: [int8, uint8], int32: [fp16, int8, uint8]}
   scale_fraction_bits: 10
+  scale_bytes: 8
 
 vector:
   bytes_per_repeat: 256  # documented: SIMD model
@@ -103,9 +105,9 @@ vector:
     exp: {cycles: *slow, latency: 6}
     ln: {cycles: *slow, latency: 8}
     sqrt: {cycles: *slow, latency: 7}
-    rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
-    reciprocal: *float
-    abs: *float
+    rsqrt: &rough {cycles: {fp16: 1, fp32: 1}, error: 0.003}  # error documented: tilelang-ascend measured it on a 910B3
+    reciprocal: *rough  # error assumed: as rsqrt's, since the manual warns of both alike
+    abs: &float {cycles: {fp16: 1, fp32: 1}}
     axpy: *float
     relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
     fma: {cycles: {fp16: 2, fp32: 2}}
@@ -114,15 +116,16 @@ vector:
     not: *bitwise
     shl: *bitwise
     shr: *bitwise
-    compare: *basic
+    compare: {cycles: {fp16: 1, fp32: 1, int32: 1}, latency: 2}
     iota: *basic  # assumed: as fast as add
     cast: &any {cycles: {any: 1}}
-    select: *any
-    fill: *any
+    select: &words {cycles: {fp16: 1, bf16: 1, fp32: 1, hf32: 1, int16: 1, uint16: 1, int32: 1, uint32: 1}}  # as bits
+    fill: *words
     copy: *any
-    broadcast: *any
+    broadcast: *words
     transpose: *any  # for each 256 B
-    gather: {cycles: {any: 12.8}}  # 64 elements at 5 a cycle
+    gather:  # 64 elements at 5 a cycle
+      cycles: {fp16: 12.8, bf16: 12.8, fp32: 12.8, int16: 12.8, uint16: 12.8, int32: 12.8, uint32: 12.8}
     reduce_sum: &reduce {cycles: {fp16: 7, fp32: 7}, latency: 12}
     reduce_max: *reduce
     reduce_min: *reduce
@@ -144,6 +147,11 @@ vector:
     int16: [fp16, fp32]
     int32: [fp32, fp16, int16, int64]  # to fp16 through the dequantisation register
     int64: [fp32, int32]
+  cast_modes:  # documented: Cast
+    any: {any: [rint, floor, ceil, round, trunc]}
+    fp32: {fp16: [rint, floor, ceil, round, trunc, odd]}
+  relations: {int32: [eq]}  # documented: Compare
+  scalar_only: [shl, shr]   # documented: ShiftLeft, ShiftRight
   banks: {groups: 16, banks_per_group: 3, bank_stride: 64KB, read_write_cycles: 0.8}  # documented: bank conflicts
 
 scalar:
@@ -170,6 +178,8 @@ sync:
   cross_core_limit: 15     # documented: CrossCoreSetFlag
   cross_core_wait: scalar  # documented: CrossCoreWaitFlag
   cross_core_cycles: 200   # assumed: about a trip to L2
+  scalar_signals: none  # documented: CrossCoreSetFlag
+  barrier_ids: {cube: [11], vector: [14], both: [11, 12, 13]}  # documented: SyncAll and its source
   all_core_barrier: tree
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed

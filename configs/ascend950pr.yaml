@@ -15,8 +15,8 @@ clock_mhz: 1650           # documented: chip file
 cube_cores: 32            # documented: chip file
 vector_cores_per_cube: 2  # documented: architecture 3510
 
-# UB has 256 KB, of which a kernel can use 248.
 buffers: {l1: 512KB, l0a: 64KB, l0b: 64KB, l0c: 256KB, ub: 248KB, bt: 4KB, fb: 4KB}  # documented: chip file
+spare_buffers: {ub: 8KB}  # documented: architecture 3510. UB has 256 KB in all
 alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # documented: hardware constraints
 
 paths:
@@ -81,6 +81,7 @@ cube:
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
+  dense_operands: true  # documented: Mmad
   hf32_fraction_bits: 10     # documented: HF32
   scale_bytes_per_cycle: 32  # documented: cube performance table
 
@@ -89,6 +90,7 @@ fixpipe:  # documented: Fixpipe, and the cube performance table
   casts: {fp32: [fp32, fp16, bf16], int32: [int32]}
   scaled_casts: {fp32: [int8, uint8, fp16, bf16, fp32, fp8_e4m3], int32: [fp16, bf16, int8, uint8]}
   scale_fraction_bits: 10
+  scale_bytes: 8
 
 vector:
   bytes_per_repeat: 256  # documented: architecture 3510
@@ -96,28 +98,29 @@ vector:
   startup: 2             # assumed: as on A2
   latency: 25            # vendor model: pto-isa, a load, an add and a store
   ops:  # cycles a repeat. documented: vector performance table; latencies are vendor model: pto-isa
-    add: &basic {cycles: {fp16: 1, fp32: 1, bf16: 1, int16: 1, int32: 1}}
+    # Types are documented on each instruction's page. Those that the table leaves out are assumed as fast as the rest.
+    add: &basic {cycles: {fp16: 1, fp32: 1, bf16: 1, int8: 1, uint8: 1, int16: 1, uint16: 1, int32: 1, uint32: 1, int64: 1}}
     sub: *basic
-    mul: *basic
+    mul: {cycles: {fp16: 1, fp32: 1, bf16: 1, int16: 1, uint16: 1, int32: 1, uint32: 1, int64: 1}}
     max: *basic
     min: *basic
-    div: {cycles: &slow {fp16: 4, fp32: 2}, latency: 8}
-    exp: {cycles: *slow, latency: 9}
+    div: {cycles: {fp16: 4, fp32: 2, int16: 4, uint16: 4, int32: 2, uint32: 2, int64: 2}, latency: 8}
+    exp: {cycles: &slow {fp16: 4, fp32: 2}, latency: 9}
     ln: {cycles: *slow, latency: 9}
     sqrt: {cycles: *slow, latency: 12}
     rsqrt: &float {cycles: {fp16: 1, fp32: 1}}
     reciprocal: *float
-    abs: *float
-    axpy: *float
-    relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
-    fma: {cycles: {fp16: 2, fp32: 2}}
-    and: &bitwise {cycles: {int16: 1, uint16: 1, int32: 1, uint32: 1}}  # assumed: as fast as add
+    abs: {cycles: {fp16: 1, fp32: 1, int8: 1, int16: 1, int32: 1, int64: 1}}
+    axpy: {cycles: {fp16: 1, fp32: 1, bf16: 1, int64: 1}}
+    relu: {cycles: {fp16: 1, fp32: 1, int32: 1, int64: 1}}
+    fma: {cycles: {fp16: 2, fp32: 2, int64: 2}}
+    and: &bitwise {cycles: {int8: 1, uint8: 1, int16: 1, uint16: 1, int32: 1, uint32: 1, int64: 1}}  # assumed: as add
     or: *bitwise
     not: *bitwise
     shl: *bitwise
     shr: *bitwise
     compare: *basic
-    iota: *basic  # assumed: as fast as add
+    iota: {cycles: {fp16: 1, fp32: 1, int8: 1, int16: 1, int32: 1, int64: 1}}  # assumed: as fast as add
     cast: &any {cycles: {any: 1}}
     select: *any
     fill: *any
@@ -125,8 +128,8 @@ vector:
     broadcast: *any
     transpose: *any  # for each 256 B
     gather: {cycles: {any: 12.8}}  # 64 elements at 5 a cycle
-    reduce_sum: &reduce {cycles: {fp16: 7, fp32: 7}, latency: 12}
-    reduce_max: *reduce
+    reduce_sum: {cycles: {fp16: 7, fp32: 7, int32: 7, uint32: 7, int64: 7}, latency: 12}
+    reduce_max: &reduce {cycles: {fp16: 7, fp32: 7, int16: 7, uint16: 7, int32: 7, uint32: 7, int64: 7}, latency: 12}
     reduce_min: *reduce
     block_sum: &block {cycles: {fp16: 7, fp32: 1}, latency: 9}
     block_max: *block
@@ -144,12 +147,17 @@ vector:
     fp8_e4m3: [fp32]
     fp8_e5m2: [fp32]
     fp4_e2m1: [bf16]
-    int4: [fp16]
+    int4: [fp16, bf16, int16]
     int8: [fp16, int16, int32]
-    uint8: [fp16]
-    int16: [fp16, fp32]
-    int32: [fp32, fp16, int16, int64]  # to fp16 through the dequantisation register
+    uint8: [fp16, uint16, uint32]
+    int16: [fp16, fp32, int4, uint8, int32, uint32]
+    uint16: [uint8, uint32]
+    uint32: [uint8, int16, uint16]
+    int32: [fp32, fp16, uint8, int16, uint16, int64]  # to fp16 through the dequantisation register
     int64: [fp32, int32]
+  cast_modes:  # documented: Cast
+    any: {any: [rint, floor, ceil, round, trunc]}
+    fp32: {fp16: [rint, floor, ceil, round, trunc, odd], fp8_e4m3: [rint], fp8_e5m2: [rint]}
   fills_masked_groups: true  # documented: ReduceDataBlock, ReducePairElem
   banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2}  # documented: bank conflicts
 
@@ -177,6 +185,8 @@ sync:
   cross_core_wait: pipe   # documented: CrossCoreWaitFlag
   cross_core_peers: true  # documented: CrossCoreSetFlag, mode 4
   cross_core_cycles: 200  # assumed: about a trip to L2
+  scalar_signals: peer  # documented: CrossCoreSetFlag
+  barrier_ids: {cube: [11], vector: [14], both: [11, 12, 13]}  # documented: SyncAll and its source
   all_core_barrier: tree
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed

@@ -2,8 +2,10 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
+from functools import partial
 
-from npusim.checks.findings import Findings, Messages
+from npusim.checks.cache import CacheCheck
+from npusim.checks.findings import Findings, Messages, spare_bytes
 from npusim.checks.flags import FlagCheck
 from npusim.checks.memory import GlobalMemory, MemoryCheck
 from npusim.checks.ordering import Ordering
@@ -26,6 +28,11 @@ class Checker:
         memory = MemoryCheck(ordering, self._gm, self._findings, messages)
         memory.run()
         FlagCheck(ordering, self._findings, messages, memory.racing_pipes).run()
+        CacheCheck(ordering, self._findings, messages).run()
+        chip = launch.hardware
+        for tensor in launch.tensors:
+            if tensor.space in chip.spare_buffers and tensor.addr + tensor.nbytes > chip.buffers[tensor.space]:
+                self._findings.add(("spare", tensor.space), "warning", partial(spare_bytes, chip, tensor))
 
     def findings(self, tensors: Iterable[Tensor] = ()) -> Findings:
         """The faults so far. The outputs among `tensors` must be wholly written by now."""

@@ -8,9 +8,11 @@ import numpy as np
 
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, StaleRead
 from npusim.errors import Diagnostic, Kind, Site
+from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells, run_starts
 from npusim.isa.instruction import Instruction
 from npusim.isa.program import NEVER, CoreId, Launch, list_cores
+from npusim.isa.scalar import Store
 from npusim.isa.sync import SetFlag, Signal, Wait, WaitFlag, has_flags
 from npusim.isa.views import Tensor, View
 
@@ -93,6 +95,13 @@ def unwritten_output(tensor: Tensor, cells: Cells, missing: list[int]) -> Text:
     return Text("uninitialised", [title, detail, "Write them, or give the tensor initial values."], [tensor.site])
 
 
+def spare_bytes(chip: Hardware, tensor: Tensor) -> Text:
+    space, size = tensor.space.upper(), chip.buffers[tensor.space]  # type: ignore[index]
+    title = f"tensor {tensor.name} reaches {space} byte {tensor.addr + tensor.nbytes - 1:,}, past the first {size:,}"
+    advice = f"The vendor's compiler keeps the rest of {space} for itself, unless its options release it."
+    return Text("capacity", [title, advice], [tensor.site])
+
+
 class Messages:
     """The messages for the faults of one launch. In a chain they name its step."""
 
@@ -159,19 +168,6 @@ class Messages:
         title = f"tensors {mine} and {other} overlap on {common_bytes([read.use.view, writer.use.view])}"
         return self.text("uninitialised", title, rows, advice)
 
-    def shared_line(self, first: Access, second: Access) -> Text:
-        size, view = self._launch.hardware.scalar.cache_line, second.use.view
-        start = view.address // size * size
-        title = (
-            f"scalar stores share the cache line at GM bytes {start}..{start + size - 1} (tensor {view.tensor.name})"
-        )
-        rows = [(*store[:2], f"writes {common_bytes([store.use.view])}") for store in (second, first)]
-        advice = (
-            "Each core writes the whole line back, so values can be lost. "
-            f"Keep the cores' values {size} bytes apart, or copy them out of UB."
-        )
-        return self.text("race", title, rows, advice)
-
 
 def _subject(one: Access, other: Access) -> str:
     views = [one.use.view, other.use.view]
@@ -228,6 +224,8 @@ class RaceFix:
             by_compiler = self._first.pipe in self._launch.rules.compiler_barriers
             return [advice + (", as the vendor's compiler would." if by_compiler else ".")]
         unordered = f"Nothing orders {source} before {target}"
+        if isinstance(self._first, Store) and self._first.gm:
+            return [f"{unordered}. Add clean_cache() after {self._after}, which also writes the value back to GM."]
         if not has_flags(self._launch.hardware, self._core.kind, self._first.pipe, self._second.pipe):
             return [f"{unordered}, and no flag joins them. Add barrier(ALL) before {self._before}."]
         if mend := self._misplaced_flag():

@@ -1,12 +1,14 @@
 """Flag faults that need not hang this run: a lost set, a counter that can overflow, and what outlives the kernel."""
 
+from bisect import bisect_left
+from collections import Counter
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 from npusim.checks.findings import Findings, Messages, Row, Severity, line_of
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.isa.program import CoreId, Meeting, list_cores
-from npusim.isa.sync import CrossFlag, Flag, has_flags
+from npusim.isa.sync import CrossFlag, Flag, SyncAll, has_flags
 
 
 class FlagCheck:
@@ -26,6 +28,9 @@ class FlagCheck:
                 self._overflow(channel)
                 self._overtaking(channel)
                 self._untaken_signals(channel)
+            else:
+                self._barrier_ids(channel)
+                self._absent_cores(channel[0])
 
     def _label(self, core: CoreId, position: int) -> str:
         flag = self._launch.at(core, position)
@@ -156,4 +161,46 @@ class FlagCheck:
                 title = f"{self._label(core, signal)} is left raised at exit"
                 advice = "The count can release a wait of the next kernel too early. Add the last waits."
                 self._report("untaken", title, rows, advice, [core])
+                return
+
+    def _is_in_hardware(self, barrier: Meeting) -> bool:
+        """A barrier among listed cores goes through memory."""
+        instruction = self._launch.at(*next(iter(barrier.sent.items())))
+        return isinstance(instruction, SyncAll) and instruction.cores is None
+
+    def _barrier_ids(self, barriers: list[Meeting]) -> None:
+        """A barrier between cores counts on some ids itself, so it can take a signal that is under way on one."""
+        table, members = self._launch.hardware.sync.barrier_ids, barriers[0].senders
+        kinds = {core.kind for core in members}
+        own = table.get("both" if len(kinds) > 1 else "cube" if "cube" in kinds else "vector", [])
+        reserved = {id for ids in table.values() for id in ids} if self._is_in_hardware(barriers[0]) else ()
+        stops = {core: [barrier.sent[core] for barrier in barriers] for core in members}
+        for meeting in (
+            m for channel in self._ordering.links.channels.values() if channel[0].flag in reserved for m in channel
+        ):
+            for (sender, signal), (receiver, wait) in product(meeting.sent.items(), meeting.received.items()):
+                if sender not in stops or receiver not in stops or self._launch.at(sender, signal).peer is not None:
+                    continue
+                if (before := bisect_left(stops[sender], signal)) < bisect_left(stops[receiver], wait):
+                    rows = [(sender, signal, "signals"), (receiver, stops[receiver][before], "comes between")]
+                    rows.append((receiver, wait, "takes the signal"))
+                    title = f"{self._label(sender, signal)} is under way across a barrier between cores"
+                    advice = f"Such barriers use the ids {min(reserved)} to {max(reserved)} themselves. Choose another."
+                    self._report(
+                        "reserved", title, rows, advice, [sender], "error" if meeting.flag in own else "warning"
+                    )
+                    return
+
+    def _absent_cores(self, barrier: Meeting) -> None:
+        chip = self._launch.hardware
+        if not (self._launch.rules.whole_chip_barriers and self._is_in_hardware(barrier)):
+            return
+        for kind, count in Counter(core.kind for core in barrier.senders).items():
+            if count < (whole := chip.vector_cores if kind == "vector" else chip.cube_cores):
+                core, position = next(iter(barrier.sent.items()))
+                title = f"a barrier between cores is reached by {count} of the chip's {whole} {kind} cores"
+                advice = (
+                    f"Under PyPTO's runtime it waits for all of them, and hangs. Launch {whole}, or use its soft form."
+                )
+                self._report("absent", title, [(core, position, "waits here")], advice, [core], "warning")
                 return

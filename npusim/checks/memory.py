@@ -15,7 +15,6 @@ from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import SPACES_OF, Instruction
 from npusim.isa.program import CoreId, Launch
-from npusim.isa.scalar import Store
 from npusim.isa.vector import Elementwise
 from npusim.isa.views import Tensor, View
 
@@ -66,7 +65,7 @@ class MemoryCheck:
         self._launch = launch = ordering.launch
         # A tensor that is whole, and that this launch only reads, cannot be at fault.
         self._stored = {view.tensor for instruction in launch.instructions for view in instruction.writes}
-        in_gm = [operand.tensor if (operand := instruction.gm) else None for instruction in launch.instructions]
+        in_gm = [i.gm.tensor if i.gm and (i.reads or i.writes) else None for i in launch.instructions]
         self._watched = np.array([t is not None and (t in self._stored or not gm.is_whole(t)) for t in in_gm], bool)
         self._gm_cells, self._gm_contents = gm.shadow(
             place
@@ -94,7 +93,6 @@ class MemoryCheck:
         for reads, order in stale:
             self._report_stale(self._without_spare_lanes(reads, order), order.cores)
         self._report_stale(between_cores, None)
-        self._check_cache_lines()
 
     def _ops(self, order: LocalOrder) -> Iterable[int]:
         return self._launch.streams[order.cores[0]].ops
@@ -236,22 +234,6 @@ class MemoryCheck:
             on = cores or [read.core]
             self._findings.add(key, "error" if is_error else "warning", describe, on, len(on))
 
-    def _check_cache_lines(self) -> None:
-        """The Scalar unit's cache writes whole lines back, and is not coherent, so no flag makes sharing one safe."""
-        launch, line_bytes = self._launch, self._launch.hardware.scalar.cache_line
-        stores = np.array([isinstance(i, Store) for i in launch.instructions], bool) & launch.touches_gm
-        if not stores.any():
-            return
-        first_in_line: dict[tuple[Tensor, int], Access] = {}
-        for core, position, number in self._in_order(stores):
-            stream = self._launch.streams[core]
-            place, instruction = stream.places[number], launch.instructions[stream.ops[position]]
-            store = Access(core, position, OperandUse(instruction, place, WRITE, (), (), False))
-            first = first_in_line.setdefault((place.tensor, place.address // line_bytes), store)
-            if first.core != core:
-                key = ("line", first.use.instruction.site, instruction.site)
-                self._findings.add(key, "error", partial(self._messages.shared_line, first, store), [first.core, core])
-
 
 def _on_chip_operands(instruction: Instruction) -> Iterator[tuple[View, str]]:
     for views, mode in ((instruction.reads, READ), (instruction.writes, WRITE), (instruction.spoils, SPOIL)):
@@ -277,7 +259,7 @@ def _garbage_stays_in_its_lanes(launch: Launch, ops: Iterable[int]) -> bool:
     Kernels often compute on the whole of a tile and store only the part that was loaded. Elementwise work keeps the
     rest in its own lanes, and any other instruction spreads it. A tensor that holds no values has no spare lanes.
     """
-    garbage = np.ones(launch.hardware.buffers["ub"], bool)
+    garbage = np.ones(launch.buffer_peaks()["ub"], bool)
 
     @cache
     def bytes_of(view: View) -> np.ndarray:

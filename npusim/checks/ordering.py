@@ -15,19 +15,24 @@ import numpy as np
 
 from npusim.isa.instruction import PIPES, SCALAR
 from npusim.isa.program import CoreId, Launch, LocalLinks, Meeting, Stream
+from npusim.isa.scalar import landings
 from npusim.isa.schedule import execution_order
 from npusim.isa.sync import Barrier, WaitFlag, drains_core
 
 Clock = tuple[int, ...]
-"""For each pipe, the position up to which its work is complete."""
+"""For each pipe, the position up to which its work is complete. For S that is its issue, and `_ACCESSES` has its loads
+and stores, which later instructions can overtake."""
 
-_NOTHING: Clock = (-1,) * len(PIPES)
+_ACCESSES, _LANES = len(PIPES), len(PIPES) + 1
+_NOTHING: Clock = (-1,) * _LANES
 
 
 def _through(clock: Clock, pipe: int, position: int) -> list[int]:
     """The clock once a pipe has reached a position, which the Scalar unit must have reached to issue it."""
     reached = list(clock)
     reached[pipe], reached[SCALAR] = position, max(position, clock[SCALAR])
+    if pipe == SCALAR:
+        reached[_ACCESSES] = position
     return reached
 
 
@@ -38,6 +43,7 @@ class LocalOrder:
         self.visits, self.cores = visits, list[CoreId]()
         ids = stream.ids
         self.pipes: list[int] = launch.pipe_index[ids].tolist()
+        self._landings = landings(launch.instructions, ids)
         self.clocks = clocks = [_NOTHING] * len(ids)
         used = {op: launch.instructions[op] for op in set(stream.ops)}
         waits = {op for op, instruction in used.items() if isinstance(instruction, WaitFlag)}
@@ -60,12 +66,20 @@ class LocalOrder:
                 taken = partner[position]
                 clock = tuple(map(max, clock, _through(clocks[taken], pipes[taken], taken)))
             elif ops[position] in barriers:
-                clock = (position,) * len(PIPES) if pipe == SCALAR else tuple(_through(clock, pipe, position))
+                clock = (position,) * _LANES if pipe == SCALAR else tuple(_through(clock, pipe, position))
             clocks[position] = latest[pipe] = clock
 
     def precedes(self, first: int, second: int) -> bool:
+        if first in self._landings:
+            return self._landings[first] <= second or self.is_complete(first, self.clocks[second])
         pipe = self.pipes[first]
         return first <= self.clocks[second][pipe] or (pipe == SCALAR and first < second)
+
+    def is_complete(self, position: int, clock: Sequence[int] | np.ndarray, seat: int = 0) -> bool:
+        """By a clock in which this stream's lanes start at `seat`."""
+        if position in self._landings:
+            return position <= clock[seat + _ACCESSES] or self._landings[position] <= clock[seat + SCALAR]
+        return position <= clock[seat + self.pipes[position]]
 
 
 class _ChipClock(NamedTuple):
@@ -94,8 +108,8 @@ class Ordering:
         groups: dict[int, list[CoreId]] = defaultdict(list)
         for core in launch.streams:
             groups[core.group(launch.hardware)].append(core)
-        self._seat = {c: (g, i * len(PIPES)) for g, cores in enumerate(groups.values()) for i, c in enumerate(cores)}
-        width = len(PIPES) * max(map(len, groups.values()), default=0)
+        self._seat = {c: (g, i * _LANES) for g, cores in enumerate(groups.values()) for i, c in enumerate(cores)}
+        width = _LANES * max(map(len, groups.values()), default=0)
         self._start = _ChipClock((-1,) * width, np.full((len(groups), width), -1, np.intc))
         self._heard: dict[CoreId, dict[int, tuple[list[int], list[_ChipClock]]]] = {core: {} for core in launch.streams}
         self._meetings: dict[Meeting, _ChipClock] = {}
@@ -167,11 +181,9 @@ class Ordering:
 
     def _arrival(self, core: CoreId, position: int, drains: bool) -> _ChipClock:
         local, seat = self.local[core], self._seat[core][1]
-        own = (
-            [position - 1] * len(PIPES) if drains else _through(local.clocks[position], local.pipes[position], position)
-        )
+        own = [position - 1] * _LANES if drains else _through(local.clocks[position], local.pipes[position], position)
         near, far = self._start
-        clock = _ChipClock((*near[:seat], *own, *near[seat + len(PIPES) :]), far)
+        clock = _ChipClock((*near[:seat], *own, *near[seat + _LANES :]), far)
         for heard in self._heard_by(core, own):
             clock = (
                 _ChipClock(tuple(map(max, clock.near, heard.near)), heard.far)
@@ -189,4 +201,4 @@ class Ordering:
     def _covers(self, clock: _ChipClock, holder: CoreId, core: CoreId, position: int) -> bool:
         group, seat = self._seat[core]
         known = clock.near if group == self._seat[holder][0] else clock.far[group]
-        return bool(position <= known[seat + self.local[core].pipes[position]])
+        return bool(self.local[core].is_complete(position, known, seat))

@@ -55,6 +55,8 @@ NonNegative = Annotated[float, Field(ge=0, le=10**12)]
 Positive = Annotated[float, Field(ge=0.001, le=10**12)]
 
 Pipe = Literal["s", "mte1", "mte2", "mte3", "m", "v", "fix"]
+RoundMode = Literal["rint", "floor", "ceil", "round", "trunc", "odd"]
+Relation = Literal["lt", "le", "gt", "ge", "eq", "ne"]
 Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
 
 
@@ -123,6 +125,7 @@ class Cube(Model):
     sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
     fills: list[Literal["l1", "l0a", "l0b"]] = Field([], description="The buffers that fill can set, besides UB")
     vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
+    dense_operands: bool = Field(False, description="Whether mmad lacks strides, so that m, k and n fix every pitch")
     hf32_fraction_bits: int = Field(10, ge=10, le=23, description="What the Cube keeps of an hf32 input")
 
 
@@ -133,6 +136,7 @@ class FixPipe(Model):
     casts: dict[TypeName, list[TypeName]]
     scaled_casts: dict[TypeName, list[TypeName]] = Field({})
     scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
+    scale_bytes: int = Field(4, ge=4, le=64, description="What a column's scale takes of FB")
 
 
 class VectorOp(Model):
@@ -140,6 +144,7 @@ class VectorOp(Model):
 
     cycles: dict[TypeNameOrAny, Positive] = Field(description="Per repeat, by type; a type that is absent is refused")
     latency: NonNegative = Field(0, description="Added to the unit's own")
+    error: float = Field(0, ge=0, le=0.5, description="The largest relative error, if the chip only approximates it")
 
 
 class Banks(Model):
@@ -162,6 +167,11 @@ class Vector(Model):
     latency: NonNegative = Field(0, description="Cycles to drain, which independent instructions overlap")
     ops: dict[OpName, VectorOp]
     casts: dict[TypeName, list[TypeName]]
+    cast_modes: dict[TypeNameOrAny, dict[TypeNameOrAny, list[RoundMode]]] = Field(
+        {}, description="By source and target; a pair with no entry has every mode"
+    )
+    relations: dict[TypeName, list[Relation]] = Field({}, description="For the types that compare in only some ways")
+    scalar_only: list[OpName] = Field([], description="Operations whose last operand cannot be a tensor")
     fills_masked_groups: bool = Field(False, description="Whether a block or pair with no active lane gets a result")
     banks: Banks | None = None
 
@@ -195,6 +205,10 @@ class Sync(Model):
     cross_core_cycles: NonNegative = 0
     cross_core_wait: Literal["scalar", "pipe"] = Field("scalar", description="What a cross-core wait blocks")
     cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
+    scalar_signals: Literal["any", "peer", "none"] = Field("any", description="To whom the pipe S can signal")
+    barrier_ids: dict[Literal["cube", "vector", "both"], list[NonNegativeInt]] = Field(
+        {}, description="The cross-core ids that sync_all uses itself, by the kind of its cores"
+    )
     all_core_barrier: Literal["tree", "centralised"] = "tree"
     tree_level_cycles: NonNegative = 0
     centralised_core_cycles: NonNegative = 0
@@ -264,6 +278,9 @@ class Hardware(Model):
     cube_cores: PositiveInt = Field(le=1024)
     vector_cores_per_cube: NonNegativeInt = Field(le=16, description="0 for coupled cores, which hold both units")
     buffers: dict[Space, Size]
+    spare_buffers: dict[Space, Annotated[Size, Field(le=2**30)]] = Field(
+        {}, description="Further bytes, which the compiler keeps unless told not to. Using them gives a warning"
+    )
     alignment: dict[Space, PositiveInt]
     paths: dict[PathName, Path]
     atomic_types: list[TypeName] = Field([])

@@ -10,7 +10,7 @@ from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Cost, Instruction, lacking, require_alignment, require_space
-from npusim.isa.layouts import FRACTAL, ceil_div, round_up
+from npusim.isa.layouts import FRACTAL, arrange, ceil_div, round_up
 from npusim.isa.transfer import Copy, require_unit_flag
 from npusim.isa.views import View, show_shape
 
@@ -118,6 +118,21 @@ def dense_values(memory: CoreState, view: View) -> np.ndarray:
     return dense
 
 
+def _require_dense(view: View) -> None:
+    """Refuse a corner of a larger matrix, unless its fractals lie as those of a matrix of its own."""
+    if view.layout == "nd":
+        return
+    strides, _ = arrange(view.space, view.shape, view.dtype, view.layout)
+    for extent, side, stride, dense in zip(view.shape, view.fractal, view.strides, strides, strict=True):
+        if extent > side and stride != dense:
+            raise error(
+                "alignment",
+                f"the fractals of {view} lie {view.dtype.nbytes(stride):,} bytes apart, but mmad has no strides, and "
+                f"takes them {view.dtype.nbytes(dense):,} apart. In {view.layout.upper()} layout, slice only the "
+                f"{'columns' if view.layout in ('nz', 'zn') else 'rows'}, or let a ring's next(rows, columns) pack the tile.",
+            )
+
+
 MX_GROUP = 32
 """Elements along K that share one scale."""
 
@@ -186,6 +201,8 @@ class Mmad(Instruction):
             if view.layout != layout or view.ndim != 2:
                 raise error("unsupported", f"the Cube needs {view} as a matrix in {layout.upper()} layout")
             require_alignment(view, view.dtype.nbytes(view.fractal[0] * view.fractal[1]), "mmad")
+            if chip.cube.dense_operands:
+                _require_dense(view)
         if a.shape[1] != b.shape[0] * (1 + self.sparse) or dst.shape != (a.shape[0], b.shape[1]):
             raise error("input", f"{a} times {b} does not give {dst}")
         if max(*a.shape, *b.shape) > chip.cube.max_extent:
@@ -215,7 +232,7 @@ class Mmad(Instruction):
             raise error("unsupported", f"{a} accumulates in {accumulator}, not in {self.dst}")
 
     def needs_barrier(self, chip: Hardware) -> bool:
-        return self.fractals < chip.cube.barrier_below
+        return (self.dst.shape[0] // FRACTAL) * (self.dst.shape[1] // FRACTAL) < chip.cube.barrier_below
 
     def cost(self, chip: Hardware) -> Cost:
         return Cost(chip.cube.startup + self.steps(chip), chip.cube.latency)

@@ -80,6 +80,10 @@ class SyncRules(NamedTuple):
     """The pipes on which the vendor's compiler adds a missing barrier, so that its lack is only a warning."""
     gm_races: bool = True
     """Whether races in GM are left to the checks. Triton's front end finds them itself, between programs."""
+    whole_chip_barriers: bool = False
+    """Some runtime of the language makes a barrier between cores wait for those that were not launched, too."""
+    cleans_cache: bool = True
+    """Automatic sync also keeps a core's scalar data cache in step with its own copies."""
 
 
 @dataclass(eq=False)

@@ -13,8 +13,9 @@ from npusim.isa import formats
 from npusim.isa.instruction import CoreState, require_alignment
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Index, Lanes, active, pieces
+from npusim.isa.overlap import Sweep, require_apart
 from npusim.isa.shuffle import require_one_type, shuffles_conflict, walk_blocks
-from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
+from npusim.isa.vector import TRAILING_RULE, VectorInstruction, Walk, lanes, repeat_numbers, walk
 from npusim.isa.views import View
 
 
@@ -62,6 +63,15 @@ class Reduction(VectorInstruction):
             return (), None
         packed = self.repeats(chip) < len(self.src)
         return (walk_blocks(chip, self.src) if packed else walk(self.src, lanes(chip, self.src)),), None
+
+    @property
+    def overlap_rule(self) -> str:
+        return TRAILING_RULE
+
+    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+        """A repeat's result needs all of its source, so it may land anywhere in that."""
+        sources = [Sweep(view, repeat_numbers(view, 1), may_overlap=True, in_step=True) for view in self.reads]
+        return sources, [Sweep(view, repeat_numbers(view, 1)) for view in self.writes]
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
@@ -159,6 +169,7 @@ class ArgReduce(Reduction):
         if self.dst.dtype.is_float or self.dst.dtype.bits not in (16, 32):
             raise error("input", f"{self.op} gives indices, which need integers of 16 or 32 bits, not {self.dst}")
         require_one_type(self.op, self.src, self.values or self.src)
+        require_apart(self.op, *self.writes)
 
     def execute(self, memory: CoreState) -> None:
         rows = memory.read(self.src).reshape(len(self.src), -1)

@@ -1,7 +1,7 @@
 """The Scalar unit's own instructions. Registers hold fp32 or 64-bit integers."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar
@@ -105,6 +105,28 @@ class Store(Instruction):
 
 
 @dataclass(eq=False)
+class CleanCache(Instruction):
+    """Writes the data cache's changed lines back to GM and forgets them all, or only the one that holds `line`."""
+
+    op: ClassVar[str] = "clean_cache"
+    reads = writes = ()
+    line: View | None = None
+
+    @property
+    def gm(self) -> View | None:
+        return self.line
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        pass
+
+    def cost(self, chip: Hardware) -> Cost:
+        return Cost(chip.scalar.gm_access_cycles)
+
+    def execute(self, memory: CoreState) -> None:
+        pass
+
+
+@dataclass(eq=False)
 class Compute(Instruction):
     """One of `OPERATIONS` on registers and constants."""
 
@@ -178,3 +200,40 @@ class Work(Instruction):
 
     def execute(self, memory: CoreState) -> None:
         pass
+
+
+def is_scalar_access(instruction: Instruction) -> bool:
+    return instruction.pipe == "s" and bool(instruction.reads or instruction.writes)
+
+
+def landings(instructions: Sequence[Instruction], ids: np.ndarray) -> dict[int, int]:
+    """For each scalar access of a stream, the position from whose issue on it is complete without any flag.
+
+    A load has landed once its register, or a later load's, is used. One whose register no instruction takes steered the
+    trace. A store to GM has landed when the cache is cleaned. Any other needs a flag, and gets the stream's length.
+    """
+    used = {op: instructions[op] for op in np.flatnonzero(np.bincount(ids)).tolist()}
+    if not any(map(is_scalar_access, used.values())):
+        return {}
+    steps = {}
+    for op, each in used.items():
+        fields = (value for name, value in each.arguments().items() if name != "into")
+        taken = [value for value in fields if isinstance(value, Register)]
+        access, into = is_scalar_access(each), getattr(each, "into", None)
+        if taken or into or access or isinstance(each, CleanCache):
+            steps[op] = each, taken, into, access, each.gm is not None
+    found, next_use = {}, dict[Register | None, int]()
+    loaded = cleaned = len(ids)
+    positions = np.flatnonzero(np.isin(ids, list(steps)))[::-1]
+    for position, op in zip(positions.tolist(), ids[positions].tolist(), strict=True):
+        each, taken, into, access, in_gm = steps[op]
+        use = next_use.pop(into, position + 1)
+        if each.__class__ is Load:
+            found[position] = loaded = min(loaded, use)
+        elif access:
+            found[position] = cleaned if in_gm else len(ids)
+        elif each.__class__ is CleanCache:
+            loaded = cleaned = position
+        for register in taken:
+            next_use[register] = position
+    return found

@@ -10,8 +10,9 @@ from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
+from npusim.isa.overlap import Sweep, same_elements
 from npusim.isa.scalar import COUNTS
-from npusim.isa.vector import VectorInstruction, Walk, lanes, walk
+from npusim.isa.vector import TRAILING_RULE, VectorInstruction, Walk, lanes, walk
 from npusim.isa.views import View
 
 PATTERNS = ((1, 0), (0, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (1,))
@@ -78,6 +79,17 @@ class Transpose(Shuffle):
     """A strip of whole blocks, transposed."""
 
     op: ClassVar[str] = "transpose"
+
+    @property
+    def overlap_rule(self) -> str:
+        return "Only a single block of 16×16 values of 16 bits can be transposed in place"
+
+    def is_in_place(self, source: View) -> bool:
+        return (
+            source.shape == transpose_block(source.dtype)
+            and source.dtype.bits == 16
+            and same_elements(source, self.dst)
+        )
 
     def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
         # A repeat takes one block from each of several rows, so the row pitch is its block stride.
@@ -185,6 +197,18 @@ class GatherMask(Shuffle):
         per_repeat = lanes(chip, self.src)
         src = self.src[0] if self.src.ndim == 2 and self.src.shape[1] > per_repeat else self.src
         return (walk(src, per_repeat),), walk(self.dst, ceil_div(self.dst.size, self.repeats(chip)))
+
+    @property
+    def overlap_rule(self) -> str:
+        return TRAILING_RULE
+
+    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+        """A `bit` mask may choose every element."""
+        src, dst, per_repeat = self.src, self.dst, min(lanes(chip, self.src), self.src.size // len(self.src))
+        most = per_repeat if isinstance(self.mask, View) else ceil_div(per_repeat, len(self.mask))
+        repeat, follows = np.arange(src.size).reshape(src.shape) // per_repeat, dst.address <= src.address
+        source = Sweep(src, repeat, may_overlap=True, in_step=follows)
+        return [source, *map(Sweep, self.reads[1:])], [Sweep(dst, np.arange(dst.size) // most)]
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)

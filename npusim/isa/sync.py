@@ -23,6 +23,10 @@ def has_flags(chip: Hardware, kind: str, source: str, target: str) -> bool:
     return source != target and (source, target) not in missing and (target, source) not in missing
 
 
+def _scalar_can_signal(chip: Hardware, peer: int | None) -> bool:
+    return chip.sync.scalar_signals == "any" or (chip.sync.scalar_signals == "peer" and peer is not None)
+
+
 def _require_id(value: object, limit: int, chip: Hardware, what: str) -> None:
     if not isinstance(value, Integral) or not 0 <= int(value) < limit:
         raise error("flag", f"flag id {value!r} does not exist: {chip.name} has {limit} ids {what}, 0 to {limit - 1}")
@@ -139,6 +143,18 @@ class Signal(CrossFlag):
     """Reports to other cores once its pipe's earlier work is complete."""
 
     op: ClassVar[str] = "signal"
+
+    @staticmethod
+    def default_pipe(chip: Hardware, kind: str, peer: int | None) -> str:
+        """S where it can signal, and otherwise the pipe that stores this core's results."""
+        return "s" if _scalar_can_signal(chip, peer) else "fix" if kind == "cube" else "mte3"
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        super().bind(chip, kind)
+        if self.pipe == "s" and not _scalar_can_signal(chip, self.peer):
+            but = ", except to one peer" * (chip.sync.scalar_signals == "peer")
+            advice = f"Name the pipe whose work it follows, such as {self.default_pipe(chip, kind, None).upper()}"
+            raise error("flag", f"the pipe S of {chip.name} cannot signal other cores{but}. {advice}")
 
     def cost(self, chip: Hardware) -> Cost:
         return Cost(0, chip.sync.cross_core_cycles)

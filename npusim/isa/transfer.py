@@ -26,6 +26,7 @@ from npusim.isa.instruction import (
     require_space,
 )
 from npusim.isa.layouts import FRACTAL, round_up
+from npusim.isa.overlap import overlaps_itself
 from npusim.isa.views import View
 
 ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
@@ -93,6 +94,8 @@ class Transfer(Instruction):
         for view in (self.src, self.dst):
             if view.space != "gm":
                 require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
+        if self.atomic is None and overlaps_itself(self.dst):
+            raise error("race", f"the rows of {self.dst} overlap each other, and a copy writes them in no fixed order")
         if self.atomic is not None:
             require_space(self.dst, ("gm",), "the target of an atomic copy")
             if self.atomic not in ATOMICS:
@@ -162,6 +165,18 @@ class Copy(Transfer):
                 "alignment",
                 f"the elements of {src} lie apart, and a load gives each a block of {BLOCK} bytes to itself. "
                 f"Load them into one column of a tensor of {dst.size}×{dst.dtype.per_block}.",
+            )
+        if (
+            src.space == "ub"
+            and src.layout == "nd"
+            and src.ndim > 1
+            and src.shape[-2] > 1
+            and src.strides[-2] % src.dtype.per_block
+        ):
+            raise error(
+                "alignment",
+                f"the elements of {dst} lie apart, and a store takes each from a block of {BLOCK} bytes of its own. "
+                f"Use broadcast to spread {src} over {src.size}×{src.dtype.per_block}, and copy one column of that.",
             )
         if self.blocks and (length := dst.dtype.nbytes(dst.shape[-1])) % BLOCK:
             raise error(

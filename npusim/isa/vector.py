@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from npusim.isa.instruction import (
 )
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Lanes, active, pieces
+from npusim.isa.overlap import Sweep, first_shared_byte, require_legal_overlap, same_elements
 from npusim.isa.views import View
 
 RELATIONS = {
@@ -51,11 +52,16 @@ def _in_fp32(compute: Callable[[np.ndarray], np.ndarray]) -> LaneFunction:
     return LaneFunction(("src",), lambda x: compute(x.astype(np.float32, copy=False)))
 
 
+def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Whole numbers are truncated toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
 FUNCTIONS = {
     "add": LaneFunction(("a", "b"), np.add),
     "sub": LaneFunction(("a", "b"), np.subtract),
     "mul": LaneFunction(("a", "b"), np.multiply),
-    "div": LaneFunction(("a", "b"), np.divide),
+    "div": LaneFunction(("a", "b"), _divide),
     "max": LaneFunction(("a", "b"), np.maximum),
     "min": LaneFunction(("a", "b"), np.minimum),
     "bit_and": LaneFunction(("a", "b"), np.bitwise_and),
@@ -78,6 +84,8 @@ FUNCTIONS = {
     "select": LaneFunction(("mask", "a", "b"), np.where),
 }
 _RATE_NAMES = {"bit_and": "and", "bit_or": "or", "bit_not": "not", "shift_left": "shl", "shift_right": "shr"}
+_ACCUMULATING = ("add", "sub", "mul", "max", "min")
+TRAILING_RULE = "The result may start where its source does, or whole repeats before it, or else lie apart"
 
 
 def lanes(chip: Hardware, *views: View) -> int:
@@ -114,6 +122,19 @@ class VectorInstruction(Instruction):
         """How the sources and the result move through the banks."""
         return (), None
 
+    @property
+    def overlap_rule(self) -> str:
+        """What `sweeps` allows, in words."""
+        return "Its result must lie apart from its sources"
+
+    def is_in_place(self, source: View) -> bool:
+        """Whether the result may lie, and does lie, exactly on this source."""
+        return False
+
+    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+        """When the sources and the results are reached, and so how they may overlap. By default they may not."""
+        return [Sweep(view) for view in self.reads], [Sweep(view) for view in self.writes]
+
     def _rate(self, chip: Hardware) -> tuple[VectorOp, float] | None:
         entry = chip.vector.ops.get(self.rate_name)
         cycles = entry and entry.cycles.get(self.type_name, entry.cycles.get("any"))
@@ -127,6 +148,7 @@ class VectorInstruction(Instruction):
             require_space(view, ("ub",), f"an operand of {self.op}")
         if not self._rate(chip):
             raise lacking(chip, f"vector {self.op} for {self.type_name}", self._rate)
+        require_legal_overlap(chip, [self])
 
     def cost(self, chip: Hardware) -> Cost:
         rate = self._rate(chip)
@@ -134,6 +156,11 @@ class VectorInstruction(Instruction):
         (entry, cycles), unit, repeats = rate, chip.vector, self.repeats(chip)
         fed = max(cycles, cycles_per_repeat(unit.banks, *self.walks(chip), repeats)) if unit.banks else cycles
         return Cost(unit.startup + repeats * fed, unit.latency + entry.latency, repeats * (fed - cycles))
+
+
+def repeat_numbers(view: View, per_repeat: int) -> np.ndarray:
+    """The repeat of each element of an operand in machine form."""
+    return np.arange(len(view)).reshape(-1, *[1] * (view.ndim - 1)) // (per_repeat if view.ndim == 1 else 1)
 
 
 def walk(view: View, per_repeat: int, repeated: bool = False) -> Walk:
@@ -195,8 +222,59 @@ class Elementwise(VectorInstruction):
 
     @property
     def parts(self) -> tuple[Elementwise, ...]:
-        """The same work, as instructions that use all their lanes."""
-        return (self,)
+        """The same work, as instructions that use all their lanes and read nothing that they wrote."""
+        return self._by_repeat if self.accumulates else (self,)
+
+    def _cut(self, index: tuple[slice, ...]) -> dict[str, Any]:
+        sources = tuple(source[index] if isinstance(source, View) else source for source in self.sources)
+        return {"dst": self.dst[index], "sources": sources}
+
+    @cached_property
+    def _by_repeat(self) -> tuple[Elementwise, ...]:
+        rows = (replace(self, **self._cut((slice(row, row + 1),))) for row in range(len(self.dst)))
+        return tuple(part for row in rows for part in row.parts)
+
+    @property
+    def _reread(self) -> View | None:
+        """The operand that may read what earlier repeats wrote: the chip forwards a result whose stride, or its, is 0."""
+        dst, last = self.dst, self.dst if self.function == "fma" else self.sources[-1]
+        if dst.ndim == 1 or len(dst) == 1 or not isinstance(last, View) or (dst.strides[0] and last.strides[0]):
+            return None
+        allowed = self.function in _ACCUMULATING and dst.dtype.name in ("fp16", "fp32", "int32")
+        return last if allowed or self.function == "fma" else None
+
+    @cached_property
+    def accumulates(self) -> bool:
+        """Whether a repeat may take up the result of an earlier one."""
+        return (source := self._reread) is not None and first_shared_byte(source, self.dst) is not None
+
+    def _widens(self, source: View) -> bool:
+        return source.dtype.bits < self.dst.dtype.bits
+
+    @property
+    def overlap_rule(self) -> str:
+        wide = any(map(self._widens, self.tensors))
+        return "A result must lie apart from a source of a narrower type" if wide else TRAILING_RULE
+
+    def is_in_place(self, source: View) -> bool:
+        return same_elements(source, self.dst)
+
+    def _active(self) -> np.ndarray | bool:
+        return True
+
+    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+        dst, per_repeat, chosen, sources = self.dst, lanes(chip, *self._data), self._active(), []
+        for number, view in enumerate(self.sources):
+            if not isinstance(view, View):
+                continue
+            whole = view.shape == dst.shape  # or else one block, which every repeat reads
+            repeat = repeat_numbers(view, per_repeat) if whole or view.ndim > 1 else self.repeats(chip) - 1
+            steps = (v.dtype.nbytes(v.strides[0] if v.ndim > 1 else per_repeat) for v in (view, dst))
+            gap = view.address - dst.address + repeat * (next(steps) - next(steps))
+            alike = whole and (view.dtype.bits > dst.dtype.bits or view.strides[1:-1] == dst.strides[1:-1])
+            rereads = number == 1 and view is self._reread
+            sources.append(Sweep(view, repeat, chosen, not self._widens(view), (gap == 0) & alike, rereads))
+        return sources, [Sweep(dst, repeat_numbers(dst, per_repeat), chosen)]
 
     @property
     def type_name(self) -> str:
@@ -225,12 +303,30 @@ class Elementwise(VectorInstruction):
         if self.function == "compare" and self.relation not in RELATIONS:
             raise error("input", f"unknown relation '{self.relation}'. {suggest(self.relation, RELATIONS)}")
 
+        def has_relation(other: Hardware) -> bool:
+            return self.relation in other.vector.relations.get(self.type_name, RELATIONS)
+
+        if self.function == "compare" and not has_relation(chip):
+            remedy = f"It has only {', '.join(chip.vector.relations[self.type_name])}. Cast the values to fp32 first."
+            raise lacking(chip, f"relation {self.relation} for {self.type_name}", has_relation, remedy)
+        if self.rate_name in chip.vector.scalar_only and isinstance(self.sources[-1], View):
+            raise lacking(chip, f"{self.op} by a tensor", lambda other: self.rate_name not in other.vector.scalar_only)
+
     def _check_cast(self, chip: Hardware) -> None:
         source, target = self.type_name, self.dst.dtype.name
         if self.mode not in formats.ROUND_MODES:
             raise error("input", f"unknown round mode '{self.mode}'. {suggest(self.mode, formats.ROUND_MODES)}")
         if target not in chip.vector.casts.get(source, ()):
             raise lacking(chip, f"cast from {source} to {target}", lambda c: target in c.vector.casts.get(source, ()))
+
+        def modes(other: Hardware) -> Sequence[str]:
+            table = other.vector.cast_modes
+            listed = (table.get(first, {}).get(second) for first in (source, "any") for second in (target, "any"))
+            return next(filter(None, listed), tuple(formats.ROUND_MODES))
+
+        if self.mode not in modes(chip):
+            what, remedy = f"mode {self.mode} from {source} to {target}", f"It has {', '.join(modes(chip))}."
+            raise lacking(chip, what, lambda other: self.mode in modes(other), remedy)
 
     def cost(self, chip: Hardware) -> Cost:
         cost = super().cost(chip)
@@ -239,6 +335,11 @@ class Elementwise(VectorInstruction):
         return cost._replace(hold=max(cost.hold, moving))
 
     def execute(self, memory: CoreState) -> None:
+        for part in self.parts:
+            part.compute(memory)
+
+    def compute(self, memory: CoreState) -> None:
+        """The values of one of `parts`."""
         function = FUNCTIONS[self.function]
         values = [self._fetch(memory, source) for source in self.sources]
         if function.updates:
@@ -268,16 +369,23 @@ class Masked(Elementwise):
     lanes: Lanes = 0
 
     @cached_property
-    def parts(self) -> tuple[Elementwise, ...]:
-        def cut(index: tuple[slice, ...]) -> Elementwise:
-            sources = tuple(source[index] if isinstance(source, View) else source for source in self.sources)
-            return Elementwise(self.function, self.dst[index], sources, self.mode, self.saturate, self.relation)
+    def _pieces(self) -> tuple[Elementwise, ...]:
+        options: dict[str, Any] = {"mode": self.mode, "saturate": self.saturate, "relation": self.relation}
+        return tuple(Elementwise(self.function, **self._cut(index), **options) for index in pieces(self._active()))
 
-        return tuple(map(cut, pieces(active(self.dst, self.lanes))))
+    @property
+    def parts(self) -> tuple[Elementwise, ...]:
+        return self._by_repeat if self.accumulates else self._pieces
+
+    def _active(self) -> np.ndarray:
+        return active(self.dst, self.lanes)
+
+    def is_in_place(self, source: View) -> bool:
+        return all(same_elements(view, self.dst) or first_shared_byte(view, self.dst) is None for view in self.tensors)
 
     @property
     def reads(self) -> tuple[View, ...]:
-        return tuple(view for part in self.parts for view in part.reads)
+        return tuple(view for part in self._pieces for view in part.reads)
 
     @property
     def writes(self) -> tuple[View, ...]:

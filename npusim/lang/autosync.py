@@ -10,6 +10,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
 from npusim.isa.program import CoreId, Stream
+from npusim.isa.scalar import CleanCache, Load, Store, landings
 from npusim.isa.sync import Barrier, SetFlag, WaitFlag, drains_core, has_flags
 from npusim.isa.views import View
 
@@ -28,8 +30,11 @@ Clock = tuple[int, ...]
 """For each pipe, the last position known to be complete."""
 
 
-def synchronise(chip: Hardware, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> dict[CoreId, Stream]:
+def synchronise(
+    chip: Hardware, instructions: list[Instruction], streams: dict[CoreId, Stream], clean_cache: bool = True
+) -> dict[CoreId, Stream]:
     """The streams with flags and barriers put in. The new instructions are appended to `instructions`."""
+    streams = _with_cleans(instructions, streams) if clean_cache else streams
     dependences = Dependences(instructions, streams)
     interned: dict[tuple[Any, ...], int] = {}
     done: dict[tuple[Any, ...], array[int]] = {}
@@ -47,6 +52,45 @@ def synchronise(chip: Hardware, instructions: list[Instruction], streams: dict[C
     return synced
 
 
+def _with_cleans(instructions: list[Instruction], streams: dict[CoreId, Stream]) -> dict[CoreId, Stream]:
+    """Clean the Scalar unit's cache where a core's copies and its scalar accesses take turns at one tensor in GM."""
+    in_gm = {op: each.gm.tensor for op, each in enumerate(instructions) if each.gm and (each.reads or each.writes)}
+    scalar = {op for op in in_gm if isinstance(instructions[op], Load | Store)}
+    writes = {op for op in in_gm if any(view.space == "gm" for view in instructions[op].writes)}
+    contested = set.intersection(*({in_gm[op] for op in ops} for ops in (scalar, writes, in_gm.keys() - scalar)))
+    if not contested:
+        return streams
+    by_hand = [op for op, each in enumerate(instructions) if isinstance(each, CleanCache) and not each.line]
+    watched = [*by_hand, *(op for op, tensor in in_gm.items() if tensor in contested)]
+
+    @cache
+    def clean_before(op: int) -> int:
+        instructions.append(_serving(CleanCache(), instructions[op]))
+        return len(instructions) - 1
+
+    done: dict[int, array[int]] = {}
+    for stream in {id(stream.ops): stream for stream in streams.values()}.values():
+        held, dirty, stale, places = set[object](), set[object](), set[object](), []
+        for position in np.flatnonzero(np.isin(stream.ids, watched)).tolist():
+            op = stream.ops[position]
+            tensor = in_gm.get(op)
+            if tensor is None or tensor in (stale if op in scalar else dirty):
+                places += [position] * (tensor is not None)
+                held, dirty, stale = set(), set(), set()
+            if op in scalar:
+                held.add(tensor)
+            if op in writes and tensor in held:
+                (dirty if op in scalar else stale).add(tensor)
+        cleans = [clean_before(stream.ops[position]) for position in places]
+        done[id(stream.ops)] = array("i", np.insert(stream.ids, np.array(places, np.intp), cleans).tobytes())
+    return {core: replace(stream, ops=done[id(stream.ops)]) for core, stream in streams.items()}
+
+
+def _serving(new: Instruction, served: Instruction) -> Instruction:
+    new.site, new.callers, new.region, new.part, new.automatic = served.site, served.callers, served.region, 1, True
+    return new
+
+
 class _Access(NamedTuple):
     pipe: int
     reads: tuple[int, ...]
@@ -55,7 +99,7 @@ class _Access(NamedTuple):
     atomic: object = None  # atomics of one operation and type may run in any order
 
 
-def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]]:
+def _scan(accesses: Iterable[tuple[int, _Access]], landed: dict[int, int]) -> Iterable[tuple[int, Needs]]:
     """Each cell remembers its last write, and each pipe's last read since, with the unit flag and without."""
     written: dict[int, tuple[int, _Access]] = {}
     read: dict[int, dict[int, tuple[int, _Access]]] = {}
@@ -77,7 +121,7 @@ def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]
         last: dict[int, int] = {}
         for at, other in earlier:
             pipe = other.pipe
-            if at > last.get(pipe, -1) and pipe != SCALAR:
+            if at > last.get(pipe, -1) and (pipe != SCALAR or (this.pipe != SCALAR and landed[at] > position)):
                 if pipe == this.pipe:
                     if not this.atomic or this.atomic != other.atomic:
                         last[pipe] = at
@@ -87,7 +131,7 @@ def _scan(accesses: Iterable[tuple[int, _Access]]) -> Iterable[tuple[int, Needs]
 
 
 class Dependences:
-    """For the streams of one launch. The Scalar unit's own work is complete before it issues more, so none needs it."""
+    """For the streams of one launch."""
 
     def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
         distinct = {id(stream.ops): stream for stream in streams.values()}.values()
@@ -98,13 +142,14 @@ class Dependences:
         views = (view for op in used if not instructions[op].element_beside for both in touched[op] for view in both)
         self._on_chip = Cells(view for view in views if view.space != "gm")
         self._accesses: dict[tuple[int, str], _Access] = {}
+        self._landed = {id(stream.ops): landings(instructions, stream.ids) for stream in distinct}
 
         stored = {view.tensor for _, writes in touched.values() for view in writes if view.space == "gm"}
         self._in_gm = Cells(place for s in streams.values() for place in s.places if place.tensor in stored)
         self._gm_role = np.zeros(len(instructions), np.int8)  # 0: none, 1: an input, 2: reads, 3: writes
-        for op, (_, writes) in touched.items():
+        for op, (reads, writes) in touched.items():
             if (operand := instructions[op].gm) is not None:
-                self._gm_role[op] = 3 if operand in writes else 2 if operand.tensor in stored else 1
+                self._gm_role[op] = 3 if operand in writes else 2 if reads and operand.tensor in stored else 1
 
     def through_gm(self, stream: Stream) -> GmNeeds:
         """These alone depend on where the GM operands lie. Streams that agree in them are synchronised once."""
@@ -118,14 +163,14 @@ class Dependences:
             reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
             atomic = (operation := instruction.atomic) and (operation, place.dtype)
             accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
-        return tuple((position, tuple(needs)) for position, needs in _scan(accesses) if needs)
+        return tuple((at, tuple(needs)) for at, needs in _scan(accesses, self._landed[id(stream.ops)]) if needs)
 
     def within(self, stream: Stream, kind: str, through_gm: GmNeeds) -> list[Needs]:
         """What each instruction of a stream needs, on the chip and through GM."""
         table = {op: self._access(op, kind) for op in set(stream.ops) if not self._instructions[op].element_beside}
         elements = iter(stream.elements)
         accesses = (table.get(op) or self._scalar_access(op, next(elements)) for op in stream.ops)
-        needs = [found for _, found in _scan(enumerate(accesses))]
+        needs = [found for _, found in _scan(enumerate(accesses), self._landed[id(stream.ops)])]
         for position, more in through_gm:
             last = {pipe: at for at, pipe in sorted([*needs[position], *more])}
             needs[position] = sorted(zip(last.values(), last, strict=True), reverse=True)
@@ -285,9 +330,7 @@ class _Planner:
                 interned[name] = len(self.instructions)
                 new = recipe[0](*recipe[1:])
                 new.bind(self.chip, self.kind)
-                new.site, new.region, new.part, new.automatic = served.site, served.region, 1, True
-                new.callers = served.callers
-                self.instructions.append(new)
+                self.instructions.append(_serving(new, served))
             keys.append(key)
             added.append(interned[name])
         order = np.argsort(np.concatenate([4 * np.arange(len(self.ops)) + 2, keys]), kind="stable")

@@ -99,10 +99,14 @@ class Buffer:
         tensor = self._tensors.get(name, self.space, extents, element, layout, addr, site=site)
         tensor.hand_placed |= hand_placed
         self._live.append(tensor)
-        self._top = max(self._top, addr + tensor.nbytes)
+        self._top = max(self._top, addr + self._footprint(tensor))
         if len(self._live) > _MOST_LISTED:
             self.require_fit()
         return tensor.view
+
+    def _footprint(self, tensor: Tensor) -> int:
+        """FB keeps more than its number for each scale."""
+        return max(tensor.nbytes, tensor.view.size * self._chip.fixpipe.scale_bytes * (self.space == "fb"))
 
     def _natural_layout(self, shape: Shape) -> str:
         matrix = {"l1": "nz", "l0a": self._chip.cube.a_layout, "l0b": "zn", "l0c": "nz"}
@@ -121,26 +125,28 @@ class Buffer:
         del self._live[count:]
 
     def require_fit(self) -> None:
-        if self._top > self.size:
-            raise PaddingOverflow if self._padding else self._overflow()
+        if self._top > self.size and self._padding:
+            raise PaddingOverflow
+        if self._top > self.size + self._chip.spare_buffers.get(self.space, 0):  # type: ignore[call-overload]
+            raise self._overflow()
 
     def _overflow(self) -> NpusimError:
         space, live = self.space.upper(), self._live
         if not self.size:
             return error("unsupported", f"{self._chip.name} has no {space} buffer for '{live[0].name}'", live[0].site)
         lines = [f"{space} overflows: {self._top:,} B needed, {self.size:,} B available on {self._chip.name}"]
-        width = max(len(tensor.name) for tensor in live)
+        width, sizes = max(len(tensor.name) for tensor in live), {tensor: self._footprint(tensor) for tensor in live}
         lines += [
-            f"  {t.name:{width}}  {t.nbytes:>11,} B  at {t.addr:<9,}  {show_shape(t.shape)} {t.dtype}  {t.site or ''}"
-            for t in live
+            f"  {t.name:{width}}  {size:>11,} B  at {t.addr:<9,}  {show_shape(t.shape)} {t.dtype}  {t.site or ''}"
+            for t, size in sizes.items()
         ]
-        largest, total = max(live, key=lambda tensor: tensor.nbytes), sum(tensor.nbytes for tensor in live)
-        scaling = sum(tensor.nbytes for tensor in live if tensor.view.size == largest.view.size)
+        largest, total = max(live, key=lambda tensor: tensor.nbytes), sum(map(self._footprint, live))
+        scaling = sum(sizes[tensor] for tensor in live if tensor.view.size == largest.view.size)
         if total > self.size > total - scaling:
             fits = largest.view.size * (self.size - total + scaling) // scaling
             fits -= fits % largest.dtype.per_block
             lines.append(f"  The largest size that fits is {fits:,} elements in place of {largest.view.size:,}.")
-        return error("capacity", "\n".join(lines), next(t.site for t in live if t.addr + t.nbytes > self.size))
+        return error("capacity", "\n".join(lines), next(t.site for t in live if t.addr + sizes[t] > self.size))
 
 
 class Ring:

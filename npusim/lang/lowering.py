@@ -1,6 +1,7 @@
 """Calls on tiles of any shape, as the chip's own instructions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import wraps
 from itertools import product
 from typing import Any
 
@@ -11,10 +12,11 @@ from npusim.isa.cube import Mmad, SideLoad
 from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
 from npusim.isa.masks import Lanes, active
+from npusim.isa.overlap import require_legal_overlap
 from npusim.isa.shuffle import Broadcast, Iota, Transpose, transpose_block
 from npusim.isa.sync import Barrier
 from npusim.isa.transfer import Copy, Drain, ImageToColumns
-from npusim.isa.vector import Elementwise, Masked, lanes
+from npusim.isa.vector import Elementwise, Masked, VectorInstruction, lanes
 from npusim.isa.views import View, show_shape
 
 MAX_REPEAT_STRIDE = 255 * BLOCK
@@ -22,6 +24,20 @@ MAX_BURSTS = 4095
 MAX_MATRIX_ROWS = 16384
 
 
+def one_pass(lower: Callable[..., Iterable[Instruction]]) -> Callable[..., list[Instruction]]:
+    """Mark a lowering that only cuts a call into parts, which together may overlap no more than a single one."""
+
+    @wraps(lower)
+    def checked(chip: Hardware, *arguments: Any) -> list[Instruction]:
+        instructions = list(lower(chip, *arguments))
+        if len(parts := [each for each in instructions if isinstance(each, VectorInstruction)]) > 1:
+            require_legal_overlap(chip, parts)
+        return instructions
+
+    return checked
+
+
+@one_pass
 def lower_elementwise(
     chip: Hardware, function: str, dst: View, sources: tuple[Operand, ...], *options: Any
 ) -> Iterator[Instruction]:
@@ -33,6 +49,7 @@ def lower_elementwise(
         yield Elementwise(function, target, operands, *options)
 
 
+@one_pass
 def lower_masked(
     chip: Hardware, mask: Lanes, function: str, dst: View, sources: tuple[Operand, ...], *options: Any
 ) -> Iterator[Instruction]:
@@ -149,6 +166,7 @@ def machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator[
             yield from (cut(index, columns) for columns in along_rows)
 
 
+@one_pass
 def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
     dst, src = plain_rows("broadcast", dst, src)
     block = dst.dtype.per_block
@@ -161,6 +179,7 @@ def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instructio
         yield Broadcast(dst[rows], src[rows])
 
 
+@one_pass
 def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
     dst, src = plain_rows("transpose", dst, src)
     if src.ndim != 2 or dst.shape != src.shape[::-1]:

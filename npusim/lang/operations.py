@@ -16,7 +16,7 @@ from npusim.hardware.model import WORK_KINDS, Hardware
 from npusim.isa.cube import LoadMx, LoadSparse
 from npusim.isa.instruction import Immediate, Instruction, Register, require_space
 from npusim.isa.masks import Lanes
-from npusim.isa.scalar import COUNTS, Compute, Load, Store, VectorCount, Work
+from npusim.isa.scalar import COUNTS, CleanCache, Compute, Load, Store, VectorCount, Work
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Fill, Pair
 from npusim.isa.views import View
@@ -354,6 +354,14 @@ class Operations:
         (operand,), numbers = self._operands((value,), dst)
         self._access(Store, dst, operand, numbers)
 
+    def clean_cache(self, line: View | None = None) -> None:
+        """Write the Scalar unit's data cache back to GM and empty it: all of it, or the line in which `line` starts."""
+        if line is None:
+            self._emit((_single, CleanCache))
+        else:
+            require_space(line, ("gm",), "the operand of clean_cache")
+            self._emit((_single, CleanCache, line.as_strided((), ()).form), line.gm_offset)
+
     def compute(
         self,
         operation: str,
@@ -402,12 +410,14 @@ class Operations:
         """
         self._emit((_single, Barrier, "all"))
 
-    def signal(self, id: int, pipe: str = "s", scope: str = "group", peer: int | None = None) -> None:
+    def signal(self, id: int, pipe: str | None = None, scope: str = "group", peer: int | None = None) -> None:
         """Raise other cores' counter `id` once the work issued so far to `pipe` is complete.
 
         Scope `group` goes between a cube core and its vector cores: one signal releases both, and the cube core needs
         one from each, or from `peer` alone. `pair` joins the vector cores of a group, and `all` the cores of one kind.
+        The pipe is by default S if the chip allows that, and otherwise FIX on a cube core and MTE3 on a vector core.
         """
+        pipe = Signal.default_pipe(self.builder.chip, self.builder.core.kind, peer) if pipe is None else pipe
         self._emit((_single, Signal, id, _name(pipe), _name(scope), peer))
 
     def wait(self, id: int, pipe: str = "s", scope: str = "group", peer: int | None = None) -> None:

@@ -9,11 +9,12 @@ from npusim.hardware.model import Hardware
 from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.isa.masks import Lanes
+from npusim.isa.overlap import require_apart
 from npusim.isa.reduce import ArgReduce, Reduce, group_width, rows_are_blocks
 from npusim.isa.shuffle import Gather, Iota
 from npusim.isa.vector import lanes
 from npusim.isa.views import View, show_shape
-from npusim.lang.lowering import in_blocks, lower_elementwise, plain_rows, repeat_forms, vector_barrier
+from npusim.lang.lowering import in_blocks, lower_elementwise, one_pass, plain_rows, repeat_forms, vector_barrier
 
 MAX_ROW_STRIDE = 65535 * BLOCK
 _COMBINE = {"sum": "add", "max": "max", "min": "min"}
@@ -38,11 +39,15 @@ def lower_reduce(
         raise error("input", f"{what} gives one value for each column of {src}, which does not fit {dst}")
     if not src.size:
         return []
+    if scratch and scratch.address != src.address and src.shape[not by_column] > (2 if by_column else lanes(chip, src)):
+        require_apart(f"the scratch of {what}", scratch, src, in_place=True)
     if by_column:
         return list(_columns(chip, function, dst.reshape(1, -1), src, scratch))
     dst = dst.reshape(-1)
     if mask is not None or src.ndim == 3:
-        return [Reduce(dst[rows], part, function, mask) for rows, part in _by_repeat(chip, what, src, mask)]
+        return _parts(
+            chip, [Reduce(dst[rows], part, function, mask) for rows, part in _by_repeat(chip, what, src, mask)]
+        )
     rate = chip.vector.ops.get(f"block_{function}")
     if scratch and scratch.ndim == 1 and _apart(scratch, src) and rate and src.dtype.name in rate.cycles:
         ways = [list(_compacting(chip, function, dst, src, scratch, eager)) for eager in (False, True)]
@@ -50,6 +55,11 @@ def lower_reduce(
             ways[0] = list(_folding(chip, function, dst, src, None))
         return min(ways, key=lambda way: _cycles(chip, way))
     return list(_folding(chip, function, dst, src, scratch))
+
+
+@one_pass
+def _parts(chip: Hardware, instructions: list[Instruction]) -> list[Instruction]:
+    return instructions
 
 
 def _apart(a: View, b: View) -> bool:
@@ -86,8 +96,8 @@ def _folding(chip: Hardware, function: str, dst: View, src: View, scratch: View 
         yield from _fold(chip, function, folded, src)
         src = scratch = folded
     most = chip.vector.max_repeats * (chip.vector.bytes_per_repeat // BLOCK if rows_are_blocks(src) else 1)
-    for rows in spans(len(src), most if src.dtype.nbytes(src.strides[0]) <= MAX_ROW_STRIDE else 1):
-        yield Reduce(dst[rows], src[rows], function)
+    strips = spans(len(src), most if src.dtype.nbytes(src.strides[0]) <= MAX_ROW_STRIDE else 1)
+    yield from _parts(chip, [Reduce(dst[rows], src[rows], function) for rows in strips])
 
 
 def _compacting(
@@ -148,6 +158,7 @@ def _scratch_rows(function: str, scratch: View | None, rows: int, width: int) ->
     )
 
 
+@one_pass
 def lower_groups(
     chip: Hardware, group: str, function: str, dst: View, src: View, mask: Lanes | None
 ) -> Iterator[Instruction]:
@@ -189,8 +200,10 @@ def lower_arg_reduce(
     if values and values.size != dst.size:
         raise error("input", f"{what} gives one value for each row of {src}, which does not fit {values}")
     if mask is not None or src.size <= len(src) * lanes(chip, src):
-        for rows, part in _by_repeat(chip, what, src, mask):
-            yield ArgReduce(dst[rows], part, function, mask, values and values[rows])
+        strips = _by_repeat(chip, what, src, mask)
+        yield from _parts(
+            chip, [ArgReduce(dst[at], part, function, mask, values and values[at]) for at, part in strips]
+        )
         return
     if dst.dtype.is_float or dst.dtype.bits != 32 or dst.address % BLOCK or dst.pattern.steps:
         message = f"{what} of rows longer than a repeat needs 32-bit integers side by side from the start of a block"

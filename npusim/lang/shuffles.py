@@ -11,7 +11,7 @@ from npusim.isa.layouts import merge_axes, spans
 from npusim.isa.shuffle import PATTERNS, Gather, GatherBlocks, GatherMask, Scatter
 from npusim.isa.sort import GROUP, Merge, Sort, per_record
 from npusim.isa.views import View, show_shape
-from npusim.lang.lowering import in_blocks, machine_forms, plain_rows, vector_barrier
+from npusim.lang.lowering import in_blocks, machine_forms, one_pass, plain_rows, vector_barrier
 
 MAX_MERGED = 4095
 
@@ -22,12 +22,14 @@ def _indexed(chip: Hardware, what: str, walked: View, indices: View) -> list[lis
     return list(machine_forms(chip, what, [walked, indices])) if walked.size else []
 
 
+@one_pass
 def lower_gather(chip: Hardware, dst: View, src: View, indices: View, in_bytes: bool) -> Iterator[Instruction]:
     dst, src, indices = plain_rows("gather", dst, src, indices)
     for target, where in _indexed(chip, "gather", dst, indices):
         yield Gather(target, _run("gather", src) if in_bytes else src, where, in_bytes)
 
 
+@one_pass
 def lower_gather_blocks(chip: Hardware, dst: View, src: View, indices: View, in_bytes: bool) -> Iterator[Instruction]:
     dst, src, indices = plain_rows("gather_blocks", dst, src, indices)
     block, per_repeat = dst.dtype.per_block, chip.vector.bytes_per_repeat // BLOCK
@@ -39,6 +41,7 @@ def lower_gather_blocks(chip: Hardware, dst: View, src: View, indices: View, in_
         yield GatherBlocks(dst[part], src, indices[part.start * per_step : part.stop * per_step], in_bytes)
 
 
+@one_pass
 def lower_scatter(chip: Hardware, dst: View, src: View, indices: View, in_bytes: bool) -> Iterator[Instruction]:
     dst, src, indices = plain_rows("scatter", dst, src, indices)
     for number, (source, where) in enumerate(_indexed(chip, "scatter", src, indices)):
@@ -63,6 +66,7 @@ def _runs(what: str, *views: View) -> Iterator[list[View]]:
         yield [_run(what, view[index]) for view in views]
 
 
+@one_pass
 def lower_gather_mask(chip: Hardware, dst: View, src: View, mask: View | tuple[int, ...]) -> Iterator[Instruction]:
     dst, src = plain_rows("gather_mask", dst, src)
     if not src.size:
@@ -98,6 +102,7 @@ def _require_scores(what: str, view: View) -> None:
         raise error("unsupported", f"{what} takes scores of 16 or 32 bits, not {view}")
 
 
+@one_pass
 def lower_sort(chip: Hardware, dst: View, src: View, indices: View) -> Iterator[Instruction]:
     dst, src, indices = plain_rows("sort", dst, src, indices)
     _require_scores("sort", src)
@@ -114,6 +119,7 @@ def lower_sort(chip: Hardware, dst: View, src: View, indices: View) -> Iterator[
             yield Sort(records[part.start * width : part.stop * width], scores[part], labels[part])
 
 
+@one_pass
 def lower_merge(chip: Hardware, dst: View, sources: tuple[View, ...], until_empty: bool) -> Iterator[Instruction]:
     dst, *lists = (view[None] if view.ndim == 1 else view for view in plain_rows("merge", dst, *sources))
     _require_scores("merge", dst)

@@ -23,6 +23,7 @@ from npusim.isa.formats import decode, encode, epsilon, spacing
 from npusim.isa.instruction import Immediate, Instruction, Operand, Register
 from npusim.isa.reduce import Reduce
 from npusim.isa.transfer import Copy, Drain
+from npusim.isa.vector import Elementwise
 from npusim.isa.views import Tensor, View
 from npusim.values.machine import ArrayForm, CoreMemory
 
@@ -88,6 +89,10 @@ class RoundingErrors:
             self._form(view.form).write(array, errors)
 
     def execute(self, instruction: Instruction, memory: CoreMemory) -> None:
+        if isinstance(instruction, Elementwise) and instruction.accumulates:
+            for repeat in instruction.parts:
+                self.execute(repeat, memory)
+            return
         probe = _Probe(self, memory, instruction)
         if isinstance(instruction, Mmad) or (isinstance(instruction, Reduce) and instruction.function == "sum"):
             dst, written = instruction.dst, instruction.written if isinstance(instruction, Reduce) else [()]

@@ -36,8 +36,8 @@ class Script:
                     calls.insert(self.rng.randint(0, len(calls)), moved)
 
     def work(self, core):
-        routes = [("gm", "gm")]
-        routes += [("ub", "gm"), ("gm", "ub"), ("ub", "ub")] * (core.kind != "cube")
+        routes = [("s", "gm"), ("gm", "s"), ("s", "s")]
+        routes += [("ub", "gm"), ("gm", "ub"), ("ub", "ub"), ("ub", "s"), ("s", "ub")] * (core.kind != "cube")
         routes += [("l1", "gm"), ("l0a", "l1"), ("gm", "l0c")] * (core.kind != "vector")
         if self.cores[0].kind == "cube" and self.chip.path("l0c", "ub"):
             routes += [("ub", "l0c") if core.kind == "cube" else ("l1", "ub")] * 2
@@ -63,7 +63,8 @@ class Script:
         id = self.rng.randrange(16)
         for op, cores in (("signal", senders), ("wait", receivers)):
             for each in cores:
-                self.calls[each].append((op, id, self.rng.choice(PIPES_OF[each.kind]), scope))
+                pipes = PIPES_OF[each.kind][op == "signal" and self.chip.sync.scalar_signals != "any" :]
+                self.calls[each].append((op, id, self.rng.choice(pipes), scope))
 
     def sync_all(self, core):
         among = self.rng.choice([None, core.kind]) if not self.chip.coupled else None
@@ -78,14 +79,19 @@ class Script:
             tiles = {
                 space: getattr(core, space).alloc((16, 16), "fp32", name=space) for space in ("ub", "l1", "l0a", "l0c")
             }
+            value = 1.0
             for op, *arguments in self.calls[core.builder.core]:
                 if op != "work":
                     getattr(core, op)(*arguments)
                     continue
                 target, source, column, atomic, peer = arguments
                 tiles["gm"] = gm.view[:, column : column + 16]
-                if target == source == "gm":
-                    core.load(tiles["gm"][:1, :1])
+                if target == source == "s":
+                    core.clean_cache()
+                elif target == "s":
+                    value = core.load(tiles[source][:1, :1])
+                elif source == "s":
+                    core.store(tiles[target][:1, :1], value)
                 else:
                     core.copy(tiles[target], tiles[source], atomic=atomic, peer=peer)
 

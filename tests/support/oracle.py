@@ -19,6 +19,10 @@ class Verdict(NamedTuple):
     lost_set: bool
 
 
+def _holds_issue(instruction):
+    return instruction.pipe == "s" and instruction.op not in ("load", "store", "set_flag", "signal")
+
+
 class Graph:
     """The events of a launch, and which must come before which."""
 
@@ -33,6 +37,7 @@ class Graph:
         self.sets, self.waits, self.unanswered = defaultdict(list), defaultdict(list), False
         self._link_pipes()
         self._link_flags()
+        self._link_scalar_accesses()
 
     def edge(self, first, first_event, second, second_event):
         self.before[4 * second + second_event].append(4 * first + first_event)
@@ -42,7 +47,7 @@ class Graph:
             if position == 0:
                 last = {}
             else:
-                self.edge(i - 1, END if self.items[i - 1][2].pipe == "s" else ISSUE, i, ISSUE)
+                self.edge(i - 1, END if _holds_issue(self.items[i - 1][2]) else ISSUE, i, ISSUE)
             for event in (ISSUE, START, END):
                 self.edge(i, event, i, event + 1)
             if instruction.op == "sync_all" or (instruction.op == "barrier" and instruction.drains == "all"):
@@ -53,6 +58,37 @@ class Graph:
                 self.edge(previous, END if holds else START, i, START)
                 self.edge(previous, FLUSHED, i, END if instruction.op in ("set_flag", "signal", "barrier") else FLUSHED)
             last[instruction.pipe] = i
+
+    def _link_scalar_accesses(self):
+        """Loads end in order, and before their value is used. A clean of the cache awaits loads, and stores to GM."""
+        for i, (_, position, instruction, place) in enumerate(self.items):
+            if position == 0:
+                pending, last_load = [], None
+            if instruction.op == "clean_cache":
+                for earlier in pending:
+                    self.edge(earlier, END, i, ISSUE)
+            elif instruction.op == "store" and place:
+                pending.append(i)
+            elif instruction.op == "load":
+                pending.append(i)
+                if last_load is not None:
+                    self.edge(last_load, END, i, END)
+                last_load = i
+                if (user := self._first_use(i)) is not None:
+                    self.edge(i, END, user, ISSUE)
+
+    def _first_use(self, i):
+        """A value that no instruction takes has steered the trace, so the next instruction needs it."""
+        core, _, load, _ = self.items[i]
+        later = [j for j in range(i + 1, len(self.items)) if self.items[j][0] == core]
+        for j in later:
+            arguments = self.items[j][2].arguments()
+            target = arguments.pop("into", None)
+            if any(value == load.into for value in arguments.values()):
+                return j
+            if target == load.into:
+                break
+        return later[0] if later else None
 
     def _link_flags(self):
         for i, (core, _, instruction, _) in enumerate(self.items):
@@ -218,7 +254,7 @@ def _races(graph, ended, history):
                 if not ordered and not known >> number & 1:
                     yield "error"
                     return
-            if ordered:
+            if ordered and not (other.op == "load" and how == "read"):  # a load may be served before its store lands
                 known |= follows[number] | 1 << number
         follows.append(known)
 

@@ -216,7 +216,7 @@ class VectorSide:
         if not count:  # it still answers, since the cube core counts a signal from each of its vector cores
             core.barrier("all")  # or these would overtake the last task's, which are still queued on other pipes
             channel.wait(SCORES, "s")
-            channel.signal(PROBABILITIES, "s")
+            channel.signal(PROBABILITIES, "mte3")
             return
         slot = step.number % channel.sizes.slots
         peak, old_peak, sums = self.peaks[slot], self.peaks[slot - 1], self.sums[slot]

@@ -195,7 +195,7 @@ def _tile_shape(core: npu.Core, matrices: list[npu.View]) -> tuple[int, int]:
 
 def _announce(core: npu.Core) -> None:
     core.wait(BAND_WRITTEN, scope="all")
-    core.signal(BAND_READY)
+    core.signal(BAND_READY, "mte3")
 
 
 def assemble(

@@ -90,7 +90,7 @@ class Tiling(NamedTuple):
             yield Allocation("l1", "MX scales", self.l1_stages, self.m + self.n, self.k_scale // MX_GROUP, 8)
         if spec.bias_in_cube:
             yield Allocation("l1", "bias", self.l1_stages, 1, self.n, 32)
-            yield Allocation("bt", "bias", 1, 1, self.n, 32)
+            yield Allocation("bt", "bias", 1, 1, self.n, 8 * chip.fixpipe.scale_bytes)
         if spec.scales_in_fixpipe:
             yield Allocation("l1", "scale_c", self.l1_stages, 1, self.n, 32)
             yield Allocation("fb", "scale_c", 1, 1, self.n, 32)

@@ -122,6 +122,7 @@ def _require_dense(view: View) -> None:
     """Refuse a corner of a larger matrix, unless its fractals lie as those of a matrix of its own."""
     if view.layout == "nd":
         return
+    axis = "rows" if view.layout in ("zz", "zn") else "columns"
     strides, _ = arrange(view.space, view.shape, view.dtype, view.layout)
     for extent, side, stride, dense in zip(view.shape, view.fractal, view.strides, strides, strict=True):
         if extent > side and stride != dense:
@@ -129,7 +130,7 @@ def _require_dense(view: View) -> None:
                 "alignment",
                 f"the fractals of {view} lie {view.dtype.nbytes(stride):,} bytes apart, but mmad has no strides, and "
                 f"takes them {view.dtype.nbytes(dense):,} apart. In {view.layout.upper()} layout, slice only the "
-                f"{'columns' if view.layout in ('nz', 'zn') else 'rows'}, or let a ring's next(rows, columns) pack the tile.",
+                f"{axis}, or let a ring's next(rows, columns) pack the tile.",
             )
 
 

@@ -166,13 +166,7 @@ class Copy(Transfer):
                 f"the elements of {src} lie apart, and a load gives each a block of {BLOCK} bytes to itself. "
                 f"Load them into one column of a tensor of {dst.size}×{dst.dtype.per_block}.",
             )
-        if (
-            src.space == "ub"
-            and src.layout == "nd"
-            and src.ndim > 1
-            and src.shape[-2] > 1
-            and src.strides[-2] % src.dtype.per_block
-        ):
+        if src.space == "ub" and src.layout == "nd" and src.ndim > 1 and src.shape[-2] > 1 and src.strides[-2] == 1:
             raise error(
                 "alignment",
                 f"the elements of {dst} lie apart, and a store takes each from a block of {BLOCK} bytes of its own. "

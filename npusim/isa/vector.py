@@ -236,7 +236,7 @@ class Elementwise(VectorInstruction):
 
     @property
     def _reread(self) -> View | None:
-        """The operand that may read what earlier repeats wrote: the chip forwards a result whose stride, or its, is 0."""
+        """The operand that may read what earlier repeats wrote, if it or the result stays in one place."""
         dst, last = self.dst, self.dst if self.function == "fma" else self.sources[-1]
         if dst.ndim == 1 or len(dst) == 1 or not isinstance(last, View) or (dst.strides[0] and last.strides[0]):
             return None
@@ -389,15 +389,11 @@ class Masked(Elementwise):
 
     @property
     def writes(self) -> tuple[View, ...]:
-        return tuple(part.dst for part in self.parts)
+        return tuple(part.dst for part in self._pieces)
 
     @property
     def elements(self) -> int:
         return sum(view.size for view in self.writes)
-
-    def execute(self, memory: CoreState) -> None:
-        for part in self.parts:
-            part.execute(memory)
 
 
 _SAMPLED_REPEATS = 4

@@ -40,7 +40,7 @@ def transpose(core: npu.Core, x: npu.View, y: npu.View, tile: int, stages: int) 
         whole_h, whole_w = round_up(h, unit), round_up(w, dtype.per_block)
         core.copy(source[:h, :w], part, pad=0)
         if h < whole_h:
-            core.fill(source[h:whole_h], 0)
+            core.fill(source[h:whole_h].reinterpret("int16"), 0)
         core.transpose(result[:whole_w, :whole_h], source[:whole_h, :whole_w])
         core.copy(y[columns, rows], result[:w, :h])
 

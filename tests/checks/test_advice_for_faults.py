@@ -93,7 +93,7 @@ def test_cores_that_all_do_the_same_work_are_told_to_share_it():
     ("sender", "receiver", "advice"),
     [
         ("mte3", "mte2", None),
-        ("s", "mte2", f"The signal at {line('signal')} follows only the work of S. Give it the pipe MTE3."),
+        ("v", "mte2", f"The signal at {line('signal')} follows only the work of V. Give it the pipe MTE3."),
         ("mte3", "v", f"The wait at {line('wait')} holds only V. Give it the pipe MTE2."),
     ],
 )

@@ -108,7 +108,12 @@ def test_a_signal_that_nobody_takes_is_an_error():
 
 @pytest.mark.parametrize(
     ("senders", "receivers", "unordered"),
-    [("fix fix", "v v", None), ("s fix", "s v", None), ("fix mte2", "v v", "signals"), ("fix fix", "v mte2", "waits")],
+    [
+        ("fix fix", "v v", None),
+        ("fix fix", "s v", None),
+        ("fix mte2", "v v", "signals"),
+        ("fix fix", "v mte2", "waits"),
+    ],
 )
 def test_two_pipes_that_share_a_cross_core_id_can_swap(senders, receivers, unordered):
     def body(core):

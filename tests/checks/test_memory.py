@@ -247,7 +247,7 @@ def test_a_cube_core_races_with_the_vector_core_whose_ub_it_writes(signals, race
             core.mmad(c, a, b)
             core.copy(t, c, peer=1)
             core.copy(t, c, peer=1)  # automatic sync must keep these two apart
-            core.signal(0, "fix" if signals else "s")
+            core.signal(0, "fix" if signals else "mte2")
             return
         core.wait(0, "mte3")
         if core.lane:

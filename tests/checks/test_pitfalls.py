@@ -214,10 +214,12 @@ def producer_and_consumer(core, w, tiles=16, slots=16, answer=False):
             if answer and i >= slots:
                 core.wait(1)
             core.store(w[i % slots, :1], 1)
+            core.clean_cache()
             core.signal(0)
         else:
             core.wait(0)
             core.load(w[i % slots, :1])
+            core.clean_cache()
             if answer and i < tiles - slots:
                 core.signal(1)
 
@@ -246,6 +248,7 @@ def test_scalar_stores_into_one_cache_line_are_an_error(stride, by_copy, faults)
         if by_copy:
             t = core.ub.alloc(1, "int32")
             core.store(t, 7)
+            core.barrier("all")
             core.copy(word, t)
         else:
             core.store(word, 7)
@@ -253,7 +256,7 @@ def test_scalar_stores_into_one_cache_line_are_an_error(stride, by_copy, faults)
     result = run(body, {"y": npu.Output(256, "int32", initial=0)}, cores=16)
     title = "error: scalar stores share the cache line at GM bytes 0..63 (tensor y), cores vector1 and vector0"
     assert titles(result) == [title] * faults
-    assert [found.count for found in result.diagnostics] == [15] * faults
+    assert [found.count for found in result.diagnostics] == [16 * 15 // 2] * faults  # each pair of cores
 
 
 def test_an_overflow_of_ub_gives_the_table_and_the_size_that_fits():

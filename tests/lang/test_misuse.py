@@ -31,7 +31,9 @@ MISUSES = {
     "scalar mul must be a number or a register, not 'a'": lambda core, x, y, t: core.load(x[0]) * "a",
     "does not fit a register's 64 bits": lambda core, x, y, t: core.load(x[0]) + 2**70,
     "the step of iota must be a number, not 'a'": lambda core, x, y, t: core.iota(t, 0, "a"),
-    "gather needs a multiple of 32 bytes": lambda core, x, y, t: core.gather(t[1:9], t, t[:8].reinterpret("int32")),
+    "gather needs a multiple of 32 bytes": lambda core, x, y, t: core.gather(
+        t[9:17], t[:8], t[:8].reinterpret("int32")
+    ),
     "must be in L0A or L0B, not 't' (UB, 64 fp32)": lambda core, x, y, t: core.im2col(t, t, 3, 3),
     "a group's vector cores, 0 to 1, not 2": lambda core, x, y, t: core.signal(0, peer=2),
     "cannot lie at the negative address -32": lambda core, x, y, t: core.ub.alloc(8, "fp32", addr=-32),

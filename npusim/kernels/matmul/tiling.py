@@ -90,10 +90,10 @@ class Tiling(NamedTuple):
             yield Allocation("l1", "MX scales", self.l1_stages, self.m + self.n, self.k_scale // MX_GROUP, 8)
         if spec.bias_in_cube:
             yield Allocation("l1", "bias", self.l1_stages, 1, self.n, 32)
-            yield Allocation("bt", "bias", 1, 1, self.n, 8 * chip.fixpipe.scale_bytes)
+            yield Allocation("bt", "bias", 1, 1, self.n, 32)
         if spec.scales_in_fixpipe:
             yield Allocation("l1", "scale_c", self.l1_stages, 1, self.n, 32)
-            yield Allocation("fb", "scale_c", 1, 1, self.n, 32)
+            yield Allocation("fb", "scale_c", 1, 1, self.n, 8 * spec.chip.fixpipe.scale_bytes)
         if spec.groups > 1:
             yield Allocation("ub", "the sum over groups", 1, self.rows_per_vector_core(spec), self.n, 32)
         if params.handover == "ub" and spec.hands_over:

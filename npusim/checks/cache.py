@@ -49,7 +49,7 @@ class CacheCheck:
         instructions = self._launch.instructions
         stored = {view.tensor for each in instructions for view in each.writes if view.space == "gm"}
         cached = stored & {each.gm.tensor for each in instructions if isinstance(each, Load | Store) and each.gm}
-        if not cached:
+        if not cached or not self._launch.rules.gm_races:
             return
         watched = np.array([isinstance(i, CleanCache) or bool(i.gm and i.gm.tensor in cached) for i in instructions])
         copies = [copy for core in self._launch.streams for copy in self._follow(core, watched)]

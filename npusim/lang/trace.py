@@ -8,7 +8,7 @@ from traceback import walk_tb
 
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
-from npusim.isa.program import CoreId, Launch
+from npusim.isa.program import CoreId, Launch, SyncRules
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import MAX_INSTRUCTIONS, Amount, Budget
 from npusim.lang.buffers import PaddingOverflow, TensorPool
@@ -17,6 +17,7 @@ from npusim.lang.core import Core
 from npusim.lang.source import innermost_site
 from npusim.lang.steering import Memory
 
+_USUAL = SyncRules()
 _CHECKED_PAST_LIMIT = 200_000
 """How many instructions are searched for the cause, when a launch that follows values passes a limit."""
 
@@ -44,7 +45,14 @@ class Tracer:
     progress: Callable[[int], None] | None = None
     printer: Callable[[str], None] | None = None
 
-    def launch(self, name: str, body: Callable[[Core], None], cores: list[CoreId], sync: str | None = None) -> Launch:
+    def launch(
+        self,
+        name: str,
+        body: Callable[[Core], None],
+        cores: list[CoreId],
+        sync: str | None = None,
+        rules: SyncRules = _USUAL,
+    ) -> Launch:
         """Without `sync`, a launch that has flags runs as written, and any other is synchronised automatically."""
         start = partial(LaunchState, name, self.hardware, cores, sync, self.budget, self.memory, bool(self.printer))
         try:
@@ -59,18 +67,18 @@ class Tracer:
                 for core in cores:
                     for text in state.printed.get(core, ()):
                         self.printer(text)
-        launch = _synchronised(state, state.as_launch())
+        launch = _synchronised(state, replace(state.as_launch(), rules=rules))
         self.budget.spend(state.size(launch.instruction_count))
         return launch
 
-    def unfinished(self) -> Launch | None:
+    def unfinished(self, rules: SyncRules = _USUAL) -> Launch | None:
         """What the latest launch had emitted when it failed, if values can be to blame."""
         state = self.latest
         if state.steering.polled or not (state.steering.values or state.peeked):
             return None
         most = _CHECKED_PAST_LIMIT // len(state.cores) if self.budget.exceeded else MAX_INSTRUCTIONS
         lengths = {core: min(len(stream), most) * bool(state.steering.values) for core, stream in state.streams.items()}
-        return _synchronised(state, state.as_launch().cut(lengths))
+        return _synchronised(state, replace(state.as_launch().cut(lengths), rules=rules))
 
     def count_again(self, launch: Launch) -> None:
         """Spend what a launch takes that was copied, not traced."""
@@ -125,4 +133,6 @@ class Tracer:
 def _synchronised(state: LaunchState, launch: Launch) -> Launch:
     if not state.auto_sync:
         return launch
-    return replace(launch, streams=synchronise(launch.hardware, launch.instructions, launch.streams))
+    return replace(
+        launch, streams=synchronise(launch.hardware, launch.instructions, launch.streams, launch.rules.cleans_cache)
+    )

@@ -112,13 +112,13 @@ def _run_body(step: Step, views: dict[str, View], core: Core) -> None:
 def _trace_step(tracer: Tracer, memory: RunMemory, step: Step, views: dict[str, View]) -> Launch:
     try:
         with guarded(step.site, lead=step.built_in):
-            launch = tracer.launch(step.name, partial(_run_body, step, views), step.job.cores, step.job.sync)
+            launch = tracer.launch(
+                step.name, partial(_run_body, step, views), step.job.cores, step.job.sync, step.job.rules
+            )
     except NpusimError as fault:
-        if not (unfinished := tracer.unfinished()):
+        if not (unfinished := tracer.unfinished(step.job.rules)):
             raise
-        unfinished.rules = step.job.rules
         raise root_cause(memory.launches, unfinished, fault) from None
-    launch.rules = step.job.rules
     if launch.steered and hangs(launch):
         raise root_cause(memory.launches, launch, None)
     memory.add(launch, partial(tracer.latest.steering.rest, tracer.latest.auto_sync))

@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from npusim.checks.findings import Findings, Messages, Row, Severity, line_of
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.isa.program import CoreId, Meeting, list_cores
-from npusim.isa.sync import CrossFlag, Flag, SyncAll, has_flags
+from npusim.isa.sync import CrossFlag, Flag, SyncAll, Wait, has_flags
 
 
 class FlagCheck:
@@ -31,6 +31,7 @@ class FlagCheck:
             else:
                 self._barrier_ids(channel)
                 self._absent_cores(channel[0])
+        self._shared_counts()
 
     def _label(self, core: CoreId, position: int) -> str:
         flag = self._launch.at(core, position)
@@ -162,6 +163,25 @@ class FlagCheck:
                 advice = "The count can release a wait of the next kernel too early. Add the last waits."
                 self._report("untaken", title, rows, advice, [core])
                 return
+
+    def _shared_counts(self) -> None:
+        """A core has one count for each id, whatever the scope, so another scope may use it only once it is down."""
+        for core, meetings in self._ordering.links.meetings.items():
+            last: dict[int, tuple[int, str]] = {}
+            for position, meeting in meetings.items():
+                wait = self._launch.at(core, position)
+                if not isinstance(wait, Wait) or wait.peer is not None or wait.scope not in ("group", "pair", "all"):
+                    continue
+                before, scope = last.get(wait.id, (position, wait.scope))
+                last[wait.id] = position, wait.scope
+                if scope != wait.scope and not self._ordering.precedes_meeting(core, before, meeting):
+                    rows = [(core, position, f"waits in scope {wait.scope}"), (core, before, f"waits in scope {scope}")]
+                    advice = (
+                        "They share one count, so a wait can pass on the other's signal. Give each scope its own id."
+                    )
+                    self._report(
+                        "scopes", f"cross-core flag {wait.id} is under way in two scopes", rows, advice, [core]
+                    )
 
     def _is_in_hardware(self, barrier: Meeting) -> bool:
         """A barrier among listed cores goes through memory."""

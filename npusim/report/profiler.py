@@ -149,7 +149,7 @@ def _bandwidths(moved: Counter[str], busy: dict[str, float], cycles: float, cloc
     overall |= {"ub_to_gm": "ub_to_gm", "gm_to_ub": "gm_to_ub"}
     rates = {f"{name}_bw(GB/s)": moved[key] / cycles for name, key in overall.items()}
     rates |= {f"{_UNITS[pipe]}_active_bw(GB/s)": moved[pipe] / time for pipe, time in busy.items() if time}
-    return {name: rate * clock_mhz / 1000 for name, rate in rates.items()}
+    return {name: rate * clock_mhz * 10**6 / 1024**3 for name, rate in rates.items()}  # the profiler's GB
 
 
 def _scalar_stalls(launch: LaunchTiming, core: CoreId) -> Row:

@@ -64,10 +64,12 @@ def _core_events(launch: LaunchTiming, core: CoreId, process: int, most: int, fi
     for position, ((instruction, _), start, end, cycles) in enumerate(
         zip(code.walk(stream), times.start.tolist(), times.end.tolist(), length, strict=False)
     ):
-        place = {"pid": process, "tid": _thread(process, instruction.pipe), "ts": (end - cycles) / clock}
+        # Perfetto rounds a start and a length to nanoseconds apart, which would let neighbours cross.
+        first, last = round((end - cycles) * 1000 / clock), round(end * 1000 / clock)
+        place = {"pid": process, "tid": _thread(process, instruction.pipe), "ts": first / 1000}
         args = {"source": str(instruction.site), "operands": details(instruction), "start": start, "end": end}
         kind = "sync" if instruction.is_sync else "work"
-        yield {"ph": "X", "name": instruction.op, "cat": kind, **place, "dur": cycles / clock, "args": args}
+        yield {"ph": "X", "name": instruction.op, "cat": kind, **place, "dur": (last - first) / 1000, "args": args}
         if isinstance(instruction, SetFlag | WaitFlag) and 0 <= partner[position] < most:
             is_set = isinstance(instruction, SetFlag)
             flow = {
@@ -75,4 +77,4 @@ def _core_events(launch: LaunchTiming, core: CoreId, process: int, most: int, fi
                 "cat": "flag",
                 "id": first_flow + (position if is_set else partner[position]),
             }
-            yield flow | place | ({"ph": "s"} if is_set else {"ph": "f", "bp": "e", "ts": end / clock})
+            yield flow | place | ({"ph": "s"} if is_set else {"ph": "f", "bp": "e", "ts": last / 1000})

@@ -20,6 +20,7 @@ from npusim.runner.memory import RunMemory
 from npusim.runner.plan import Plan, Step
 from npusim.runner.tensors import CHUNK, LazyArrays
 from npusim.values import Machine
+from npusim.values.approximation import execute_roughly, relative_error
 from npusim.values.rounding import RoundingErrors, ulp
 
 Verdict = tuple[Check, Diagnostic | None]
@@ -45,6 +46,7 @@ class Evaluation:
         self.written: dict[str, list[int]] = {}
         self._by_reference: dict[tuple[int, str], Verdict] = {}
         self._by_expect: dict[str, tuple[int, Verdict]] = {}
+        self._warnings: dict[Diagnostic, None] = {}
 
     def run(self, step: Step, launch: Launch, progress: Callable[[int], None] | None = None) -> dict[str, float]:
         """Compute and check a step, and give its metrics. A tensor is in memory from its first step to its last."""
@@ -60,6 +62,7 @@ class Evaluation:
             self._by_reference[number, step.bindings[each.local].name] = trial.judge(each, may_ask_again=True)
         for each in trial.expected:
             self._by_expect[step.bindings[each.local].name] = number, trial.judge(each)
+        self._warnings.update(dict.fromkeys(trial.approximations()))
         for name in trial.stores:
             self.written.setdefault(name, []).append(number)
         metrics = {}
@@ -89,7 +92,7 @@ class Evaluation:
                 unchecked.append(name)
                 judged.pop(name, None)
         mismatches = [mismatch for _, mismatch in verdicts.values() if mismatch]
-        return [Check.of_all(each) for each in checks], mismatches, list(judged), unchecked
+        return [Check.of_all(each) for each in checks], [*mismatches, *self._warnings], list(judged), unchecked
 
 
 def _load(plan: Plan, machine: Machine, name: str) -> np.ndarray:
@@ -114,7 +117,8 @@ class _Trial:
             if binding.name in run.plan.expected and (binding.name in self.stores or not run.is_judged(binding.name))
         ]
         self._protected = self._read_only()
-        may_rerun = any(each.bare for each in (*self.referenced.values(), *self.expected))
+        self._rough = {each: size for each in launch.instructions if (size := relative_error(launch.hardware, each))}
+        may_rerun = self._rough or any(each.bare for each in (*self.referenced.values(), *self.expected))
         self._before = {
             name: _load(run.plan, run.machine, name).copy()
             for name in self.stores
@@ -199,6 +203,58 @@ class _Trial:
             return check, replace(mismatch, message=f"{mismatch.message}. {advice}")
         return verdict
 
+    def approximations(self) -> list[Diagnostic]:
+        """A warning at each instruction that the chip approximates, if a check passes only because it is exact here."""
+        if not self._rough or not (names := self._failing_roughly() or self._tight_later()):
+            return []
+        lines = {(each.site, each.word or each.op): size for each, size in self._rough.items()}
+        return [
+            Diagnostic(
+                "mismatch",
+                f"{op} is exact here, but off by up to {size:g} of its value on {self._plan.hardware.name}, which the "
+                f"tolerance of {' and '.join(names)} does not allow. Use a division, or state a wider tolerance.",
+                (str(site),),
+                "warning",
+            )
+            for (site, op), size in lines.items()
+        ]
+
+    def _failing_roughly(self) -> list[str]:
+        """The tensors that pass now, and fail once the launch is run again with the chip's errors."""
+        checks = self.referenced | {each.local: each for each in self.expected}
+        passing = [each for each in checks.values() if not self.judge(each)[1]]
+        if not passing:
+            return []
+        machine, tensors = self._run.machine, self._plan.tensors
+        slack = {each.local: self._slack(each) for each in passing if each.bare}
+        exact = {name: machine.bytes_of(tensors[name]).copy() for name in self.stores}
+        self._rewind()
+        with suppress(NpusimError):  # the errors may move an index out of bounds, which leaves the outputs wrong
+            machine.run(self._launch, execute=execute_roughly)
+        failing = [each for each in passing if self._compare(each, slack.get(each.local))[1]]
+        for name, data in exact.items():
+            machine.bytes_of(tensors[name])[:] = data
+        return [self._step.bindings[each.local].name for each in failing]
+
+    def _tight_later(self) -> list[str]:
+        """The errors are not followed into later steps, so there any `expect` with less room than them counts."""
+        later = self._plan.steps[self._plan.steps.index(self._step) + 1 :]
+        reached = set(self.stores)
+        for step in later:
+            if not reached.isdisjoint(each.name for each in step.bindings.values()):
+                reached |= {each.name for local, each in step.bindings.items() if local not in step.job.inputs}
+        most, stated = max(self._rough.values()), self._plan.file.expect or {}
+        return [
+            name
+            for name in sorted((reached - self.stores.keys()) & self._plan.expected.keys())
+            if (stated[name].rtol or 0) < most
+            and (stated[name].atol or 0) < most * _peak(self._plan.expected[name].values)
+        ]
+
+    def _rewind(self) -> None:
+        for name, values in self._before.items():
+            self._run.machine.store(self._plan.tensors[name], values)
+
     def _compare(self, each: _Expectation, slack: Callable[[slice, np.ndarray], np.ndarray] | None = None) -> Verdict:
         name, dtype = self._step.bindings[each.local].name, self._step.job.tensors[each.local].dtype
         return compare(name, self.arrays()[each.local], dtype, each.expect, each.site, slack)
@@ -217,8 +273,7 @@ class _Trial:
     def _errors(self) -> RoundingErrors:
         """Runs the launch again from the same start, to follow its rounding errors."""
         plan, machine = self._plan, self._run.machine
-        for name, values in self._before.items():
-            machine.store(plan.tensors[name], values)
+        self._rewind()
         # `expect` may have been computed from values before they were rounded, here or by an earlier step.
         names = [binding.name for binding in self._step.bindings.values() if binding.name in plan.tensors]
         inexact = [name for name in names if self.expected and (plan.shared[name].rounded or name in self._run.written)]

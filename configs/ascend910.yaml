@@ -68,6 +68,9 @@ vector:
     reciprocal: *rough
     abs: &float {cycles: {fp16: 1, fp32: 1}}
     axpy: *float
+    mul_add: *float
+    leaky_relu: *float
+    dequantize: {cycles: {int32: 1}}
     relu: {cycles: {fp16: 1, fp32: 1, int32: 1}}
     fma: {cycles: {fp16: 2, fp32: 2}}
     and: &bitwise {cycles: {int16: 1, uint16: 1, int32: 1, uint32: 1}}  # assumed: as fast as add

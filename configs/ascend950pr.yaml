@@ -112,6 +112,11 @@ vector:
     reciprocal: *float
     abs: {cycles: {fp16: 1, fp32: 1, int8: 1, int16: 1, int32: 1, int64: 1}}
     axpy: {cycles: {fp16: 1, fp32: 1, bf16: 1, int64: 1}}
+    mul_add: *float
+    leaky_relu: *float
+    add_relu: &fused {cycles: {fp16: 1, fp32: 1, int16: 1}}
+    sub_relu: *fused
+    dequantize: {cycles: {int32: 1}}
     relu: {cycles: {fp16: 1, fp32: 1, int32: 1, int64: 1}}
     fma: {cycles: {fp16: 2, fp32: 2, int64: 2}}
     and: &bitwise {cycles: {int8: 1, uint8: 1, int16: 1, uint16: 1, int32: 1, uint32: 1, int64: 1}}  # assumed: as add

@@ -65,6 +65,11 @@ vector:
     axpy: *number
     abs: *number
     relu: *number
+    mul_add: *number
+    add_relu: *number
+    sub_relu: *number
+    leaky_relu: *number
+    dequantize: *number
     compare: *number
     iota: *number
     reduce_sum: *number

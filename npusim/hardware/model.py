@@ -17,6 +17,7 @@ PATHS = (
 )
 VECTOR_OPS = (
     *("add", "sub", "mul", "div", "max", "min", "and", "or", "not", "shl", "shr", "fma", "axpy"),
+    *("mul_add", "add_relu", "sub_relu", "leaky_relu", "dequantize"),
     *("abs", "relu", "exp", "ln", "sqrt", "rsqrt", "reciprocal"),
     *("cast", "compare", "select", "fill", "copy", "broadcast", "transpose", "gather", "iota"),
     *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),

@@ -11,7 +11,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa import formats
 from npusim.isa.instruction import CoreState, Cost, Instruction, lacking, require_alignment, require_space
 from npusim.isa.layouts import FRACTAL, arrange, ceil_div, round_up
-from npusim.isa.transfer import Copy, require_unit_flag
+from npusim.isa.transfer import Copy, Transfer, require_unit_flag
 from npusim.isa.views import View, show_shape
 
 INDICES_PER_BYTE = 4
@@ -38,10 +38,6 @@ class SideLoad(Copy):
         super().bind(chip, kind)
         require_alignment(self.side, chip.alignment["l1"], self.op)
 
-    def _require_side(self, dtype: str, shape: tuple[int, ...]) -> None:
-        if self.side.dtype.name != dtype or self.side.shape != shape:
-            raise error("input", f"{self.op} of {self.src} needs {show_shape(shape)} {dtype}, not {self.side}")
-
     def _side_rate(self, chip: Hardware) -> float:
         return self.path(chip).bytes_per_cycle
 
@@ -55,30 +51,64 @@ class LoadMx(SideLoad):
 
     op: ClassVar[str] = "load_mx"
 
-    @property
-    def _k_axis(self) -> int:
-        return int(self.dst.space == "l0a")
-
     def bind(self, chip: Hardware, kind: str) -> None:
         require_space(self.dst, ("l0a", "l0b"), "the target of load_mx")
         super().bind(chip, kind)
-        name, shape, layout = f"mx{self.dst.dtype}", list(self.dst.shape), ("nn", "zz")[self._k_axis]
-        if name not in chip.cube.k_per_cycle:
-            raise lacking(chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)
-        shape[self._k_axis] = ceil_div(shape[self._k_axis], MX_GROUP)
-        self._require_side("e8m0", tuple(shape))
-        if self.side.layout != layout:
-            raise error(
-                "unsupported", f"load_mx into {self.dst.space.upper()} needs {self.side} in {layout.upper()} layout"
-            )
+        _require_scales(chip, self.op, self.dst, self.side)
 
     def _side_rate(self, chip: Hardware) -> float:
         return chip.cube.scale_bytes_per_cycle or super()._side_rate(chip)
 
     def execute(self, memory: CoreState) -> None:
         super().execute(memory)
-        codes = memory.read_codes(self.side).repeat(MX_GROUP, axis=self._k_axis)
-        memory.write_side(self.dst, codes[: self.dst.shape[0], : self.dst.shape[1]])
+        _write_scales(memory, self.dst, self.side)
+
+
+class LoadScales(Transfer):
+    """The scales of `LoadMx` alone. The checks know the side buffer only by its operand, and take that as written."""
+
+    op: ClassVar[str] = "load_scales"
+
+    def arguments(self) -> dict[str, Any]:
+        return {"dst": self.dst, "scales": self.src}
+
+    @property
+    def nbytes(self) -> int:
+        return self.src.size
+
+    def bind(self, chip: Hardware, kind: str) -> None:
+        require_space(self.dst, ("l0a", "l0b"), "the target of load_scales")
+        require_space(self.src, ("l1",), "the source of load_scales")
+        super().bind(chip, kind)
+        _require_scales(chip, self.op, self.dst, self.src)
+
+    def cost(self, chip: Hardware) -> Cost:
+        path = self.path(chip)
+        rate = chip.cube.scale_bytes_per_cycle or path.bytes_per_cycle
+        return Cost(path.startup + ceil(self.nbytes / rate), path.latency)
+
+    def execute(self, memory: CoreState) -> None:
+        _write_scales(memory, self.dst, self.src)
+
+
+def _require_side(op: str, operand: View, side: View, dtype: str, shape: tuple[int, ...]) -> None:
+    if side.dtype.name != dtype or side.shape != shape:
+        raise error("input", f"{op} of {operand} needs {show_shape(shape)} {dtype}, not {side}")
+
+
+def _require_scales(chip: Hardware, op: str, operand: View, scales: View) -> None:
+    name, k_axis = f"mx{operand.dtype}", int(operand.space == "l0a")
+    if name not in chip.cube.k_per_cycle:
+        raise lacking(chip, f"{name} matmul", lambda other: name in other.cube.k_per_cycle)
+    shape = tuple(ceil_div(extent, MX_GROUP if axis == k_axis else 1) for axis, extent in enumerate(operand.shape))
+    _require_side(op, operand, scales, "e8m0", shape)
+    if scales.layout != (layout := ("nn", "zz")[k_axis]):
+        raise error("unsupported", f"{op} into {operand.space.upper()} needs {scales} in {layout.upper()} layout")
+
+
+def _write_scales(memory: CoreState, operand: View, scales: View) -> None:
+    codes = memory.read_codes(scales).repeat(MX_GROUP, axis=int(operand.space == "l0a"))
+    memory.write_side(operand, codes[: operand.shape[0], : operand.shape[1]])
 
 
 class LoadSparse(SideLoad):
@@ -90,7 +120,8 @@ class LoadSparse(SideLoad):
         require_space(self.dst, ("l0b",), "the target of load_sparse")
         super().bind(chip, kind)
         require_sparse(chip, self.dst.dtype.name)
-        self._require_side("uint8", (ceil_div(self.dst.shape[0], INDICES_PER_BYTE), self.dst.shape[1]))
+        shape = (ceil_div(self.dst.shape[0], INDICES_PER_BYTE), self.dst.shape[1])
+        _require_side(self.op, self.src, self.side, "uint8", shape)
 
     def execute(self, memory: CoreState) -> None:
         super().execute(memory)

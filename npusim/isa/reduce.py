@@ -10,12 +10,13 @@ from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
+from npusim.isa.banks import Walk, walk
 from npusim.isa.instruction import CoreState, require_alignment
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Index, Lanes, active, pieces
 from npusim.isa.overlap import Sweep, require_apart
 from npusim.isa.shuffle import require_one_type, shuffles_conflict, walk_blocks
-from npusim.isa.vector import TRAILING_RULE, VectorInstruction, Walk, lanes, repeat_numbers, walk
+from npusim.isa.vector import TRAILING_RULE, VectorInstruction, lanes, repeat_numbers
 from npusim.isa.views import View
 
 

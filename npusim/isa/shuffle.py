@@ -8,11 +8,12 @@ import numpy as np
 from npusim.dtypes import BLOCK, DType
 from npusim.errors import error
 from npusim.hardware.model import Hardware
+from npusim.isa.banks import Walk, walk
 from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
 from npusim.isa.overlap import Sweep, same_elements
 from npusim.isa.scalar import COUNTS
-from npusim.isa.vector import TRAILING_RULE, VectorInstruction, Walk, lanes, walk
+from npusim.isa.vector import TRAILING_RULE, VectorInstruction, lanes
 from npusim.isa.views import View
 
 PATTERNS = ((1, 0), (0, 1), (1, 0, 0, 0), (0, 1, 0, 0), (0, 0, 1, 0), (0, 0, 0, 1), (1,))

@@ -7,11 +7,12 @@ import numpy as np
 
 from npusim.dtypes import BLOCK
 from npusim.hardware.model import Hardware
+from npusim.isa.banks import Walk, walk
 from npusim.isa.instruction import CoreState, require_alignment
 from npusim.isa.layouts import ceil_div
 from npusim.isa.scalar import COUNTS
 from npusim.isa.shuffle import Shuffle, require_one_type
-from npusim.isa.vector import VectorInstruction, Walk, walk
+from npusim.isa.vector import VectorInstruction
 from npusim.isa.views import View
 
 RECORD = 8

@@ -257,12 +257,26 @@ class Drain(Transfer):
             values = np.maximum(values, 0)
         if self.scale is not None:
             scale: Any = memory.read(self.scale) if isinstance(self.scale, View) else memory.scalar(self.scale)
+            offset, signed = self.offset, self.dst.dtype.name == "int8"
+            if isinstance(self.scale, View) and self.scale.dtype.name == "int64":
+                values, scale, offset, signed = _apply_words(values, scale)
             dropped = 23 - memory.chip.fixpipe.scale_fraction_bits
             scale = (np.asarray(scale, np.float32).view(np.uint32) >> dropped << dropped).view(np.float32)
             values = values.astype(np.float32) * scale
             if not self.dst.dtype.is_float and self.dst.dtype.bits == 8:
-                values = np.clip(np.rint(values), -256, 255) + self.offset
+                values = np.clip(np.rint(values), -256, 255) + offset
+                values = np.clip(values, -128 * signed, 255 - 128 * signed)
+                # A word's own sign bit may differ from dst's type, which then takes the same bits.
+                values = (values + 128) % 256 - 128 if self.dst.dtype.name == "int8" else values % 256
         self._deliver(memory, values)
+
+
+def _apply_words(values: np.ndarray, words: np.ndarray) -> tuple[Any, ...]:
+    """The values after the shift that the chip's 8-byte scale words ask for, and their scale, offset and signedness."""
+    if values.dtype.kind == "i":
+        shifted = np.clip(values >> ((words >> 32 & 15) + 1), -(2**15), 2**15 - 1)
+        values = np.where(words >> 36 & 1, shifted, values)
+    return values, words.astype(np.uint32).view(np.float32), words << 18 >> 55, words >> 46 & 1
 
 
 def _detour(chip: Hardware, source: str, target: str) -> str:
@@ -286,8 +300,9 @@ class ImageToColumns(Transfer):
     """Unrolls the windows of an image [channels, rows, columns] into a matrix: [taps, windows] in L0B, or its
     transpose in L0A. It costs what a plain load of that matrix does.
 
-    Taps count through channel, window row and window column, from `first_tap`. Windows run `across` to a row.
-    The first one starts `padding` above and to the left of the image, and whatever lies outside it is zero.
+    Taps count through channel, window row and window column, from `first_tap`, and last through a fourth axis of the
+    image, if it has one (NC1HWC0). Windows run `across` to a row, and are taken from `first_window`. Window 0 starts
+    `padding` above and to the left of the image, and whatever lies outside it is `pad`, or zero.
     """
 
     op: ClassVar[str] = "im2col"
@@ -297,20 +312,27 @@ class ImageToColumns(Transfer):
     padding: Pair = (0, 0)
     dilation: Pair = (1, 1)
     first_tap: int = 0
+    first_window: int = 0
+    pad: Register | Immediate | float | None = None
+    transposed: bool = False
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "window": self.window, "across": self.across}
 
     @property
+    def _taps_first(self) -> bool:
+        return (self.dst.space == "l0b") != self.transposed
+
+    @property
     def extents(self) -> tuple[int, ...]:
         """Taps and windows."""
-        return self.dst.shape if self.dst.space == "l0b" else self.dst.shape[::-1]
+        return self.dst.shape if self._taps_first else self.dst.shape[::-1]
 
     def bind(self, chip: Hardware, kind: str) -> None:
         dst, src = self.dst, self.src
         require_space(src, ("l1",), "the image of im2col")
         require_space(dst, ("l0a", "l0b"), "the target of im2col")
-        if src.ndim != 3 or src.layout != "nd" or not src.size or dst.ndim != 2:
+        if src.ndim not in (3, 4) or src.layout != "nd" or not src.size or dst.ndim != 2:
             raise error(
                 "input", f"im2col unrolls [channels, rows, columns] in row layout to a matrix, not {src} to {dst}"
             )
@@ -318,35 +340,43 @@ class ImageToColumns(Transfer):
             raise error("unsupported", f"im2col needs one type of whole bytes, but got {src} and {dst}")
         if min(*self.window, self.across, *self.stride, *self.dilation) < 1:
             raise error("input", "the window, across, stride and dilation of im2col must be positive")
-        taps, end = len(src) * prod(self.window), self.first_tap + self.extents[0]
+        if self.first_window < 0:
+            raise error("bounds", f"im2col cannot start at window {self.first_window}")
+        if self.pad is not None:
+            require_scalar(self.pad, "pad")
+        taps, end = len(src) * prod((*self.window, *src.shape[3:])), self.first_tap + self.extents[0]
         if self.first_tap < 0 or end > taps:
             raise error("bounds", f"im2col takes taps {self.first_tap}..{end - 1}, but a window of {src} has {taps}")
         # The rows of a channel may be packed, so only the channels need to start on a block.
-        Transfer.bind(Copy(dst, src[:, 0, :1]), chip, kind)
+        Transfer.bind(Copy(dst, src[:, 0, :1] if src.ndim == 3 else src[:, 0, 0]), chip, kind)
         require_alignment(dst, dst.dtype.nbytes(prod(dst.fractal)), "im2col")
         self.pipe = self.path(chip).pipe
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Each tap's channel, and for each place in a window the pixels that it reads. One past the last is zero."""
-        (taps, windows), (_, height, width) = self.extents, self.src.shape
-        channel, place = np.divmod(np.arange(self.first_tap, self.first_tap + taps), prod(self.window))
+        """Each tap's channel, and for each place in a window the pixels that it reads. One past the last is outside."""
+        (taps, windows), (height, width), group = self.extents, self.src.shape[1:3], prod(self.src.shape[3:])
+        numbers = np.arange(self.first_tap, self.first_tap + taps)
+        outer, place, inner = np.unravel_index(numbers, (len(self.src), prod(self.window), group))
         within = np.divmod(np.arange(prod(self.window)), self.window[1])
-        corners = np.divmod(np.arange(windows), self.across)
+        corners = np.divmod(np.arange(self.first_window, self.first_window + windows), self.across)
         row, column = (
             np.add.outer(within[axis] * self.dilation[axis], corners[axis] * self.stride[axis] - self.padding[axis])
             for axis in (0, 1)
         )
         inside = (row >= 0) & (row < height) & (column >= 0) & (column < width)
-        return channel, place, np.where(inside, row * width + column, height * width)
+        return outer * group + inner, place, np.where(inside, row * width + column, height * width)
 
     def execute(self, memory: CoreState) -> None:
         channel, place, pixels = self._places
-        image = memory.read_codes(self.src)[channel[0] : channel[-1] + 1]
-        flat = np.zeros((len(image), image[0].size + 1), image.dtype)
-        flat[:, :-1] = image.reshape(len(image), -1)
-        matrix = flat.take(pixels, axis=1)[channel - channel[0], place]
-        memory.write_codes(self.dst, matrix if self.dst.space == "l0b" else matrix.T)
+        read, write = (memory.read_codes, memory.write_codes) if self.pad is None else (memory.read, memory.write)
+        first, image = channel.min(), read(self.src)
+        image = np.moveaxis(image, -1, 1) if image.ndim == 4 else image
+        image = image.reshape(-1, prod(self.src.shape[1:3]))[first : channel.max() + 1]
+        flat = np.full((len(image), image.shape[1] + 1), memory.scalar(self.pad or 0), image.dtype)
+        flat[:, :-1] = image
+        matrix = flat.take(pixels, axis=1)[channel - first, place]
+        write(self.dst, matrix if self._taps_first else matrix.T)
 
 
 @dataclass(eq=False)

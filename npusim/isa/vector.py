@@ -1,19 +1,19 @@
-"""The vector unit's elementwise instructions, and what UB bank conflicts cost them."""
+"""The vector unit's elementwise instructions."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from npusim.dtypes import BLOCK
 from npusim.errors import error, suggest
-from npusim.hardware.model import Banks, Hardware, VectorOp
+from npusim.hardware.model import Hardware, VectorOp
 from npusim.isa import formats
+from npusim.isa.banks import Walk, cycles_per_repeat, walk
 from npusim.isa.instruction import (
     OTHER_UNITS,
     PIPES_OF,
@@ -46,6 +46,7 @@ class LaneFunction(NamedTuple):
     sources: tuple[str, ...]
     compute: Callable[..., Any]
     updates: bool = False
+    converts: tuple[str, str] | None = None  # a type of the sources, and another that dst may then have
 
 
 def _in_fp32(compute: Callable[[np.ndarray], np.ndarray]) -> LaneFunction:
@@ -68,7 +69,14 @@ FUNCTIONS = {
     "bit_or": LaneFunction(("a", "b"), np.bitwise_or),
     "shift_left": LaneFunction(("a", "b"), np.left_shift),
     "shift_right": LaneFunction(("a", "b"), np.right_shift),
-    "fma": LaneFunction(("a", "b"), lambda total, a, b: total + np.multiply(a, b, dtype=np.float64), updates=True),
+    "fma": LaneFunction(
+        ("a", "b"), lambda total, a, b: total + np.multiply(a, b, dtype=np.float64), True, ("fp16", "fp32")
+    ),
+    "mul_add": LaneFunction(("a", "b"), lambda x, a, b: np.multiply(x, a, dtype=np.float64) + b, True),
+    "add_relu": LaneFunction(("a", "b"), lambda a, b: np.maximum(a + b, 0)),
+    "sub_relu": LaneFunction(("a", "b"), lambda a, b: np.maximum(a - b, 0)),
+    "leaky_relu": LaneFunction(("a", "b"), lambda a, b: np.where(a < 0, a * b, a)),
+    "dequantize": LaneFunction(("a", "b"), lambda a, b: a.astype(np.float64) * b, converts=("int32", "fp16")),
     "bit_not": LaneFunction(("src",), np.invert),
     "abs": LaneFunction(("src",), np.abs),
     "relu": LaneFunction(("src",), lambda x: np.maximum(x, 0)),
@@ -163,16 +171,6 @@ def repeat_numbers(view: View, per_repeat: int) -> np.ndarray:
     return np.arange(len(view)).reshape(-1, *[1] * (view.ndim - 1)) // (per_repeat if view.ndim == 1 else 1)
 
 
-def walk(view: View, per_repeat: int, repeated: bool = False) -> Walk:
-    """The blocks that an operand in machine form touches."""
-    strides = [view.dtype.nbytes(stride) // BLOCK for stride in view.strides[:-1]]
-    start = view.address // BLOCK
-    if view.ndim == 3:
-        return Walk(start, view.shape[1], strides[1], strides[0])
-    blocks = 1 if repeated else ceil_div(view.dtype.nbytes(min(per_repeat, view.shape[-1])), BLOCK)
-    return Walk(start, blocks, 1, strides[0] if strides else 0 if repeated else blocks)
-
-
 @dataclass(eq=False)
 class Elementwise(VectorInstruction):
     """One of `FUNCTIONS`, on tensors and scalars."""
@@ -237,11 +235,12 @@ class Elementwise(VectorInstruction):
     @property
     def _reread(self) -> View | None:
         """The operand that may read what earlier repeats wrote, if it or the result stays in one place."""
-        dst, last = self.dst, self.dst if self.function == "fma" else self.sources[-1]
+        updates = FUNCTIONS[self.function].updates
+        dst, last = self.dst, self.dst if updates else self.sources[-1]
         if dst.ndim == 1 or len(dst) == 1 or not isinstance(last, View) or (dst.strides[0] and last.strides[0]):
             return None
         allowed = self.function in _ACCUMULATING and dst.dtype.name in ("fp16", "fp32", "int32")
-        return last if allowed or self.function == "fma" else None
+        return last if allowed or updates else None
 
     @cached_property
     def accumulates(self) -> bool:
@@ -295,7 +294,11 @@ class Elementwise(VectorInstruction):
             require_alignment(view, BLOCK, "a vector instruction")
         if self.function == "cast":
             self._check_cast(chip)
-        elif len({view.dtype for view in self._data}) > 1:
+        elif self.function == "dequantize" and (len(self.tensors) != 1 or not self._converts):
+            raise error(
+                "unsupported", f"dequantize takes int32 and a scalar to fp16, not {self.sources[0]} to {self.dst}"
+            )
+        elif len({view.dtype for view in self._data}) > 1 and not self._converts:
             listed = " and ".join(map(str, dict.fromkeys(self._data)))
             raise error("unsupported", f"{self.op} needs one type, but got {listed}; use cast")
         if (mask := self._mask) is not None and not (isinstance(mask, View) and mask.dtype.name == "bit"):
@@ -311,6 +314,11 @@ class Elementwise(VectorInstruction):
             raise lacking(chip, f"relation {self.relation} for {self.type_name}", has_relation, remedy)
         if self.rate_name in chip.vector.scalar_only and isinstance(self.sources[-1], View):
             raise lacking(chip, f"{self.op} by a tensor", lambda other: self.rate_name not in other.vector.scalar_only)
+
+    @property
+    def _converts(self) -> bool:
+        pairs = {(view.dtype.name, self.dst.dtype.name) for view in self.tensors}
+        return pairs == {FUNCTIONS[self.function].converts}
 
     def _check_cast(self, chip: Hardware) -> None:
         source, target = self.type_name, self.dst.dtype.name
@@ -355,7 +363,8 @@ class Elementwise(VectorInstruction):
 
     def _fetch(self, memory: CoreState, source: Operand) -> Any:
         if not isinstance(source, View):
-            return formats.round_to(np.array([memory.scalar(source)]), self._data[0].dtype)
+            typed = self.dst if self.function == "dequantize" else self._data[0]
+            return formats.round_to(np.array([memory.scalar(source)]), typed.dtype)
         values, width = memory.read(source), self.dst.shape[-1]
         if source.shape[-1] == width:
             return values
@@ -394,43 +403,3 @@ class Masked(Elementwise):
     @property
     def elements(self) -> int:
         return sum(view.size for view in self.writes)
-
-
-_SAMPLED_REPEATS = 4
-
-
-class Walk(NamedTuple):
-    """How an operand moves through UB, in 32-byte blocks."""
-
-    start: int
-    blocks: int
-    block_stride: int
-    repeat_stride: int
-
-    def at(self, repeat: int) -> set[int]:
-        first = self.start + repeat * self.repeat_stride
-        return {first + block * self.block_stride for block in range(self.blocks)}
-
-
-@lru_cache(maxsize=65536)
-def cycles_per_repeat(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeats: int) -> float:
-    """The mean cycles that the banks need for a repeat. After the first the pattern is periodic, so a few tell."""
-    first = _repeat_cycles(banks, reads, write, 0)
-    later = [_repeat_cycles(banks, reads, write, repeat) for repeat in range(1, min(repeats, 1 + _SAMPLED_REPEATS))]
-    return (first + (repeats - 1) * sum(later) / len(later)) / repeats if later else first
-
-
-def _repeat_cycles(banks: Banks, reads: tuple[Walk, ...], write: Walk | None, repeat: int) -> float:
-    def bank(block: int) -> tuple[int, int]:
-        return block % banks.groups, block * BLOCK // banks.bank_stride % banks.banks_per_group
-
-    def most(places: list[int] | list[tuple[int, int]]) -> int:
-        return max(Counter(places).values(), default=0)
-
-    read = [bank(block) for block in set().union(*(walk.at(repeat) for walk in reads))]
-    written = [bank(block) for block in write.at(repeat + 1)] if write else []
-    cycles = max(ceil_div(most([group for group, _ in read]), banks.reads_per_group), most(read))
-    cycles = max(cycles, most([group for group, _ in written]))
-    # Writes trail reads by one repeat, which is why working in place is free.
-    trailing = {bank(block) for block in write.at(repeat - 1)} if write and repeat else set()
-    return max(cycles, 1 + banks.read_write_cycles) if trailing.intersection(read) else cycles

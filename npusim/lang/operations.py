@@ -13,7 +13,7 @@ import numpy as np
 from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware.model import WORK_KINDS, Hardware
-from npusim.isa.cube import LoadMx, LoadSparse
+from npusim.isa.cube import LoadMx, LoadScales, LoadSparse
 from npusim.isa.instruction import Immediate, Instruction, Register, require_space
 from npusim.isa.masks import Lanes
 from npusim.isa.scalar import COUNTS, CleanCache, Compute, Load, Store, VectorCount, Work
@@ -194,6 +194,10 @@ class Operations:
         """Copy from L1 to L0A or L0B, with e8m0 `scales`: [m, k/32] in ZZ layout, or [k/32, n] in NN layout."""
         self._emit((lowering.lower_side_load, LoadMx, dst, src, scales))
 
+    def load_scales(self, dst: View, scales: View) -> None:
+        """The scales of `load_mx` alone, for an operand that a plain copy brings."""
+        self._emit((_single, LoadScales, dst, scales))
+
     def load_sparse(self, dst: View, src: View, index: View) -> None:
         """Copy the kept values [k/2, n] of 2-in-4 weights from L1 to L0B, with their `index`, [k/8, n] uint8."""
         self._emit((lowering.lower_side_load, LoadSparse, dst, src, index))
@@ -209,17 +213,24 @@ class Operations:
         padding: Sides = 0,
         dilation: Sides = 1,
         first_tap: int = 0,
+        first_window: int = 0,
+        pad: float | None = None,
+        transposed: bool = False,
     ) -> None:
         """Unroll the windows of src [channels, rows, columns]: one to a column of L0B, or to a row of L0A.
 
         dst's other axis takes the taps from `first_tap` on, in the order of channel, window row and window column.
-        Windows run `across` to a row, from `padding` above and to the left of the image. Outside it, all is zero.
+        Windows run `across` to a row, from `padding` above and to the left of the image. Outside it, all is `pad`
+        or zero. A fourth axis of src holds the channels of a group, whose taps then run fastest.
         """
         geometry = _pair(window), _pair(across)[0], _pair(stride), _pair(padding), _pair(dilation), _pair(first_tap)[0]
-        self._emit((lowering.lower_im2col, dst, src, *geometry))
+        (value,), numbers = self._operands((pad,), dst)
+        self._emit(
+            (lowering.lower_im2col, dst, src, *geometry, _pair(first_window)[0], value, bool(transposed)), 0, numbers
+        )
 
     def _apply(self, function: str, dst: View, *sources: Source, options: tuple[Any, ...] = (), lanes: Mask) -> None:
-        operands, numbers = self._operands(sources, *sources, dst)
+        operands, numbers = self._operands(sources, *(() if function == "dequantize" else sources), dst)
         lower = (lowering.lower_elementwise,) if lanes is None else (lowering.lower_masked, _lanes(lanes))
         self._emit((*lower, function, dst, operands, *options), 0, numbers)
 
@@ -229,7 +240,12 @@ class Operations:
     div = _binary("div", "dst = a / b, correctly rounded.")
     max = _binary("max", "The larger of a and b, or NaN if either is.")
     min = _binary("min", "The smaller of a and b, or NaN if either is.")
-    fma = _binary("fma", "dst += a * b.")
+    fma = _binary("fma", "dst += a * b. Sources of fp16 may add to fp32.")
+    mul_add = _binary("mul_add", "dst = dst * a + b, rounded once.")
+    add_relu = _binary("add_relu", "dst = max(a + b, 0).")
+    sub_relu = _binary("sub_relu", "dst = max(a - b, 0).")
+    leaky_relu = _binary("leaky_relu", "dst = a * b where a is negative, and a elsewhere.")
+    dequantize = _binary("dequantize", "dst = a * b in fp16, for a tensor a of int32 and a scalar b.")
     bit_and = _binary("bit_and", "dst = a & b.")
     bit_or = _binary("bit_or", "dst = a | b.")
     shift_left = _binary("shift_left", "dst = a << b.")

@@ -32,7 +32,7 @@ _ROUNDING = 2.0
 _FUNCTION_ULPS = 4.0
 """The error of a function that is computed in fp32, such as exp."""
 _EXACT_OPS = {"copy", "cast", "fill", "max", "min", "abs", "relu", "select", "compare", "load", "store"}
-_EXACT_OPS |= {"reduce_max", "reduce_min", "block_max", "block_min", "argmax", "argmin"}
+_EXACT_OPS |= {"reduce_max", "reduce_min", "block_max", "block_min", "argmax", "argmin", "im2col"}
 _SMOOTH_OPS = {"add", "sub", "mul", "div", "fma", "exp"}
 """A nudge one way is enough for these."""
 _FP32, _INT64 = TYPES["fp32"], TYPES["int64"]

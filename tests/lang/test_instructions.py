@@ -211,3 +211,100 @@ def test_a_row_of_six_bit_codes_may_end_off_a_block(size, pad):
     result = npu.run({"hardware": "textbook", "kernel": through_ub, "cores": 1})
     assert result.diagnostics == []
     assert np.array_equal(result.tensors["y"], result.tensors["x"])
+
+
+@pytest.mark.parametrize(
+    ("name", "types", "expected"),
+    [
+        ("add_relu", "eee", lambda y, a, b: np.maximum(a + b, 0)),
+        ("sub_relu", "fff", lambda y, a, b: np.maximum(a - b, 0)),
+        ("mul_add", "eee", lambda y, a, b: y * a + b),
+        ("fma", "fee", lambda y, a, b: y + a * b),
+        ("fma", "fe", lambda y, a, b: y + a * b),
+        ("leaky_relu", "ff", lambda y, a, b: np.maximum(a, a * b)),
+        ("dequantize", "ei", lambda y, a, b: a * b),
+    ],
+)
+def test_fused_operations_round_once(name, types, expected):
+    """`types` are NumPy's letters for dst and the tensors. The last source is otherwise a scalar."""
+    scales = {"e": 3, "f": 3, "i": 70000}
+    arrays = [(normal(3, 150) * scales[letter]).astype(letter) for letter in types]
+    arrays[0][0, :3] = arrays[-1][1, :3] = (np.nan, np.inf, -0.0) if "i" not in types else 0
+
+    def compute(core, y, start, *sources):
+        core.copy(y, start)
+        getattr(core, name)(y, *(*sources, 0.125)[:2])
+
+    result = in_ub(compute, ((3, 150), arrays[0].dtype.name), **dict(zip("abc", arrays, strict=False)))
+    exact = expected(*[*(each.astype(float) for each in arrays), 0.125][:3])
+    np.testing.assert_array_equal(result.tensors["y"], exact.astype(types[0]))
+
+
+def on_the_cube(lines, arrays, tensors, hardware="textbook"):
+    """Run a stream. Each array is loaded into the L1 tensor of its name, and `tensors` are (space, shape, dtype)."""
+    tensors = tensors | {f"{name}_gm": ("gm", *tensors[name][1:]) for name in arrays}
+    declared = {name: dict(zip(("space", "shape", "dtype", "layout"), t, strict=False)) for name, t in tensors.items()}
+    loads = [{"op": "copy", "dst": name, "src": f"{name}_gm"} for name in arrays]
+    streams = {"core0" if hardware == "textbook" else "cube0": loads + lines}
+    inputs = {f"{name}_gm": x for name, x in arrays.items()}
+    result = npu.run({"hardware": hardware, "tensors": declared, "streams": streams, "inputs": inputs})
+    assert result.diagnostics == []
+    return result.tensors["y"]
+
+
+def product_tensors(m, k, n, dtype, accumulator, result):
+    operands = {"l0a": ("l0a", (m, k), dtype), "l0b": ("l0b", (k, n), dtype), "b": ("l1", (k, n), dtype)}
+    return operands | {"l0c": ("l0c", (m, n), accumulator), "y": ("gm", (m, n), result)}
+
+
+PRODUCT = [{"op": "copy", "dst": "l0b", "src": "b"}, {"op": "mmad", "dst": "l0c", "a": "l0a", "b": "l0b"}]
+STORE = {"op": "copy", "dst": "y", "src": "l0c"}
+
+
+@pytest.mark.parametrize(("pad", "transposed"), [(None, False), (-2.5, True)])
+def test_windows_of_an_image_with_its_channels_in_groups(pad, transposed):
+    image = normal(2, 5, 6, 16, dtype=np.float16)
+    padded = np.pad(image, [(0, 0), (1, 1), (1, 1), (0, 0)], constant_values=pad or 0)
+    windows = np.array([padded[:, r : r + 3, c : c + 3].ravel() for r in range(5) for c in range(6)])
+    expected = windows[7:27, 128:176].T if transposed else windows[7:27, 128:176]
+    m, k = expected.shape
+    unroll = {"op": "im2col", "dst": "l0a", "src": "x", "window": 3, "across": 6, "padding": 1}
+    unroll |= {"first_tap": 128, "first_window": 7, "pad": pad, "transposed": transposed}
+    tensors = product_tensors(m, k, k, "fp16", "fp32", "fp32") | {"x": ("l1", image.shape, "fp16", "row")}
+    assert np.array_equal(on_the_cube([unroll, *PRODUCT, STORE], {"x": image, "b": np.eye(k)}, tensors), expected)
+
+
+def test_the_chips_own_scale_words():
+    columns = [(0.5, 0, -3, True), (2.0, 0, 255, False), (1.0, 2, 7, True), (-0.25, 0, -256, True)]
+    words = [
+        int(np.float32(scale).view(np.uint32)) | (shift and (16 + shift - 1) << 32) | (offset % 512) << 37 | sign << 46
+        for scale, shift, offset, sign in columns
+    ]
+    a = RNG.integers(-128, 128, (16, 4), np.int8)
+    tensors = product_tensors(16, 4, 4, "int8", "int32", "int8") | {"a": ("l1", (16, 4), "int8")}
+    tensors |= {"words": ("l1", (4,), "int64"), "fb": ("fb", (4,), "int64")}
+    lines = [{"op": "copy", "dst": "l0a", "src": "a"}, {"op": "copy", "dst": "fb", "src": "words"}, *PRODUCT]
+    arrays = {"a": a, "b": np.eye(4, dtype=np.int8), "words": np.array(words)}
+    y = on_the_cube([*lines, STORE | {"scale": "fb"}], arrays, tensors, "ascend910b2")
+    for found, column, (scale, shift, offset, sign) in zip(y.T, a.T.astype(int), columns, strict=True):
+        expected = np.clip(np.rint((column >> shift) * scale) + offset, *((-128, 127) if sign else (0, 255)))
+        assert np.array_equal(found if sign else found.view(np.uint8), expected)
+
+
+def test_scales_may_come_before_or_after_their_operand():
+    shapes = {"a": (16, 64), "b": (64, 16), "sa": (16, 2), "sb": (2, 16)}
+    arrays = {name: RNG.choice([0.5, 1.0, 2.0, 4.0], shape) for name, shape in shapes.items()}
+    tensors = product_tensors(16, 64, 16, "fp8_e4m3", "fp32", "fp32") | {"a": ("l1", (16, 64), "fp8_e4m3")}
+    tensors |= {"sa": ("l1", (16, 2), "e8m0", "zz"), "sb": ("l1", (2, 16), "e8m0", "nn")}
+    lines = [
+        {"op": "copy", "dst": "l0a", "src": "a"},
+        {"op": "load_scales", "dst": "l0a", "scales": "sa"},
+        {"op": "load_scales", "dst": "l0b", "scales": "sb"},
+        PRODUCT[0],
+        PRODUCT[1] | {"scaled": True},
+        STORE,
+    ]
+    a, b, sa, sb = arrays.values()
+    assert np.array_equal(
+        on_the_cube(lines, arrays, tensors, "ascend950pr"), (a * sa.repeat(32, 1)) @ (b * sb.repeat(32, 0))
+    )

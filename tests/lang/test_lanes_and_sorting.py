@@ -360,6 +360,35 @@ def test_misuse_is_refused_at_its_line(message, compute):
     assert f".py:{compute.__code__.co_firstlineno}" in str(refusal.value)
 
 
+@pytest.mark.parametrize(
+    "compute",
+    [
+        lambda core, x, y, i: core.sort(x, x[:64], i[:64]),
+        lambda core, x, y, i: core.merge(x, x[:64], y[:64]),
+        lambda core, x, y, i: core.scatter(x, x, i),
+        lambda core, x, y, i: core.gather_blocks(x, x, i[:16]),
+        lambda core, x, y, i: core.gather_mask(x[64:], x, (1, 0)),
+        lambda core, x, y, i: core.pair_sum(x[64:], x),
+        lambda core, x, y, i: core.argmax(i[:2], x.reshape(2, 64), values=i.reinterpret("fp32")[:2]),
+        lambda core, x, y, i: core.abs(x[8:], x[:120], lanes=[1, 0] * 32),
+        lambda core, x, y, i: core.fma(x, *[x.reinterpret("fp16")[:128]] * 2),
+    ],
+)
+def test_a_result_that_would_overtake_its_source_is_refused(compute):
+    with pytest.raises(NpusimError, match="overwrites its own source"):
+        launch(compute, [np.zeros(128, np.float32)] * 2 + [np.arange(128, dtype=np.int32) % 16], A950)
+
+
+def test_packing_may_work_in_place(rng):
+    def compute(core, x, y):
+        core.gather_mask(x, x, (0, 1))
+        core.pair_sum(y[:256], y)
+
+    before = awkward(rng, 512, rare=0)
+    x, y = outputs(compute, before, before)
+    same([x[:256], y[:256]], [before[1::2], before[::2] + before[1::2]])
+
+
 def test_only_the_950_scatters():
     with pytest.raises(NpusimError, match=r"no vector scatter.*ascend950pr"):
         launch(lambda core, y, x: core.scatter(y, x, x), [np.zeros(8, np.int32)] * 2)

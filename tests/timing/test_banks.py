@@ -6,7 +6,7 @@ import pytest
 
 import npusim as npu
 from npusim.hardware import load_hardware
-from npusim.isa.vector import Walk, cycles_per_repeat
+from npusim.isa.banks import Walk, cycles_per_repeat
 
 KB = 1024
 A2, A950 = (load_hardware(name).vector.banks for name in ("ascend910b2", "ascend950pr"))

@@ -53,11 +53,18 @@ def test_add_is_exact_on_every_chip(chip, size):
     np.testing.assert_array_equal(tensors["z"], tensors["x"] + tensors["y"], strict=True)
 
 
-@pytest.mark.parametrize("op", ["gelu", "silu", "sigmoid", "exp"])
+@pytest.mark.parametrize("op", ["gelu", "silu", "sigmoid"])
 def test_values_near_the_limits_of_fp16(op):
     result = run(op=op, inputs={"x": np.float16([-65504, -300, -12, -1e-7, 0, 1e-7, 11, 12, 300, 65504])})
     assert result.check.passed
     assert not np.isnan(result.tensors["z"]).any()
+
+
+def test_an_exp_that_overflows_fp16_fails_its_check():
+    x = np.float16([-65504, -12, 0, 11, 12])
+    result = npu.run({"kernel": "elementwise", "params": {"op": "exp"}, "inputs": {"x": x}})
+    (mismatch,) = result.diagnostics
+    assert "1 of the 5 elements" in mismatch.message and "z[4], which is inf" in mismatch.message
 
 
 def test_integers_and_the_shape_come_from_the_inputs():

@@ -151,5 +151,13 @@ def test_an_unpacking_cube_needs_aligned_rows_and_addresses():
     params = {"m": 128, "n": 128, "k": 192, "dtype": "fp4_e2m1"}
     with pytest.raises(npu.ProgramError, match=r"leading dimension .* is 192 elements.* multiple of 128"):
         traced(params, UNPACKING)
-    with pytest.raises(npu.ProgramError, match=r"starts at byte 16.* multiple of 32"):
+    with pytest.raises(npu.ProgramError, match=r"k of l1_tile is 32.* multiple of 64"):
         traced(params | {"k": 128, "l1_tile": [128, 128, 32]}, UNPACKING)
+
+    @npu.kernel(units="cube")
+    def load_off_a_block(core, a):
+        core.copy(core.l1.alloc((16, 64), a.dtype, layout="nz"), a[:, 32:96])
+
+    tensors = {"a": {"shape": [16, 128], "dtype": "fp4_e2m1", "init": "zeros"}}
+    with pytest.raises(npu.ProgramError, match=r"starts at byte 16.* multiple of 32"):
+        npu.run({"hardware": UNPACKING, "kernel": load_off_a_block, "tensors": tensors, "cores": 1})

@@ -147,6 +147,9 @@ class Messages:
 
     def spare_lanes(self, read: Access) -> Text:
         title = f"spare lanes of tensor {read.use.view.tensor.name} are uninitialised"
+        if self._launch.rules.whole_blocks:
+            advice = "They reach GM as padding. If those bytes are read as results, write them first."
+            return self.text("uninitialised", title, [(*read[:2], "reads them")], advice)
         rows = [(*read[:2], "computes on them")]
         advice = "Those results are never used. To save the work, slice the operands to the part that holds values."
         return self.text("uninitialised", title, rows, advice)

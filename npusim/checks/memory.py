@@ -3,19 +3,18 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import compress
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from npusim.checks.findings import Findings, Messages, Text, unwritten_output
+from npusim.checks.garbage import GarbageFlow
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents, OperandUse, StaleRead
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import SPACES_OF, Instruction
-from npusim.isa.program import CoreId, Launch
-from npusim.isa.vector import Elementwise
+from npusim.isa.program import CoreId
 from npusim.isa.views import Tensor, View
 
 
@@ -192,15 +191,20 @@ class MemoryCheck:
         )
 
     def _without_spare_lanes(self, reads: list[StaleRead], order: LocalOrder) -> list[StaleRead]:
-        """Work on the whole of a partly filled tile only warns, if what the rest becomes is never used."""
-        in_ub = {stale.read: None for stale in reads if stale.is_garbage and stale.read.use.view.space == "ub"}
-        ops = self._launch.streams[order.cores[0]].ops
-        if not in_ub or not _garbage_stays_in_its_lanes(self._launch, (ops[at] for at in order.visits)):
+        """Work on the whole of a partly filled tile is no error, if what the rest becomes is never used."""
+        whole_blocks, core = self._launch.rules.whole_blocks, order.cores[0]
+        spare = {s.read: None for s in reads if s.is_garbage and (whole_blocks or s.read.use.view.space == "ub")}
+        if not spare:
             return reads
-        for read in in_ub:
-            key = ("lanes", read.use.instruction.site)
-            self._findings.add(key, "warning", partial(self._messages.spare_lanes, read), order.cores, len(order.cores))
-        return [stale for stale in reads if not (stale.is_garbage and stale.read in in_ub)]
+        flow = GarbageFlow(self._launch)
+        flow.follow(core, order.visits)
+        if flow.used and not whole_blocks:
+            return reads
+        for read in spare:
+            if read.position not in flow.used and (read.position in flow.stored or not whole_blocks):
+                key, describe = ("lanes", read.use.instruction.site), partial(self._messages.spare_lanes, read)
+                self._findings.add(key, "warning", describe, order.cores, len(order.cores))
+        return [s for s in reads if not (s.is_garbage and s.read in spare) or s.read.position in flow.used]
 
     def _report_stale(self, reads: list[StaleRead], cores: list[CoreId] | None) -> None:
         unwritten = {stale.read for stale in reads if stale.writer is None}
@@ -251,44 +255,3 @@ def _by_lines(races: Iterable[tuple[Access, Access]]) -> dict[tuple[object, ...]
             same_core = earlier.core == later.core
             groups["race", same_core, *(sides if same_core else sorted(sides))].append((earlier, later))
     return groups
-
-
-def _garbage_stays_in_its_lanes(launch: Launch, ops: Iterable[int]) -> bool:
-    """Whether uninitialised bytes of UB never reach a result of one core's instructions.
-
-    Kernels often compute on the whole of a tile and store only the part that was loaded. Elementwise work keeps the
-    rest in its own lanes, and any other instruction spreads it. A tensor that holds no values has no spare lanes.
-    """
-    garbage = np.ones(launch.buffer_peaks()["ub"], bool)
-
-    @cache
-    def bytes_of(view: View) -> np.ndarray:
-        width, steps = view.pattern
-        return as_strided(garbage[view.address :], (*(n for n, _ in steps), width), (*(s for _, s in steps), 1))
-
-    @cache
-    def lanes_of(view: View) -> np.ndarray:
-        size = view.dtype.bits // 8
-        return as_strided(garbage[view.address :], (*view.shape, size), (*(s * size for s in view.strides), 1))
-
-    wholes = map(launch.instructions.__getitem__, ops)
-    for instruction in (part for each in wholes for part in (each.parts if isinstance(each, Elementwise) else [each])):
-        spoilt = [view for view in instruction.reads if view.space == "ub" and bytes_of(view).any()]
-        if spoilt:
-            if not isinstance(instruction, Elementwise) or not all(_in_step(v, instruction.dst) for v in spoilt):
-                return False
-            if any(bytes_of(view.tensor.view).all() for view in spoilt):
-                return False
-            lanes = np.logical_or.reduce([lanes_of(view).any(axis=-1) for view in spoilt])
-            lanes_of(instruction.dst)[...] = lanes[..., None]
-            continue
-        for views, value in ((instruction.writes, False), (instruction.spoils, True)):
-            for view in views:
-                if view.space == "ub":
-                    bytes_of(view)[...] = value
-    return True
-
-
-def _in_step(source: View, result: View) -> bool:
-    """Whether each element of the result comes from the one in the same place, and both are whole bytes."""
-    return source.shape == result.shape and all(v.layout == "nd" and v.dtype.bits % 8 == 0 for v in (source, result))

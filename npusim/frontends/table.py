@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from npusim.errors import error
 from npusim.files.documents import Locate
-from npusim.frontends import pto, python, streams, triton
+from npusim.frontends import ascendc, pto, python, streams, triton
 from npusim.frontends.args import CommonKeys, TensorEntry, split_kernel
 from npusim.hardware import Hardware
 from npusim.lang.job import Job
@@ -33,6 +33,9 @@ FRONT_ENDS = (
     FrontEnd(streams.Keys, "'streams', which are the instructions themselves", "streams"),
     FrontEnd(triton.Keys, "a Triton kernel, whose 'grid' decides the cores", "grid"),
     FrontEnd(pto.Keys, "a .pto kernel, which takes 'args'", "kernel", (".pto",), runs_alone=True),
+    FrontEnd(
+        ascendc.Keys, "an Ascend C kernel, which takes 'args'", "kernel", (".cpp", ".cc", ".asc"), paths=("include",)
+    ),
     FrontEnd(python.Keys, "a Python kernel, which takes 'params'", "kernel"),
 )
 """The first row that fits is taken."""

@@ -84,6 +84,10 @@ class SyncRules(NamedTuple):
     """Some runtime of the language makes a barrier between cores wait for those that were not launched, too."""
     cleans_cache: bool = True
     """Automatic sync also keeps a core's scalar data cache in step with its own copies."""
+    compiler_sync: bool = False
+    """Vector cores get what Ascend C's compiler adds: barriers on V, and flags between S and the other pipes."""
+    whole_blocks: bool = False
+    """Its calls move whole blocks and fractals, so bytes with no values are a fault only once they reach a result."""
 
 
 @dataclass(eq=False)
@@ -329,7 +333,7 @@ def parties(
         near = [c for c in near if c.kind == "cube" or c.index % chip.vector_cores_per_cube == instruction.peer]
     ours = tuple(other for other in near if other.kind == core.kind)
     theirs = tuple(other for other in near if other.kind != core.kind)
-    if instruction.scope != "group" or chip.coupled:
+    if instruction.scope not in ("group", "mail") or chip.coupled:
         theirs = ours
     elif not theirs:  # the other side was not launched, so it never answers
         lanes = chip.vector_cores_per_cube

@@ -8,7 +8,7 @@ from npusim.errors import error, suggest
 from npusim.hardware.model import Hardware
 from npusim.isa.instruction import PIPES, PIPES_OF, CoreState, Cost, Instruction, lacking
 
-SCOPES = ("group", "pair", "all")
+SCOPES = ("group", "pair", "all", "mail")
 
 
 def require_pipe(pipe: str, kind: str) -> None:
@@ -112,7 +112,8 @@ class CrossFlag(SyncInstruction):
     """A counter in each receiving core, which goes up when every sender has signalled.
 
     `group` joins a cube core and its vector cores, or with `peer` just one of them; `pair` joins the vector cores
-    of a group; `all` joins every core of the same kind.
+    of a group; `all` joins every core of the same kind. `mail` is `group` through a message in GM, which any chip
+    can send to one `peer`.
     """
 
     id: int
@@ -132,7 +133,7 @@ class CrossFlag(SyncInstruction):
         _require_id(self.id, chip.sync.cross_core_ids, chip, "between cores")
         if self.scope not in SCOPES:
             raise error("input", f"unknown scope '{self.scope}'. {suggest(self.scope, SCOPES)}")
-        if self.peer is not None and not chip.sync.cross_core_peers:
+        if self.peer is not None and self.scope != "mail" and not chip.sync.cross_core_peers:
             raise lacking(chip, "flag between a cube core and one vector core", lambda c: c.sync.cross_core_peers)
         if self.peer is not None and not chip.coupled and self.peer not in range(lanes := chip.vector_cores_per_cube):
             raise error("input", f"peer is one of a group's vector cores, 0 to {lanes - 1}, not {self.peer!r}")

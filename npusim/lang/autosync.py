@@ -20,7 +20,7 @@ from npusim.isa.cells import Cells
 from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
 from npusim.isa.program import CoreId, Stream
 from npusim.isa.scalar import CleanCache, Load, Store, landings
-from npusim.isa.sync import Barrier, SetFlag, WaitFlag, drains_core, has_flags
+from npusim.isa.sync import Barrier, Flag, SetFlag, WaitFlag, drains_core, has_flags
 from npusim.isa.views import View
 
 Needs = list[tuple[int, int]]
@@ -50,6 +50,24 @@ def synchronise(
             done[key] = planner.insert(interned)
         synced[core] = replace(stream, ops=done[key])
     return synced
+
+
+def add_compiler_sync(
+    chip: Hardware, instructions: list[Instruction], streams: dict[CoreId, Stream]
+) -> dict[CoreId, Stream]:
+    """The streams with what Ascend C's compiler adds to a kernel's own sync on vector cores."""
+    ours = {core: stream for core, stream in streams.items() if core.kind == "vector"}
+    dependences, interned = Dependences(instructions, ours), dict[tuple[Any, ...], int]()
+    through_gm = any(isinstance(each, Load | Store) and each.gm for each in instructions)
+    done: dict[tuple[Any, ...], array[int]] = {}
+    for core, stream in ours.items():
+        if (key := (id(stream.ops), dependences.through_gm(stream) if through_gm else ())) not in done:
+            needs = dependences.within(stream, core.kind, key[1])
+            planner = _CompilerPlanner(chip, core.kind, instructions, stream.ops, needs, set())
+            planner.plan()
+            done[key] = planner.insert(interned)
+        ours[core] = replace(stream, ops=done[key])
+    return streams | ours
 
 
 def _with_cleans(instructions: list[Instruction], streams: dict[CoreId, Stream]) -> dict[CoreId, Stream]:
@@ -336,3 +354,39 @@ class _Planner:
         order = np.argsort(np.concatenate([4 * np.arange(len(self.ops)) + 2, keys]), kind="stable")
         merged = np.concatenate([np.frombuffer(self.ops, np.intc), np.array(added, np.intc)])
         return array("i", merged[order].tobytes())
+
+
+class _CompilerPlanner(_Planner):
+    """Follows a stream's own flags, and adds only barriers on V and flags to and from S.
+
+    The compiler does not see what a kernel does through a plain pointer.
+    """
+
+    def plan(self) -> bool:
+        table, clocks, vector = self.instructions, self.clocks, PIPES.index("v")
+        pipe_of = {op: PIPES.index(table[op].pipe) for op in set(self.ops)}
+        unseen = {op for op in pipe_of if (table[op].word or "").endswith("pointer")}
+        flags = {op: each.flag for op in pipe_of if isinstance(each := table[op], Flag)}
+        barriers = {op for op in pipe_of if isinstance(table[op], Barrier) or drains_core(table[op])}
+        raised: dict[tuple[str, str, int], tuple[int, Clock, int]] = {}
+        for position, (op, needs) in enumerate(zip(self.ops, self.needs, strict=True)):
+            pipe = pipe_of[op]
+            if op in flags:
+                if isinstance(table[op], SetFlag):
+                    raised[flags[op]] = (pipe, clocks[pipe], position)
+                elif flags[op] in raised:
+                    self._learn(pipe, *raised.pop(flags[op]))
+            elif op in barriers:
+                self._drain(pipe, position)
+            for producer, source in needs:
+                if producer <= clocks[pipe][source] or op in unseen or self.ops[producer] in unseen:
+                    continue
+                if source == pipe == vector and table[op].needs_barrier(self.chip):
+                    self.extra[position].append((Barrier, "v"))
+                    self._drain(pipe, position)
+                elif source != pipe and SCALAR in (source, pipe):
+                    pair = PIPES[source], PIPES[pipe]
+                    number = max((n for n in range(self.chip.sync.flag_ids) if (*pair, n) not in raised), default=0)
+                    self.extra[position] += [(SetFlag, *pair, number), (WaitFlag, *pair, number)]
+                    self._learn(pipe, source, clocks[source], position - 1)
+        return True

@@ -183,6 +183,29 @@ class Builder:
         if self._spent > self._next_check:
             self._check_budget()
 
+    def mark(self) -> tuple[int, ...]:
+        return tuple(map(len, (self.stream.ops, self.stream.places, self.stream.elements, self.stream.immediates)))
+
+    def since(self, mark: tuple[int, ...]) -> Stream:
+        """What has been emitted since the mark, for `repeat`."""
+        stream, (ops, places, elements, immediates) = self.stream, mark
+        return Stream(
+            stream.ops[ops:], stream.places[places:], stream.elements[elements:], stream.immediates[immediates:]
+        )
+
+    def repeat(self, statement: Stream, origin: Origin | None, gm_shift: int) -> None:
+        """Run a statement of this kind of core again, with its places in GM so many bytes further on."""
+        stream, self.origin = self.stream, origin
+        for place in statement.places:
+            stream.places.append(moved := place.at(place.offset + gm_shift))
+            self.launch.places.add(moved)
+        stream.ops += statement.ops
+        stream.elements += statement.elements
+        stream.immediates += statement.immediates
+        self._spent += len(statement.ops) or 1
+        if self._spent > self._next_check:
+            self._check_budget()
+
     def _intern(self, call: tuple[Any, ...], frame: FrameType) -> Call:
         launch, origin = self.launch, self.origin
         if origin is None:

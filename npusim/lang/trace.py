@@ -9,7 +9,7 @@ from traceback import walk_tb
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
 from npusim.isa.program import CoreId, Launch, SyncRules
-from npusim.lang.autosync import synchronise
+from npusim.lang.autosync import add_compiler_sync, synchronise
 from npusim.lang.budget import MAX_INSTRUCTIONS, Amount, Budget
 from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.builder import Builder, LaunchState
@@ -132,6 +132,8 @@ class Tracer:
 
 def _synchronised(state: LaunchState, launch: Launch) -> Launch:
     if not state.auto_sync:
+        if launch.rules.compiler_sync:
+            return replace(launch, streams=add_compiler_sync(launch.hardware, launch.instructions, launch.streams))
         return launch
     return replace(
         launch, streams=synchronise(launch.hardware, launch.instructions, launch.streams, launch.rules.cleans_cache)

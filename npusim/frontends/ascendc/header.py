@@ -1,0 +1,77 @@
+"""The header that a kernel is compiled with: the fixed part in `include/`, and the calls and types that it names."""
+
+import re
+from collections.abc import Collection
+
+from npusim.frontends.ascendc.declarations import DECLARATIONS
+from npusim.frontends.ascendc.table import CALLS
+
+_MOST_ARGUMENTS = 24
+_TEMPLATES = (
+    ("auto... V", "V..."),
+    ("class T, auto... V", "N(T), V..."),
+    ("class T, class U, auto... V", "N(T), N(U), V..."),
+    ("class T, class U, class S, auto... V", "N(T), N(U), N(S), V..."),
+    ("class T, class U, class S, class R, auto... V", "N(T), N(U), N(S), N(R), V..."),
+    ("auto A, class T, auto... V", "A, N(T), V..."),
+    ("auto A, class T, class U, auto... V", "A, N(T), N(U), V..."),
+)
+"""The forms that a call's explicit template arguments may have, and how they are sent."""
+_STANDARD_HEADERS = {
+    "limits": r"numeric_limits",
+    "algorithm": r"min|max|clamp|sort|fill|copy",
+    "utility": r"pair|make_pair|swap|move|forward|declval|\w+_sequence",
+    "tuple": r"\w*tuple\w*|tie|get",
+    "array": r"array",
+    "cmath": r"abs|fabs|sqrt|exp|log|pow|ceil|floor|round|isnan|isinf",
+    "cstddef": r"size_t|ptrdiff_t",
+    "cstdint": r"u?int\w+_t",
+    "cstring": r"mem\w+",
+    "type_traits": r".*",
+}
+_C_MATHS = re.compile(r"(f?abs|sqrt|exp|log|log2|pow|ceil|floor|round|rint|fmax|fmin|tanh|sin|cos|erf)f?|isnan|isinf")
+_OF_MATMUL = re.compile(r"Matmul\w*|CubeFormat|CFG_(NORM|MDL)|GetMmDstType|Get(MM|Normal|MDL|Basic)Config")
+
+
+def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection[str] = ()) -> str:
+    """For a kernel with these tokens. The `lacking` calls are declared too, to be refused only if they run."""
+    triples = list(zip(words, words[1:], words[2:], strict=False))
+    standard = {name for space, colons, name in triples if space in ("std", "Std") and colons == "::"}
+    headers = {next(h for h, names in _STANDARD_HEADERS.items() if re.fullmatch(names, name)) for name in standard}
+    called = {name for before, name, after in triples if after in ("(", "<") and before not in (".", "->")}
+    templated = {name for _, name, after in triples if after == "<"}
+    headers.update(["math.h"] * any(_C_MATHS.fullmatch(name) for name in called & {*lacking}))
+    uses_matmul = any(map(_OF_MATMUL.fullmatch, set(words)))
+
+    named, declared = {*words, *["TCubeTiling"] * uses_matmul}, list[str]()
+    for name, text in reversed(DECLARATIONS.items()):
+        if name in named:
+            named.update(re.findall(r"\w+", text))
+            declared.insert(0, text)
+    calls = sorted(name for name in called & CALLS.keys() | {*lacking} if not _C_MATHS.fullmatch(name))
+    tilings = [name for name in DECLARATIONS if name in named and name.endswith("Tiling")]
+    everywhere = [name for name in calls if name.islower() or name == "PRINTF" or name in lacking]
+    lines = [
+        *(f"#include <{name}>" for name in sorted(headers)),
+        f"#define NPUSIM_IS_CUBE {int(is_cube)}\n#define NPUSIM_CUBE_ONLY {int(cube_only)}",
+        '#include "kernel_operator.h"\n#include "scalar.h"\nnamespace std {}\nnamespace AscendC {',
+        "namespace Std { using namespace std; }",
+        *declared,
+        *(_declare(name, name in templated) for name in calls),
+        f"namespace tiling {{ {' '.join(f'using AscendC::{name};' for name in tilings)} }}\n}}",
+        *(f"using AscendC::{name};" for name in tilings + everywhere),
+        *['#include "matmul.h"'] * uses_matmul,
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _declare(name: str, templated: bool) -> str:
+    count = max((len(form.kinds) + 2 for form in CALLS.get(name, ())), default=_MOST_ARGUMENTS // 2)
+    names = [f"a{number}" for number in range(_MOST_ARGUMENTS if name == "PRINTF" else count)]
+    parameters = "".join(f"const npusim::Arg& {each} = npusim::absent, " for each in names)
+    return "\n".join(
+        f"template <{taken}> npusim::Unknown {name}({parameters}NPUSIM_HERE) {{ "
+        f'npusim::send("{name}", site, {{{sent}}}, {{{", ".join(names)}}}); return {{}}; }}'
+        for taken, form in _TEMPLATES[: None if templated else 1]
+        for sent in [re.sub(r"N\((\w)\)", r"npusim::name_of<\1>", form)]
+    )

@@ -1,0 +1,75 @@
+// Ascend C's functions of plain numbers, and its calls that return one.
+#pragma once
+
+namespace AscendC {
+
+constexpr uint32_t DivCeil(uint32_t a, uint32_t b) { return (a + b - 1) / b; }
+constexpr uint32_t ConstCeil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
+constexpr uint32_t Ceil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
+constexpr uint32_t AlignUp(uint32_t a, uint32_t b) { return DivCeil(a, b) * b; }
+constexpr int32_t CeilDivision(int32_t a, int32_t b) { return b ? (a + b - 1) / b : 0; }
+template <class T> constexpr uint32_t GetSortLen(uint32_t count) { return count * 8 / sizeof(T); }
+template <class T> constexpr uint32_t GetSortOffset(uint32_t offset) { return GetSortLen<T>(offset); }
+
+inline float ToFloat(float value) { return value; }
+inline bfloat16_t ToBfloat16(float value) { return value; }
+inline bfloat16_t Cast(float value) { return value; }
+inline float Cast(bfloat16_t value) { return value; }
+template <class From, class To, RoundMode mode> To ScalarCast(From value) {
+    if constexpr (__is_class(To) || __is_same(To, float)) return To(value);
+    else if (mode == RoundMode::CAST_FLOOR) return __builtin_floor(value);
+    else if (mode == RoundMode::CAST_CEIL) return __builtin_ceil(value);
+    else if (mode == RoundMode::CAST_ROUND) return __builtin_round(value);
+    else return mode == RoundMode::CAST_TRUNC ? To(value) : To(__builtin_rint(value));
+}
+template <class From, class To, RoundMode mode> To Cast(From value) { return ScalarCast<From, To, mode>(value); }
+template <class T, class Bits> constexpr T GetScalarBitcodeToHalf(Bits bits) { return npusim::from_bits<T>(bits); }
+template <int bit> int64_t GetBitCount(uint64_t value) { return __builtin_popcountll(bit ? value : ~value); }
+template <int bit> int64_t ScalarGetCountOfValue(uint64_t value) { return GetBitCount<bit>(value); }
+template <int bit> int64_t GetSFFValue(uint64_t value) { return __builtin_ffsll(bit ? value : ~value) - 1; }
+template <int bit> int64_t ScalarGetSFFValue(uint64_t value) { return GetSFFValue<bit>(value); }
+inline int64_t CountLeadingZero(uint64_t value) { return value ? __builtin_clzll(value) : 64; }
+inline int64_t ScalarCountLeadingZero(uint64_t value) { return CountLeadingZero(value); }
+inline int64_t CountBitsCntSameAsSignBit(int64_t value) { return value == 0 || value == -1 ? -1 : __builtin_clrsbll(value); }
+
+template <class T> T ReadGmByPassDCache(T* address, NPUSIM_HERE) {
+    npusim::send("dcci", site, {}, {address});
+    T value = npusim::from_bits<T>(npusim::load({npusim::name_of<T>, npusim::GM, uint64_t(address)}, site));
+    return npusim::send("dcci", site, {}, {address}), value;
+}
+template <class T> void WriteGmByPassDCache(T* address, typename npusim::Bare<T>::type value, NPUSIM_HERE) {
+    npusim::store({npusim::name_of<T>, npusim::GM, uint64_t(address)}, &value, sizeof(T), site);
+    npusim::send("dcci", site, {}, {address});
+}
+inline int64_t GetSystemCycle(NPUSIM_HERE) { return npusim::ask("GetSystemCycle", site, {}, {}); }
+template <class T> T GetAccVal(NPUSIM_HERE) { return npusim::from_bits<T>(npusim::ask("GetAccVal", site, {}, {0})); }
+template <class T> T GetReduceRepeatSumSpr(NPUSIM_HERE) { return GetAccVal<T>(site); }
+inline void GetMrgSortResult(uint16_t& a, uint16_t& b, uint16_t& c, uint16_t& d, NPUSIM_HERE) {
+    int list = 0;
+    for (uint16_t* count : {&a, &b, &c, &d}) *count = npusim::ask("GetMrgSortResult", site, {}, {list++});
+}
+template <class... Types>
+void GatherMask(npusim::Arg dst, npusim::Arg src, npusim::Arg pattern, bool counts, uint32_t mask, npusim::Arg params, uint64_t& kept, NPUSIM_HERE) {
+    kept = npusim::ask("GatherMask", site, {}, {dst, src, pattern, counts, mask, params});
+}
+
+// On this chip, scores are sorted as they are.
+template <class T> void Concat(LocalTensor<T>& joined, const LocalTensor<T>& scores, const LocalTensor<T>&, int32_t) { joined = scores; }
+
+struct AscendCUtils {
+    static constexpr int32_t GetC0Size() { return 32; }
+    static constexpr int32_t GetC0Count(int32_t size) { return 32 / size; }
+    static constexpr int32_t GetBitSize(int32_t size) { return 8 * size; }
+    static void ResetMask(NPUSIM_HERE) { npusim::send("ResetMask", site, {}, {}); }
+    template <class T> static void SetMask(npusim::Arg first, const npusim::Arg& second = npusim::absent, NPUSIM_HERE) {
+        npusim::send("SetVectorMask", site, {npusim::name_of<T>}, {first, second});
+    }
+    static void SetOverflow(uint64_t) {}
+};
+
+namespace Pattern::Reduce {
+struct AR { static constexpr const char* npusim_name = "AR"; };
+struct RA { static constexpr const char* npusim_name = "RA"; };
+}  // namespace Pattern::Reduce
+
+}  // namespace AscendC

@@ -1,0 +1,135 @@
+"""A `.cpp` kernel and the `args` of a run file become a Job."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from npusim.errors import NpusimError, Site, error, located
+from npusim.files.reading import open_input
+from npusim.frontends.args import split_kernel
+from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the table)
+    Keys,
+    copy_calls,
+    cube_calls,
+    library_calls,
+    matmul,
+    reduce_calls,
+    shuffle_calls,
+    sync_calls,
+    vector_calls,
+)
+from npusim.frontends.ascendc.arguments import Arguments, read_structs
+from npusim.frontends.ascendc.kernel import Kernel, Shared
+from npusim.frontends.ascendc.unit import Request, Unit, task_type
+from npusim.frontends.table import Context
+from npusim.isa.program import SyncRules
+from npusim.isa.views import Tensor, View
+from npusim.lang.core import Core
+from npusim.lang.job import Job
+from npusim.lang.operands import Workspace
+from npusim.lang.trace import launch_cores
+
+MAX_BLOCKS = 65535
+RULES = SyncRules(strict_sets=False, compiler_sync=True, whole_blocks=True)
+"""A queue reuses an event id as soon as its wait is issued, and the vendor's compiler adds some sync of its own."""
+_MAIL = "matmul_workspace"
+_GRAPH_TYPES = {
+    "float": "DT_FLOAT",
+    "half": "DT_FLOAT16",
+    "bfloat16_t": "DT_BF16",
+    "bool": "DT_BOOL",
+    "int4b_t": "DT_INT4",
+}
+_CPP_TYPES = {"fp32": "float", "fp16": "half", "bf16": "bfloat16_t"}
+
+
+def load(keys: Keys, context: Context) -> Job:
+    try:
+        return _load(keys, context)
+    except NpusimError as fault:
+        raise located(fault, context.where("kernel")) from None
+
+
+def _load(keys: Keys, context: Context) -> Job:
+    chip, where = context.hardware, context.where
+    if chip.coupled or chip.cube.a_layout != "zz":
+        problem = f"Ascend C is compiled for architecture 2201 (A2 and A3), and {chip.name} is of another"
+        raise error("input", f"{problem}. Use a chip such as ascend910b2", where("kernel"))
+    file, function = split_kernel(keys.kernel)
+    with open_input(context.folder / file, where("kernel")):
+        pass
+    structs = read_structs(context.args, where)
+    request = Request(context.folder / file, function, _folders(keys, context), _macros(keys, context), structs, where)
+    units, lanes = task_type(request)
+    programs = {kind: unit.compile() for kind, unit in units.items()}
+    first: Unit = next(iter(units.values()))
+    arguments = Arguments(first, programs[first.kind], context)
+
+    blocks = keys.cores or 1
+    if keys.cores is None and any(unit.asks_for_block for unit in units.values()):
+        raise error(
+            "input", f"{first.name} divides its work among blocks. Give their number as 'cores'", where("kernel")
+        )
+    if blocks > MAX_BLOCKS:
+        raise error("input", f"a launch has at most {MAX_BLOCKS:,} blocks, not {blocks:,}", where("cores"))
+    is_mixed = len(units) > 1
+    groups = min(blocks, chip.cube_cores if "cube" in units else chip.vector_cores)
+    if is_mixed and lanes > chip.vector_cores_per_cube:
+        raise error("input", f"{first.name} needs {lanes} vector cores for each cube core, unlike {chip.name}")
+    cores = launch_cores(chip, "mixed" if is_mixed else first.kind, groups)
+    cores = [c for c in cores if not is_mixed or c.kind == "cube" or c.index % chip.vector_cores_per_cube < lanes]
+
+    tensors, notes = dict(arguments.tensors), []
+    if any(unit.uses_matmul for unit in units.values()):
+        notes.append(
+            "Matmul follows its tiling in npusim's own schedule, so the vendor's library may take other cycles"
+        )
+        if is_mixed:
+            tensors[_MAIL] = Workspace(groups * chip.vector_cores_per_cube * matmul.MAIL_BYTES, "uint8")
+    launches: list[Shared] = []
+
+    def body(core: Core, views: Mapping[str, View]) -> None:
+        builder = core.builder
+        builder.at(first.site)
+        builder.c_casts = True
+        if not launches or launches[0].launch is not builder.launch:
+            in_gm = [_whole(views[name], first.site) for name in arguments.pointers]
+            launches[:] = [Shared(builder.launch, in_gm, is_mixed, views[_MAIL].tensor if _MAIL in views else None)]
+        kernel = Kernel(core, programs[builder.core.kind], launches[0])
+        kernel.site, is_lane = first.site, is_mixed and core.has_vector
+        start = core.group if is_mixed else core.index
+        for block in range(start, blocks, groups):
+            if block > start:
+                core.barrier()
+            kernel.run(block, blocks, core.lane * is_lane, lanes if is_lane else 1, arguments.message(core, views))
+            matmul.finish(kernel)
+
+    return Job(first.name, tensors, cores, body, "manual", notes=notes, prepare=arguments.prepare, rules=RULES)
+
+
+def _whole(view: View, site: Site) -> Tensor:
+    if view.offset or view.tensor.layout != "row" or view.reshape(-1).strides != (1,):
+        raise error("input", f"a kernel takes a pointer, so {view} must be contiguous and in row-major order", site)
+    return view.tensor
+
+
+def _folders(keys: Keys, context: Context) -> list[Path]:
+    folders = [context.folder / name for name in keys.include or ()]
+    for at, folder in enumerate(folders):
+        if not folder.is_dir():
+            raise error("input", f"there is no folder '{folder}'", context.where("include", at))
+    return folders
+
+
+def _macros(keys: Keys, context: Context) -> dict[str, str]:
+    """Those of `define`. As in the vendor's build, each DTYPE_ macro brings its ORIG_DTYPE_ one."""
+    macros = {}
+    for name, value in (keys.define or {}).items():
+        text = "1" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not text.isprintable():
+            raise error("input", "a macro is a C name with a value of one line", context.where("define", name))
+        if name.startswith("DTYPE_"):
+            text = _CPP_TYPES.get(text, text + "_t" * bool(re.fullmatch(r"u?int\d+", text)))
+            macros.setdefault(f"ORIG_{name}", _GRAPH_TYPES.get(text, f"DT_{text.removesuffix('_t').upper()}"))
+        macros[name] = text
+    return macros

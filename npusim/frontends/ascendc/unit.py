@@ -1,0 +1,266 @@
+"""A kernel's file as it is for one kind of core: its entry, what that reaches, and the program that they compile to."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from npusim.errors import NpusimError, Site, error, suggest
+from npusim.files.documents import Locate
+from npusim.frontends.ascendc.compiler import CompileError, build, preprocess
+from npusim.frontends.ascendc.declarations import DECLARATIONS
+from npusim.frontends.ascendc.header import header
+from npusim.frontends.ascendc.kernel import Program
+from npusim.frontends.ascendc.source import Declaration, Source
+
+_REFUSED = {
+    "the 950's MicroAPI": "MicroAPI RegTensor MaskReg __VEC_SCOPE__ __simd_vf__ __simd_callee__",
+    "SIMT": "Simt __simt_vf__ __simt_callee__ threadIdx",
+    "the template library CATLASS": "Catlass CATLASS_DEVICE CATLASS_GLOBAL",
+    "the template library ATVOSS": "ATVOSS Atvoss ATVC",
+    "the Tensor API": "Te",
+    "communication between chips (HCCL)": "Hccl GetHcclContext",
+    "the obsolete tik2 dialect": "tik2",
+}
+_OF_CUBE = {"Mmad", "LoadData", "Fixpipe", "MatmulImpl", "Matmul", "A1", "B1", "CO1", "L1", "MTE1_M"}
+_OF_VECTOR = {"VECIN", "VECOUT", "VECCALC", "LCM", "UB", "MTE2_V", "V_MTE3", "PIPE_V"}
+_UNDECLARED = re.compile(
+    r"'(\w+)' (?:was not declared|is not a member of 'AscendC'|has not been declared)|no arguments to '(\w+)'"
+    r"|(?:undeclared identifier|no template named) '(\w+)'|no member named '(\w+)' in namespace 'AscendC'"
+)
+
+
+class StructArgument(NamedTuple):
+    """An entry of `args` that fills a struct. `fields` has each value under its C++ path, such as `cube.shape[1]`."""
+
+    position: int
+    name: str
+    fields: dict[str, object]
+
+
+class Request(NamedTuple):
+    """What a run file says of a kernel's source."""
+
+    file: Path
+    function: str
+    folders: list[Path]
+    macros: dict[str, str]
+    structs: list[StructArgument]
+    where: Locate
+
+
+def task_type(request: Request) -> tuple[dict[str, "Unit"], int]:
+    """The kernel for each kind of core that it runs on, and the vector cores of a block if that is both kinds."""
+    vector = Unit(request, "vector")
+    cubes, lanes = vector.declared_cores or (None, None)
+    if cubes == 0:
+        return {"vector": vector}, 1
+    cube = Unit(request, "cube")
+    if cubes is None:
+        words = {*vector.words, *cube.words}
+        served = "REGIST_MATMUL_OBJ" in " ".join(words) and not cube.cube_only
+        cubes, lanes = bool(words & _OF_CUBE), 2 * (served or bool(words & _OF_VECTOR))
+    return {"vector": vector} if not cubes else {"cube": cube, "vector": vector} if lanes else {
+        "cube": cube
+    }, lanes or 1
+
+
+class Unit:
+    def __init__(self, request: Request, kind: str) -> None:
+        self.request, self.kind, self.files = request, kind, list[str]()
+        self._macros = {**request.macros, **({"NPUSIM_CUBE": "1"} if kind == "cube" else {})}
+        self._read()
+        if "TILING_KEY_VAR" in self.words and "TILING_KEY_VAR" not in self._macros:
+            keys = list(dict.fromkeys(re.findall(r"TILING_KEY_VAR == \( (\w+)", " ".join(self.words))))
+            if keys and "0" not in keys:
+                advice = f"Choose one with 'define: {{TILING_KEY_VAR: {keys[0]}}}'"
+                raise error("input", f"{self.name} has the tiling keys {', '.join(keys[:12])}. {advice}", self.site)
+            self._macros["TILING_KEY_VAR"] = "0"
+            self._read()
+
+    def _read(self) -> None:
+        request = self.request
+        text = preprocess([request.file], [request.file.parent, *request.folders], self._macros)
+        self.cube_only = text.rstrip().endswith("\nNPUSIM_CUBE_ONLY")
+        self.source = source = Source(text.rstrip().removesuffix("NPUSIM_CUBE_ONLY"), self.files)
+        self.entry = self._find_entry()
+        self.name, self.site = self.entry.names[-1], source.site(self.entry.parameters)
+        self._given = re.findall(r"\w+", " ".join([request.function, *(each.name for each in request.structs)]))
+        self.kept = source.reachable([self.name, *self._given])
+        self.words = [word for each in self.kept for word in source.words(each)]
+
+    def _find_entry(self) -> Declaration:
+        entries, where = {each.names[-1]: each for each in self.source.entries}, self.request.where("kernel")
+        asked = re.fullmatch(r"(?:\w*::)*(\w*)\s*(<[\w\s,:<>+*/().-]*>)?", self.request.function, re.ASCII)
+        if asked is None:
+            raise error("input", f"'{self.request.function}' is not a function, such as add or add<half, 8>", where)
+        file, self._template = self.request.file.name, asked[2] or ""
+        if not entries:
+            if "__global__" in self.source.tokens:  # a bracket is missing, and the compiler can say where
+                self.site = where
+                self._build(self.source.text(self.source.declarations), self.source.tokens)
+            raise error("input", f"{file} defines no kernel: none of its functions is __global__", where)
+        if asked[1] not in entries and (asked[1] or len(entries) > 1):
+            problem = f"{file} has no kernel '{asked[1]}'" if asked[1] else f"{file} has several kernels"
+            raise error("input", f"{problem}. {suggest(asked[1], entries)}", where)
+        return entries[asked[1] or next(iter(entries))]
+
+    @property
+    def declared_cores(self) -> tuple[int, int] | None:
+        """The cube cores and the vector cores of a block, if the kernel says."""
+        text = " ".join(self.source.words(self.entry))
+        stated = dict(re.findall(r"NPUSIM_TASK_TYPE \( (default|\d+)\w* , KERNEL_TYPE_(\w+)", text))
+        if kind := stated.get(self._macros.get("TILING_KEY_VAR", "0")) or stated.get("default"):
+            ratio = re.fullmatch(r"MIX_AIC_1_(\d)", kind)
+            return (1, int(ratio[1])) if ratio else (0, 1) if "AIV" in kind else (1, 0) if "AIC_" in kind else None
+        if ratio := re.search(r"__mix__ \( (\d) , (\d)", text):
+            return int(ratio[1]), int(ratio[2])
+        return (0, 1) if "__vector__" in text else (1, 0) if "__cube__" in text else None
+
+    @property
+    def asks_for_block(self) -> bool:
+        return not {"GetBlockIdx", "get_block_idx", "block_idx"}.isdisjoint(self.words)
+
+    @property
+    def uses_matmul(self) -> bool:
+        return not {"Matmul", "MatmulImpl"}.isdisjoint(self.words)
+
+    @cached_property
+    def _structs(self) -> tuple[dict[str, str], str, list[str]]:
+        """Each struct argument's full name; and the text and tokens of those that only the host's code defines."""
+        declared = {each.names[0]: each for each in self.source.declarations if each.names and not each.parameters}
+        names, text, words = {}, "", list[str]()
+        for each in self.request.structs:
+            last = each.name.rpartition(":")[2]
+            if last not in declared and last not in DECLARATIONS and f" {last};" not in text:
+                host = self._host_source(last, self.request.where("args", each.position))
+                wanted = [d for d in host.declarations if d.is_class and d.names and d.names[0] not in declared]
+                wanted = [d for d in wanted if d.names[0] in (last, *self.words)]
+                kept = [
+                    d for d in host.reachable(d.names[0] for d in wanted) if host.tokens[d.start] != "using" or d.names
+                ]
+                space = f"npusim_host{each.position}"
+                text += f"namespace {space} {{\n{host.text(kept)}\n}}\n"
+                wanted = [
+                    d for d in kept if d.is_class and d.names[0] in (last, *self.words) and d.names[0] not in declared
+                ]
+                text += "".join(f"using {space}::{d.qualified}; // {d.names[0]};\n" for d in wanted)
+                words += [word for d in kept for word in host.words(d)]
+            is_exact = last in declared and each.name == last
+            names[each.name] = (
+                "::".join((*declared[last].scope, last)) if is_exact else each.name if last in declared else last
+            )
+        return names, text, words
+
+    def _host_source(self, name: str, site: Site) -> Source:
+        folder = self.request.file.parent
+        folders = [folder, folder / ".." / "op_host", *self.request.folders]
+        defines = re.compile(rf"BEGIN_TILING_DATA_DEF\s*\(\s*{name}\s*\)|struct\s+{name}\s*\{{".encode())
+        for suffixes in ((".h", ".hpp"), (".cpp", ".cc")):
+            for file in _files(folders, suffixes):
+                if defines.search(file.read_bytes()):
+                    return Source(preprocess([file], folders, self._macros, for_host=True), self.files)
+        places = "the kernel, ../op_host or the 'include' folders"
+        known = [each.names[0] for each in self.source.declarations if each.is_class and each.names]
+        advice = suggest(name, known)
+        raise error(
+            "input", f"no struct '{name}' is defined in {places}" + f". {advice}" * advice.startswith("Did"), site
+        )
+
+    def compile(self) -> Program:
+        for what, names in _REFUSED.items():
+            if found := self.source.first_use(self.kept, names.split()):
+                raise error("unsupported", f"npusim does not run {what}, which this kernel uses ({found[0]})", found[1])
+        if (
+            self.entry.is_template
+            and not self._template
+            and "=" not in self.source.tokens[self.entry.start : self.entry.parameters]
+        ):
+            example = f"{self.request.file.name}:{self.name}<...>"
+            raise error(
+                "input", f"{self.name} is a template. Give its arguments, as in {example}", self.request.where("kernel")
+            )
+        names, host_text, host_words = self._structs
+        text = self.source.text(self.kept)
+        if "NPUSIM_TILING" in self.words:
+            stated = re.search(r"NPUSIM_DEFAULT_TILING\((.*)\)", text)
+            if not names and not stated:
+                problem = "GET_TILING_DATA names no type, so the last of 'args' must: {struct: NAME, fields: {...}}"
+                raise error("input", problem, self.request.where("args"))
+            text = re.sub(r"\bNPUSIM_TILING\b", [*names.values()][-1] if names else stated[1], text)  # type: ignore[index]
+        entry = f"&::{self.entry.qualified}{self._template or '<>' * self.entry.is_template}"
+        lines = ['#line 1 "kernel"', f"static auto* npusim_entry() {{ return {entry}; }}"]
+        lines += ["void npusim::run() { run_entry(npusim_entry()); }", "static void npusim_structs() {"]
+        for each in self.request.structs:
+            lines += [f'#line 1 "args {each.position}"', f"{{ using T = {names[each.name]};"]
+            lines[-1] += (
+                ' alignas(T) static char room[sizeof(T)]; npusim::send("struct", npusim::Site(), {}, {sizeof(T)});'
+            )
+            lines += [f"npusim::describe_field(room, ((T*)room)->{path});" for path in each.fields] + ["}"]
+        lines += ["}", "void npusim::describe() { describe_entry(npusim_entry()); npusim_structs(); }"]
+        path = self._build("\n".join([host_text, text, *lines, ""]), [*self.words, *host_words, *self._given, "", ""])
+        return Program(path, self.files)
+
+    def _build(self, text: str, words: list[str]) -> Path:
+        """Compile. A call that nothing declares is one that we lack, and matters only if it runs."""
+        called = {name for name, after in pairwise(words) if after in ("(", "<")}
+        own = {name for each in self.source.declarations for name in each.names}
+        lacking, first = set[str](), None
+        while True:
+            try:
+                return build(header(words, self.kind == "cube", self.cube_only, sorted(lacking)) + text)
+            except CompileError as failure:
+                missing = [_undeclared(message) for message, _ in failure.faults]
+                more = {name for name in missing if name and name in called and name not in own} - lacking
+                if not more:
+                    is_about_them = first and failure.faults and any(name in failure.faults[0][0] for name in lacking)
+                    raise self._explain(first if first and (is_about_them or not failure.faults) else failure) from None
+                lacking, first = lacking | more, first or failure
+
+    def _explain(self, failure: CompileError) -> NpusimError:
+        """The first error, at the user's own line."""
+        if not failure.faults:
+            undefined = re.search(r"undefined (?:reference to `|symbol: )([^'\n]*)", failure.output)
+            message = f"{undefined[1]} is declared, but not defined in this file or its headers" if undefined else None
+            return error("input", message or f"the compiler failed: {failure.output.strip()[:600]}", self.site)
+        message, places = failure.faults[0]
+        message = re.sub(r" \{aka '[^']*'\}| \(aka '[^']*'\)|npusim_host\d+::|npusim::", "", message)
+        message = message.replace("Narrow<10>", "half").replace("Narrow<7>", "bfloat16_t")
+        name = _undeclared(message) or ""
+        if name.startswith(("DTYPE_", "FORMAT_")) or (
+            (found := re.search(r"'(DTYPE_\w+)'", message)) and (name := found[1])
+        ):
+            message = f"the macro {name} has no value. Give it one, as in 'define: {{{name}: half}}'"
+        elif name and "AscendC" in message:
+            message = f"npusim lacks AscendC::{name}"
+        for file, line in places:
+            if file.isdigit():
+                return error("input", message, Site(self.files[int(file)], line))
+            if file == "kernel":
+                return error(
+                    "input", f"cannot call {self.name}{self._template}: {message}", self.request.where("kernel")
+                )
+            if file.startswith("args "):
+                return self._explain_field(int(file[5:]), line, message)
+        return error("input", message, self.site)
+
+    def _explain_field(self, position: int, line: int, message: str) -> NpusimError:
+        struct = next(each for each in self.request.structs if each.position == position)
+        if 2 <= line <= len(struct.fields) + 1:
+            path = list(struct.fields)[line - 2]
+            hint = re.search(r"did you mean '(\w+)'", message)
+            message = f"{struct.name} has no field '{path}'" + (f". Did you mean '{hint[1]}'?" if hint else "")
+            return error("input", message, self.request.where("args", position, "fields", re.split(r"\W", path)[0]))
+        return error("input", message, self.request.where("args", position))
+
+
+def _undeclared(message: str) -> str | None:
+    found = _UNDECLARED.search(message)
+    return found and next(filter(None, found.groups()))
+
+
+def _files(folders: Sequence[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
+    for folder in filter(Path.is_dir, folders):
+        yield from (file for file in sorted(folder.iterdir()) if file.suffix in suffixes and file.is_file())

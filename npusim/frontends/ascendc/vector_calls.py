@@ -1,0 +1,219 @@
+"""The elementwise vector calls. Each takes a count, or a mask with repeats and strides."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from npusim.dtypes import BLOCK, TYPES
+from npusim.errors import error
+from npusim.frontends.ascendc.kernel import Kernel
+from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated
+from npusim.frontends.ascendc.table import Operand, Params, call, lacks
+from npusim.isa.views import View
+
+_BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "max", "Min": "min", "And": "bit_and"}
+_BINARY |= {"Or": "bit_or", "MulAddDst": "fma", "AddRelu": "add_relu", "SubRelu": "sub_relu", "FusedMulAdd": "mul_add"}
+_UNARY = {"Exp": "exp", "Ln": "ln", "Abs": "abs", "Reciprocal": "reciprocal", "Sqrt": "sqrt", "Rsqrt": "rsqrt"}
+_UNARY |= {"Not": "bit_not", "Relu": "relu"}
+_WITH_SCALAR = {"Adds": "add", "Muls": "mul", "Maxs": "max", "Mins": "min", "Axpy": "fma", "LeakyRelu": "leaky_relu"}
+_WITH_SCALAR |= {"ShiftLeft": "shift_left", "ShiftRight": "shift_right"}
+_THEN_RELU = {"MulAddRelu": "mul_add", "FusedMulAddRelu": "mul_add"}
+_OPERATIONS = _BINARY | _UNARY | _WITH_SCALAR | _THEN_RELU
+_RELATIONS = ("lt", "gt", "eq", "le", "ge", "ne")
+_ROUNDING = ("rint", "rint", "floor", "ceil", "round", "trunc", "odd")
+_BIT = TYPES["bit"]
+
+BINARY_EXTENT, UNARY_EXTENT = "mask i32 BinaryRepeatParams", "mask i32 UnaryRepeatParams"
+
+
+def parts(
+    kernel: Kernel, operands: Sequence[Operand], extent: Sequence[Any], names: Sequence[str] = ()
+) -> Iterable[Part]:
+    """`extent` is the end of a call's arguments. `names` are the operands' in its struct of strides."""
+    kernel.core.scalar_work("call")
+    if len(extent) == 1:
+        return counted(kernel, extent[0], operands)
+    return masked(kernel, extent[0], extent[1], _strided(operands, extent[2], names))
+
+
+def _strided(operands: Sequence[Operand], params: Params, names: Sequence[str] = ()) -> list[Strided]:
+    names = names or (("dst", "src") if params.struct == "UnaryRepeatParams" else ("dst", "src0", "src1"))
+    pairs = zip(operands, names, strict=False)
+    return [
+        Strided(each, getattr(params, f"{name}BlkStride"), getattr(params, f"{name}RepStride")) for each, name in pairs
+    ]
+
+
+def _apply(kernel: Kernel, operands: list[Operand], scalars: list[float], extent: Sequence[Any]) -> None:
+    operation: Callable[..., None] = getattr(kernel.core, _OPERATIONS[kernel.word])
+    for views, lanes, _ in parts(kernel, operands, extent):
+        operation(*views, *scalars, lanes=lanes)
+        if kernel.word in _THEN_RELU:
+            kernel.core.relu(views[0], views[0], lanes=lanes)
+
+
+@call(" ".join(_BINARY | _THEN_RELU), "L L L i32", f"L L L {BINARY_EXTENT}")
+def binary(kernel: Kernel, dst: Operand, a: Operand, b: Operand, *extent: Any) -> None:
+    _apply(kernel, [dst, a, b], [], extent)
+
+
+@call(" ".join(_UNARY), "L L i32", f"L L {UNARY_EXTENT}")
+def unary(kernel: Kernel, dst: Operand, src: Operand, *extent: Any) -> None:
+    if len(extent) == 1:
+        kernel.templates = []  # the library's Exp takes a degree there
+    _apply(kernel, [dst, src], [], extent)
+
+
+@call(" ".join(_WITH_SCALAR), "L L n i32", f"L L n {UNARY_EXTENT}")
+def with_scalar(kernel: Kernel, dst: Operand, src: Operand, scalar: float, *extent: Any) -> None:
+    _apply(kernel, [dst, src], [scalar], extent)
+
+
+@call("ShiftRight", f"L L n {UNARY_EXTENT} n")
+def shift_right(kernel: Kernel, dst: Operand, src: Operand, places: int, *extent: Any) -> None:
+    if not (extent[3] and places and dst.dtype.name.startswith("int")):
+        return _apply(kernel, [dst, src], [places], extent[:3])
+    for (result, source), lanes, _ in parts(kernel, [dst, src], extent[:3]):  # rounding adds the last bit that is lost
+        kernel.core.shift_right(result, source, places - 1, lanes=lanes)
+        kernel.core.add(result, result, 1, lanes=lanes)
+        kernel.core.shift_right(result, result, 1, lanes=lanes)
+    return None
+
+
+@call("Duplicate", "L n i32", "L n mask i32 u16 u8")
+def duplicate(kernel: Kernel, dst: Operand, value: float, *extent: Any) -> None:
+    kernel.core.scalar_work("call")
+    spread = (
+        counted(kernel, *extent, [dst])
+        if len(extent) == 1
+        else masked(kernel, *extent[:2], [Strided(dst, *extent[2:])])
+    )
+    for [view], lanes, _ in spread:
+        kernel.core.fill(view, value, lanes=lanes)
+
+
+@call("Copy", "L L mask i32 CopyRepeatParams")
+def copy(kernel: Kernel, dst: Operand, src: Operand, mask: Any, repeats: int, params: Params) -> None:
+    kernel.core.scalar_work("call")
+    operands = [
+        Strided(dst, params.dstStride, params.dstRepeatSize),
+        Strided(src, params.srcStride, params.srcRepeatSize),
+    ]
+    for views, lanes, _ in masked(kernel, mask, repeats, operands):
+        kernel.core.copy(*views, lanes=lanes)
+
+
+@call("SetDeqScale", "n")
+def set_deq_scale(kernel: Kernel, scale: float) -> None:
+    kernel.set(deq_scale=scale)
+
+
+@call("Cast", "L L n i32", f"L L n {UNARY_EXTENT}")
+def cast(kernel: Kernel, dst: Operand, src: Operand, mode: int, *extent: Any) -> None:
+    options = {}
+    if (src.dtype.name, dst.dtype.name) == ("int32", "fp16"):
+        if kernel.get("deq_scale") is None:
+            raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
+        options["scale"] = kernel.get("deq_scale")
+    for views, lanes, _ in parts(kernel, [dst, src], extent):
+        kernel.core.cast(*views, _ROUNDING[mode], lanes=lanes, **options)
+
+
+@call("CreateVecIndex", "L n u32", "L n mask i32 u16 u8")
+def create_index(kernel: Kernel, dst: Operand, first: float, *extent: Any) -> None:
+    kernel.core.scalar_work("call")
+    if len(extent) == 1:
+        return kernel.core.iota(dst.flat(extent[0]), first)
+    for [view], lanes, _ in masked(kernel, *extent[:2], [Strided(dst, *extent[2:])]):
+        if isinstance(lanes, tuple) or view.ndim > 2:
+            raise lacks("CreateVecIndex with gaps within a repeat")
+        for number, row in enumerate([view] if view.pattern.runs == 1 and lanes is None else view):
+            kernel.core.iota(row, first + number * per_repeat(dst))
+    return None
+
+
+@call("Arange ArithProgression", "L n n i32")
+def arange(kernel: Kernel, dst: Operand, first: float, step: float, count: int) -> None:
+    kernel.core.iota(dst.flat(count), first, step)
+
+
+def _bits(mask: Operand, like: View, lanes: int, first: int, advances: bool = True) -> View:
+    """A mask's bits in the shape of an operand. Each repeat has `lanes` of them."""
+    strides = (1,) if like.ndim == 1 else (lanes * advances, like.shape[-1], 1)[:: 2 if like.ndim == 2 else 1]
+    return mask.of(_BIT).past(first * lanes * advances).view(like.shape, strides)
+
+
+@call(
+    "Compare Compares CompareScalar",
+    "L L L n u32",
+    f"L L L n {BINARY_EXTENT}",
+    "L L n n u32",
+    f"L L n n {UNARY_EXTENT}",
+)
+def compare(kernel: Kernel, dst: Operand, a: Operand, b: Operand | float, relation: int, *extent: Any) -> None:
+    """The chip compares whole repeats, whatever the mask or the count."""
+    kernel.core.scalar_work("call")
+    sources, lanes = [a, b] if isinstance(b, Operand) else [a], per_repeat(a)
+    if len(extent) == 1:
+        views = [each.flat(extent[0] // lanes * lanes) for each in sources]
+    else:
+        strided = _strided(sources, extent[2], ("src0", "src1") if isinstance(b, Operand) else ("src",))
+        repeats = -(-(kernel.registers.mask % 2**64) // lanes) if kernel.registers.counts else extent[1] % 256
+        views = repeated(kernel, strided, 0, repeats, 2**lanes - 1).views
+    if views[0].size:
+        result, second = _bits(dst, views[0], lanes, 0), views[1] if len(views) > 1 else b
+        kernel.core.compare(result, views[0], second, _RELATIONS[relation], lanes=lanes if result.ndim > 2 else None)
+
+
+def _mask_register(kernel: Kernel) -> Operand:
+    """The register of compare bits, kept in UB's last block, which the vendor reserves."""
+    start = kernel.core.ub.size - BLOCK
+    return Operand(kernel.allocate("cmpmask", "ub", start, BLOCK, kernel.site, may_alias=True), 0, TYPES["uint16"], 8)
+
+
+@call("Compare", "L L n mask BinaryRepeatParams")
+def compare_to_register(kernel: Kernel, a: Operand, b: Operand, relation: int, mask: Any, params: Params) -> None:
+    register = _mask_register(kernel)
+    kernel.set(compared=None)
+    kernel.core.fill(register.flat(register.size), 0)
+    for views, lanes, _ in parts(kernel, [a, b], (mask, 1, params), ("src0", "src1")):
+        kernel.core.compare(_bits(register, views[0], per_repeat(a), 0), *views, _RELATIONS[relation], lanes=lanes)
+
+
+@call("GetCmpMask", "L")
+def get_mask(kernel: Kernel, dst: Operand) -> None:
+    register = kernel.get("compared") or _mask_register(kernel)
+    kernel.core.copy(dst.of("uint16").flat(8), register.of("uint16").flat(8))
+
+
+@call("SetCmpMask", "L")
+def set_compared(kernel: Kernel, src: Operand) -> None:
+    kernel.set(compared=src)
+
+
+@call("Select", "L L L L n u32", f"L L L L n {BINARY_EXTENT}", "L L L n n u32", f"L L L n n {BINARY_EXTENT}")
+def select(kernel: Kernel, dst: Operand, mask: Operand, a: Operand, b: Any, mode: int, *extent: Any) -> None:
+    """In mode 0, every repeat takes the first repeat's bits."""
+    operands, lanes = [dst, a, b] if isinstance(b, Operand) else [dst, a], per_repeat(dst)
+    spread = parts(kernel, operands, extent)
+    if mode == 0 and len(extent) == 1 and extent[0] > lanes:
+        whole, rest = divmod(extent[0], lanes)
+        jobs = [(0, whole, 2**lanes - 1), (whole, 1, 2**rest - 1)][: 1 + bool(rest)]
+        spread = [repeated(kernel, [Strided(each) for each in operands], *job) for job in jobs]
+    for views, chosen, first in spread:
+        bits = _bits(mask, views[0], lanes, first, advances=mode != 0)
+        kernel.core.select(views[0], bits, views[1], views[2] if len(views) > 2 else b, lanes=chosen)
+
+
+@call("Select", "L L L i32 BinaryRepeatParams", live=True)
+def select_by_register(
+    kernel: Kernel, dst: Operand, first: Operand, second: Operand, repeats: int, params: Params
+) -> None:
+    """SetCmpMask has given the bits in mode 0, the other value in mode 1, and the bits' address in mode 2."""
+    [mode], register = kernel.switches(1), kernel.get("compared") or _mask_register(kernel)
+    kernel.templates, extent = [], (None, repeats, params)
+    if mode == 1:
+        value = kernel.core.load(register.of(dst.dtype).view((), ()))
+        return select(kernel, dst, first, second, value, mode, *extent)
+    if mode == 2:
+        register = kernel.operand_at("ub", kernel.value_of(register.of("uint32").view((), ())), "bit")
+    return select(kernel, dst, register, first, second, mode, *extent)

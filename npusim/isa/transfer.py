@@ -57,6 +57,11 @@ class Transfer(Instruction):
         return (self.dst,)
 
     @property
+    def aligned(self) -> tuple[View, ...]:
+        """The views that must start on a boundary, if they are on the chip."""
+        return self.src, self.dst
+
+    @property
     def path_name(self) -> str:
         return f"{self.src.space}_to_{self.dst.space}"
 
@@ -91,7 +96,7 @@ class Transfer(Instruction):
             raise error("unsupported", f"a {kind} core cannot copy {self.src} to {self.dst}. {OTHER_UNITS}")
         if kind == "cube" and "ub" in spaces and self.peer not in range(chip.vector_cores_per_cube):
             raise error("input", "a cube core has no UB: say which of its vector cores you mean, as in peer=0")
-        for view in (self.src, self.dst):
+        for view in self.aligned:
             if view.space != "gm":
                 require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
         if self.atomic is None and overlaps_itself(self.dst):
@@ -127,11 +132,17 @@ class Copy(Transfer):
     """Bursts of bytes, or a change of layout on the way.
 
     A load into UB fills the last 32-byte block of each burst: with `pad`, or else with rubbish.
+    `margins` are further elements of padding before and after each burst, the first of which starts a block.
     With `blocks` it is the plain form, which moves whole blocks only.
     """
 
     pad: float | None = None
     blocks: bool = False
+    margins: tuple[int, int] = (0, 0)
+
+    @property
+    def aligned(self) -> tuple[View, ...]:
+        return (self.src, self.padding[0]) if self.margins[0] else super().aligned
 
     @cached_property
     def padding(self) -> tuple[View, ...]:
@@ -139,10 +150,11 @@ class Copy(Transfer):
         if dst.space != "ub" or dst.layout != "nd":
             return ()
         used = round_up(dst.shape[-1], dst.dtype.per_whole_bytes)
-        spare = -dst.dtype.nbytes(used) % BLOCK * 8 // dst.dtype.bits
+        left, right = self.margins
+        spare = right + -dst.dtype.nbytes(left + used + right) % BLOCK * 8 // dst.dtype.bits
         spare -= spare % dst.dtype.per_whole_bytes  # a block may end within a group of 6-bit codes
-        start = dst.offset + dst.dtype.nbytes(used)
-        return (dst.tensor.window(start, (*dst.shape[:-1], spare), dst.strides, dst.dtype),) if spare else ()
+        sides = (dst.offset - dst.dtype.nbytes(left), left), (dst.offset + dst.dtype.nbytes(used), spare)
+        return tuple(dst.tensor.window(at, (*dst.shape[:-1], n), dst.strides, dst.dtype) for at, n in sides if n)
 
     @property
     def writes(self) -> tuple[View, ...]:
@@ -153,8 +165,10 @@ class Copy(Transfer):
         return self.padding if self.pad is None else ()
 
     def bind(self, chip: Hardware, kind: str) -> None:
-        super().bind(chip, kind)
         src, dst = self.src, self.dst
+        if any(self.margins) and (dst.space != "ub" or dst.layout != "nd" or min(self.margins) < 0):
+            raise error("input", "margins count elements of padding around each row of a load into UB")
+        super().bind(chip, kind)
         widens_bias = dst.space == "bt" and src.dtype.is_float and dst.dtype.name == "fp32"
         if src.dtype.name != dst.dtype.name and not widens_bias:
             raise error("unsupported", f"a copy from {src} to {dst} cannot change the type; use cast")

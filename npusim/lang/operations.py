@@ -144,6 +144,7 @@ class Operations:
         peer: int | None = None,
         pad: float | None = None,
         blocks: bool = False,
+        margins: Sides = 0,
         scale: View | Number | None = None,
         offset: int = 0,
         relu: bool = False,
@@ -153,18 +154,19 @@ class Operations:
         """dst = src. The two spaces choose the pipe, and the two layouts the rearrangement.
 
         With GM: `atomic` is add, max or min, and `bypass` keeps the data out of L2. Into UB: `pad` fills each row's
-        last block, and `blocks` is the form that moves whole 32-byte blocks only. Out of L0C: `relu`, then `scale`
-        (a number, or one for each column in FB), then `offset` and the cast to dst's type. From a cube core to UB:
-        `peer` is the vector core. Within UB: `lanes` is a lane mask.
+        last block and its `margins` (elements before and after it), and `blocks` is the form that moves whole 32-byte
+        blocks only. Out of L0C: `relu`, then `scale` (a number, or one for each column in FB), then `offset` and the
+        cast to dst's type. From a cube core to UB: `peer` is the vector core. Within UB: `lanes` is a lane mask.
         """
         try:
             call: tuple[Any, ...] = (lowering.lower_copy, dst.form, src.form)
         except AttributeError:
             raise error("input", f"copy takes two tensors or slices of them, not {dst!r} and {src!r}") from None
         numbers: tuple[float, ...] = ()
-        if atomic or bypass or blocks or offset or relu or unit_flag or not (peer is pad is scale is lanes is None):
+        has_switch = atomic or bypass or blocks or margins or offset or relu or unit_flag
+        if has_switch or not (peer is pad is scale is lanes is None):
             switches = {"atomic": atomic, "bypass": bypass, "blocks": blocks, "relu": relu}
-            switches |= {"offset": offset, "unit_flag": unit_flag}  # type: ignore[dict-item]
+            switches |= {"offset": offset, "unit_flag": unit_flag, "margins": margins and _pair(margins)}  # type: ignore[dict-item]
             (padding, factor), numbers = self._operands((pad, scale), dst if scale is None else None)
             values = {"peer": peer, "pad": padding, "scale": factor, "lanes": _lanes(lanes)}
             call += (*(item for item in switches.items() if item[1]), *(i for i in values.items() if i[1] is not None))

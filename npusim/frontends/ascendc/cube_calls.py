@@ -108,10 +108,29 @@ def load_image(kernel: Kernel, dst: Operand, src: Operand, params: Params) -> No
             result = matrix(target, shape[1], shape[0], "zz").T[:rows, :columns]
         else:
             result = matrix(target, *shape, "zn" if turned else "zz")[:rows, :columns]
-        if any(padding) or {params.filterW, params.filterH, params.strideW, params.strideH} != {1}:
-            raise lacks("LoadData of a convolution's windows")
-        source = src.past(first_row * block + first_column * height * width)
-        kernel.core.copy(result, source.view((rows, columns), (FRACTAL * block, height * width * block), "nz"))
+        if not any(padding) and {params.filterW, params.filterH, params.strideW, params.strideH} == {1}:
+            source = src.past(first_row * block + first_column * height * width)
+            kernel.core.copy(result, source.view((rows, columns), (FRACTAL * block, height * width * block), "nz"))
+            continue
+        if params.channelSize % block or params.filterSizeW or params.filterSizeH:
+            raise lacks("LoadData of windows whose channels are not whole blocks, or that are over 255 wide")
+        image = src.view(
+            (params.channelSize // block, height, width, block), (height * width * block, width * block, block, 1)
+        )
+        reach = params.dilationFilterW * (params.filterW - 1) + 1
+        kernel.core.im2col(
+            result.T if turned and dst.space == "l0a" else result,
+            image,
+            (params.filterH, params.filterW),
+            (width + padding[0] + padding[1] - reach) // params.strideW + 1,
+            stride=(params.strideH, params.strideW),
+            padding=(padding[2], padding[0]),
+            dilation=(params.dilationFilterH, params.dilationFilterW),
+            first_tap=first_column,
+            first_window=first_row,
+            pad=kernel.get("image_padding", 0),
+            transposed=bool(turned),
+        )
 
 
 @call("InitConstValue Fill", "L InitConstValueParams")

@@ -109,13 +109,14 @@ def set_deq_scale(kernel: Kernel, scale: float) -> None:
 
 @call("Cast", "L L n i32", f"L L n {UNARY_EXTENT}")
 def cast(kernel: Kernel, dst: Operand, src: Operand, mode: int, *extent: Any) -> None:
-    options = {}
-    if (src.dtype.name, dst.dtype.name) == ("int32", "fp16"):
-        if kernel.get("deq_scale") is None:
-            raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
-        options["scale"] = kernel.get("deq_scale")
+    scales = (src.dtype.name, dst.dtype.name) == ("int32", "fp16")
+    if scales and kernel.get("deq_scale") is None:
+        raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
     for views, lanes, _ in parts(kernel, [dst, src], extent):
-        kernel.core.cast(*views, _ROUNDING[mode], lanes=lanes, **options)
+        if scales:
+            kernel.core.dequantize(*views, kernel.get("deq_scale"), lanes=lanes)
+        else:
+            kernel.core.cast(*views, _ROUNDING[mode], lanes=lanes)
 
 
 @call("CreateVecIndex", "L n u32", "L n mask i32 u16 u8")

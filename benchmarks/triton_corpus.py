@@ -24,24 +24,24 @@ import pytest
 import torch
 
 from npusim.frontends.triton.jit import JitFunction
-from npusim.frontends.triton.modules import Inert
+from npusim.frontends.triton.modules import Inert, stand_in
 from npusim.triton import simulate
 
 
 class AbsentPackages(MetaPathFinder, Loader):
     """vLLM is not needed to run a kernel, so its modules are empty, and so is each `__init__.py` of the corpus."""
 
+    HOST_ONLY = tuple(f"vllm_ascend.{name}" for name in ("utils", "ascend_", "spec_decode", "sample.sampler"))
+
     def find_spec(self, name, path, target=None):
         top = name.partition(".")[0]
         if top == "vllm_ascend" and (found := PathFinder.find_spec(name, path)):
-            if found.submodule_search_locations is None and name not in self.HOST_ONLY:
+            if found.submodule_search_locations is None and not name.startswith(self.HOST_ONLY):
                 return None
             spec = ModuleSpec(name, self, is_package=True)
             spec.submodule_search_locations = list(found.submodule_search_locations or [])
             return spec
         return ModuleSpec(name, self, is_package=True) if top == "vllm" else None
-
-    HOST_ONLY = ("vllm_ascend.utils", "vllm_ascend.ascend_config")
 
     def exec_module(self, module):
         if not module.__path__:
@@ -52,7 +52,14 @@ class EmptyModule(ModuleType):
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
-        return type(name, (), {}) if name[0].isupper() and not name.isupper() else Inert()
+        if name in vars(stand_in(self.__name__)):
+            return getattr(stand_in(self.__name__), name)
+        return EmptyClass(name, (), {}) if name[0].isupper() and not name.isupper() else Inert()
+
+
+class EmptyClass(type):
+    def __getattr__(cls, name):
+        return getattr(Inert(), name)
 
 
 def size_of(value):

@@ -6,6 +6,7 @@ import builtins
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
 from typing import Any, NamedTuple
 from unittest.mock import patch
 from weakref import WeakValueDictionary
@@ -110,6 +111,12 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
                 each.untyped_storage().on_npu = value
         return result
 
+    default: list[Any] = [None]
+    constructors = import_module("torch.utils._device")._device_constructors()
+
+    def set_default_device(device: Any) -> None:
+        default[0] = device
+
     class Device(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
@@ -121,6 +128,8 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
             if name == "data_ptr":
                 _ADDRESSED[args[0].untyped_storage().data_ptr()] = args[0].untyped_storage()
             target = kwargs.get("device")
+            if target is None and default[0] and func in constructors:
+                target = default[0]
             if name == "to" and len(args) > 1 and isinstance(args[1], str | torch.device):
                 target, args = args[1], (args[0], "cpu" if _names_device(args[1]) else args[1], *args[2:])
             elif _names_device(target):
@@ -133,10 +142,15 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
                 result = result if is_there == on_chip(result) else result.clone()
             return marked(result) if is_there and not (name.endswith("_") and name[0] != "_") else result
 
+    class Generator(torch.Generator):
+        def __new__(cls, device: Any = "cpu") -> Any:
+            return cls.__base__()  # type: ignore[misc]
+
     extras = {"npu": lambda self, *args, **named: self.to("npu"), "is_npu": property(on_chip)}
     stack.enter_context(patch.multiple(torch.Tensor, create=True, **extras))
     stack.enter_context(patch.object(torch.nn.Module, "npu", lambda self, device=None: self, create=True))
-    stack.enter_context(patch.object(torch, "npu", modules.NPU, create=True))
+    stack.enter_context(patch.multiple(torch, create=True, npu=modules.NPU, set_default_device=set_default_device))
+    stack.enter_context(patch.object(torch, "Generator", Generator))
     stack.enter_context(Device())
 
 

@@ -108,6 +108,10 @@ def _do_bench(fn: Callable[[], Any], *args: Any, quantiles: Any = None, **option
     return [sum(times[before:]) / 1000] * len(quantiles) if quantiles else sum(times[before:]) / 1000
 
 
+def _register_op(op_name: str, op_func: Callable[..., Any], *args: Any, **options: Any) -> None:
+    setattr(sys.modules["torch"].ops.vllm, op_name, op_func)
+
+
 NPU = _Device()
 _ACTIVE = SimpleNamespace(
     utils=SimpleNamespace(get_device_properties=device_properties, get_aicore_num=lambda: CHIP.get().cube_cores),
@@ -137,7 +141,7 @@ _BY_PATH: dict[str, dict[str, Any]] = {
     "torch_npu": {"npu": NPU, "profiler": Inert(), "__version__": "0"},
     "vllm.utils.math_utils": {"cdiv": cdiv, "next_power_of_2": next_power_of_2},
     "vllm.utils.platform_utils": {"num_compute_units": lambda device=None: CHIP.get().vector_cores},
-    "vllm.utils.torch_utils": {"direct_register_custom_op": Inert()},
+    "vllm.utils.torch_utils": {"direct_register_custom_op": _register_op},
     "vllm.logger": {"init_logger": Inert(), "logger": Inert()},
     "vllm_ascend.ops.triton.triton_utils": {
         **operations.EXTENSIONS,

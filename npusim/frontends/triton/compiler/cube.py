@@ -108,12 +108,13 @@ def _deliver(nodes: list[Node], chip: Hardware) -> list[Node]:
         return value if casts and fits else None
 
     accesses = [node for node in nodes if node.op in ("load", "store")]
-    shared = {node.options.buffer for node in accesses if node.op == "load" or not drained(node)}
+    results = {node: drained(node) for node in accesses if node.op == "store" and chip.path("l0c", "gm")}
+    shared = {node.options.buffer for node in accesses if not results.get(node)}
     received: dict[Node, Node] = {}
     rewritten: list[Node] = []
     for node in nodes:
         if node.op == "store" and node.options.buffer not in shared:
-            node = _like(node, "drain", (drained(node),), node.options._replace(pieces=[_corner(node)]))
+            node = _like(node, "drain", (results[node],), node.options._replace(pieces=[_corner(node)]))
         elif node.op != "mmad":
             for source in node.inputs:
                 if source.__class__ is Node and source.op == "mmad" and source not in received:
@@ -184,6 +185,16 @@ class MixedLowering(VectorLowering):
         self._pass(node, node.shape, store, lambda slot: self._into_l1(node, slot))
 
     def _receive(self, node: Node) -> None:
+        if self.chip.coupled and self.chip.path("l0c", "ub"):
+            result, tile = self.operand(node.inputs[0]), self.new(node)
+            near = self.scratch((*result.shape[:1], round_up(result.shape[1] + 1, FRACTAL)), result.dtype)
+            near = near[:, : result.shape[1]]
+            self.core.copy(near, result)
+            if result.shape != node.shape:
+                self.move(tile, 0, node.dtype)
+            self.move(tile[: result.shape[0], : result.shape[1]], near, node.dtype)
+            return
+
         def store(slot: View) -> None:
             self.core.copy(slot, self.operand(node.inputs[0]))
 

@@ -384,7 +384,7 @@ def broadcast(*inputs: Any) -> tuple[Tensor, ...]:
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
-def _box(x: Tensor, offsets: Any, sizes: Any, strides: Any) -> tuple[slice, ...]:
+def _box(x: Tensor, offsets: Any, sizes: Any, strides: Any, reads: bool = False) -> tuple[slice, ...]:
     if not len(offsets) == len(sizes) == len(strides) == len(x.shape):
         raise error("input", f"a slice of {x} needs an offset, a size and a stride for each axis")
     parts = zip(map(index, offsets), as_shape(sizes), as_shape(strides), strict=True)
@@ -392,7 +392,11 @@ def _box(x: Tensor, offsets: Any, sizes: Any, strides: Any) -> tuple[slice, ...]
         slice(start, start + (size - 1) * step + 1, max(1, step) if size > 1 else 1) for start, size, step in parts
     )
     if any(not 0 <= part.start < part.stop <= extent for part, extent in zip(box, x.shape, strict=True)):
-        raise error("bounds", f"[{', '.join(f'{part.start}:{part.stop}' for part in box)}] is out of bounds for {x}")
+        message = f"[{', '.join(f'{part.start}:{part.stop}' for part in box)}] is out of bounds for {x}"
+        if not reads or min(part.start for part in box) < 0:
+            raise error("bounds", message)
+        program, advice = running(), "The lanes past its end hold rubbish on the chip, and zeros here"
+        program.shared.findings.add("bounds", (program.place().site,), lambda: f"{message}. {advice}", is_error=False)
     return box
 
 
@@ -408,7 +412,11 @@ def inserted(x: Tensor, part: Tensor, box: tuple[slice, ...]) -> Tensor:
 
 
 def extract_slice(ful: Tensor, offsets: Any, sizes: Any, strides: Any) -> Tensor:
-    return sliced(ful, _box(ful, offsets, sizes, strides))
+    box = _box(ful, offsets, sizes, strides, reads=True)
+    shape = tuple(max(part.stop, extent) for part, extent in zip(box, ful.shape, strict=True))
+    if shape != ful.shape:
+        ful = inserted(broadcast_to(as_tensor(0, ful.dtype), shape), ful, tuple(slice(0, n, 1) for n in ful.shape))
+    return sliced(ful, box)
 
 
 def insert_slice(ful: Tensor, sub: Tensor, offsets: Any, sizes: Any, strides: Any) -> Tensor:

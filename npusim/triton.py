@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -106,6 +107,8 @@ class _Memory:
     def _passed(self, name: str, value: Any) -> Any:
         if isinstance(value, tuple | list):
             return tuple(self._passed(f"{name}.{at}", each) for at, each in enumerate(value))
+        if isinstance(value, modules.HostDescriptor):
+            return replace(value, base=self._passed(name, value.base))
         if tensor := host.as_host_tensor(value):
             return Pointer(self._add(name, tensor), tensor.dtype, tensor.offset, tensor.length)
         return value

@@ -6,10 +6,12 @@ import runpy
 import numpy as np
 import pytest
 
+from npusim import gpu
 from npusim.triton import simulate
+from tests.support.mirror import DEVICE, torch
 
-torch = pytest.importorskip("torch")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
+pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="Triton's interpreter is off where there is a GPU")
 
 TYPES = ("int8", "uint8", "int16", "int32", "uint32", "int64", "float16", "float32")
 ANY = (
@@ -66,3 +68,33 @@ def test_a_random_kernel_gives_the_same_values_and_types(seed, tmp_path):
         kernel[(1,)](a, b, ours, 3)
     assert results[0].diagnostics == []
     np.testing.assert_array_equal(ours.numpy(), theirs.numpy(), path.read_text())
+
+
+def on_both(function, *args, **named):
+    """What one of the mirror's functions gives in the interpreter and on the simulated chip."""
+    theirs = function(*args, **named)
+    with simulate() as results:
+        ours = function(*args, **named)
+    assert results
+    assert not any(result.failed for result in results)
+    return ours, theirs
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.parametrize("function", [gpu.quantize_global, gpu.quantize_global_transpose])
+def test_the_mirrors_quantizers(function, bits):
+    ours, theirs = on_both(function, torch.randn(20, 38, generator=torch.manual_seed(0)).bfloat16(), bits)
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    torch.testing.assert_close(*on_both(gpu.dequantize_global, *ours), rtol=0, atol=0)
+
+
+def test_the_mirrors_transpose():
+    x = torch.arange(2 * 20 * 37).reshape(2, 20, 37).half()
+    assert torch.equal(on_both(gpu.transpose, x)[0], x.mT)
+
+
+@pytest.mark.parametrize(("dtype", "k"), [("float16", 64), ("bfloat16", 37), ("int8", 37)])
+def test_the_mirrors_matmul(dtype, k):
+    a, b = (torch.randint(-3, 4, shape, generator=torch.manual_seed(0)) for shape in ((20, k), (k, 24)))
+    ours, _ = on_both(gpu.matmul, a.to(getattr(torch, dtype)), b.to(getattr(torch, dtype)))
+    assert torch.equal(ours.long(), a @ b)

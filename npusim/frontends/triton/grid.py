@@ -22,10 +22,11 @@ from .compiler.storage import Demand, multibuffered, needed
 from .compiler.vector import Compiled, VectorLowering
 from .jit import JitFunction
 from .language.memory import Buffer
+from .language.pointers import TensorDescriptor
 from .language.program import RUNNING, Node, Program, Shared
 from .language.tensor import CONSTANT, RUNTIME, Tensor, as_tensor
 from .language.types import PUBLIC_TYPES, ElementType, int1, pointer_type
-from .modules import CHIP, StandIn
+from .modules import CHIP, HostDescriptor, StandIn
 
 _SPACING = 2**40
 """Between the made-up addresses of tensors."""
@@ -101,6 +102,8 @@ class Grid:
                 buffer.span = spans[value.tensor] = range(min(span.start, other.start), max(span.stop, other.stop))
                 first = value.offset // value.dtype.itemsize
                 return Tensor(np.int64(first), pointer_type(value.dtype), first, RUNTIME, 0, buffer)
+            if isinstance(value, HostDescriptor):
+                return TensorDescriptor(passed(name, value.base), value.shape, value.strides, value.block_shape)
             if isinstance(value, tuple | list):
                 return tuple(passed(name, each) for each in value)
             if name in self.constants or not isinstance(value, int | float):

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -112,6 +113,20 @@ def _register_op(op_name: str, op_func: Callable[..., Any], *args: Any, **option
     setattr(sys.modules["torch"].ops.vllm, op_name, op_func)
 
 
+@dataclass
+class HostDescriptor:
+    """A tensor descriptor that the host makes."""
+
+    base: Any
+    shape: Any
+    strides: Any
+    block_shape: Any
+
+    @classmethod
+    def from_tensor(cls, tensor: Any, block_shape: Any) -> HostDescriptor:
+        return cls(tensor, tensor.shape, tensor.stride(), block_shape)
+
+
 NPU = _Device()
 _ACTIVE = SimpleNamespace(
     utils=SimpleNamespace(get_device_properties=device_properties, get_aicore_num=lambda: CHIP.get().cube_cores),
@@ -137,6 +152,7 @@ _BY_PATH: dict[str, dict[str, Any]] = {
     "triton.runtime": {name: value for name, value in _TRITON.items() if name != "jit"},
     "triton.runtime.driver": {"active": _ACTIVE, "driver": SimpleNamespace(active=_ACTIVE)},
     "triton.runtime.libentry": {"libentry": Inert()},
+    "triton.tools.tensor_descriptor": {"TensorDescriptor": HostDescriptor},
     "triton.testing": {"do_bench": _do_bench, "Benchmark": Inert(), "perf_report": lambda _: Lacking},
     "torch_npu": {"npu": NPU, "profiler": Inert(), "__version__": "0"},
     "vllm.utils.math_utils": {"cdiv": cdiv, "next_power_of_2": next_power_of_2},
@@ -225,6 +241,8 @@ def adopt(value: Any) -> Any:
             return jit.Heuristics(adopt(value.fn), value.values)
         case "JITFunction" | "InterpretedFunction":
             return _adopted(value.fn)
+        case "TensorDescriptor":
+            return HostDescriptor(value.base, value.shape, value.strides, value.block_shape)
         case "ConstexprFunction":
             return value.fn
     return Lacking(f"{type(value).__module__}.{type(value).__name__}")

@@ -293,6 +293,8 @@ class Host:
         return [name for name, each in self._shared.items() if isinstance(each.operand, Input) and each.given is None]
 
     def has_values(self, name: str) -> bool:
+        if name not in self._shared:  # a compiler's own workspace
+            return False
         operand = self._shared[name].operand
         return operand.role == "input" or operand.initial is not None
 

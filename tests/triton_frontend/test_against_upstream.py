@@ -61,7 +61,10 @@ def test_a_random_kernel_gives_the_same_values_and_types(seed, tmp_path):
     kernel = interpreter.InterpretedFunction(runpy.run_path(str(path))["kernel"])
     draw = np.random.default_rng(seed).integers
     a, b = (torch.from_numpy((draw(-40, 40, 64) / 4).astype(np.float32)) for _ in "ab")
-    a, b = (x.to(getattr(torch, name)) if "float" in name else x.int().to(getattr(torch, name)) for x, name in zip((a, b), rng.choices(TYPES, k=2), strict=True))
+    a, b = (
+        x.to(getattr(torch, name)) if "float" in name else x.int().to(getattr(torch, name))
+        for x, name in zip((a, b), rng.choices(TYPES, k=2), strict=True)
+    )
     theirs, ours = torch.zeros(8, 32), torch.zeros(8, 32)
     kernel[(1,)](a, b, theirs, 3)
     with simulate() as results:

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware import Hardware
 from npusim.isa.instruction import CoreState, Cost, Immediate, Instruction, lacking
 from npusim.isa.layouts import ceil_div, round_up
+from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
 
 from ..language.functions import FLOAT_FUNCTIONS, FUNCTIONS
@@ -19,6 +21,7 @@ from ..language.types import BOOLEAN, FLOAT, INTEGER, ElementType
 REDUCTIONS = {"sum": "reduce_sum", "max": "reduce_max", "min": "reduce_min", "argmax": "reduce_max"}
 REDUCTIONS |= {"argmin": "reduce_min", "xor_sum": "gather", "reduce_or": "gather"}
 """With the instruction that finishes each row."""
+_MOVES = {"copy", "select", "broadcast", "transpose", "gather"}
 _WIDER = {
     **dict.fromkeys(("fp8_e4m3", "fp8_e5m2", "bf16", "fp16"), ("fp32",)),
     **dict.fromkeys(("int8", "uint8"), ("int16", "fp16", "fp32")),
@@ -105,14 +108,22 @@ class Routine(Instruction):
     def steps(self, chip: Hardware) -> list[Step]:
         names, dtype = self._names(), self.working_type
         own = "fp32" if self.as_floats else dtype.stored.name if dtype.stored else ""
-        if self.on_registers or ("compare" in names and own in ("int32", "uint32", "int64")):
+        by_tensor = isinstance(self.sources[-1], View) if self.sources else False
+        if self.on_registers or (by_tensor and self.function in chip.vector.scalar_only):
             return []
+
+        def has_steps(name: str) -> bool:
+            relates = self.function not in RELATIONS or self.function in chip.vector.relations.get(name, RELATIONS)
+            return relates and all(rate(chip, op, name) for op in names)
+
+        if dtype.itemsize == 8 and set(names) <= _MOVES:
+            own = "int32"  # as pairs of words
         choices = ["fp32"] if self.function in FLOAT_FUNCTIONS and len(names) > 2 else [own, *_WIDER.get(own, ())]
-        name = next((each for each in choices if all(rate(chip, op, each) for op in names)), None)
+        name = next(filter(has_steps, choices), None)
         if not (name and names):
             return []
         extents = [extent for extent in self._widest.shape if extent > 1] or [1]
-        rows, width = prod(extents[:-1]), 4 if name[-2:] == "32" else 2 if name[-2:] == "16" else dtype.itemsize
+        rows, width = prod(extents[:-1]), max(dtype.itemsize, TYPES[name].bits // 8)
         repeats = ceil_div(rows * round_up(extents[-1] * width, 32), chip.vector.bytes_per_repeat)
         casts = ["cast"] * (len(self.reads) + 1) * (name != own)
         steps = [Step(op, name, repeats) for op in (*names, *casts)]

@@ -14,6 +14,8 @@ from npusim.report import pictures
 from npusim.runner.record import StepResult
 
 _TERA = {"cube": 1, "vector": 1e-3}
+_BOUNDS = ("cube", "hbm", "launch", "vector", "l2", "mte2", "mte1", "fix", "mte3", "scalar")
+"""Each keeps its place in the cycle of colours, so that pictures can be compared."""
 _MOST_NAMES = 12
 _MAX_NAME = 16
 _MARGIN = 2.5
@@ -56,7 +58,11 @@ def plot_roofline(chip: Hardware, steps: Sequence[StepResult], ax: Axes | None =
         "zorder": 3,
         "clip_on": False,
     }
-    handles = {bound: axes.scatter(*places[bounds == bound].T, **dots) for bound in np.unique(bounds)}
+    handles = {
+        bound: axes.scatter(*places[bounds == bound].T, color=f"C{number}", **dots)
+        for number, bound in enumerate(dict.fromkeys([*_BOUNDS, *bounds]))
+        if bound in bounds
+    }
     longest = sorted(range(len(steps)), key=lambda number: -steps[number].time_us)
     pictures.name_points(
         axes, places[longest], [pictures.label(steps[number].name, _MAX_NAME) for number in longest[:_MOST_NAMES]]

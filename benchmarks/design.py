@@ -31,9 +31,7 @@ def sweep(table):
     assert printed.count(" ok ") == 24, printed
     unit, cpu = (before + t0(time.process_time)) / 2, sum(end[2:4]) - sum(start[2:4])
     wall = end.elapsed - start.elapsed
-    print(
-        f"T0 = {unit:.2f} s. Wall: {wall / unit:.1f} T0 (target: {TARGET_T0}). CPU of all processes: {cpu / unit:.1f} T0"
-    )
+    print(f"T0 = {unit:.2f} s. Wall: {wall / unit:.1f} T0 (target: {TARGET_T0}). CPU in all: {cpu / unit:.1f} T0")
     return min(wall, cpu) / unit <= TARGET_T0  # a busy machine stretches only the first
 
 

@@ -10,7 +10,7 @@ from math import inf
 from npusim import run
 from npusim.explore.pool import open_pool
 from npusim.explore.trials import Journal, Trial
-from npusim.explore.tuning import Tuning, tune_one
+from npusim.explore.tuning import Tuning, tune_each
 from npusim.files.documents import Document
 from npusim.runner import load_plan
 
@@ -28,7 +28,7 @@ def matmul(shape: str, cores: int | None = None, **params: object) -> Document:
 
 
 def tuned(document: Document, journal: Journal) -> Tuning:
-    tuning = tune_one(document, journal, BUDGET)
+    ((_, tuning),) = tune_each([document], journal, BUDGET)
     assert tuning.best.ok and tuning.best.verified and tuning.counts["simulations"] <= BUDGET
     return tuning
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from npusim.cli.options import add_json, add_run_file, add_timing_only, count, load_document
 from npusim.cli.output import progress_bar
 from npusim.cli.workers import add_workers, start_workers
-from npusim.explore.tuning import DEFAULT_BUDGET, tune_one
+from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,8 +24,11 @@ def execute(args: argparse.Namespace) -> int:
     out = args.out or Path(f"{Path(args.file).stem}.tuned.yaml")
     document = load_document(args, args.out, unnamed=[] if args.out else [out]).anchored()
     with start_workers(args, out) as journal, progress_bar() as progress:
-        tuning = tune_one(document, journal, args.budget, args.timing_only, progress)
-        tuning.save(out, named=bool(args.out))  # while the journal is still there, in case this fails
+        ((_, tuning),) = tune_each([document], journal, args.budget, args.timing_only, progress)
+        if tuning.best.ok:
+            tuning.save(out, named=bool(args.out))  # while the journal is still there, in case this fails
+    if not tuning.best.ok:
+        raise tuning.best.as_error()
     if args.json:
         args.reply(tuning.to_dict() | {"file": str(out)})
     else:

@@ -128,14 +128,7 @@ def tune(
     """
     document = load_document(source, overrides).anchored()
     with open_pool_for(document, workers, scheduler) as pool:
-        return tune_one(document, Journal(pool), budget, timing_only, progress)
-
-
-def tune_one(
-    document: Document, journal: Journal, budget: int, timing_only: bool = False, progress: Progress | None = None
-) -> Tuning:
-    """Raises the error of the run if no setting of it is right."""
-    ((_, tuning),) = tune_each([document], journal, budget, timing_only, progress)
+        ((_, tuning),) = tune_each([document], Journal(pool), budget, timing_only, progress)
     if not tuning.best.ok:
         raise tuning.best.as_error()
     return tuning

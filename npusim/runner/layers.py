@@ -4,6 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from io import StringIO
 from itertools import takewhile
 from os import PathLike
 from pathlib import Path
@@ -18,6 +19,7 @@ from npusim.isa.layouts import ceil_div
 _GEMM = ("M", "N", "K")
 _CONVOLUTION = ("input height", "input width", "filter height", "filter width", "channels", "filters", "stride")
 _FORMS = f"A row holds a name, and then {', '.join(_GEMM)}, or {', '.join(_CONVOLUTION)}"
+_PLACES = {"CHANNEL": 5, "STRIDE": 7}
 _SIZE = re.compile(r"([1-9]\d{0,11})(\.0*)?", re.ASCII)
 _SPARSITY = re.compile(r"(\d+) *: *(\d+)")
 _COMMENT = re.compile(r"#(?! *(filter|channel))", re.IGNORECASE)
@@ -34,12 +36,11 @@ def load_layers(path: str | PathLike[str]) -> Document:
     layers = [(line, cells) for line, cells in rows if cells != header]
     if not layers:
         raise error("input", f"this table has no layers. {_FORMS}", Site(str(path), 0))
-    table = _Table(path, header, is_gemm=len(header or layers[0][1]) <= len(_CONVOLUTION))
-    order = [name.upper() for name in header[1:4]]
-    if sorted(order) == sorted(_GEMM) and tuple(order) != _GEMM:
-        raise table.refuse(
-            rows[0][0], f"SCALE-Sim's columns are M, N, K in that order, but these are {', '.join(order)}"
-        )
+    headings = [name.upper() for name in header]
+    names_gemm = set(_GEMM) <= set(headings)
+    table = _Table(path, header, is_gemm=names_gemm or len(header or layers[0][1]) <= len(_GEMM) + 2)
+    if headings[1:4] != list(_GEMM) if names_gemm else _out_of_place(headings):
+        raise table.refuse(rows[0][0], f"columns go by position, and these headings are in another order. {_FORMS}")
     steps = [table.step(line, cells) for line, cells in layers]
     notes = [_NOTES[kind].format(counted(count, "layer")) for kind, count in table.remarks.items() if count]
     notes += [f"these columns are not read: {', '.join(table.unread)}"] * bool(table.unread)
@@ -47,13 +48,21 @@ def load_layers(path: str | PathLike[str]) -> Document:
     return Document({"steps": steps}, Path(path), lines, notes=tuple(notes))
 
 
+def _out_of_place(headings: list[str]) -> bool:
+    """SCALE-Sim's own files spell and mix up the other headings freely."""
+    firsts = {
+        word: next((at for at, name in enumerate(headings) if word in name), usual) for word, usual in _PLACES.items()
+    }
+    return firsts != _PLACES
+
+
 def _rows(path: str | PathLike[str]) -> Iterator[tuple[int, list[str]]]:
     """Each row's line and cells, without comments and empty cells at the end. A row of one cell is a title."""
     text = read_text(path)
-    reader = csv.reader(text.split("\n"), delimiter=max(",\t;", key=text.count), skipinitialspace=True)
+    reader = csv.reader(StringIO(text), delimiter=max(",\t;", key=text.count), skipinitialspace=True)
     try:
         for row in reader:
-            cells = [cell.strip() for cell in row]
+            cells = [" ".join(cell.split()) for cell in row]
             cells = list(takewhile(lambda cell: not _COMMENT.match(cell), cells))
             while cells and not cells[-1]:
                 cells.pop()

@@ -68,7 +68,9 @@ def test_gemm_columns_are_m_n_k_and_names_are_made_distinct(read):
         (HEADER + "a, 2, 2, 3, 3, 1, 1, 1,", "larger than the input"),
         (HEADER + "a, 9, 9, 1, 1, 1,600, 64, 1,", "'1' follows the sizes"),
         (CLEAN + "c 9 9 1 1 4 4 1", "net.csv:4: this row cannot be read"),
-        ("Layer, M, K, N\ng, 1, 2, 3", "net.csv:1: SCALE-Sim's columns are M, N, K"),
+        ("Layer, M, K, N\ng, 1, 2, 3", "net.csv:1: columns go by position"),
+        (CLEAN.replace("Channels, Num Filter", "Num Filter, Channels"), "net.csv:1: columns go by position"),
+        ("9, 9, 3, 3, 4, 4, 1", "ends before its stride"),
         (HEADER, "no layers"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The cost of kernels that follow their own values: `python benchmarks/steering.py [lookups] [endless] [unlimited]`.
+"""The cost of kernels that follow their own values: `python benchmarks/steering.py [NAME ...]`.
 
 Times are CPU seconds. Memory is the peak of the process, so name `endless` alone for its own. The exit status is 1 if a
 target is missed.
@@ -17,15 +17,17 @@ LOOKUPS, ROWS, WIDTH, BATCH = 100_000, 4096, 16, 250
 
 
 @npu.kernel
-def lookup(core, table, ids, y):
-    """y = table[2 * ids], where the vector unit doubles the ids, and each row is a copy of its own."""
-    index, rows = core.ub.alloc(BATCH, "int32"), core.ub.alloc((BATCH, WIDTH), "fp32")
+def lookup(core, table, ids, y, *, together: int = BATCH):
+    """y = table[2 * ids], where the vector unit doubles the ids. Rows are fetched singly, and stored `together`."""
+    index, ring = core.ub.alloc(BATCH, "int32"), core.ub.ring(2, (together, WIDTH), "fp32")
     for part in core.my_tiles(LOOKUPS, BATCH):
         core.copy(index, ids[part])
         core.add(index, index, index)
-        for n in range(BATCH):
-            core.copy(rows[n], table[core.load(index[n])])
-        core.copy(y[part], rows)
+        for first in range(0, BATCH, together):
+            rows = ring.next()
+            for n in range(together):
+                core.copy(rows[n], table[core.load(index[first + n])])
+            core.copy(y[part.start + first : part.start + first + together], rows)
 
 
 @lookup.tensors
@@ -51,13 +53,14 @@ def halve(core, x):
 halve.tensors(lambda: {"x": npu.Input(64, "fp32")})
 
 
-def lookups():
-    unit, met = min(t0(time.process_time) for _ in range(3)), True
-    for cores, timing_only in ((40, False), (40, True), (1, False)):
-        start = time.process_time()
-        assert not npu.run({"kernel": lookup, "cores": cores}, timing_only=timing_only).diagnostics
+def lookups(together=BATCH):
+    met = True
+    for timing_only in (False, True):
+        unit, start = t0(time.process_time), time.process_time()
+        assert not npu.run({"kernel": lookup, "params": {"together": together}}, timing_only=timing_only).diagnostics
         taken, how = time.process_time() - start, "timing only" if timing_only else "checked"
-        print(f"lookups on {cores}, {how}: {taken:.2f} s, T0 = {unit:.3f} s: {taken / unit:.1f} T0 (at most 10)")
+        unit = min(unit, t0(time.process_time))
+        print(f"{together} a store, {how}: {taken:.2f} s, T0 = {unit:.3f} s: {taken / unit:.1f} T0 (at most 10)")
         met &= taken <= 10 * unit
     return met
 
@@ -76,6 +79,7 @@ def refused(limits, most_seconds, most_megabytes):
 CASES = {
     "endless": lambda: refused({"instructions": 100_000}, 30, 1024),
     "lookups": lookups,
+    "singly": lambda: lookups(together=1),
     "unlimited": lambda: refused({}, 300, 8192),
 }
 

@@ -44,7 +44,7 @@ LEAVE_COUNTS = ("gather_mask", "merge")
 
 
 def _as_register(value: Any) -> Any:
-    return np.float32(value) if isinstance(value, float | np.floating) else np.int64(value)
+    return np.float32(value) if isinstance(value, (float, np.floating)) else np.int64(value)
 
 
 def _check_element(view: View, kind: str, op: str) -> None:

@@ -146,8 +146,8 @@ class View:
         return self.tensor.window(self.offset, tuple(map(as_index, shape)), tuple(map(as_index, strides)), self.dtype)
 
     def __getitem__(self, index: Any) -> View:
-        if index.__class__ is int and len(self.shape) == 1 and 0 <= index < self.shape[0] and not self.dtype.bits % 8:
-            return self.tensor.window(self.offset + index * self.strides[0] * self.dtype.bits // 8, (), (), self.dtype)
+        if index.__class__ is not tuple and index.__class__ is not slice and self.shape and hasattr(index, "__index__"):
+            return self._item(as_index(index))
         # Kernels cut the same few windows in their inner loops, so remember them. Slices cannot be dictionary keys.
         try:
             if index.__class__ is tuple:
@@ -163,6 +163,13 @@ class View:
         if part is None:
             part = self._parts[key] = self._cut(index)
         return part
+
+    def _item(self, index: int) -> View:
+        """A row or an element, as loops over scalars and lookups ask for one after another."""
+        if self.layout != "nd" or self.dtype.bits % 8 or not 0 <= index < self.shape[0]:
+            return self._cut(index)
+        offset = self.offset + index * self.strides[0] * self.dtype.bits // 8
+        return self.tensor.window(offset, self.shape[1:], self.strides[1:], self.dtype)
 
     def _cut(self, index: Any) -> View:
         items = list(index) if isinstance(index, tuple) else [index]

@@ -103,6 +103,7 @@ class Builder:
         self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
         self._calls, self._runs = launch.calls[core.kind], defaultdict[object, Iterator[int]](count)
         self._statement_start = self._spent = self._next_check = 0
+        self._allocated = False  # since the last request for values
         self._counted = (0, 0)  # its part of the launch's instructions and immediates
 
     def __len__(self) -> int:
@@ -116,8 +117,10 @@ class Builder:
         """The user's line that is running."""
         if self.origin:
             return self.origin.site
-        frames = calling_frames(sys._getframe(1))
-        return Site(frames[0].f_code.co_filename, frames[0].f_lineno) if frames else Site("", 0)
+        frame = sys._getframe(1)
+        while not OWNERS[frame.f_code.co_filename] and frame.f_back:
+            frame = frame.f_back
+        return Site(frame.f_code.co_filename, frame.f_lineno)
 
     def pause(self) -> None:
         """Let the other cores trace on, and come back."""
@@ -132,7 +135,9 @@ class Builder:
 
     def catch_up(self, site: Site) -> Values:
         """The launch's values, once this core's instructions so far have run."""
-        self.require_fit()
+        if self._allocated:  # values are computed in buffers of the chip's size
+            self.require_fit()
+            self._allocated = False
         values = self.launch.steering.catch_up(self.core, site)
         self._spent += 1
         if self._spent > self._next_check:
@@ -245,6 +250,7 @@ class Builder:
     def _allocation_site(self) -> tuple[Site, str]:
         """The line of an allocation, and the variable that takes it, so that messages speak as the kernel does."""
         self._spent += 1
+        self._allocated = True
         self._check_budget()
         if self.origin:
             return self.origin.site, ""

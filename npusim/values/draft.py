@@ -70,7 +70,8 @@ class Draft:
 
     def run(self, runs: Iterable[Run], progress: Callable[[int], None] | None = None) -> None:
         if self._needs:
-            self._require()
+            if self._needs.seen < len(self._instructions):
+                self._require()
             runs = list(runs)
             self._history += runs
         self._execution.run(runs, progress)
@@ -88,7 +89,7 @@ class _Needs:
 
     def __init__(self, instructions: list[Instruction]) -> None:
         self.ops = set[int]()
-        self._instructions, self._seen = instructions, 0
+        self._instructions, self.seen = instructions, 0
         self._wanted = set[Tensor]()
         self._spare: dict[Tensor, list[int]] = {}  # the other instructions, by the tensors that they write
 
@@ -103,7 +104,7 @@ class _Needs:
                 found.append(op)
                 wanted.extend(view.tensor for view in self._instructions[op].reads)
 
-        for op in range(self._seen, len(self._instructions)):
+        for op in range(self.seen, len(self._instructions)):
             instruction = self._instructions[op]
             if not instruction.writes or instruction.op in LEAVE_COUNTS:
                 need(op)
@@ -112,7 +113,7 @@ class _Needs:
                     need(op)
                 else:
                     self._spare.setdefault(tensor, []).append(op)
-        self._seen = len(self._instructions)
+        self.seen = len(self._instructions)
         while wanted:
             if (tensor := wanted.pop()) not in self._wanted:
                 self._wanted.add(tensor)

@@ -311,8 +311,10 @@ class CoreMemory:
         if not isinstance(operand, Register):
             return operand
         # An instruction takes its registers when it is issued, which may be long before it runs.
-        history = reversed(self._registers.get(operand, []))
-        return next((value for position, value in history if position < self.position), np.float32("nan"))
+        for position, value in reversed(self._registers.get(operand, ())):
+            if position < self.position:
+                return value
+        return np.float32("nan")
 
     def set_register(self, register: Register, value: Any) -> None:
         if self.in_order:

@@ -42,6 +42,9 @@ class Scalar:
         # Reusing registers lets the iterations of a loop share their instructions.
         self._free.append(self.register)
 
+    def __repr__(self) -> str:
+        return "a register (core.print shows its value)"
+
     def item(self) -> int | float:
         """The number that it holds."""
         return self._follow(self.register)

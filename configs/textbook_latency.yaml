@@ -6,11 +6,11 @@ name: textbook_latency
 description: The teaching chip, with latencies to hide
 measured: false
 
-vector: {latency: 8}
-cube: {latency: 128}
-scalar: {arithmetic_cycles: 1, ub_access_cycles: 1, gm_access_cycles: 1}
+vector: {latency: 8}  # assumed
+cube: {latency: 128}  # assumed
+scalar: {arithmetic_cycles: 1, ub_access_cycles: 1, gm_access_cycles: 1}  # assumed
 
-paths:
+paths:  # assumed
   gm_to_l1: {latency: 64}
   gm_to_l0a: {latency: 64}
   gm_to_l0b: {latency: 64}

@@ -196,31 +196,31 @@ launch:  # fitted
   cold_cycles: 7683
   cold_cycles_per_core: 111.5
 
-# Estimates for comparing designs, at 7 nm. `published` figures come from others than the chip's manuals:
+# Estimates for comparing designs, at 7 nm. What is documented here comes from papers:
 #   TPU   Jouppi et al., "Ten Lessons From Three Generations Shaped Google's TPUv4i", ISCA 2021, table 2
 #   HPCA  Liao et al., "Ascend: a Scalable and Unified Architecture", HPCA 2021, as public notes quote it
 energy:
-  mac_pj:  # published, TPU: a multiply and a 32-bit add
+  mac_pj:  # documented, TPU: a multiply and a 32-bit add
     {fp16: 0.72, bf16: 0.59, fp32: 1.69, int8: 0.10, uint8: 0.10,
      hf32: 0.72, int4: 0.05, any: 0.45}  # assumed: fp16's multiplier; half of int8; 8-bit floats, mostly the add
-  vector_pj_per_byte: 1.8   # published, HPCA: 0.46 W for 256 bytes a cycle
+  vector_pj_per_byte: 1.8   # documented, HPCA: 0.46 W for 256 bytes a cycle
   instruction_pj: 20        # assumed: to fetch and queue a few words
-  sram_pj_per_byte: 1.06    # published, TPU: 8.5 pJ for 64 bits of 32 KB
-  sram_size: 32KB
-  sram_exponent: 0.144      # published, TPU: 14 pJ at 1 MB. For L2 this is an extrapolation
+  sram_pj_per_byte: 1.06    # documented, TPU: 8.5 pJ for 64 bits of 32 KB
+  sram_size: 32KB           # documented, TPU
+  sram_exponent: 0.144      # documented, TPU: 14 pJ at 1 MB. For L2 this is an extrapolation
   network_pj_per_byte: 4    # assumed: 0.05 pJ a bit for each of 10 mm
-  hbm_pj_per_byte: 44       # published, TPU: the middle of 250 to 450 pJ for 64 bits
+  hbm_pj_per_byte: 44       # documented, TPU: the middle of 250 to 450 pJ for 64 bits
   idle_w_per_mm2: 0.138     # fitted: npu-smi shows 87 to 99 W at rest in vllm-ascend's issues
   clock_mhz: 1000           # assumed: the clock that HPCA's rates imply
   clock_exponent: 0.5       # assumed: 16% more voltage at 1.8 GHz
 
 area:
-  mac_um2: 627              # published, HPCA: 2.57 mm² for 4,096
+  mac_um2: 627              # documented, HPCA: 2.57 mm² for 4,096
   extra_type: 0.05          # assumed: types share the multipliers
-  vector_um2_per_byte: 2734  # published, HPCA: 0.70 mm² for 256
-  scalar_um2: 40000         # published, HPCA
+  vector_um2_per_byte: 2734  # documented, HPCA: 0.70 mm² for 256
+  scalar_um2: 40000         # documented, HPCA
   queue_um2: 200            # assumed: a few words for each pipe
-  sram_mm2_per_mb: 1.33     # published: TSMC's 32 MB in 42.64 mm², ISSCC 2017, as WikiChip quotes it
+  sram_mm2_per_mb: 1.33     # documented: TSMC's 32 MB in 42.64 mm², ISSCC 2017, as WikiChip quotes it
   port_um2_per_byte: 400    # assumed: 50 for each bit's wires and registers
   network_mm2_per_tbps: 8   # assumed
   hbm_mm2_per_tbps: 28      # assumed: an interface of 11 mm² for a stack of 400 GB/s

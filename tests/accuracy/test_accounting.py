@@ -55,7 +55,7 @@ def test_the_chips_of_a_family_share_its_fitted_figures():
 @pytest.mark.parametrize("name", [name for name in presets() if name != "textbook"])
 def test_each_constant_names_its_origin(name):
     """On its own line, or on one above that encloses or introduces it."""
-    origin, sourced = re.compile(r"#.*(documented|published|vendor model|fitted|assumed)"), {}
+    origin, sourced = re.compile(r"#.*(documented|vendor model|fitted|assumed)"), {}
     for line in (CONFIGS / f"{name}.yaml").read_text(encoding="utf-8").splitlines():
         depth, code = len(line) - len(line.lstrip()), line.partition("#")[0]
         sourced = {above: found for above, found in sourced.items() if above < depth}

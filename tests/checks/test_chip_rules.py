@@ -343,8 +343,8 @@ def test_an_approximation_is_held_to_what_a_later_step_is_expected_to_give():
 
     invert.tensors(lambda: {"x": npu.Input(64, "fp32"), "y": npu.Output(64, "fp32")})
     steps = [
-        {"kernel": invert, "cores": 1, "bind": {"y": "h"}},
-        {"kernel": "elementwise", "params": {"op": "relu", "size": 64, "dtype": "fp32"}, "bind": {"x": "h"}},
+        {"kernel": invert, "cores": 1, "bind": {"x": "x", "y": "h"}},
+        {"kernel": "elementwise", "params": {"op": "relu", "size": 64, "dtype": "fp32"}, "bind": {"x": "h", "z": "y"}},
     ]
     for rtol, warnings in ((1e-5, 1), (1e-2, 0)):
         expect = {"y": {"file": np.full(64, 0.5), "rtol": rtol}}

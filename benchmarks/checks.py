@@ -14,15 +14,18 @@ sys.path.append(str(Path(__file__).parents[1]))  # the oracle lives with the tes
 from npusim import NpusimError
 from npusim.checks import check
 from npusim.files.reading import PROGRAMS
-from npusim.hardware import preset_names
+from npusim.hardware import load_hardware, preset_names
+from npusim.isa.program import Program
 from npusim.kernels import KERNELS
 from npusim.runner import load_plan
 from tests.support.mutants import deletions, mutant, small_programs, small_runs, trace
 from tests.support.oracle import Oracle, verdict_of
+from tests.support.random_programs import random_program
 
 SIDES = (2048, 2560, 3072, 3584, 4096)
 MAX_GROWTH = 1.25
 """Of the time for each instruction, from the smallest size to the largest."""
+RANDOM_PROGRAMS = 20
 MUTATED_PRESETS = ("ascend910b2", "ascend950pr")
 
 
@@ -65,19 +68,28 @@ def clean() -> bool:
     return not outcomes["faulty"]
 
 
+def _originals(name: str, preset: str) -> list[Program]:
+    if name in KERNELS:
+        return [program for _, program in small_programs(name, preset)]
+    return [random_program(load_hardware(preset), "vector", seed)[0] for seed in range(RANDOM_PROGRAMS)]
+
+
 def mutants() -> bool:
-    columns = ("mutants", "race", "warning", "lost set", "harmless", "disagree")
+    columns = ("mutants", "race", "warning", "lost set", "harmless", "from S", "disagree")
     print(f"{'kernel':20}", *(f"{column:>9}" for column in columns))
     total = Counter[str]()
-    for name in KERNELS:
+    for name in (*KERNELS, "random"):
         counts = Counter[str]()
-        for _, program in (run for preset in MUTATED_PRESETS for run in small_programs(name, preset)):
+        for program in (each for preset in MUTATED_PRESETS for each in _originals(name, preset)):
             oracle = Oracle(program)
             for deletion in deletions(program):
                 changed = mutant(program, *deletion)
                 race, lost_set = verdict = oracle.judge(changed)
                 worst = "race" if race == "error" else "lost set" if lost_set else race or "harmless"
                 counts.update(["mutants", worst, *["disagree"] * (verdict_of(check(changed)) != verdict)])
+                number, positions = deletion
+                first = next(program.launches[number].at(core, at[0]) for core, at in positions.items())
+                counts["from S"] += first.op == "set_flag" and first.pipe == "s"
         print(f"{name:20}", *(f"{counts[column]:>9,}" for column in columns), flush=True)
         total += counts
     print(f"{'all':20}", *(f"{total[column]:>9,}" for column in columns))

@@ -79,6 +79,7 @@ cube:
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
+  bias_types: [fp16, fp32, int32]  # documented: DataCopy into the bias table
   dense_operands: true  # documented: Mmad
   sparse_types: [int8]    # assumed: CATLASS has a sparse int8 matmul for this chip
   hf32_fraction_bits: 11  # documented: HF32
@@ -128,7 +129,9 @@ vector:
     fill: *words
     copy: *any
     broadcast: *words
-    transpose: *any  # for each 256 B
+    transpose:  # for each 256 B
+      cycles: {int8: 1, uint8: 1, fp16: 1, bf16: 1, int16: 1, uint16: 1, fp32: 1, hf32: 1, int32: 1, uint32: 1,
+               fp8_e4m3: 1, fp8_e5m2: 1, e8m0: 1}
     gather:  # 64 elements at 5 a cycle
       cycles: {fp16: 12.8, bf16: 12.8, fp32: 12.8, int16: 12.8, uint16: 12.8, int32: 12.8, uint32: 12.8}
     reduce_sum: &reduce {cycles: {fp16: 7, fp32: 7}, latency: 12}
@@ -156,6 +159,7 @@ vector:
     any: {any: [rint, floor, ceil, round, trunc]}
     fp32: {fp16: [rint, floor, ceil, round, trunc, odd]}
   relations: {int32: [eq]}  # documented: Compare
+  bounded_shifts: true      # documented: ShiftLeft, ShiftRight
   scalar_only: [shl, shr]   # documented: ShiftLeft, ShiftRight
   banks: {groups: 16, banks_per_group: 3, bank_stride: 64KB, read_write_cycles: 0.8}  # documented: bank conflicts
 

@@ -81,6 +81,7 @@ cube:
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
+  bias_types: [fp16, bf16, fp32, int32]  # documented: DataCopy into the bias table
   dense_operands: true  # documented: Mmad
   hf32_fraction_bits: 10     # documented: HF32
   scale_bytes_per_cycle: 32  # documented: cube performance table

@@ -126,6 +126,7 @@ class Cube(Model):
     sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
     fills: list[Literal["l1", "l0a", "l0b"]] = Field([], description="The buffers that fill can set, besides UB")
     vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
+    bias_types: list[TypeName] | None = Field(None, description="What a copy into the bias table takes; null for any")
     dense_operands: bool = Field(False, description="Whether mmad lacks strides, so that m, k and n fix every pitch")
     hf32_fraction_bits: int = Field(10, ge=10, le=23, description="What the Cube keeps of an hf32 input")
 
@@ -173,6 +174,7 @@ class Vector(Model):
     )
     relations: dict[TypeName, list[Relation]] = Field({}, description="For the types that compare in only some ways")
     scalar_only: list[OpName] = Field([], description="Operations whose last operand cannot be a tensor")
+    bounded_shifts: bool = Field(False, description="Whether a shift must be from 0 to the width of its type")
     fills_masked_groups: bool = Field(False, description="Whether a block or pair with no active lane gets a result")
     banks: Banks | None = None
 

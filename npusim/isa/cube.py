@@ -221,7 +221,7 @@ class Mmad(Instruction):
     def bind(self, chip: Hardware, kind: str) -> None:
         self.pipe = "m"
         dst, a, b = self.dst, self.a, self.b
-        one_row = a.layout == "nd" and a.shape[:1] == (1,) and not self.scaled
+        one_row = a.layout == "nd" and a.shape[:1] == (1,) and not (self.scaled or self.sparse)
         if one_row and not chip.cube.vector_mode:
             raise lacking(chip, "matrix-vector mode", lambda other: other.cube.vector_mode)
         for view, space, layout in (
@@ -235,6 +235,8 @@ class Mmad(Instruction):
             require_alignment(view, view.dtype.nbytes(view.fractal[0] * view.fractal[1]), "mmad")
             if chip.cube.dense_operands:
                 _require_dense(view)
+                if self.scaled and view.dtype.bits == 8:
+                    require_alignment(view, FRACTAL * 2 * MX_GROUP, "mmad with MX scales")
         if a.shape[1] != b.shape[0] * (1 + self.sparse) or dst.shape != (a.shape[0], b.shape[1]):
             raise error("input", f"{a} times {b} does not give {dst}")
         if max(*a.shape, *b.shape) > chip.cube.max_extent:

@@ -170,6 +170,12 @@ class Copy(Transfer):
             raise error("input", "margins count elements of padding around each row of a load into UB")
         super().bind(chip, kind)
         widens_bias = dst.space == "bt" and src.dtype.is_float and dst.dtype.name == "fp32"
+
+        def takes_bias(other: Hardware) -> bool:
+            return other.cube.bias_types is None or src.dtype.name in other.cube.bias_types
+
+        if dst.space == "bt" and not takes_bias(chip):
+            raise lacking(chip, f"bias of {src.dtype}", takes_bias, "Convert it to fp32 first.")
         if src.dtype.name != dst.dtype.name and not widens_bias:
             raise error("unsupported", f"a copy from {src} to {dst} cannot change the type; use cast")
         if self.pad is not None:

@@ -354,12 +354,20 @@ class Elementwise(VectorInstruction):
             values.insert(0, memory.read(self.dst))
         if self.relation:
             values.append(self.relation)
+        if self.rate_name in ("shl", "shr"):
+            self._check_shift(memory.chip, values[-1])
         result = function.compute(*values)
         if self.function == "cast" and self.type_name == self.dst.dtype.name == "fp32":
             result = formats.round_to_whole(result, self.mode)
         elif self.function == "bit_not" and self.dst.dtype.name == "bit":
             result &= 1
         memory.write(self.dst, result, self.mode, self.saturate)
+
+    def _check_shift(self, chip: Hardware, counts: np.ndarray) -> None:
+        bits = self.dst.dtype.bits
+        if chip.vector.bounded_shifts and not 0 <= counts.min() <= counts.max() <= bits:
+            count = counts.min() if counts.min() < 0 else counts.max()
+            raise error("bounds", f"{chip.name} shifts {self.dst.dtype} by 0 to {bits} bits, not by {count}", self.site)
 
     def _fetch(self, memory: CoreState, source: Operand) -> Any:
         if not isinstance(source, View):

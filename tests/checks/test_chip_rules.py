@@ -1,5 +1,7 @@
 """Rules of the vendor's manuals: each faulty program is caught, and its correct twin is clean."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 
@@ -350,3 +352,51 @@ def test_an_approximation_is_held_to_what_a_later_step_is_expected_to_give():
         expect = {"y": {"file": np.full(64, 0.5), "rtol": rtol}}
         result = npu.run({"steps": steps, "inputs": {"x": np.full(64, 4.0)}, "expect": expect})
         assert len(result.diagnostics) == warnings
+
+
+@pytest.mark.parametrize(("chip", "count", "legal"), [(A2, 16, True), (A2, 17, False), (A2, -1, False), (A5, 17, True)])
+def test_a_shift_stays_within_its_type(chip, count, legal):
+    def body(core):
+        t = core.ub.alloc(16, "int16")
+        core.fill(t, 1)
+        core.shift_right(t, t, count)
+
+    with nullcontext() if legal else pytest.raises(npu.ProgramError, match="shifts int16 by 0 to 16 bits"):
+        assert run(body, sync="auto", hardware=chip).diagnostics == []
+
+
+def test_only_the_950_takes_a_bias_of_bf16():
+    def body(core):
+        core.copy(core.bt.alloc(64, "fp32"), core.l1.alloc(64, "bf16"))
+
+    assert [refusal(body, "cube", hardware=chip) is None for chip in (A2, A5)] == [False, True]
+
+
+STORE, READ = {"op": "store", "dst": "t[0]", "value": 1}, {"op": "abs", "dst": "t[8:9]", "src": "t[:1]"}
+SIGNAL, COPY_IN = {"op": "signal", "id": 0, "scope": "all"}, {"op": "copy", "dst": "t[:8]", "src": "w[0]"}
+TO_GM = {"op": "store", "dst": "w[0, 0]", "value": 1}
+
+
+@pytest.mark.parametrize(
+    ("fault", "faulty", "mended"),
+    [
+        ("Nothing orders S before V", [STORE, READ], [STORE, {"op": "barrier"}, READ]),
+        ("stale read", [TO_GM, {"op": "barrier"}, COPY_IN], [TO_GM, {"op": "clean_cache", "line": "w[0]"}, COPY_IN]),
+        ("its own source", [{"op": "abs", "dst": "t[8:]", "src": "t[:56]"}], []),
+        ("a store takes each", [{"op": "copy", "dst": "w[:, 0]", "src": "t[:8]"}], []),
+        ("cannot signal", [SIGNAL | {"pipe": "s"}], [SIGNAL, SIGNAL | {"op": "wait"}]),
+    ],
+)
+def test_streams_are_held_to_the_same_rules(fault, faulty, mended):
+    def said(stream):
+        tensors = {
+            "t": {"space": "ub", "shape": [64], "dtype": "fp32"},
+            "w": {"shape": [8, 8], "dtype": "fp32", "init": "zeros"},
+        }
+        try:
+            return str(npu.run({"tensors": tensors, "sync": "manual", "streams": {"vector0": stream}}).diagnostics)
+        except npu.ProgramError as refused:
+            return str(refused)
+
+    assert fault in said(faulty)
+    assert not mended or said(mended) == "[]"

@@ -109,6 +109,11 @@ def test_the_trace_has_every_instruction_and_an_arrow_from_each_set_to_its_wait(
     slices = [event for event in events if event["ph"] == "X"]
     assert len(slices) == result.instructions
     assert max(event["ts"] + event["dur"] for event in slices) == pytest.approx(result.time_us, abs=1e-3)
+    free_from = {}
+    for event in sorted(slices, key=lambda event: (event["ts"], event["dur"])):
+        start, length = round(event["ts"] * 1000), round(event["dur"] * 1000)  # as Perfetto keeps them
+        assert not length or start >= free_from.get(event["tid"], 0)
+        free_from[event["tid"]] = max(start + length, free_from.get(event["tid"], 0))
     starts, ends = ({event["id"]: event for event in events if event["ph"] == phase} for phase in "sf")
     assert len(starts) == sum(event["name"] == "set_flag" for event in slices)
     assert all(starts[flow]["ts"] <= ends[flow]["ts"] and starts[flow]["tid"] != ends[flow]["tid"] for flow in starts)
@@ -132,6 +137,18 @@ def test_the_profilers_files_agree_with_the_result(saved):
     assert {row["aiv_time(us)"] for row in pipes} == {row["aic_icache_miss_rate"] for row in pipes} == {"NA"}
     flops = sum(int(row["aic_cube_fops"]) for row in rows_of(folder / "profile" / "ArithmeticUtilization.csv"))
     assert flops == 2 * result.params["m"] * result.params["n"] * result.params["k"]
+
+
+def test_the_profiler_counts_binary_gigabytes(tmp_path):
+    tensors = {
+        "x": {"space": "gm", "shape": [65536], "dtype": "int8"},
+        "t": {"space": "ub", "shape": [65536], "dtype": "int8"},
+    }
+    npu.run(
+        {"tensors": tensors, "streams": {"vector0": [{"op": "copy", "dst": "t", "src": "x"}]}}, timing_only=True
+    ).save(tmp_path)
+    (row,) = rows_of(tmp_path / "profile" / "Memory.csv")
+    assert float(row["aiv_gm_to_ub_bw(GB/s)"]) * float(row["aiv_time(us)"]) / 1e6 == pytest.approx(2**-14, rel=1e-4)
 
 
 def test_explain_and_compare_answer_in_json(capsys, tmp_path):

@@ -6,7 +6,7 @@ from typing import NamedTuple, NoReturn
 from npusim.errors import error
 
 MAX_INSTRUCTIONS = 50_000_000
-_INSTRUCTIONS_PER_WORK = 8
+_INSTRUCTIONS_PER_WORK = 12
 """Computing is slower than tracing, so a launch may do less of it for the values that it follows."""
 _START_BYTES = 64 * 2**20
 _BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550, "work": 0}
@@ -52,7 +52,7 @@ class Budget:
             self._refuse(f"{message} {self.max_instructions:,}. Raise limits.instructions")
         if more.work > self.max_work:
             message = "this launch has followed its own values for so long that a loop may never end. If it does end,"
-            self._refuse(f"{message} raise limits.instructions above {self.max_work * _INSTRUCTIONS_PER_WORK:,}")
+            self._refuse(f"{message} raise limits.instructions above {max(self.max_instructions, MAX_INSTRUCTIONS):,}")
         for_timing = self.memory + more.nbytes
         if (needed := for_timing + self.for_values) > self.max_memory:
             message = f"this run needs about {_size(needed)} of memory, and the limit is {_size(self.max_memory)}"

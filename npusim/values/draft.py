@@ -13,7 +13,7 @@ from npusim.isa.schedule import Run
 from npusim.isa.views import Tensor, View
 from npusim.values.machine import CoreMemory, Execution, Step
 
-_ELEMENTS_PER_WORK = 4096
+_ELEMENTS_PER_WORK = 8192
 """Computing so many elements takes about as long as starting an instruction."""
 
 

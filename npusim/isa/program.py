@@ -260,6 +260,17 @@ class LocalLinks:
     left_full: list[int]  # MMADs whose blocks nothing empties
     counted: dict[int, int]  # for a read of a vector count, the instruction that leaves it
 
+    @cached_property
+    def early_waits(self) -> list[int]:
+        """The waits that are issued before their set, or have none, in order."""
+        waits = np.sort(np.concatenate([np.zeros(0, np.intp), *self.waits.values()]))
+        return waits[(self.partner[waits] > waits) | (self.partner[waits] == NEVER)].tolist()
+
+    @cached_property
+    def stuck(self) -> list[int]:
+        """What waits for ever under the unit flag."""
+        return [position for position, other in self.follows.items() if other == NEVER]
+
 
 @dataclass(eq=False)
 class Meeting:

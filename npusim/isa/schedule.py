@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from functools import cache
 from itertools import takewhile
@@ -12,7 +13,7 @@ from weakref import WeakKeyDictionary
 from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells
 from npusim.isa.instruction import Instruction
-from npusim.isa.program import NEVER, CoreId, Launch, Stream, parties
+from npusim.isa.program import CoreId, Launch, LocalLinks, Stream, parties
 from npusim.isa.scalar import LEAVE_COUNTS, VectorCount
 from npusim.isa.sync import CrossFlag, Flag, SetFlag, Signal, SyncAll, Wait, drains_core
 from npusim.isa.views import View
@@ -79,7 +80,9 @@ class _CoreSchedule:
     def __init__(self, schedule: Schedule, core: CoreId, stream: Stream) -> None:
         self.stream, self.issued = stream, 0
         self.queues: dict[str, deque[int]] = {}  # none is empty
-        self.stuck: set[int] = set()  # positions that are known to wait for ever
+        self._links: LocalLinks | None = None
+        self._stops: list[int] = []  # with `_links`, the only positions at which program order can be held up
+        self._stuck = set[int]()  # positions that wait for ever under the unit flag
         self._schedule, self._core, self._table = schedule, core, schedule.instructions
         self._gates: dict[int, Callable[[int], bool] | None] = {}  # by id: passes a position if it can
         self._raised = Counter[object]()  # sets less waits
@@ -90,25 +93,40 @@ class _CoreSchedule:
         self._beside: list[View | None] = []  # by position, as far as `operands` was asked
         self._places, self._elements = iter(stream.places), iter(stream.elements)
 
+    def skip_flags(self, links: LocalLinks, meetings: Iterable[int]) -> None:
+        """The links of a finished stream show which of its waits hold up program order, so no flag needs counting."""
+        self._stuck = set(links.stuck)
+        self._links, self._stops = links, sorted([*meetings, *links.stuck, *links.early_waits[:1]])
+
     def advance(self, overtaking: Overtaking) -> list[Run]:
         if overtaking is not Overtaking.NONE:
             self._enqueue()
         runs = self._drain(overtaking) if self.queues else []
-        if not self.queues:
-            ops, gates, start = self.stream.ops, self._gates, self.issued
-            for position in range(start, len(ops)):
-                gate = gates[op] if (op := ops[position]) in gates else self._gate(op)
-                if gate and not gate(position):
-                    break
-                self.issued = position + 1
-            if self.issued > start:
-                runs.append((self._core, start, self.issued))
+        if self.queues:
+            return runs
+        ops, gates, start = self.stream.ops, self._gates, self.issued
+        positions: Iterable[int] = range(start, len(ops))
+        if self._links:
+            positions = map(self._stops.__getitem__, range(bisect_left(self._stops, start), len(self._stops)))
+        for position in positions:
+            gate = gates[op] if (op := ops[position]) in gates else self._gate(op)
+            if gate and not gate(position):
+                self.issued = position
+                break
+        else:
+            self.issued = len(ops)
+        if self.issued > start:
+            runs.append((self._core, start, self.issued))
         return runs
 
     def _at(self, position: int) -> Instruction:
         return self._table[self.stream.ops[position]]
 
     def _enqueue(self) -> None:
+        if links := self._links:
+            for flag, sets in links.sets.items():
+                self._raised[flag] = int((sets < self.issued).sum() - (links.waits[flag] < self.issued).sum())
+            self._links = None
         for position in range(self.issued, len(self.stream)):
             instruction = self._at(position)
             self.queues.setdefault(instruction.pipe, deque()).append(position)
@@ -185,8 +203,8 @@ class _CoreSchedule:
 
         elif isinstance(instruction, CrossFlag | SyncAll):
             gate = self._meet
-        elif instruction.unit_flag and self.stuck:
-            gate = lambda position: position not in self.stuck  # noqa: E731
+        elif instruction.unit_flag and self._stuck:
+            gate = lambda position: position not in self._stuck  # noqa: E731
         self._gates[op] = gate
         return gate
 
@@ -225,9 +243,8 @@ _orders = WeakKeyDictionary[Launch, tuple[list[Run], dict[CoreId, int]]]()
 def _scheduled(launch: Launch) -> tuple[list[Run], dict[CoreId, int]]:
     if launch not in _orders:
         schedule = Schedule(launch.hardware, launch.instructions, launch.streams)
-        for core, links in launch.links.local.items():
-            if NEVER in links.follows.values():
-                schedule.cores[core].stuck = {position for position, other in links.follows.items() if other == NEVER}
+        for core, each in schedule.cores.items():
+            each.skip_flags(launch.links.local[core], launch.links.meetings[core])
         runs = list(schedule.finish((Overtaking.NONE, Overtaking.ANY)))
         _orders[launch] = runs, {core: schedule.first_waiting(core) for core in launch.streams}
     return _orders[launch]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
-from itertools import count
+from itertools import chain
 from math import prod
 from os import SEEK_END
 from tempfile import SpooledTemporaryFile
@@ -124,18 +124,21 @@ class Execution:
             return buffers[key]
 
         @cache
-        def decode(op: int) -> tuple[Step | None, int | None, bool, bool, bool]:
+        def decode(op: int) -> tuple[_Issued, tuple[bool, ...]]:
+            """What every run of an id shares, and which things lie beside the stream for it, if any do."""
             each = instructions[op]
             compute = None if each.is_sync else step(op)
-            return compute, each.peer, each.gm is not None, each.element_beside, each.has_immediates
+            beside = each.gm is not None, each.element_beside, each.has_immediates
+            return (compute, each.peer, 0, None, ()) if compute else None, beside if any(beside) else ()
 
         def issue(stream: Stream) -> Iterator[_Issued]:
             places, elements, numbers = iter(stream.places), iter(stream.elements), iter(stream.immediates)
-            for position in count():
-                compute, peer, has_place, has_element, has_numbers = decode(stream.ops[position])
-                offset, element = next(places).offset if has_place else 0, next(elements) if has_element else None
-                immediates = next(numbers) if has_numbers else ()
-                yield (compute, peer, offset, element, immediates) if compute else None
+            for issued, beside in map(decode, stream.ops):
+                if beside:
+                    offset, element = next(places).offset if beside[0] else 0, next(elements) if beside[1] else None
+                    immediates = next(numbers) if beside[2] else ()
+                    issued = issued and (issued[0], issued[1], offset, element, immediates)
+                yield issued
 
         self._memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in streams}
         self._issue = {core: issue(stream) for core, stream in streams.items()}
@@ -150,10 +153,12 @@ class Execution:
             if start > reached:
                 overtaken.update(zip(range(reached, start), issue, strict=False))
             memory.in_order = not overtaken
+            if start < reached:
+                issue = chain(map(overtaken.pop, range(start, min(stop, reached))), issue)
             for first in range(start, stop, _PROGRESS_STEP):
                 last = min(stop, first + _PROGRESS_STEP)
-                for position in range(first, last):
-                    if issued := next(issue) if position >= reached else overtaken.pop(position):
+                for position, issued in zip(range(first, last), issue, strict=False):
+                    if issued:
                         step, memory.peer, memory.gm_offset, memory.element, memory.immediates = issued
                         memory.position = position
                         step(memory)

@@ -27,6 +27,12 @@ KERNELS = {
     "reduce": "reduce:reduce",
     "conv2d": "conv2d:conv2d",
     "flash_attention": "attention:flash_attention",
+    "add_rmsnorm": "llm.pointwise:add_rmsnorm",
+    "swiglu": "llm.pointwise:swiglu",
+    "cast": "llm.pointwise:cast",
+    "rope": "llm.rope:rope",
+    "kv_append": "llm.cache:kv_append",
+    "top_k": "llm.top_k:top_k",
 }
 """Each kernel's `module:function` within this package."""
 

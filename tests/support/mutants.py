@@ -20,6 +20,7 @@ SIZES = {
     "group_sizes": [40, 0, 17],
     "seq": 160,
     "dim": 64,
+    "tokens": 9,
 }
 """By parameter name, for whichever kernel has it."""
 
@@ -50,6 +51,12 @@ VARIANTS = {
     "reduce": [{"shape": 5000, "tile": 512}, {"shape": 5000, "tile": 512, "method": "atomic"}],
     "conv2d": [IMAGES | {"padding": 1, "tile": [16, 4, 10], "channels_per_load": 16}],
     "flash_attention": [BLOCKS | {"batch": 1, "causal": True}, BLOCKS | {"seq": 131, "seq_kv": 64, "handover": "gm"}],
+    "add_rmsnorm": [{"shape": [9, 200], "tile": [1, 256]}, {"shape": [2, 600], "tile": [1, 256]}],
+    "swiglu": [{"tile": [8, 256]}],
+    "cast": [{"out_dtype": "fp32", "tile": [1, 512]}],
+    "rope": [{"heads": 2, "tile": [1, 128]}, {"heads": 2, "interleaved": True}],
+    "kv_append": [{"kv_heads": 2, "tile": [1, 128]}],
+    "top_k": [{"shape": [5, 200], "k": 5}, {"shape": [1, 2100], "k": 9, "tile": [1, 512]}],
     "batched_matmul": [SMALL_TILES],
     "grouped_matmul": [SMALL_TILES],
     "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}],

@@ -1,0 +1,1 @@
+"""The operators of a language model, beside its matmuls and norms."""

@@ -97,7 +97,7 @@ class RowTiles:
         self.wide += [self.apart(size, "wide") for _ in range(1, work.wide)]
 
     def apart(self, size: int, name: str) -> npu.View:
-        """An fp32 buffer that is half of the bank groups away from the first wide one, so that both are read at once."""
+        """An fp32 buffer half of the bank groups away from the first wide one, so that both are read at once."""
         period = bank_period(self.core.chip)
         room = self.core.ub.alloc(size + period, FP32, name=name)
         skip = ((self.wide[0].address - room.address) // FP32.nbytes(1) + period // 2) % period

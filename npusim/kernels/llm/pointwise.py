@@ -182,7 +182,7 @@ def cast(core: npu.Core, x: npu.View, y: npu.View, params: Any) -> None:
     tiles = RowTiles(core, _cast_work(params, core.chip), params.tile, params.stages)
     x, y = x.reshape(1, -1), y.reshape(1, -1)
     results, convert = core.ub.ring(params.stages, tiles.tile, y.dtype), Converter(core, tiles.tile, x.dtype, y.dtype)
-    for place, (tile,) in tiles.stream(tiles.mine(), lambda *place: [x[place]]):
+    for place, (tile,) in tiles.stream(tiles.mine(), lambda *part: [x[part]]):
         if y.dtype is not x.dtype:
             convert(result := results.next(tile), tile)
         core.copy(y[place], tile if y.dtype is x.dtype else result)

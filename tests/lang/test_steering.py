@@ -11,6 +11,7 @@ import npusim as npu
 from npusim.cli import main
 from npusim.isa.vector import Elementwise
 from npusim.runner import load_plan
+from tests.support.random_programs import GM_TYPES, NUMPY_TYPES, SIDE, RandomKernel, SequentialCore
 
 RNG = np.random.default_rng(0)
 QUEUED_WAITS = {"base": "ascend910b2", "sync": {"cross_core_wait": "pipe"}}
@@ -85,6 +86,40 @@ def halve(core, x, y):
 def test_a_loop_until_a_maximum_is_small(peak, halvings):
     x = np.linspace(0, peak, 64, dtype=np.float32)
     assert np.array_equal(clean(keys(halve, 64, x=x)).tensors["y"], x / 2**halvings)
+
+
+class Following:
+    """A core whose every load is followed, and noted."""
+
+    def __init__(self, core):
+        self.core, self.seen = core, []
+
+    def __getattr__(self, name):
+        return getattr(self.core, name)
+
+    def load(self, src):
+        self.seen.append(float(self.core.load(src)))
+        return self.seen[-1]
+
+
+@pytest.mark.parametrize("units", ["vector", "cube"])
+@pytest.mark.parametrize("seed", range(12))
+def test_random_kernels_see_the_values_of_a_sequential_run(units, seed):
+    rng, cores = np.random.default_rng(seed), []
+    gm = {name: rng.integers(-1, 2, (2 * SIDE,) * 2).astype(NUMPY_TYPES[kind]) for name, kind in GM_TYPES.items()}
+
+    def body(core, x, y, a, h):
+        cores.append(Following(core))
+        RandomKernel(cores[-1], {"x": x, "y": y, "a": a, "h": h}, seed).run()
+
+    kernel = declared(body, {name: npu.Input(gm[name].shape, kind) for name, kind in GM_TYPES.items()}, units=units)
+    run = {"kernel": kernel, "cores": 1, "inputs": {name: each.copy() for name, each in gm.items()}}
+    result = npu.run(run)
+    assert not result.failed  # their scalar stores may share a cache line with a copy, which warns
+    assert npu.run(run, timing_only=True).cycles == result.cycles
+    body(SequentialCore(cores[0].chip, cores[0].builder.core), **gm)
+    assert cores[0].seen == cores[1].seen == cores[2].seen
+    assert all(np.array_equal(result.tensors[name], gm[name]) for name in gm)
 
 
 def test_each_instruction_is_computed_once(monkeypatch):

@@ -121,9 +121,9 @@ class _LongestStep:
     def __init__(self, record: Record, plan: Plan, rebuild: Rebuild) -> None:
         self.number = number = max(range(len(record.steps)), key=lambda step: record.steps[step].cycles)
         self.rebuild, self.built_in = rebuild, plan.steps[number].built_in
-        self.keys = plan.file.steps[number] if plan.file.steps else plan.file
+        self.keys = plan.steps[number].keys
         self.params, self.times = record.steps[number].params, record.timing.launches[number]
-        self.prefix = f"steps.{number}." * record.is_chain
+        self.prefix = "".join(f"{key}." for key in plan.steps[number].path)
         self.in_step = f" in step {record.steps[number].name}" * record.is_chain
 
     def trials(self) -> Iterator[_Trial]:

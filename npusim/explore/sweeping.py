@@ -15,7 +15,7 @@ from npusim.files.documents import Document
 from npusim.files.writing import plain
 from npusim.runner.execution import Progress
 from npusim.runner.plan import Source, load_document, source_name
-from npusim.runner.steps import override
+from npusim.runner.steps import override, prefixes
 
 MAX_POINTS = 100_000
 
@@ -119,10 +119,10 @@ class Sweep:
 
     def _settings(self, at: int) -> dict[str, Any]:
         workload, settings = self.grid[at]
-        chained = workload.document.data.get("steps")
+        starts = prefixes(_applied(workload, settings)) if self.points[at].params else []
         resolved = {
-            f"steps.{step}.params.{name}" if chained else f"params.{name}": value
-            for step, params in enumerate(self.points[at].params)
+            f"{prefix}params.{name}": value
+            for prefix, params in zip(starts, self.points[at].params, strict=False)
             for name, value in params.items()
         }
         return ({"file": workload.name} if len(self.workloads) > 1 else {}) | plain(settings) | resolved

@@ -20,6 +20,7 @@ from npusim.runner import Plan
 from npusim.runner.execution import Progress
 from npusim.runner.paths import moved_to
 from npusim.runner.plan import Source, load_document
+from npusim.runner.steps import prefixes, unrolled, written_at
 
 DEFAULT_BUDGET = 60
 MAX_CANDIDATES = 200_000
@@ -57,8 +58,8 @@ class Tuning(Displayed):
     def params(self) -> Any:
         """Those of the best run: a dict, or in a chain a list of them."""
         data = self.document.data
-        steps = data.get("steps")
-        return [step.get("params") or {} for step in steps] if steps else data.get("params") or {}
+        steps = [written_at(self.document, path).get("params") or {} for path, _ in unrolled(self.document)]
+        return steps or data.get("params") or {}
 
     @property
     def cycles(self) -> int | None:
@@ -94,8 +95,9 @@ class Tuning(Displayed):
             lines.append(f"Rejected {len(self.rejected) - MAX_REJECTIONS_SHOWN:,} more.")
         gain = f"  {before.cycles / best.cycles:.2f} times as fast" if before.cycles and best.cycles else ""
         lines += ["", f"as given  {_time(before)}", f"best      {_time(best)}{gain}"]
+        starts = prefixes(self.document) if self.chosen else []
         for step, settings in enumerate(self.chosen):
-            prefix = f"steps.{step}." if len(self.chosen) > 1 else ""
+            prefix = starts[step] if len(self.chosen) > 1 else ""
             for name, value in settings.items():
                 was = before.params[step].get(name)
                 change = "" if was == value else f"  (was {'unset' if was is None else yaml_value(was)})"
@@ -176,7 +178,8 @@ def _search(document: Document, budget: int, timing_only: bool) -> Search:
         return tuning
     try:
         plan = Plan(document)
-        spaces = [list(islice(step.job.candidates(), MAX_CANDIDATES)) for step in plan.steps]
+        firsts = {step.path: step for step in reversed(plan.steps)}  # the repeats of a step share its parameters
+        spaces = [list(islice(it.job.candidates(), MAX_CANDIDATES * (firsts[it.path] is it))) for it in plan.steps]
     except NpusimError as refusal:
         tuning.best = failed(refusal.diagnostics[0])
         return tuning
@@ -185,7 +188,7 @@ def _search(document: Document, budget: int, timing_only: bool) -> Search:
     tunable = [step for step, space in enumerate(spaces) if space] or [0]
     for done, step in enumerate(tunable):
         share = (budget - tuning.counts["simulations"]) // (len(tunable) - done)
-        key = f"steps.{step}.params" if plan.file.steps else "params"
+        key = f"{prefixes(document)[step]}params"
         yield from _LaunchSearch(tuning, step, key, spaces[step], share).run(timing_only)
     return tuning
 

@@ -24,7 +24,7 @@ _PLACES: dict[str, Any] = {
     "hardware": {"base": None},
     "inputs": {"*": None},
     "expect": {"*": {"file": None}},
-    "steps": {"*": _LAUNCH},
+    "steps": {"*": _LAUNCH | {"steps": {"*": _LAUNCH}}},
 }
 """The keys under which a string may be a path. `*` is any key or index."""
 _IMPORT = re.compile(r"^ *(?:from|import) (\w+)", re.MULTILINE)

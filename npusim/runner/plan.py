@@ -27,8 +27,17 @@ from npusim.lang.job import Job
 from npusim.lang.operands import Input, Operand, Prepared
 from npusim.lang.trace import Tracer
 from npusim.runner.memory import RunMemory, root_cause
-from npusim.runner.runfile import Bind, StepKeys, read_keys
-from npusim.runner.steps import on_other_tensors, override, step_name, trace_key
+from npusim.runner.runfile import Bind, ChainEntry, StepKeys, read_keys
+from npusim.runner.steps import (
+    KeyPath,
+    numbered,
+    on_other_tensors,
+    override,
+    step_name,
+    trace_key,
+    unrolled,
+    written_at,
+)
 from npusim.runner.tensors import (
     Binding,
     Host,
@@ -54,6 +63,9 @@ class Step:
     bindings: dict[str, Binding]
     site: Site
     built_in: bool
+    keys: LaunchKeys
+    path: KeyPath
+    """Where in the run file the keys are."""
 
 
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Plan":
@@ -216,7 +228,7 @@ class Plan:
         folder, where = self.document.folder, self.document.where
         return {name: read_values(name, source, folder, where(key, name)) for name, source in sources.items()}
 
-    def _add_chain(self, steps: list[StepKeys], given: dict[str, UserArray]) -> None:
+    def _add_chain(self, entries: list[ChainEntry], given: dict[str, UserArray]) -> None:
         for key in LaunchKeys.model_fields:
             if key not in ("sync", "tensors") and getattr(self.file, key) is not None:
                 raise self.document.error(f"with 'steps', '{key}' belongs inside a step", key)
@@ -224,13 +236,27 @@ class Plan:
             if entry.space == "gm":
                 site = self.document.where("tensors", name)
                 share(self.shared, name, entry.operand(name in given), Bind(tensor=name), site)
-        for position, keys in enumerate(steps):
-            self._add_step(keys.model_copy(update={"sync": keys.sync or self.file.sync}), ("steps", position), given)
+        for position, entry in enumerate(entries):
+            for key in sorted(entry.model_fields_set - {"name", "repeat", "steps"}) if entry.steps else ():
+                raise self.document.error(f"with 'steps', '{key}' belongs inside a step", "steps", position, key)
+        first_names: dict[KeyPath, str] = {}
+        for path, turn in unrolled(self.document):
+            entry = entries[int(path[1])]
+            keys = entry.steps[int(path[3])] if entry.steps else entry
+            name = step_name(keys.name, keys.kernel, self._name_counts) if turn else self._step_name(keys, path)
+            first = f"{first_names.setdefault(path, name)}."
+            # What is given for the first repeat serves the others, unless they have their own.
+            own = (key.removeprefix(first) for key in given if turn and key.startswith(first))
+            binds = {local: Bind(tensor=first + local) for local in own if f"{name}.{local}" not in given}
+            for local, bind in (keys.bind or {}).items():
+                binds[local] = bind.model_copy(update={"tensor": numbered(bind.tensor, turn)})
+            changes = {"name": name, "bind": binds, "sync": keys.sync or self.file.sync}
+            self._add_step(keys.model_copy(update=changes), path, given)
 
     def _add_step(self, keys: LaunchKeys, path: tuple[Key, ...], given: dict[str, UserArray]) -> None:
         where = partial(self._where, path)
         chained = isinstance(keys, StepKeys)
-        name = self._step_name(keys, path) if isinstance(keys, StepKeys) else ""
+        name = str(keys.name) if isinstance(keys, StepKeys) else ""
         prefix = f"{name}." if chained else ""
         outer = (self.file.tensors or {}) if chained and keys.streams is not None else {}
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
@@ -274,12 +300,12 @@ class Plan:
                 bindings[local] = self.shared[local].binding
             else:
                 bindings[local] = share(self.shared, local, operand, bind, named_at)
-        self.steps.append(Step(name or job.name, job, bindings, site, built_in))
+        self.steps.append(Step(name or job.name, job, bindings, site, built_in, keys, path))
 
     def _where(self, path: tuple[Key, ...], *keys: Key) -> Site:
         """A key of a step. A tensor that the step does not declare is the chain's, and so are the inputs."""
         if path and keys[:1] in (("tensors",), ("inputs",)):
-            own = self.document.data["steps"][path[1]].get("tensors") or {}
+            own = written_at(self.document, path).get("tensors") or {}
             if keys[1:2] and keys[1] not in own:
                 return self.document.where(*keys)
         if keys == ("params",) and not path and "params" not in self.document.data:
@@ -296,14 +322,14 @@ class Plan:
         declared = self.file.tensors or {}
         uses = Counter(name for step in self.steps for name in {each.name for each in step.bindings.values()})
         unread = _Spellings(name for name in declared if name in self.shared and not uses[name])
-        for position, (step, keys) in enumerate(zip(self.steps, self.file.steps or [], strict=False)):
-            for local, bind in (keys.bind or {}).items():
+        for step in self.steps if self.file.steps else ():
+            for local, bind in (getattr(step.keys, "bind", None) or {}).items():
                 shared = self.shared[bind.tensor]
                 fresh = shared.operand is step.job.tensors[local] and shared.given is None
                 if fresh and not _is_result(shared.operand) and (meant := unread.near(bind.tensor)):
                     message = f"nothing writes '{bind.tensor}', and nothing reads '{meant}'. Did you mean that one?"
                     advice = f"If '{bind.tensor}' is a new input, declare it under 'tensors' with 'init: random'"
-                    raise self.document.error(f"{message} {advice}", "steps", position, "bind", local)
+                    raise self.document.error(f"{message} {advice}", *step.path, "bind", local)
             written = (each.name for local, each in step.bindings.items() if _is_result(step.job.tensors[local]))
             unread.add(name for name in written if uses[name] == 1)
 

@@ -58,6 +58,13 @@ class StepKeys(LaunchKeys):
     bind: dict[str, Annotated[Bind, _short_form("tensor"), _OR_TEXT]] | None = None
 
 
+class ChainEntry(StepKeys):
+    """A step, or a group of `steps`, and how often it runs."""
+
+    repeat: Count = Field(1, description="Runs it so many times. In `bind`, {i} counts them from 0")
+    steps: list[StepKeys] | None = Field(None, min_length=1, description="Steps that repeat together")
+
+
 class RunFile(LaunchKeys):
     """A run: one launch, or a chain of `steps` that share GM and L2."""
 
@@ -65,7 +72,7 @@ class RunFile(LaunchKeys):
     hardware: Annotated[Any, WithJsonSchema({"type": ["string", "object"]})] = Field(
         DEFAULT_PRESET, description="A preset, the path of a hardware file, or {base: preset, key: value}"
     )
-    steps: list[StepKeys] | None = Field(None, min_length=1)
+    steps: list[ChainEntry] | None = Field(None, min_length=1)
     l2: CacheState = Field("cold", description="warm: a second launch over the same buffers. running: within a model")
     inputs: dict[str, Values] | None = Field(None, description="Inputs that are not given are random")
     expect: dict[str, Annotated[Expected, _short_form("file"), _OR_TEXT]] | None = None

@@ -1,19 +1,30 @@
 """The steps of a chain: their names, keys that pick them by name, and the reuse of one's trace for an equal one."""
 
+import re
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document
+from npusim.files.schema import Count, Key
 from npusim.frontends.args import split_kernel
 from npusim.isa.program import Launch
 from npusim.isa.views import View
 from npusim.kernels import KERNELS, builtin
 from npusim.lang.job import Job
 
+KeyPath = tuple[Key, ...]
+
+MOST_REPEATED = 10_000
+_COUNTER = re.compile(r"\{ *i *(?:([+-]) *([0-9]{1,9}) *)?\}")
 _UNSTEERED = ("matmul", "conv2d")
 """Built-in kernels whose instructions follow from their parameters and shapes alone, never from values."""
 
@@ -29,6 +40,36 @@ def step_name(name: object, kernel: object, taken: Counter[str]) -> str:
     return unique
 
 
+def unrolled(document: Document) -> list[tuple[KeyPath, int]]:
+    """Each launch of a chain in turn: where its step is written, and which repeat it is. The keys may be invalid."""
+    launches: list[tuple[KeyPath, int]] = []
+    for position, entry in enumerate(document.data.get("steps") or ()):
+        path, inner, repeats = ("steps", position), entry.get("steps"), 1
+        grouped = isinstance(inner, list | tuple) and all(isinstance(step, Mapping) for step in inner)
+        paths = [(*path, "steps", number) for number in range(len(inner))] if grouped else [path]
+        with suppress(ValueError):  # the run refuses it
+            repeats = TypeAdapter(Count).validate_python(entry["repeat"]) if "repeat" in entry else 1
+        if repeats > 1 and len(launches) + repeats * len(paths) > MOST_REPEATED:
+            raise document.error(f"repeat may bring a chain to at most {MOST_REPEATED:,} launches", *path, "repeat")
+        launches += [(each, turn) for turn in range(repeats) for each in paths]
+    return launches
+
+
+def written_at(document: Document, path: KeyPath) -> Mapping[str, Any]:
+    """The keys of the step at `path`."""
+    return reduce(getitem, path, document.data)  # type: ignore[arg-type]
+
+
+def prefixes(document: Document) -> list[str]:
+    """What the dotted keys of each launch start with. The repeats of a step share theirs."""
+    return ["".join(f"{key}." for key in path) for path, _ in unrolled(document)] or [""]
+
+
+def numbered(name: str, turn: int) -> str:
+    """A tensor's name with {i}, {i+1} and the like worked out."""
+    return _COUNTER.sub(lambda match: str(turn + int(f"{match[1] or ''}{match[2] or 0}")), name)
+
+
 def override(document: Document, key: str, value: object, origin: str = "--set") -> Document:
     """`Document.override`, in which a step may also go by its name, and `*` is every step that has the key."""
     top, _, rest = key.strip().partition(".")
@@ -42,19 +83,21 @@ def override(document: Document, key: str, value: object, origin: str = "--set")
         raise error("input", "this run has no steps. Its own keys are such as params.m", site)
     if not (steps and listed) or (which.isdecimal() and int(which) < len(steps)):
         return document.override(key, value, origin)
+    launches = [(".".join(map(str, path)), written_at(document, path)) for path, _ in unrolled(document)]
     if which == "*":
-        chosen = [number for number, step in enumerate(steps) if _has(step, inner.split("."))]
+        chosen = [path for path, step in dict(launches).items() if _has(step, inner.split("."))]
         if not chosen and (not inner or inner.startswith("params.")):
             raise error("input", f"no step has '{inner}'", site)
-        keys = [f"steps.{number}.{inner}" for number in chosen or range(len(steps))]
+        keys = [f"{path}.{inner}" for path in chosen or dict(launches)]
     else:
-        names = {step_name(step.get("name"), step.get("kernel"), taken): number for number, step in enumerate(steps)}
+        names = {step_name(step.get("name"), step.get("kernel"), taken): path for path, step in launches}
+        names |= {str(it["name"]): f"steps.{at}" for at, it in enumerate(steps) if it.get("steps") and it.get("name")}
         found = [name for name in names if f"{rest}.".startswith(f"{name}.")]  # a name may hold dots
         if not found:
             advice = f"They count from 0 to {len(steps) - 1}." if which.isdecimal() else suggest(which, names)
             raise error("input", f"there is no step '{which}'. {advice}", site)
         name = max(found, key=len)
-        keys = [f"steps.{names[name]}{rest.removeprefix(name)}"]
+        keys = [f"{names[name]}{rest.removeprefix(name)}"]
     for each in keys:
         document = document.override(each, value, origin)
     return document

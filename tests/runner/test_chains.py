@@ -166,3 +166,40 @@ def test_a_chain_frees_its_tensors_and_can_still_give_them(monkeypatch):
     tracemalloc.stop()
     assert held < 8 * x.nbytes
     assert all(np.array_equal(result.tensors[f"h{n}"], x * (-1) ** n) for n in range(17))
+
+
+def test_a_repeated_step_equals_the_steps_written_out():
+    given = {"h0": np.arange(8, dtype=np.float32), "add.y": np.ones(8, np.float32), "add3.y": np.full(8, 5, np.float32)}
+    repeated = {"name": "add", "repeat": 3, **step("add", {"x": "h{i}", "z": "h{i+1}"})}
+    result = npu.run({"steps": [repeated], "inputs": given})
+    assert [each.name for each in result.steps] == ["add", "add2", "add3"]
+    assert result.tensors["h3"].tolist() == list(range(7, 15))
+    steps = [step("add", {"x": f"h{i}", "y": y, "z": f"h{i + 1}"}) for i, y in enumerate(["add.y", "add.y", "add3.y"])]
+    assert npu.run({"steps": steps, "inputs": given}).cycles == result.cycles
+
+
+def test_a_group_repeats_in_turn_and_its_keys_are_reached_where_they_are_written():
+    pair = [{"name": name, **step(name, {"x": "h", "y": "two", "z": "h"})} for name in ("add", "mul")]
+    source = {
+        "steps": [{"name": "layer", "repeat": 2, "steps": pair}, step("neg", {"x": "h", "z": "out"})],
+        "inputs": {"h": [1.0], "two": [2.0]},
+    }
+    assert npu.run(source).tensors["out"].tolist() == [-16]
+    changes = {"steps.layer.repeat": 1, "steps.add.params.op": "sub"}
+    assert npu.run(source, overrides=changes).tensors["out"].tolist() == [2]
+    (row,) = npu.sweep(source, over={"steps.1.params.op": ["abs"]})
+    assert (row["steps.1.params.op"], row["steps.0.steps.1.params.op"]) == ("abs", "mul")
+    assert npu.tune(source, budget=4).best.ok
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [
+        ({"repeat": 0, **step("abs", {}, size=8)}, "repeat"),
+        ({"repeat": 10**9, **step("abs", {}, size=8)}, "at most 10,000 launches"),
+        ({"kernel": "cast", "steps": [step("abs", {}, size=8)]}, "'kernel' belongs inside a step"),
+    ],
+)
+def test_a_bad_repeat_is_refused(entry, message):
+    with pytest.raises(npu.NpusimError, match=message):
+        npu.run({"steps": [entry]})

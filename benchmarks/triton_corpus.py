@@ -15,27 +15,33 @@ import runpy
 import signal
 import sys
 from collections import defaultdict
+from functools import partial
+from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
 
 from npusim.frontends.triton.jit import JitFunction
 from npusim.frontends.triton.modules import Inert, stand_in
+from npusim.frontends.triton.source import lazy_module
 from npusim.triton import simulate
 
 
 class AbsentPackages(MetaPathFinder, Loader):
     """vLLM is not needed to run a kernel, so its modules are empty, and so is each `__init__.py` of the corpus."""
 
-    HOST_ONLY = tuple(f"vllm_ascend.{name}" for name in ("utils", "ascend_", "spec_decode", "sample.sampler"))
+    HOST_ONLY = tuple(f"vllm_ascend.{name}" for name in ("utils", "ascend_", "sample.sampler"))
 
     def find_spec(self, name, path, target=None):
         top = name.partition(".")[0]
         if top == "vllm_ascend" and (found := PathFinder.find_spec(name, path)):
+            if name.startswith("vllm_ascend.spec_decode."):  # tests take only a constant or two from these
+                return ModuleSpec(name, self, loader_state=found.origin)
             if found.submodule_search_locations is None and not name.startswith(self.HOST_ONLY):
                 return None
             spec = ModuleSpec(name, self, is_package=True)
@@ -44,14 +50,20 @@ class AbsentPackages(MetaPathFinder, Loader):
         return ModuleSpec(name, self, is_package=True) if top == "vllm" else None
 
     def exec_module(self, module):
-        if not module.__path__:
+        if file := module.__spec__.loader_state:
+            module.__getattr__ = partial(getattr, lazy_module(Path(file)))
+        elif not module.__path__:
             module.__class__ = EmptyModule
 
 
 class EmptyModule(ModuleType):
+    KNOWN: ClassVar = {"PAD_SLOT_ID": -1, "get_tp_group": lambda: SimpleNamespace(rank_in_group=0)}
+
     def __getattr__(self, name):
         if name.startswith("__"):
             raise AttributeError(name)
+        if name in self.KNOWN:
+            return self.KNOWN[name]
         if name in vars(stand_in(self.__name__)):
             return getattr(stand_in(self.__name__), name)
         return EmptyClass(name, (), {}) if name[0].isupper() and not name.isupper() else Inert()
@@ -129,6 +141,8 @@ def run_file(path, args, log):
     sys.meta_path.insert(0, AbsentPackages())
     torch.manual_seed(0)
     with simulate(args.hardware, on_launch=recorder.launched):
+        for name in args.imports:
+            import_module(name)
         if path.name.startswith("test_"):
             options = ["-q", "--noconftest", "--assert=plain", "--tb=short", "-p", "no:cacheprovider", "-c", os.devnull]
             pytest.main([str(path), *options, "--rootdir", str(path.parent)], plugins=[recorder])
@@ -153,6 +167,7 @@ def main():
     parser.add_argument("kernels", type=Path)
     parser.add_argument("tests", type=Path, nargs="*")
     parser.add_argument("--package-root", action="append", default=[], help="a folder to import from")
+    parser.add_argument("--imports", nargs="*", default=[], help="modules to import first, which register operators")
     parser.add_argument("--hardware", default="ascend910b2")
     parser.add_argument("--cases", type=int, default=1, help="for each test function")
     parser.add_argument("--seconds", type=float, default=20, help="of CPU, for each test")

@@ -26,9 +26,9 @@ Progress = Callable[[str, int, int], None]
 
 @contextmanager
 def _few_full_collections() -> Iterator[None]:
-    """A run keeps nearly all that it builds, so full garbage collections only scan the earlier steps again."""
+    """A run keeps nearly all that it builds, so garbage collections only scan the same objects again."""
     thresholds = gc.get_threshold()
-    gc.set_threshold(*thresholds[:2], 1000)
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), thresholds[1], 1000)
     try:
         yield
     finally:

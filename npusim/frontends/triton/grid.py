@@ -92,6 +92,7 @@ class Grid:
             peek = core.peek if storage.has_values else None
             buffers[name] = Buffer(view, storage.address or number * _SPACING, peek, storage.guessed)
         shared.buffers += buffers.values()
+        shared.prints = launch.prints
         spans: dict[str, range] = {}
 
         def passed(name: str, value: Any) -> Any:
@@ -131,10 +132,10 @@ class Grid:
         if not core.has_vector:
             programs = self._waiting[lane] = list(programs)
         for number, (nodes, multibuffer) in enumerate(programs):
+            builder.at(site, (), "a program's start")
             if number:
-                builder.at(site, (), "next program")
                 core.barrier("all")
-                core.scalar_work("program")
+            core.scalar_work("program")
             lowering = MixedLowering if self.is_mixed else VectorLowering
             lowering(core, self.compiled, multibuffered(nodes) if multibuffer else {}).run(nodes)
         if builder.core == self.cores[-1]:

@@ -127,6 +127,9 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
                 return _DEVICE if asks and _importer(sys._getframe(1).f_globals) != "torch" else func(*args)
             if name == "data_ptr":
                 _ADDRESSED[args[0].untyped_storage().data_ptr()] = args[0].untyped_storage()
+            if name == "pin_memory":
+                return args[0]
+            kwargs.pop("pin_memory", None)
             target = kwargs.get("device")
             if target is None and default[0] and func in constructors:
                 target = default[0]

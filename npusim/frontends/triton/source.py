@@ -145,10 +145,15 @@ class _Torch(ModuleType):
         return getattr(import_module("torch"), name)
 
 
+def lazy_module(path: Path, asked_at: Site | None = None) -> _LazyModule:
+    loaded: dict[Path, _LazyModule] = {}
+    module = loaded[path.resolve()] = _LazyModule(path, loaded, asked_at)
+    return module
+
+
 def load_kernel(path: Path, name: str, asked_at: Site) -> Launchable:
     with guarded(asked_at):
-        loaded: dict[Path, _LazyModule] = {}
-        module = loaded[path.resolve()] = _LazyModule(path, loaded, asked_at)
+        module = lazy_module(path, asked_at)
         kernels = module.kernel_names()
         name = name or (kernels[0] if len(kernels) == 1 else "")
         if not isinstance(kernel := getattr(module, name, None) if name else None, Launchable):

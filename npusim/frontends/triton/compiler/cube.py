@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from npusim.hardware import Hardware
@@ -32,7 +33,7 @@ def _corner(node: Node) -> Piece | None:
     pieces = node.options.pieces
     if len(pieces) != 1 or pieces[0].start != (0, 0) or min(pieces[0].strides) < 0:
         return None
-    _, shape, offset, strides = pieces[0]
+    shape, offset, strides = pieces[0].shape, pieces[0].offset, pieces[0].strides
     if any(extent > 1 and not stride for extent, stride in zip(shape, strides, strict=True)):
         return None
     # An axis of one element may count as the contiguous one.
@@ -56,7 +57,7 @@ def partition(nodes: list[Node], chip: Hardware) -> list[Node]:
         source = node.inputs[0] if turned else node
         if source not in operands:
             is_plain = source.op == "load" and source.inputs == (0,) and source.options.buffer not in written
-            if piece := is_plain and _corner(source):
+            if piece := is_plain and not source.options.discrete and _corner(source):
                 operands[source] = _like(source, "to_l1", (), Access(source.options.buffer, [piece]))
             else:
                 operands[source] = _like(source, "send", (source,), None)
@@ -114,7 +115,7 @@ def _deliver(nodes: list[Node], chip: Hardware) -> list[Node]:
     rewritten: list[Node] = []
     for node in nodes:
         if node.op == "store" and node.options.buffer not in shared:
-            node = _like(node, "drain", (results[node],), node.options._replace(pieces=[_corner(node)]))
+            node = _like(node, "drain", (results[node],), replace(node.options, pieces=[_corner(node)]))
         elif node.op != "mmad":
             for source in node.inputs:
                 if source.__class__ is Node and source.op == "mmad" and source not in received:

@@ -1,7 +1,7 @@
 """One instruction that stands for a routine of the compiler's library, or for a scalar loop that it writes."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -44,6 +44,7 @@ def rate(chip: Hardware, op: str, dtype: str) -> float | None:
     return entry.cycles.get(dtype, entry.cycles.get("any")) if entry else None
 
 
+@lru_cache(4096)
 def is_aligned(view: View) -> bool:
     """Whether a vector instruction can take it as it is: as rows that start on blocks."""
     axes, block = [stride for extent, stride in view.axes if extent > 1], view.dtype.per_block

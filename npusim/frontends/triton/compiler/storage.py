@@ -22,6 +22,7 @@ from ..language.types import BOOLEAN
 STAGES = 2
 """The copies of a multibuffered tile."""
 _MOST_LISTED = 8
+_COPIED = frozenset(("load", "receive", "to_l1", "send", "mmad"))
 
 
 def needed(nodes: list[Node]) -> list[Node]:
@@ -47,9 +48,8 @@ def ring_key(node: Node) -> Hashable:
 
 def multibuffered(nodes: list[Node]) -> dict[Hashable, int]:
     """How many tiles each line makes that is in a loop, and whose tiles a copy fills or empties."""
-    moved = (node for node in nodes if node.stored or node.op in ("load", "receive", "to_l1", "send", "mmad"))
-    runs = Counter(ring_key(node) for node in moved if node.op not in VIEWS)
-    return {key: count for key, count in runs.items() if count > 1}
+    keys = [ring_key(node) for node in nodes if node.op in _COPIED or (node.stored and node.op not in VIEWS)]
+    return {key: count for key, count in Counter(keys).items() if count > 1} if len(set(keys)) < len(keys) else {}
 
 
 @dataclass(eq=False, slots=True)

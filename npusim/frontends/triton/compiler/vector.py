@@ -65,6 +65,7 @@ def _first(view: View) -> View:
     return view.as_strided((), ())
 
 
+@lru_cache(4096)
 def _squeezed(view: View) -> View:
     axes = [axis for axis in view.axes if axis[0] > 1] or [(1, 1)]
     return view if len(axes) == view.ndim else view.as_strided(*zip(*axes, strict=True))
@@ -280,6 +281,8 @@ class VectorLowering:
                 self.core.load(gm_view(access, piece, stored(node.dtype)))
             return
         self.copy_in(self.new(node), access, other, node.dtype)
+        if access.discrete:  # its elements are neighbours, so the Scalar unit's cache serves them
+            self.core.scalar_work("element", prod(node.shape))
 
     def copy_in(self, tile: View, access: Access, other: Any, dtype: ElementType) -> None:
         """The tile is first filled with `other` if the pieces fall short of it."""
@@ -343,7 +346,9 @@ class VectorLowering:
         near = self.scratch(extents if strides[-1:] == (1,) else (*extents, dtype.per_block), dtype)
         self.staged = self.scratches[-1]
         near = near.as_strided(extents or (1,), near.strides[: len(extents)] or (1,))
-        far = access.buffer.view.tensor.window(dtype.nbytes(piece.reach[0]), extents or (1,), strides or (1,), dtype)
+        far = access.buffer.view.tensor.window(
+            dtype.nbytes(piece.offset + piece.reach.low), extents or (1,), strides or (1,), dtype
+        )
         steps = dict(zip(axes, near.strides, strict=False))
         arranged = near.as_strided(piece.shape, [steps.get(axis, 0) for axis in range(len(piece.shape))])
         return near, far, arranged, tuple(axis for axis in axes if piece.strides[axis] < 0)
@@ -353,6 +358,7 @@ def gm_view(access: Access, piece: Piece, dtype: DType) -> View:
     return access.buffer.view.tensor.window(piece.offset * dtype.bits // 8, piece.shape, piece.strides, dtype)
 
 
+@lru_cache(4096)
 def _inner(tile: View) -> int:
     """The axis along which a tile's rows run."""
     return max(axis for axis, extent in enumerate(tile.shape) if extent > 1)
@@ -361,5 +367,5 @@ def _inner(tile: View) -> int:
 def _is_direct(tile: View, part: View, piece: Piece) -> bool:
     """Whether one copy can move it: whole runs of GM, to rows that start on blocks."""
     inner = _inner(tile)
-    forward = all(stride > 0 for extent, stride in zip(piece.shape, piece.strides, strict=True) if extent > 1)
+    forward = piece.strides == (1,) or all(s > 0 for n, s in zip(piece.shape, piece.strides, strict=True) if n > 1)
     return forward and not part.address % BLOCK and (piece.strides[inner] == 1 or piece.shape[inner] == 1)

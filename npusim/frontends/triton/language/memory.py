@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
 from math import prod
@@ -21,7 +22,8 @@ from .types import ElementType, code_type
 Ints = tuple[int, ...]
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """A box of a tile whose elements lie at even steps in GM. `offset` and `strides` count elements."""
 
     start: Ints
@@ -34,34 +36,37 @@ class Piece(NamedTuple):
         return tuple([slice(first, first + extent) for first, extent in zip(self.start, self.shape, strict=True)])
 
     @property
-    def reach(self) -> tuple[int, int]:
-        """The lowest and the highest element."""
-        low = high = self.offset
-        for extent, stride in zip(self.shape, self.strides, strict=True):
-            if stride < 0:
-                low += (extent - 1) * stride
-            else:
-                high += (extent - 1) * stride
-        return low, high
-
-    @property
-    def is_disjoint(self) -> bool:
-        """Whether no two lanes can share an address."""
-        span = 0
-        for stride, extent in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
-            if extent > 1 and stride <= span:
-                return False
-            span += (extent - 1) * stride
-        return True
+    def reach(self) -> Reach:
+        return _reach(self.shape, self.strides)
 
 
-class Access(NamedTuple):
+class Reach(NamedTuple):
+    """A piece's lowest and highest element, from its first, and whether no two of its lanes can share one."""
+
+    low: int
+    high: int
+    is_disjoint: bool
+
+
+@lru_cache(256)
+def _reach(shape: Ints, strides: Ints) -> Reach:
+    lengths = [(extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)]
+    span, is_disjoint = 0, True
+    for stride, extent in sorted(zip(map(abs, strides), shape, strict=True)):
+        is_disjoint &= extent == 1 or stride > span
+        span += (extent - 1) * stride
+    return Reach(sum(n for n in lengths if n < 0), sum(n for n in lengths if n > 0), is_disjoint)
+
+
+@dataclass(slots=True)
+class Access:
     """The options of a load or a store. The lanes of an `unpadded` load that no piece covers are left as they are."""
 
     buffer: Buffer
     pieces: list[Piece]
     atomic: str | None = None
     unpadded: bool = False
+    discrete: bool = False  # the kernel has asked for a scalar loop
 
 
 @lru_cache(256)
@@ -85,7 +90,7 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     """Of a mask that is set somewhere."""
     axes = range(mask.ndim)
     lines = (np.flatnonzero(mask.any(tuple(other for other in axes if other != axis))) for axis in axes)
-    return tuple(slice(int(line[0]), int(line[-1]) + 1) for line in lines)
+    return tuple(slice(int(line[0]), int(line[-1]) + 1, 1) for line in lines)
 
 
 def cut(offsets: np.ndarray, mask: np.ndarray, irregular: int, itemsize: int) -> Iterator[Piece]:
@@ -143,6 +148,8 @@ Lanes = Piece | np.ndarray
 
 
 def _window(array: np.ndarray, piece: Piece) -> np.ndarray:
+    if piece.strides == (1,):
+        return array[piece.offset : piece.offset + piece.shape[0]]
     size = array.itemsize
     return np.ndarray(piece.shape, array.dtype, array, piece.offset * size, [step * size for step in piece.strides])
 
@@ -162,7 +169,8 @@ def _listed(lanes: Lanes) -> np.ndarray:
     return lanes.offset + _ramp(lanes.shape, lanes.strides) if isinstance(lanes, Piece) else lanes
 
 
-class Visit(NamedTuple):
+@dataclass(slots=True)
+class Visit:
     program: Program
     site: Site
     atomic: bool
@@ -219,13 +227,15 @@ class Buffer:
     def read(self, lanes: Lanes, dtype: ElementType, visit: Visit) -> np.ndarray:
         self._read_a_guess |= self._guessed and len(self._stores) == 1
         self._loads.append((lanes, dtype.itemsize, visit))
-        return _get(self._codes(dtype, reading=True), lanes).copy()
+        # The first store copies the first values, so until then a view of them stays as it is.
+        codes = _get(self._codes(dtype, reading=True), lanes)
+        return codes if len(self._stores) == 1 else codes.copy()
 
     def write(self, lanes: Lanes, dtype: ElementType, codes: np.ndarray, visit: Visit) -> None:
         array, units = self._codes(dtype, reading=False), self._units(lanes, dtype.itemsize)
         own = self._first_store.setdefault(visit.program, len(self._stores))
         earlier = _get(self._writers, units)
-        if earlier.any() and (theirs := (earlier > 0) & (earlier < own)).any():
+        if np.count_nonzero(earlier) and (theirs := (earlier > 0) & (earlier < own)).any():
             bits = f"u{dtype.itemsize}"
             differs = _get(array, lanes).view(bits) != np.asarray(codes, array.dtype).view(bits)
             differing = theirs & differs.reshape(differs.shape + (1,) * (theirs.ndim - differs.ndim))

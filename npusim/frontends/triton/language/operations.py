@@ -6,7 +6,7 @@ import builtins
 import math
 from collections.abc import Callable, Iterator
 from enum import Enum
-from functools import partial
+from functools import lru_cache, partial
 from functools import reduce as fold
 from operator import index
 from typing import Any
@@ -79,8 +79,13 @@ def _require_size(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 def arange(start: Any, end: Any) -> Tensor:
     start, end = static(start, "the start of tl.arange"), static(end, "the end of tl.arange")
+    return record("arange", (), (start, end), _counting(start, end), int32, CONSTANT, 0)
+
+
+@lru_cache(64)
+def _counting(start: int, end: int) -> np.ndarray:
     _require_size((end - start,))
-    return record("arange", (), (start, end), np.arange(start, end, dtype=np.int32), int32, CONSTANT, 0)
+    return np.arange(start, end, dtype=np.int32)
 
 
 def full(shape: Any, value: Any, dtype: Any) -> Tensor:
@@ -383,6 +388,11 @@ def static_print(*values: Any, **options: Any) -> None:
         print(*values, **options)
 
 
+def compile_hint(ptr: Any, hint_name: str, hint_val: Any = None) -> None:
+    if hint_name == "mayDiscretememaccess" and getattr(getattr(ptr, "node", None), "op", None) == "load":
+        ptr.node.options.discrete = True
+
+
 def _hint(input: Any = None, *values: Any, **named: Any) -> Any:
     return input
 
@@ -418,7 +428,8 @@ EXTENSIONS: dict[str, Any] = {
     "cast": cast,
     "flip": flip,
     "sort": sort,
-    **dict.fromkeys(("compile_hint", "multibuffer", "debug_barrier"), _hint),
+    "compile_hint": compile_hint,
+    **dict.fromkeys(("multibuffer", "debug_barrier"), _hint),
     **{name: MATHS[name] for name in ("atan2", "isfinited", "finitef")},
 }
 """Ascend's own, which older kernels take from `tl`."""

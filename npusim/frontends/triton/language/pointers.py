@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import and_, or_, xor
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from npusim.errors import error
 
 from .memory import Access, Lanes, Piece, Visit, bounding_box, cut, elements, regular
-from .program import running
+from .program import Node, running
 from .tensor import (
     LOADED,
     Tensor,
@@ -31,7 +31,8 @@ from .tensor import (
 from .types import POINTER, ElementType, as_type, code_type, from_codes, int1, int32, int64, to_codes
 
 
-class _Reach(NamedTuple):
+@dataclass(slots=True)
+class _Reach:
     """What an access touches. `mask` is None if all lanes are live. With `selects`, the pieces hold dead lanes too."""
 
     pieces: list[Piece]
@@ -51,12 +52,14 @@ def _reach(pointer: Any, mask: Tensor | None, verb: str, live: np.ndarray | None
     if mask is not None:
         if mask.level == LOADED:
             program.steer(mask.node)
-        if not (exact or mask.values.all()):
+        elif mask.node.__class__ is Node:
+            mask.node.bounds = True
+        if not exact and np.count_nonzero(mask.values) < mask.values.size:
             live = np.broadcast_to(mask.values, offsets.shape)
 
     def fits(piece: Piece) -> bool:
-        low, high = piece.reach
-        return lowest <= low and high < end and (verb == "load" or piece.is_disjoint)
+        low, high, is_disjoint = piece.reach
+        return lowest <= piece.offset + low and piece.offset + high < end and (verb == "load" or is_disjoint)
 
     if live is None and not pointer.irregular and (piece := regular(offsets, origin)) and fits(piece):
         return _Reach([piece], piece)
@@ -71,7 +74,7 @@ def _reach(pointer: Any, mask: Tensor | None, verb: str, live: np.ndarray | None
             if not exact and buffer.has_values:
                 return _Reach([piece], offsets[live], live, selects=True)
     pieces = list(cut(offsets, live, pointer.irregular & all_axes(offsets.shape), size))
-    if verb != "load" and not all(piece.is_disjoint for piece in pieces):
+    if verb != "load" and not all(piece.reach.is_disjoint for piece in pieces):
         pieces = list(elements(offsets, live))
     return _Reach(pieces, offsets[live], live)
 
@@ -143,12 +146,11 @@ def load(
         pointer, mask = pointer.lanes(boundary_check)
         other = float("nan") if padding_option == "nan" else 0
     pointer, mask, dtype = _operands(pointer, mask, "load")
-    reach, fill = _reach(pointer, mask, "load"), as_tensor(0 if other is None else other, dtype)
+    reach = _reach(pointer, mask, "load")
+    fill = as_tensor(0 if other is None or reach.mask is None else other, dtype)
     if reach.selects:
         return where(mask, _read(pointer, reach, as_tensor(0, dtype)), fill)
-    if reach.mask is None:
-        fill = as_tensor(0, dtype)
-    elif fill.shape:
+    if fill.shape:
         fill = broadcast_to(fill, pointer.shape)
     return _read(pointer, reach, fill, unpadded=other is None and not care_padding)
 

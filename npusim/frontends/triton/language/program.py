@@ -33,7 +33,7 @@ class Node:
     """
 
     __slots__ = ("dtype", "inputs", "loaded", "op", "options", "place", "shape", "source")
-    __slots__ += ("steers", "stored", "ticks", "uses", "walked")  # type: ignore[assignment]
+    __slots__ += ("bounds", "steers", "stored", "ticks", "uses", "walked")  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class Node:
         self.uses = 0
         self.steers = False  # the Scalar unit reads it, for an address or a branch
         self.stored = False  # a store takes its bytes
+        self.bounds = False  # a mask of indices that an access has used
         self.walked = False
 
 

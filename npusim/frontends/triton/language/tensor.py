@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from math import prod
-from operator import index
+from math import copysign, prod
+from operator import attrgetter, index
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from npusim.errors import error
 
 from .functions import FUNCTIONS
+from .memory import bounding_box
 from .program import Node, running
 from .types import (
     BOOLEAN,
@@ -33,6 +34,7 @@ from .types import (
 
 CONSTANT, RUNTIME, LOADED = range(3)
 """What a value depends on: constants alone, arguments and program ids too, or memory too."""
+_NODE, _DTYPE, _VALUES = map(attrgetter, ("node", "dtype", "values"))
 
 
 class Tensor:
@@ -129,21 +131,24 @@ def as_tensor(x: Any, dtype: ElementType | None = None) -> Tensor:
     """A tensor or a Python number, as a tensor of this type or else of its own."""
     if x.__class__ is Tensor:
         return x if dtype is None or dtype is x.dtype else cast(x, dtype)
+    if x.__class__ is int and dtype:
+        return _constant(x, dtype, False)
     own = type_of(x)
-    return _constant(x, dtype or own, x == 0 and str(x)[0] == "-")
+    return _constant(x, dtype or own, x == 0 and copysign(1, x) < 0)
 
 
 def scalar(number: Any, dtype: ElementType, level: int = RUNTIME) -> Tensor:
     return Tensor(dtype.carrier.type(number), dtype, number, level)
 
 
+@lru_cache(1024)
 def all_axes(shape: tuple[int, ...]) -> int:
     return sum(1 << axis for axis, extent in enumerate(reversed(shape)) if extent > 1)
 
 
 def record(op: str, operands: Any, options: Any, values: Any, dtype: ElementType, level: int, irregular: int) -> Tensor:
     program = running()
-    inputs, source = tuple([x.node for x in operands]), tuple([x.dtype for x in operands])
+    inputs, source = tuple(map(_NODE, operands)), tuple(map(_DTYPE, operands))
     node = Node(op, inputs, source, options, values.shape, dtype, level == LOADED, program.place())
     program.nodes.append(node)
     program.ticks += 1
@@ -152,7 +157,7 @@ def record(op: str, operands: Any, options: Any, values: Any, dtype: ElementType
 
 def elementwise(op: str, dtype: ElementType, *operands: Tensor, options: tuple[Any, ...] = ()) -> Tensor:
     """An entry of FUNCTIONS, on operands that already have their types. They broadcast."""
-    values = held(FUNCTIONS[op].compute(*[x.values for x in operands], *options), dtype)
+    values = held(FUNCTIONS[op].compute(*map(_VALUES, operands), *options), dtype)
     level = irregular = 0
     uniform = True
     for x in operands:
@@ -199,7 +204,7 @@ def common(a: Any, b: Any, divides: bool = False) -> tuple[Tensor, Tensor]:
             return a, b
         types = a.dtype, b.dtype
     else:
-        types = tuple(x.dtype if x.__class__ is Tensor else type_of(x) for x in (a, b))
+        types = a.dtype if a.__class__ is Tensor else type_of(a), b.dtype if b.__class__ is Tensor else type_of(b)
         if a.__class__ is Tensor and types[1].kind <= types[0].kind:
             types = types[0], types[0]
         elif b.__class__ is Tensor and types[0].kind <= types[1].kind:
@@ -309,6 +314,13 @@ def where(condition: Any, x: Any, y: Any) -> Tensor:
     condition, (x, y) = as_tensor(condition, int1), common(x, y)
     if x.buffer is not y.buffer and not condition.shape:
         return broadcast(x, y)[0 if condition else 1]
+    if condition.node.__class__ is Node and condition.node.bounds and x.buffer is None:
+        # A mask that a copy has turned into bounds stays as bounds here too, so no compare runs.
+        mask, x, y = broadcast(condition, x, y)
+        if mask.values.all() or not mask.values.any():
+            return x if mask.values.all() else y
+        if mask.values[box := bounding_box(mask.values)].all():
+            return inserted(y, sliced(x, box), box)
     chosen = elementwise("where", x.dtype, condition, x, y)
     chosen.buffer = same_buffer(x, y)
     return chosen

@@ -57,7 +57,11 @@ class AbsentPackages(MetaPathFinder, Loader):
 
 
 class EmptyModule(ModuleType):
-    KNOWN: ClassVar = {"PAD_SLOT_ID": -1, "get_tp_group": lambda: SimpleNamespace(rank_in_group=0)}
+    KNOWN: ClassVar = {
+        "PAD_SLOT_ID": -1,
+        "get_tp_group": lambda: SimpleNamespace(rank_in_group=0),
+        "PLACEHOLDER_TOKEN_ID": -1,
+    }
 
     def __getattr__(self, name):
         if name.startswith("__"):

@@ -9,7 +9,7 @@ from baseline import t0
 from npusim import run
 
 PROGRAMS, BLOCK = 8192, 2048
-KERNELS = Path(__file__).parent.parent / "programs" / "triton" / "kernels.py"
+KERNELS = Path(__file__).parent.parent / "programs" / "triton" / "add.py"
 
 if __name__ == "__main__":
     x, y = np.random.default_rng(0).random((2, PROGRAMS * BLOCK), np.float32)

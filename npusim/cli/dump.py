@@ -38,6 +38,9 @@ def execute(args: argparse.Namespace) -> int:
 def dump(plan: Plan, out: Path | None = None) -> Iterator[str]:
     """The lines of the stream file `out` for a run. All of the kernels' code has run by the time this returns."""
     program = plan.trace()
+    instructions = [each for launch in program.launches for each in launch.instructions]
+    # A compiler may add a workspace of its own.
+    program.tensors = list(dict.fromkeys([*program.tensors, *(each.gm.tensor for each in instructions if each.gm)]))
     inits, inputs, lost = {}, {}, []
     for tensor in program.tensors:
         if plan.host.has_values(tensor.name):
@@ -50,6 +53,8 @@ def dump(plan: Plan, out: Path | None = None) -> Iterator[str]:
         elif tensor.role == "workspace":
             inits[tensor.name] = "workspace"
     head = [f"# {program.instruction_count:,} instructions, written by npusim dump."]
+    if any(step.job.suggestions for step in plan.steps):
+        head.append("# To read only: a stream file has no op for a compiler's routines, and no overfull buffers.")
     if lost:
         head.append(f"# Random values stand in for those of {', '.join(map(flow, lost))}. The cycles are the same.")
     head += ["format_version: 1", f"hardware: {flow(as_spec(plan.hardware))}"]

@@ -36,7 +36,7 @@ FRONT_ENDS = (
     FrontEnd(
         ascendc.Keys, "an Ascend C kernel, which takes 'args'", "kernel", (".cpp", ".cc", ".asc"), paths=("include",)
     ),
-    FrontEnd(python.Keys, "a Python kernel, which takes 'params'", "kernel"),
+    FrontEnd(python.Keys, "a Python kernel, which takes 'params'. A Triton kernel needs a 'grid'", "kernel"),
 )
 """The first row that fits is taken."""
 

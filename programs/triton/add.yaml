@@ -1,5 +1,5 @@
 # A Triton kernel as it is written for a GPU, with a small block and a large grid. See what `npusim explain` advises.
-kernel: kernels.py:add
+kernel: add.py:add
 grid: ["cdiv(n, BLOCK)"]
 args:
   - {name: x, shape: [500000], dtype: fp32}

@@ -1,5 +1,5 @@
 # A Triton kernel with tl.dot and block pointers: the Cube multiplies, and a vector core finishes each tile.
-kernel: kernels.py:dense_relu
+kernel: dense_relu.py:dense_relu
 grid: ["cdiv(m, BLOCK_M)", "cdiv(n, BLOCK_N)"]
 args:
   - {name: x, shape: [500, 1000], dtype: fp16}

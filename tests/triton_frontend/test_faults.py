@@ -23,8 +23,20 @@ def arrays(n):
 def test_an_unmasked_access_past_the_end_names_its_line_and_program():
     result = launch(add, (2,), *arrays(100), 100, 64, MASKED=False)
     assert [(each.kind, each.severity) for each in result.diagnostics] == [("bounds", "error")] * 3
-    assert result.diagnostics[2].where == (line_of(add, "tl.store"),)
-    assert "program 1, tl.store reaches elements 100 to 127 of 'out', which has 100" in result.diagnostics[2].message
+    assert result.diagnostics[0].where == (line_of(add, "tl.store"),)
+    assert "program 1, tl.store reaches elements 100 to 127 of 'out', which has 100" in result.diagnostics[0].message
+
+
+@triton.jit
+def differences(ends, out, FIRST: tl.constexpr):
+    lanes = tl.arange(0, 4)
+    tl.store(out + lanes, tl.load(ends + lanes) - tl.where(lanes == FIRST, 0, tl.load(ends + lanes - 1)))
+
+
+@pytest.mark.parametrize(("first", "severity"), [(0, "warning"), (1, "error")])
+def test_a_load_out_of_bounds_only_warns_if_where_drops_those_lanes(first, severity):
+    (found,) = launch(differences, (1,), np.int32([1, 3, 6, 10]), np.zeros(4, np.int32), first).diagnostics
+    assert (found.kind, found.severity) == ("bounds", severity)
 
 
 def test_leaving_a_view_within_its_storage_only_warns():

@@ -1,5 +1,6 @@
 """A Python kernel and a run file's parameters become a Job."""
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import lru_cache
@@ -10,6 +11,7 @@ from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
+from npusim.files.reading import read_text
 from npusim.files.schema import describe, validate
 from npusim.frontends.args import split_kernel
 from npusim.frontends.python import Keys
@@ -54,6 +56,8 @@ def _find_kernel(spec: object, folder: Path, site: Site) -> Kernel:
     if not function and not file.lower().endswith(".py"):
         return builtin(file, site)
     path = folder / file
+    if re.search(rf"^@triton\.jit((?!^def ).)*^def {re.escape(function)}\(", read_text(path, site), re.M | re.S):
+        raise error("input", f"{function} is a Triton kernel, so it needs a 'grid', such as 'grid: [40]'", site)
     names = vars(load_module(path, site))
     kernels = {name: value for name, value in names.items() if isinstance(value, Kernel)}
     if function in kernels:

@@ -167,7 +167,9 @@ class Grid:
             RUNNING.reset(running)
             CHIP.reset(chip)
         nodes, results = needed(program.nodes), program.atomic_results
-        program.nodes, program.atomic_results, program.frame = [], [], None
+        for overrun in program.overruns:
+            overrun.report(self._shared.findings)
+        program.nodes, program.atomic_results, program.overruns, program.frame = [], [], [], None
         if self.is_mixed:
             if self.lanes > 1 and (used := next((n for n in results if n.steers), None)):
                 message = "npusim cannot let an atomic's result steer a kernel that uses tl.dot"
@@ -214,7 +216,14 @@ class Grid:
         remarks = ["the schedule is npusim's model of Triton-Ascend's compiler; the real one's may differ"]
         if self._single_buffered:
             remarks.append("UB cannot hold two copies of the loop's tiles, so they are not multibuffered")
-        return remarks + [f"{site}: {why}" for site, why in scalar_loops(self._launch.instructions).items()]
+        tensors = self._launch.tensors.known.values()
+        overfull = dict.fromkeys(t.space.upper() for t in tensors if t.addr + t.nbytes > self.chip.buffers[t.space])
+        if overfull and not any(each.kind == "capacity" for each in self._found):
+            remarks.append(
+                f"npusim packs {' and '.join(overfull)} less tightly than the compiler, and runs past the end"
+            )
+        loops = sorted([*scalar_loops(self._launch.instructions).items(), *self.compiled.irregular.items()])
+        return remarks + [f"{site}: {why}" for site, why in loops]
 
     def runs(self) -> Counter[tuple[Site, str]]:
         return self.compiled.runs

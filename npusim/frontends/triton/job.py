@@ -213,7 +213,10 @@ def _suggestions(grid: Grid, keys: Keys, launch: Launch) -> Iterator[Suggestion]
             (axis, n) for axis, extent in enumerate(grid.shape) for n in counts if modules.cdiv(n, size) == extent > 1
         ]
         for other in (2 * size, 4 * size, 8 * size, 16 * size, *([size // 2] if tiled and size > 1 else [])):
-            change: dict[str, Any] = {f"params.{name}": other}
+            position = grid.function.arg_names.index(name)
+            change: dict[str, Any] = {
+                f"args.{position}" if position < len(keys.args or []) else f"params.{name}": other
+            }
             for axis, count in tiled[-1:]:
                 axes = [modules.cdiv(count, other) if at == axis else extent for at, extent in enumerate(grid.shape)]
                 change["grid"] = axes[: max(1, *(at + 1 for at, extent in enumerate(grid.shape) if extent > 1))]

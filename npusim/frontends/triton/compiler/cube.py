@@ -163,7 +163,7 @@ class MixedLowering(VectorLowering):
         self._passed[node.op] += 1
         key, dtype = (node.op, number % STAGES, node.shape, node.dtype), stored(node.dtype)
         if (tensor := self.compiled.workspaces.get(key)) is None:
-            name = f"workspace {len(self.compiled.workspaces)}"
+            name = f"__workspace_{len(self.compiled.workspaces)}"
             tensor = self.compiled.workspaces[key] = Tensor(name, "gm", (core.groups, *node.shape), dtype)
         slot = tensor.view[core.group][: shape[0], : shape[1]]
         if self.chip.coupled:
@@ -202,7 +202,7 @@ class MixedLowering(VectorLowering):
         self._pass(node, node.options, store, lambda slot: self.copy_in(self.new(node), _whole(slot), 0, node.dtype))
 
     def _to_l1(self, node: Node) -> None:
-        self.core.scalar_work("index", node.ticks)
+        self._address(node)
         self._into_l1(node, gm_view(node.options, node.options.pieces[0], stored(node.dtype)))
 
     def _into_l1(self, node: Node, source: View) -> None:
@@ -245,7 +245,7 @@ class MixedLowering(VectorLowering):
         return Tile(view, block)
 
     def _drain(self, node: Node) -> None:
-        self.core.scalar_work("index", node.ticks)
+        self._address(node)
         target = gm_view(node.options, node.options.pieces[0], stored(node.dtype))
         source = self.operand(node.inputs[0])[: target.shape[0], : target.shape[1]]
         self.core.copy(target, source, atomic=node.options.atomic)

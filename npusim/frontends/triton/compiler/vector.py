@@ -42,6 +42,7 @@ class Compiled:
     views: dict[Hashable, View] = field(default_factory=dict)
     refused: set[Hashable] = field(default_factory=set)  # calls that the chip's own instructions cannot do
     workspaces: dict[Hashable, Tensor] = field(default_factory=dict)
+    irregular: dict[Site, str] = field(default_factory=dict)  # how each such access moves
     runs: Counter[tuple[Site, str]] = field(default_factory=Counter)
 
 
@@ -273,9 +274,20 @@ class VectorLowering:
         if node.uses:
             self.core.store(_first(self.new(node)), element)
 
+    def _address(self, node: Node) -> None:
+        """The Scalar unit works out where an access goes, and loops if it takes several copies."""
+        pieces = node.options.pieces
+        self.core.scalar_work("index", node.ticks)
+        if len(pieces) > 1:
+            self.core.scalar_work("element", len(pieces))
+            how = "an element" if max(prod(piece.shape) for piece in pieces) == 1 else "a run of elements"
+            self.compiled.irregular.setdefault(
+                node.place.site, f"an irregular {node.op} is a scalar loop, moving {how} at a time"
+            )
+
     def _load(self, node: Node) -> None:
         access, other = node.options, self.operand(node.inputs[0])
-        self.core.scalar_work("index", node.ticks)
+        self._address(node)
         if not (node.shape or node.uses):
             for piece in access.pieces:
                 self.core.load(gm_view(access, piece, stored(node.dtype)))
@@ -307,7 +319,7 @@ class VectorLowering:
                 self.move(part, arranged, dtype, flipped)
 
     def _store(self, node: Node) -> None:
-        self.core.scalar_work("index", node.ticks)
+        self._address(node)
         self.copy_out(node.options, self.operand(node.inputs[0]), node.dtype)
 
     def copy_out(self, access: Access, tile: Any, dtype: ElementType) -> None:

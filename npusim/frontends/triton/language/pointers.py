@@ -13,7 +13,7 @@ import numpy as np
 from npusim.errors import error
 
 from .memory import Access, Lanes, Piece, Visit, bounding_box, cut, elements, regular
-from .program import Node, running
+from .program import Node, Overrun, running
 from .tensor import (
     LOADED,
     Tensor,
@@ -91,7 +91,10 @@ def _within_bounds(pointer: Any, live: np.ndarray, outside: Any, verb: str) -> n
         what = f"which has {length:,}" if beyond.any() else "which are in its storage, but outside the view"
         return f"out of bounds: in {program}, tl.{verb} reaches {reach} of '{buffer.name}', {what}. Mask those lanes"
 
-    program.shared.findings.add("bounds", (program.place().site,), describe, is_error=bool(beyond.any()))
+    if verb == "load" and beyond.any():
+        program.overruns.append(Overrun(program.place().site, describe(), beyond))
+    else:
+        program.shared.findings.add("bounds", (program.place().site,), describe, is_error=bool(beyond.any()))
     return np.asarray(live & ~beyond)
 
 
@@ -146,13 +149,17 @@ def load(
         pointer, mask = pointer.lanes(boundary_check)
         other = float("nan") if padding_option == "nan" else 0
     pointer, mask, dtype = _operands(pointer, mask, "load")
+    earlier = len(overruns := running().overruns)
     reach = _reach(pointer, mask, "load")
     fill = as_tensor(0 if other is None or reach.mask is None else other, dtype)
     if reach.selects:
         return where(mask, _read(pointer, reach, as_tensor(0, dtype)), fill)
     if fill.shape:
         fill = broadcast_to(fill, pointer.shape)
-    return _read(pointer, reach, fill, unpadded=other is None and not care_padding)
+    loaded = _read(pointer, reach, fill, unpadded=other is None and not care_padding)
+    if len(overruns) > earlier:
+        overruns[-1].node = loaded.node
+    return loaded
 
 
 def store(

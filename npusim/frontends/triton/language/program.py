@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import product
 from types import FrameType
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from npusim.errors import Diagnostic, Kind, Site, error
 from npusim.hardware import Hardware
@@ -56,6 +59,22 @@ class Node:
         self.walked = False
 
 
+@dataclass
+class Overrun:
+    """A load of `lanes` that lie outside its tensor. It does no harm if a `where`, its only use, drops them."""
+
+    site: Site
+    message: str
+    lanes: np.ndarray
+    node: Node | None = None
+    is_dropped: bool = False
+
+    def report(self, findings: Findings) -> None:
+        harmless = self.is_dropped and self.node is not None and self.node.uses <= 1
+        message = self.message + ", though tl.where drops their values" * harmless
+        findings.add("bounds", (self.site,), lambda: message, is_error=not harmless)
+
+
 class Findings:
     """Faults after which a launch goes on. Each is told once, with a count."""
 
@@ -84,6 +103,7 @@ class Program:
         self.ticks = 0
         self.turns = 0  # of its while loops
         self.last_turn: object = None
+        self.overruns: list[Overrun] = []
         self.has_atomics = False
         self.atomic_results: list[Node] = []
         self.atomic_results: list[Node] = []

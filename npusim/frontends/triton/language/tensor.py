@@ -312,6 +312,9 @@ def _cast_pointer(x: Any, target: Any) -> Tensor:
 
 def where(condition: Any, x: Any, y: Any) -> Tensor:
     condition, (x, y) = as_tensor(condition, int1), common(x, y)
+    for overrun in running().overruns[-2:]:
+        if overrun.node is x.node or overrun.node is y.node:
+            overrun.is_dropped = not (overrun.lanes & (condition.values == (overrun.node is x.node))).any()
     if x.buffer is not y.buffer and not condition.shape:
         return broadcast(x, y)[0 if condition else 1]
     if condition.node.__class__ is Node and condition.node.bounds and x.buffer is None:

@@ -1,0 +1,164 @@
+"""Run files, scripts, advice and tuning."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import npusim
+from npusim.cli import main
+from tests.support.examples import PROGRAMS
+
+EXAMPLES = PROGRAMS / "triton"
+OPS = """
+import a_package_that_needs_a_card
+import torch
+from vllm.triton_utils import tl, triton
+
+from .helpers import *
+from project.settings import OFFSET
+
+CONFIGS = []
+for block in (4, 8):
+    CONFIGS.append(triton.Config({"BLOCK": block}))
+CORES = triton.runtime.driver.active.utils.get_device_properties(torch.npu.current_device())["num_aicore"]
+x = torch.rand(8, device="npu")
+
+
+@triton.autotune(CONFIGS, key=[])
+@triton.jit(do_not_specialize=["n"])
+def kernel(x, keep, n, out, BLOCK: tl.constexpr, KIND: tl.constexpr):
+    lanes = tl.arange(0, BLOCK)
+    value = doubled(tl.load(x + lanes, lanes < n)) + OFFSET + CORES
+    tl.store(out + lanes, tl.where(~tl.load(keep + lanes, lanes < n), 0, value).to(KIND), lanes < n)
+
+
+raise SystemExit("host code ran")
+"""
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A package whose kernel lies among host code. It gives the keys of a run."""
+    (folder := tmp_path / "project").mkdir()
+    (folder / "__init__.py").write_text("import another_missing_package")
+    (folder / "settings.py").write_text("import triton.language as tl\nOFFSET = tl.constexpr(2**40)")
+    (folder / "helpers.py").write_text("import triton\n@triton.jit\ndef doubled(x):\n    return 2 * x")
+    (folder / "ops.py").write_text(OPS)
+    np.save(tmp_path / "x.npy", np.int64([1, 2, 3]))
+    np.save(tmp_path / "keep.npy", np.array([True, False, True]))
+    tensors = [{"name": name, "file": str(tmp_path / f"{name}.npy")} for name in ("x", "keep")]
+    params = {"out": {"name": "out", "shape": [3], "dtype": "int64"}, "KIND": "tl.int64", "num_warps": 4}
+    return {"kernel": f"{folder}/ops.py:kernel", "grid": [1], "args": [*tensors, 3], "params": params}
+
+
+def test_only_what_the_kernel_needs_is_run_and_neither_torch_nor_triton_is_imported(project):
+    code = "import npusim, sys; print(npusim.run(eval(sys.argv[1])).tensors['out'].tolist(), 'torch' in sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", code, repr(project)], capture_output=True, text=True)
+    assert printed.stdout == f"{[2**40 + 26, 0, 2**40 + 30]} False\n", printed.stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("grid", [300, 300], "from 1 to 65,535 programs"),
+        ("grid", [1, 1, 1, 1], "one to three whole numbers"),
+        ("grid", ["cdiv(m, 2)"], "name 'm' is not defined"),
+        ("args", [], "needs a value for x, keep, n"),
+        ("params.BLOK", 4, "Did you mean 'BLOCK'"),
+        ("params.n", 4, "both by position and by name"),
+        ("params.out", {"name": "out"}, "needs a 'file', or a 'shape' and a 'dtype'"),
+        ("cores", 4, "'cores' does not go with a Triton kernel"),
+        ("kernel", f"{EXAMPLES}/add.py:ad", "Did you mean 'add'"),
+    ],
+)
+def test_a_bad_run_file_is_told_why(project, key, value, words):
+    with pytest.raises(npusim.InputError, match=words):
+        npusim.run(project, overrides={key: value})
+
+
+def test_a_triton_kernel_without_a_grid_is_told_so():
+    with pytest.raises(npusim.InputError, match="needs a 'grid'"):
+        npusim.run({"kernel": f"{EXAMPLES}/add.py:add", "params": {"BLOCK": 4}})
+
+
+def test_the_examples_give_the_right_values():
+    tensors = npusim.run(EXAMPLES / "dense_relu.yaml").tensors
+    product = tensors["x"].astype(np.float32) @ tensors["w"].astype(np.float32)
+    np.testing.assert_allclose(tensors["out"], np.maximum(product, 0), rtol=2e-3, atol=1e-3)
+
+
+def test_a_step_reads_indices_that_the_last_one_wrote(tmp_path):
+    source = "import triton, triton.language as tl\n@triton.jit\ndef take(x, at, out):\n    i = tl.arange(0, 4)\n"
+    (tmp_path / "k.py").write_text(source + "    tl.store(out + i, tl.load(x + tl.load(at + i)))")
+    step = {"kernel": f"{tmp_path}/k.py", "grid": 1}
+    blank = {"shape": [4], "dtype": "int32"}
+    first = step | {
+        "args": [{"name": "x", "file": [3, 0, 1, 2]}, {"name": "at", "file": [1, 2, 3, 0]}, {"name": "y", **blank}]
+    }
+    second = step | {"args": [{"name": "x", "file": [5, 6, 7, 8]}, {"name": "at"}, {"name": "z", **blank}]}
+    result = npusim.run({"steps": [first | {"bind": {"y": "y"}}, second | {"bind": {"at": "y", "z": "z"}}]})
+    assert result.tensors["z"].tolist() == [5, 6, 7, 8]
+    with pytest.raises(npusim.InputError, match="'at' holds indices or counts, so it needs values"):
+        npusim.run(first, overrides={"args.1": {"name": "at", **blank}})
+
+
+def test_advice_is_in_tritons_words_and_keeps_the_values(tmp_path):
+    source = (
+        (EXAMPLES / "add.py")
+        .read_text()
+        .replace("tl.store(out + lanes, total,", "tl.store(out + lanes, tl.where(lanes > 9, total, 0),")
+    )
+    (tmp_path / "k.py").write_text(source)
+    tensors = [{"name": name, "shape": [30000], "dtype": "fp32"} for name in ("x", "y", "out")]
+    keys = {
+        "kernel": f"{tmp_path}/k.py:add",
+        "grid": [118],
+        "args": [*tensors, 30000, 256],
+        "hardware": {"base": "ascend910b2", "cube_cores": 4},
+    }
+    advice = {each.topic: each.change for each in npusim.explain(keys).advice}
+    assert advice.keys() == {"block size", "grid", "scalar loop"}
+    assert "launch 8 programs in place of 118" in advice["grid"]
+    assert "compare as floats at k.py:12" in advice["scalar loop"]
+
+
+def test_tune_searches_the_autotune_list():
+    tensors = [{"name": name, "shape": [768, 100], "dtype": "fp32"} for name in ("x", "out")]
+    keys = {"kernel": f"{EXAMPLES}/softmax.py:softmax", "grid": [48], "args": [*tensors, 768, 100]}
+    cycles = {rows: npusim.run(keys | {"params": {"ROWS": rows}}, timing_only=True).cycles for rows in (1, 4, 16, 64)}
+    assert npusim.tune(keys, workers=1).chosen == [{"ROWS": min(cycles, key=cycles.get)}]
+
+
+def test_dump_lists_a_kernel_with_dot(capsys):
+    assert main(["dump", str(EXAMPLES / "dense_relu.yaml")]) == 0
+    assert "op: mmad" in capsys.readouterr().out
+
+
+SCRIPT = """
+import sys, torch, torch_npu, triton, triton.language as tl
+
+@triton.jit
+def scale(addresses, SIZE: tl.constexpr):
+    target = tl.load(addresses + tl.program_id(0)).to(tl.pointer_type(tl.bfloat16)) + tl.arange(0, SIZE)
+    tl.store(target, tl.load(target) * 2)
+
+on_host = torch.arange(8, dtype=torch.bfloat16)
+a, b = on_host.npu(), torch.ones(8, dtype=torch.bfloat16, device=torch.device("npu", 0))
+assert a.device.type == "npu" and b.is_npu and not on_host.is_npu
+scale[lambda meta: (2,)](torch.tensor([a.data_ptr(), b.data_ptr()], device=a.device), SIZE=int(sys.argv[1]))
+assert torch.equal(a.cpu(), 2 * on_host) and b.sum() == 16
+"""
+
+
+@pytest.mark.parametrize(("size", "status", "kinds"), [(8, 0, set()), (9, 1, {"bounds"}), (4, 1, {"mismatch"})])
+def test_a_script_runs_on_torch_tensors_and_leaves_torch_as_it_was(size, status, kinds, tmp_path, capsys):
+    torch = pytest.importorskip("torch")
+    (tmp_path / "script.py").write_text(SCRIPT)
+    assert main(["triton", str(tmp_path / "script.py"), str(size), "--json"]) == status
+    reply = json.loads(capsys.readouterr().out)
+    assert (len(reply["launches"]), {each["kind"] for each in reply["diagnostics"]}) == (1, kinds)
+    assert not hasattr(torch, "npu")
+    assert "torch_npu" not in sys.modules

@@ -95,7 +95,7 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
             if not (record.timing_only or change.only_moves_data):
                 found = _new(execute(rebuild({**change.keys, **expect}), rewrite=change.rewrite).diagnostics, record)
             if all(each.severity != "error" for each in found):
-                best[topic] = Advice(topic, change.words, cycles, 1 - cycles / record.cycles, found)
+                best[topic] = Advice(topic, plan.reword(change.words), cycles, 1 - cycles / record.cycles, found)
     return list(best.values())
 
 
@@ -201,6 +201,7 @@ def _alternatives(name: str, value: Any) -> list[Any]:
 
 def _rewrite_trials(record: Record, plan: Plan, stalls: list[Stall]) -> Iterator[_Trial]:
     by_hand = [each for each, _ in executed(record.timing) if each.is_sync and not each.automatic]
+    by_hand = [each for each in by_hand if each.word != "~TPipe"]  # which no line of the user's can remove
     # A built-in kernel's user can set its stages, but cannot add to its buffers.
     if not all(step.built_in and any(name.endswith("stages") for name in step.job.params) for step in plan.steps):
         yield "double buffering", partial(_double_buffer, record)

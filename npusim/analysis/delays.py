@@ -136,7 +136,7 @@ class _Walk:
 
     def charge(self, log: _CoreLog, position: int, since: float, pipe: str | None = None) -> None:
         instruction = log.instruction(position)
-        op = "issue" if pipe else instruction.op
+        op = "issue" if pipe else instruction.op if instruction.op == "scalar_work" else instruction.name
         self.totals[f"{log.core.kind}.{pipe or instruction.pipe}", instruction.site, op] += self.now - since
         self.now = float(since)
 
@@ -225,7 +225,7 @@ def stalls(timing: Timing) -> list[Stall]:
                 this = instructions[op]
                 pipe = "s" if cause == "full queue" else this.pipe
                 cause = cause or _CAUSES.get(type(this), "unit flag")
-                other = "" if behind == NEVER else f"{instructions[behind].op} at {instructions[behind].site}"
+                other = "" if behind == NEVER else f"{instructions[behind].name} at {instructions[behind].site}"
                 totals[f"{core.kind}.{pipe}", cause, this.site, _what(cause, this), other] += cycles
     found = [Stall(*key, cycles / len(users[key[0]])) for key, cycles in totals.items()]
     return sorted(found, key=lambda stall: -stall.cycles)

@@ -114,7 +114,7 @@ class Messages:
         instructions = [self._launch.at(core, position) for core, position, _ in rows]
         site_width, op_width = (
             max(len(str(i.site)) for i in instructions),
-            max(len(i.word or i.op) for i in instructions),
+            max(len(i.name) for i in instructions),
         )
         cores = " and ".join(dict.fromkeys(str(core) for core, _, _ in rows))
         step = f", in {self._launch.name}" if self._in_chain else ""
@@ -123,7 +123,7 @@ class Messages:
             pipe = instruction.pipe.upper() + f" of {core}" * several_cores
             iteration = self._launch.describe_iteration(streams[core], position)
             callers = f" (called from {', '.join(map(str, instruction.callers))})" if instruction.callers else ""
-            head = f"{instruction.site!s:{site_width}}  {instruction.word or instruction.op:{op_width}}"
+            head = f"{instruction.site!s:{site_width}}  {instruction.name:{op_width}}"
             lines.append(f"{head}  {pipe} {says}{iteration}{callers}")
         return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions])
 
@@ -257,15 +257,15 @@ class RaceFix:
         for at, flag in self._beside(self._earlier, 1):
             if isinstance(flag, SetFlag) and flag.flag[:2] == pipes and at < second and not self._is_awaited(flag):
                 wait = f"wait_flag({flag.source.upper()}, {flag.target.upper()}, {flag.id})"
-                return f"No wait takes the set_flag at {self._line(flag)}. Add {wait} before {self._before}"
+                return f"No wait takes the {flag.name} at {self._line(flag)}. Add {wait} before {self._before}"
         for at, flag in self._beside(self._earlier, -1):
             taken_in_time = NEVER != partner[at] < second
             if isinstance(flag, SetFlag) and flag.flag[:2] == pipes and taken_in_time and self._in_step(at, first):
-                return f"The set_flag at {self._line(flag)} comes too early. Move it after {self._after}"
+                return f"The {flag.name} at {self._line(flag)} comes too early. Move it after {self._after}"
         for at, flag in self._beside(self._later, 1):
             set_in_time = partner[at] > first
             if isinstance(flag, WaitFlag) and flag.flag[:2] == pipes and set_in_time and self._in_step(at, second):
-                return f"The wait_flag at {self._line(flag)} comes too late. Move it before {self._before}"
+                return f"The {flag.name} at {self._line(flag)} comes too late. Move it before {self._before}"
         return None
 
     def _is_awaited(self, flag: SetFlag) -> bool:

@@ -186,9 +186,15 @@ class MemoryCheck:
             self.racing_pipes.add((earlier.use.instruction.pipe, later.use.instruction.pipe))
         describe = partial(self._messages.race, earlier, later)
         mended_by_compiler = one_pipe and pipes <= set(self._launch.rules.compiler_barriers)
-        self._findings.add(
-            key, "warning" if mended_by_compiler else "error", describe, [earlier.core, later.core], count
-        )
+        is_harmless = mended_by_compiler or self._are_the_same_store(earlier, later)
+        self._findings.add(key, "warning" if is_harmless else "error", describe, [earlier.core, later.core], count)
+
+    def _are_the_same_store(self, one: Access, other: Access) -> bool:
+        """Two cores that do just the same, on the same places, write the same bytes."""
+        ours, theirs = self._launch.streams[one.core], self._launch.streams[other.core]
+        if not self._launch.rules.twin_stores or one.position != other.position or one.use.mode != WRITE:
+            return False
+        return (ours.ops, ours.places, ours.immediates) == (theirs.ops, theirs.places, theirs.immediates)
 
     def _without_spare_lanes(self, reads: list[StaleRead], order: LocalOrder) -> list[StaleRead]:
         """Work on the whole of a partly filled tile is no error, if what the rest becomes is never used."""

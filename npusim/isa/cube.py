@@ -36,7 +36,9 @@ class SideLoad(Copy):
         if self.dst.ndim != 2 or self.dst.shape != self.src.shape:
             raise error("input", f"{self.op} takes two matrices of one shape, not {self.dst} and {self.src}")
         super().bind(chip, kind)
-        require_alignment(self.side, chip.alignment["l1"], self.op)
+        require_alignment(
+            self.side if self.side.pattern.steps else self.side.as_strided((), ()), chip.alignment["l1"], self.op
+        )
 
     def _side_rate(self, chip: Hardware) -> float:
         return self.path(chip).bytes_per_cycle
@@ -155,6 +157,8 @@ def _require_dense(view: View) -> None:
         return
     axis = "rows" if view.layout in ("zz", "zn") else "columns"
     strides, _ = arrange(view.space, view.shape, view.dtype, view.layout)
+    if view.layout == "zz" and view.strides[0] == FRACTAL * round_up(view.shape[1], FRACTAL):
+        return  # four-byte types may round k up to 16, as a transposing load leaves it
     for extent, side, stride, dense in zip(view.shape, view.fractal, view.strides, strides, strict=True):
         if extent > side and stride != dense:
             raise error(

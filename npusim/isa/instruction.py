@@ -111,6 +111,11 @@ class Instruction(ABC):
         """The views that hold its results."""
 
     @property
+    def name(self) -> str:
+        """What to call it in a message."""
+        return self.word or self.op
+
+    @property
     def spoils(self) -> tuple[View, ...]:
         """Bytes that are overwritten with nothing that a program may rely on."""
         return ()

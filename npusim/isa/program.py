@@ -88,6 +88,12 @@ class SyncRules(NamedTuple):
     """Vector cores get what Ascend C's compiler adds: barriers on V, and flags between S and the other pipes."""
     whole_blocks: bool = False
     """Its calls move whole blocks and fractals, so bytes with no values are a fault only once they reach a result."""
+    twin_stores: bool = False
+    """A kernel that ignores its block's index may run on several cores, whose equal stores then only warn."""
+
+
+ASCEND_C = SyncRules(strict_sets=False, compiler_sync=True, whole_blocks=True, twin_stores=True)
+"""Its queues reuse an event id as soon as the wait is issued."""
 
 
 @dataclass(eq=False)

@@ -147,6 +147,22 @@ class Reduce(Reduction):
             memory.write(part, result.reshape(self.dst.shape)[index])
 
 
+class Total(Reduce):
+    """The sum of one row of any length, which the chip keeps in a register from repeat to repeat."""
+
+    op = "total"
+
+    @property
+    def rate_name(self) -> str:
+        return "reduce_sum"
+
+    def repeats(self, chip: Hardware) -> int:
+        return ceil_div(self.src.size, lanes(chip, self.src))
+
+    def walks(self, chip: Hardware) -> tuple[tuple[Walk, ...], Walk | None]:
+        return ((walk(self.src[0], lanes(chip, self.src)),) if shuffles_conflict(chip) else ()), None
+
+
 @dataclass(eq=False)
 class ArgReduce(Reduction):
     """The first lane of each repeat that holds its extreme, or a NaN. On the chip it is a form of `Reduce`."""

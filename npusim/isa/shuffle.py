@@ -52,7 +52,8 @@ class Shuffle(VectorInstruction):
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)
-        require_alignment(self.src, BLOCK, self.op)
+        if not isinstance(self, Gather):  # whose source may start at any element
+            require_alignment(self.src, BLOCK, self.op)
         require_alignment(self.dst, BLOCK, self.op)
         require_one_type(self.op, self.src, self.dst)
 

@@ -91,7 +91,7 @@ class View:
         if len(self.shape) != len(self.strides) or min((*self.shape, *self.strides), default=0) < 0:
             raise error("input", f"no view has the shape {list(self.shape)} with the strides {list(self.strides)}")
         if self.dtype.bits % 8:
-            steps = sorted(stride for extent, stride in self.axes if extent > 1)
+            steps = sorted(stride for extent, stride in self.axes if extent > 1 and stride)
             if any(stride % self.dtype.per_whole_bytes for stride in steps[steps[:1] == [1] :]):
                 raise error("alignment", f"each run of {self.dtype} in '{self.tensor.name}' must start on a whole byte")
         return layouts.byte_pattern(self.axes, self.dtype)

@@ -49,6 +49,8 @@ class Job:
     """Once traced: the faults that the front end found itself, and went on after."""
     suggestions: Callable[[Launch], Iterator[Suggestion]] | None = None
     """What `explain` tries, where the user does not place buffers or flags."""
+    reword: Callable[[str], str] = str
+    """Puts the text of a fault or of advice in the words of the user's language."""
     source_ops: Callable[[], Mapping[tuple[Site, str], int]] | None = None
     """Once traced: how often each op of the source ran, by its line and name, for `--lowering`."""
     candidates: Callable[[], Iterator[dict[str, Any]]] = lambda: iter(())

@@ -300,6 +300,10 @@ class Operations:
     argmax = _arg_reduce("max", "Where each row first has its largest element, or a NaN. `values` takes the element.")
     argmin = _arg_reduce("min", "Where each row first has its smallest element, or a NaN. `values` takes the element.")
 
+    def total(self, dst: View, src: View) -> None:
+        """The sum of all of src, in one slow instruction that needs no scratch."""
+        self._emit((reductions.lower_total, dst, src))
+
     def broadcast(self, dst: View, src: View) -> None:
         """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""
         self._emit((lowering.lower_broadcast, dst, src))

@@ -10,7 +10,7 @@ from npusim.isa.instruction import Instruction
 from npusim.isa.layouts import ceil_div, round_up, spans
 from npusim.isa.masks import Lanes
 from npusim.isa.overlap import require_apart
-from npusim.isa.reduce import ArgReduce, Reduce, group_width, rows_are_blocks
+from npusim.isa.reduce import ArgReduce, Reduce, Total, group_width, rows_are_blocks
 from npusim.isa.shuffle import Gather, Iota
 from npusim.isa.vector import lanes
 from npusim.isa.views import View, show_shape
@@ -60,6 +60,13 @@ def lower_reduce(
 @one_pass
 def _parts(chip: Hardware, instructions: list[Instruction]) -> list[Instruction]:
     return instructions
+
+
+def lower_total(chip: Hardware, dst: View, src: View) -> list[Instruction]:
+    dst, src = plain_rows("total", dst, src)
+    if dst.size != 1 or src.pattern.steps:
+        raise error("input", f"total sums elements that lie side by side into one, not {src} into {dst}")
+    return [Total(dst.reshape(1), src.reshape(1, -1), "sum")] if src.size else []
 
 
 def _apart(a: View, b: View) -> bool:

@@ -101,7 +101,7 @@ def _timeline(result: Record, lanes: list[Lane], until: float) -> go.Figure:
 
 
 def _hover_text(each: Instruction, pipe: str, busy: bool) -> str:
-    what = f"{'' if busy else 'stalled at '}{'issuing ' * (pipe != each.pipe)}{each.op} {operands(each)}"
+    what = f"{'' if busy else 'stalled at '}{'issuing ' * (pipe != each.pipe)}{each.name} {operands(each)}"
     lines = [what, str(each.site), linecache.getline(*each.site).strip()[:120]]
     return "<br>".join(escape(line, quote=False) for line in lines)
 

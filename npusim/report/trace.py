@@ -69,7 +69,7 @@ def _core_events(launch: LaunchTiming, core: CoreId, process: int, most: int, fi
         place = {"pid": process, "tid": _thread(process, instruction.pipe), "ts": first / 1000}
         args = {"source": str(instruction.site), "operands": details(instruction), "start": start, "end": end}
         kind = "sync" if instruction.is_sync else "work"
-        yield {"ph": "X", "name": instruction.op, "cat": kind, **place, "dur": (last - first) / 1000, "args": args}
+        yield {"ph": "X", "name": instruction.name, "cat": kind, **place, "dur": (last - first) / 1000, "args": args}
         if isinstance(instruction, SetFlag | WaitFlag) and 0 <= partner[position] < most:
             is_set = isinstance(instruction, SetFlag)
             flow = {

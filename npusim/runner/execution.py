@@ -6,9 +6,11 @@ on the whole chain.
 """
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
+from npusim.errors import Diagnostic, ProgramError
 from npusim.hardware.loading import base_preset
 from npusim.isa.program import Launch, Program
 from npusim.isa.schedule import hangs
@@ -18,7 +20,7 @@ from npusim.runner.memory import RunMemory
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
-from npusim.timing import simulate
+from npusim.timing import Timing, simulate
 from npusim.timing.work import Work
 
 Progress = Callable[[str, int, int], None]
@@ -63,11 +65,11 @@ def execute(
         program.launches.append(launch)
         if not timing_only:
             if hangs(launch):
-                simulate(program, plan.file.l2)  # raises the deadlock, with where each pipe stopped
+                _simulate(plan, program)  # raises the deadlock, with where each pipe stopped
             checker.run(launch)
             advance = _counter(progress, "values", launch.instruction_count)
             metrics[number] = values.run(plan.steps[number], launch, advance)
-    times = simulate(program, plan.file.l2, _counter(progress, "timing", program.instruction_count))
+    times = _simulate(plan, program, _counter(progress, "timing", program.instruction_count))
 
     outputs = [name for name, each in plan.shared.items() if each.is_output]
     checked = Checked(hazards=not timing_only, outputs=[], unchecked=outputs, random_inputs=plan.host.random_inputs)
@@ -76,7 +78,7 @@ def execute(
     if not timing_only:
         checks, mismatches, checked["outputs"], checked["unchecked"] = values.conclude()
         diagnostics = checker.findings(program.tensors).diagnostics() + mismatches
-    diagnostics = [each for step in plan.steps for each in step.job.findings()] + diagnostics
+    diagnostics = [each for step in plan.steps for each in step.job.findings()] + _reworded(plan, diagnostics)
     remarks = list(dict.fromkeys(each for step in plan.steps for each in step.job.remarks()))
     work = [Work.of(timed) for timed in times.launches]
     found = zip(plan.steps, work, checks, metrics, strict=True)
@@ -96,6 +98,17 @@ def execute(
         files=files_of(plan.document),
         source_ops=[step.job.source_ops() if step.job.source_ops else None for step in plan.steps],
     )
+
+
+def _simulate(plan: Plan, program: Program, progress: Callable[[int], None] | None = None) -> Timing:
+    try:
+        return simulate(program, plan.file.l2, progress)
+    except ProgramError as deadlock:
+        raise ProgramError(*_reworded(plan, deadlock.diagnostics)) from None
+
+
+def _reworded(plan: Plan, diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
+    return [replace(each, message=plan.reword(each.message)) for each in diagnostics]
 
 
 def _counter(progress: Progress | None, stage: str, total: int) -> Callable[[int], None] | None:

@@ -203,6 +203,12 @@ class Plan:
             self._resolve_roles(step, launch)
             yield launch
 
+    def reword(self, text: str) -> str:
+        """A message in the words of the steps' languages."""
+        for reword in dict.fromkeys(step.job.reword for step in self.steps):
+            text = reword(text)
+        return text
+
     def _resolve_roles(self, step: Step, launch: Launch) -> None:
         """Give a step's tensors the roles that its instructions show."""
         uses: dict[str, set[str]] = defaultdict(set)

@@ -125,7 +125,7 @@ def _deadlock(launch: Launch, times: dict[CoreId, CoreTimes]) -> ProgramError:
             key = (not stop.fix, instruction.site, stop.pipe)
             if key not in blocked:
                 iteration = launch.describe_iteration(stream, position)
-                line = f"{instruction.site}  {instruction.op}  {stop.pipe.upper()} {stop.reason}{iteration}"
+                line = f"{instruction.site}  {instruction.name}  {stop.pipe.upper()} {stop.reason}{iteration}"
                 blocked[key] = line, stop.fix, []
             blocked[key][2].append(core)
         for found in stuck.surplus_sets():

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import npusim
-from tests.support.examples import ALL, PROGRAMS, SMALL, timed
+from tests.support.examples import ALL, LISTED, PROGRAMS, SMALL, timed
 
 STOPPED_BY = {
     "faults/deadlock.yaml": "deadlock",
@@ -16,7 +16,7 @@ FINISHING = [name for name in ALL if name not in STOPPED_BY]
 
 
 def test_no_baseline_outlives_its_program():
-    assert len(list(Path(__file__).with_name("baselines").iterdir())) == len(FINISHING)
+    assert len(list(Path(__file__).with_name("baselines").iterdir())) == len(LISTED) - len(STOPPED_BY)
 
 
 @pytest.mark.parametrize("name", FINISHING, ids=lambda name: name.removesuffix(".yaml").replace("/", "-"))

@@ -82,7 +82,6 @@ def set_pad_value(kernel: Kernel, value: float) -> None:
 
 
 @call("DataCopyPad", "L G DataCopyParams DataCopyPadParams", "L G DataCopyExtParams DataCopyPadExtParams")
-@call("DataCopyPad", "L G DataCopyParams DataCopyPadExtParams", "L G DataCopyExtParams DataCopyPadParams")
 def load_padded(kernel: Kernel, dst: Operand, src: Operand, params: Params, padding: Params) -> None:
     """With no padding on either side, the rest of the block is no value to rely on, even if `isPad` is set."""
     margins = padding.leftPadding, padding.rightPadding

@@ -167,6 +167,7 @@ def mmad(kernel: Kernel, dst: Operand, a: Operand, b: Operand, bias: Operand | N
     starts = params.cmatrixInitVal and not params.isBias
     if bias is None and params.cmatrixSource and not starts:
         bias = kernel.operand_at("bt", 0, dst.dtype.name)
+        bias = bias if bias.room >= n else kernel.in_whole_buffer(bias)
     if bias and bias.space == "l0c" and not starts and bias.tensor.addr + bias.offset != dst.tensor.addr + dst.offset:
         raise lacks("Mmad that adds to another tensor in L0C")
     row = bias.of(dst.dtype).flat(n) if bias and bias.space == "bt" and not starts else None

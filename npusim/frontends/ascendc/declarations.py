@@ -80,6 +80,8 @@ _STRUCTS = {
     "MrgSort4Info": "u16 elementLengths[4] bool ifExhaustedSuspension u16 validBit u8 repeatTimes=1",
     "MrgSortSrcList": "LocalTensor<T> src1 src2 src3 src4",
     "LoadData2DParams": "u16 startIndex u8 repeatTimes u16 srcStride u8 sid u16 dstGap bool ifTranspose u8 addrMode",
+    "LoadData2DParamsV2": "u32 mStartPosition kStartPosition u16 mStep kStep i32 srcStride u16 dstStride"
+    " bool ifTranspose u8 sid",
     "LoadData2dTransposeParams": "u16 startIndex u8 repeatTimes u16 srcStride dstGap dstFracGap u8 addrMode",
     "LoadData3DParamsV2": "u8 padList[4] u16 l1H l1W channelSize kExtension mExtension kStartPt mStartPt u8 strideW=1"
     " strideH=1 filterW=1 filterH=1 dilationFilterW=1 dilationFilterH=1 bool enTranspose enSmallK T padValue"
@@ -89,7 +91,8 @@ _STRUCTS = {
     "LoadDataRepeatParam": "u16 repeatStride u8 repeatTime=1 repeatMode",
     "IsResetLoad3dConfig": "bool isSetFMatrix=1 isSetPadding=1",
     "InitConstValueParams": "u16 repeatTimes blockNum dstGap T initValue",
-    "MmadParams": "u16 m n k u8 unitFlag bool cmatrixSource cmatrixInitVal=1 ; isBias kDirectionAlign i32 fmOffset",
+    "MmadParams": "u16 m n k u8 unitFlag bool cmatrixSource cmatrixInitVal=1 ; isBias kDirectionAlign enSsparse"
+    " enWinogradA enWinogradB i32 fmOffset",
     "FixpipeParamsV220": "u16 nSize mSize srcStride u32 dstStride bool reluEn QuantMode_t quantPre u64 deqScalar"
     " u16 ndNum=1 srcNdStride dstNdStride u8 unitFlag bool isChannelSplit",
     "FixpipeConfig": "CO2Layout format bool isToUB",
@@ -124,6 +127,10 @@ _STRUCTS = {
     " singleBatchM singleBatchN stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C ALayoutInfoB"
     " ALayoutInfoS ALayoutInfoN ALayoutInfoG ALayoutInfoD BLayoutInfoB BLayoutInfoS BLayoutInfoN BLayoutInfoG"
     " BLayoutInfoD CLayoutInfoB CLayoutInfoS1 CLayoutInfoN CLayoutInfoG CLayoutInfoS2 BatchNum mxTypePara",
+}
+SECOND_CONSTRUCTORS = {
+    "MmadParams": ("m", "n", "k", "isBias", "fmOffset", "enSsparse", "enWinogradA", "enWinogradB"),
+    "InitConstValueParams": ("repeatTimes", "initValue"),
 }
 _OTHERS = {
     "LoadData2dParams": "using LoadData2dParams = LoadData2DParams;",
@@ -170,19 +177,23 @@ STRUCTS = {name: _read(text.split()) for name, text in _STRUCTS.items()}
 
 
 def _spell(name: str, struct: Struct) -> str:
-    members, parameters, statements = [], [], []
+    members, parameters, statements = [], list[str](), []
+    required = struct.taken if name in SECOND_CONSTRUCTORS else 1
     for each in struct.fields:
         kind = C_TYPES.get(each.kind, each.kind)
         start = f"{kind}({each.default or ''})"
         member = f"{kind} {each.name}[{each.length}] = {{}};" if each.length else f"{kind} {each.name} = {start};"
         members.append(f"union {{ {member} {kind} {each.alias}; }};" if each.alias else member)
         given = f"const {kind}*" if each.length else f"const {kind}&" if "<" in kind else kind
-        parameters.append(f"{given} {each.name}_" + f" = {start}" * bool(parameters and not each.length))
+        parameters.append(f"{given} {each.name}_" + f" = {start}" * (len(parameters) >= required and not each.length))
         copy = f"for (int n = 0; n < {each.length}; n++) {each.name}[n] = {each.name}_[n];"
         statements.append(copy if each.length else f"{each.name} = {each.name}_;")
     if not struct.is_aggregate:
         given, body = ", ".join(parameters[: struct.taken]), " ".join(statements[: struct.taken])
         members += [f"constexpr {name}() {{}}", f"constexpr {name}({given}) {{ {body} }}"]
+    if names := SECOND_CONSTRUCTORS.get(name):
+        given = ", ".join(f"decltype({each}) {each}_" for each in names)
+        members.append(f"constexpr {name}({given}) {{ {' '.join(f'{each} = {each}_;' for each in names)} }}")
     sent = ", ".join(each.name for each in struct.fields)
     members.append(f'void npusim_put() const {{ npusim::put_list("{name}", {{{sent}}}); }}')
     generic = any(each.kind.endswith(("T", "<T>")) for each in struct.fields)

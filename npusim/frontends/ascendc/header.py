@@ -30,7 +30,9 @@ _STANDARD_HEADERS = {
     "type_traits": r".*",
 }
 _C_MATHS = re.compile(r"(f?abs|sqrt|exp|log|log2|pow|ceil|floor|round|rint|fmax|fmin|tanh|sin|cos|erf)f?|isnan|isinf")
-_OF_MATMUL = re.compile(r"Matmul\w*|CubeFormat|CFG_(NORM|MDL)|GetMmDstType|Get(MM|Normal|MDL|Basic)Config")
+_OF_MATMUL = re.compile(
+    r"Matmul(Impl|Type|Config|ApiStaticTiling|ShapeParams)?|CFG_(NORM|MDL)|GetMmDstType|Get(MM|Normal|MDL|Basic)Config"
+)
 
 
 def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection[str] = ()) -> str:

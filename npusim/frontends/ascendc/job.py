@@ -21,8 +21,9 @@ from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the 
 from npusim.frontends.ascendc.arguments import Arguments, read_structs
 from npusim.frontends.ascendc.kernel import Kernel, Shared
 from npusim.frontends.ascendc.unit import Request, Unit, task_type
+from npusim.frontends.ascendc.wording import reword
 from npusim.frontends.table import Context
-from npusim.isa.program import SyncRules
+from npusim.isa.program import ASCEND_C
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
 from npusim.lang.job import Job
@@ -30,8 +31,6 @@ from npusim.lang.operands import Workspace
 from npusim.lang.trace import launch_cores
 
 MAX_BLOCKS = 65535
-RULES = SyncRules(strict_sets=False, compiler_sync=True, whole_blocks=True)
-"""A queue reuses an event id as soon as its wait is issued, and the vendor's compiler adds some sync of its own."""
 _MAIL = "matmul_workspace"
 _GRAPH_TYPES = {
     "float": "DT_FLOAT",
@@ -104,7 +103,17 @@ def _load(keys: Keys, context: Context) -> Job:
             kernel.run(block, blocks, core.lane * is_lane, lanes if is_lane else 1, arguments.message(core, views))
             matmul.finish(kernel)
 
-    return Job(first.name, tensors, cores, body, "manual", notes=notes, prepare=arguments.prepare, rules=RULES)
+    return Job(
+        first.name,
+        tensors,
+        cores,
+        body,
+        "manual",
+        notes=notes,
+        prepare=arguments.prepare,
+        rules=ASCEND_C,
+        reword=reword,
+    )
 
 
 def _whole(view: View, site: Site) -> Tensor:

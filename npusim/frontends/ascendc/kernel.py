@@ -137,7 +137,7 @@ class Kernel:
         name, file, line, templates, args = json.loads(body.decode(errors="replace"))
         site = Site(self.program.files[int(file)], line) if file.isdigit() else self.site
         step: Step = partial(_run_live, name, site, templates, args)
-        if name.endswith(("Value", "a pointer")):
+        if name in ("GetValue", "SetValue") or name.endswith("a pointer"):
             step = self._element_access(name, site, *args)
         mark, registers = self.builder.mark(), self.registers
         form = step(self, head)  # type: ignore[func-returns-value]
@@ -173,7 +173,7 @@ class Kernel:
             answer = form.handler(self, *taken)
         except NpusimError as fault:
             # The chip does not hold a kernel to the size that it states for a tensor which it places itself.
-            wider = [self._in_whole_buffer(each) if isinstance(each, Operand) else each for each in taken]
+            wider = [self.in_whole_buffer(each) if isinstance(each, Operand) else each for each in taken]
             if fault.diagnostics[0].kind != "bounds" or wider == taken or len(self.builder) > before + 1:
                 raise
             self.registers, self.templates = registers, list(map(self._decode, templates))
@@ -182,7 +182,7 @@ class Kernel:
             self.reply(answer)
         return form
 
-    def _in_whole_buffer(self, operand: Operand) -> Operand:
+    def in_whole_buffer(self, operand: Operand) -> Operand:
         if not operand.tensor.may_alias:
             return operand
         return operand._replace(tensor=self._whole(operand.space), offset=operand.tensor.addr + operand.offset)

@@ -212,6 +212,7 @@ class Matmul:
     operands: dict[str, tuple[Operand, bool]] = field(default_factory=dict)
     bias: Operand | None = None
     scales: Operand | int | None = None
+    workspace: Operand | None = None
     hf32: bool = False
     batches: tuple[int, int] | None = None
     tiles: Iterator[tuple[slice, slice, slice]] | None = None
@@ -416,9 +417,14 @@ def method(names: str, *signatures: str) -> Any:
     return register
 
 
-@method("SetSubBlockIdx SetWorkspace SetLocalWorkspace SetSelfDefineData SetUserDefInfo", "...")
+@method("SetLocalWorkspace SetSelfDefineData SetUserDefInfo", "...")
 def nothing(matmul: Matmul, *args: Any) -> None:
     """Our schedule needs none of these."""
+
+
+@method("SetWorkspace", "G n?")
+def set_workspace(matmul: Matmul, workspace: Operand, size: int | None) -> None:
+    matmul.workspace = workspace
 
 
 @method("SetOrgShape", "i32 i32 i32 i32? i32?")
@@ -512,6 +518,7 @@ def get_tile(matmul: Matmul, dst: Operand, atomic: int | None, is_packed: int | 
     if not (tile := matmul.ahead.popleft() if matmul.ahead else matmul.current):
         raise error("uninitialised", "GetTensorC has no tile to give. Call Iterate first")
     job, rows, columns = tile
+    is_packed = is_packed or (dst.space == "ub" and not matmul.kernel.switches(True)[0])
     result = matmul.result(dst, rows.stop - rows.start, columns.stop - columns.start, bool(is_packed))
     result = result if is_packed else result._replace(start=result.at(rows.start, columns.start))
     matmul.submit([replace(job, result=result, atomic=_ATOMICS[atomic or 0])])
@@ -552,3 +559,11 @@ def iterate_batch(matmul: Matmul, dst: Operand, first: int, second: int, is_pack
         raise lacks("IterateBatch with enPartialSum, or with no batches in its tiling")
     jobs = _batch(matmul, dst, counts, is_packed, rest[:3])  # type: ignore[arg-type]
     matmul.submit([replace(job, atomic=_ATOMICS[atomic or 0]) for job in jobs], waits=matmul.kernel.switches(True)[0])
+
+
+@method("IterateNBatch", "n n n n n? n? n?")
+def iterate_batches(matmul: Matmul, rounds: int, first: int, second: int, is_packed: int, *strides: Any) -> None:
+    if not (dst := matmul.workspace):
+        raise error("uninitialised", "IterateNBatch writes to the workspace. Call SetWorkspace first")
+    jobs = [job for each in range(rounds) for job in _batch(matmul, dst, (first, second), is_packed, strides, each)]
+    matmul.submit(jobs, waits=matmul.kernel.switches(True)[0])

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from npusim.dtypes import BLOCK
 from npusim.frontends.ascendc.kernel import ALL_LANES, Kernel
-from npusim.frontends.ascendc.lanes import BLOCKS, Part, Strided, masked, per_repeat
+from npusim.frontends.ascendc.lanes import BLOCKS, Part, Strided, masked, per_repeat, repeated
 from npusim.frontends.ascendc.table import Operand, call, lacks
-from npusim.isa.layouts import ceil_div
+from npusim.isa.layouts import ceil_div, round_up
 from npusim.isa.views import View
 
 _FUNCTIONS = ("sum", "max", "min")
@@ -77,58 +76,68 @@ def _indices(dst: Operand) -> Operand:
     return dst.of(f"uint{dst.dtype.bits}")
 
 
-@call("ReduceSum ReduceMax ReduceMin", "L L L i32 n?", "L L L mask i32 i32 n?", live=True)
-def reduce_tensor(kernel: Kernel, dst: Operand, src: Operand, work: Operand, *extent: Any) -> None:
-    """Each repeat is reduced into the scratch, and those results in turn. The Scalar unit stores the last."""
-    core, function = kernel.core, _function(kernel)
-    if len(extent) == 2:
-        if kernel.switches(True)[0]:
-            kernel.set(counts=True, mask=max(0, extent[0]))
-        sources, with_index = _sources(kernel, src, None, 1, 1, BLOCKS), extent[1]
-    else:
-        sources, with_index = list(masked(kernel, *extent[:2], [Strided(src, 1, extent[2])], most=65535)), extent[3]
+@call("ReduceSum", "L L L i32", live=True)
+def sum_count(kernel: Kernel, dst: Operand, src: Operand, work: Operand, count: int) -> None:
+    """The chip sums in a register, and leaves `work` as it is."""
+    kernel.core.scalar_work("call")
+    count = count if kernel.switches(True)[0] else kernel.registers.mask % 2**64
+    if count > 0:
+        kernel.core.total(dst.flat(1), src.flat(count))
+        _deliver(kernel, dst, dst)
+
+
+def _deliver(kernel: Kernel, dst: Operand, result: Operand) -> None:
+    """The Scalar unit waits for the result, and stores it."""
+    kernel.core.store(dst.view((), ()), kernel.core.load(result.view((), ())))
     kernel.set(counts=False, mask=ALL_LANES)
-    if not sources:
-        return
-    count = sum(len(part.views[0]) for part in sources)
-    if function == "sum" and len(extent) == 2:  # which the chip does in a register, leaving `work` as it is
-        work = spare(kernel, src, count)
-    reduce, results = getattr(core, f"reduce_{function}"), work.flat(count)
-    for [view], chosen, first in sources:
-        reduce(results[first : first + len(view)], view, lanes=_lanes(view, chosen))
-    if with_index:
-        place = _first_place(kernel, function, work, count, sources)
-        reduce(dst.flat(1), results, results)
-        core.store(_indices(dst).past(1).view((), ()), place)
-    else:
-        if count > 1:
-            reduce(work.flat(1), results, results)
-        core.store(dst.view((), ()), core.load(results[0]))
     kernel.total = dst
 
 
-def spare(kernel: Kernel, like: Operand, count: int) -> Operand:
-    """Room that no kernel may rely on: the end of UB, which the vendor's calls keep for themselves."""
-    size = ceil_div(like.dtype.nbytes(count), BLOCK) * BLOCK
-    tensor = kernel.allocate("reserved", "ub", kernel.core.ub.size - BLOCK - size, size, kernel.site, may_alias=True)
-    return Operand(tensor, 0, like.dtype, count)
+@call("ReduceMax ReduceMin", "L L L i32 n?", live=True)
+@call("ReduceSum ReduceMax ReduceMin", "L L L mask i32 i32 n?", live=True)
+def reduce_tensor(kernel: Kernel, dst: Operand, src: Operand, work: Operand, *extent: Any) -> None:
+    """Each repeat is reduced into `work`, and those results in turn."""
+    core, function, with_index = kernel.core, _function(kernel), extent[-1]
+    if len(extent) == 2:
+        kernel.set(counts=True, mask=max(0, extent[0]))
+        sources = _sources(kernel, src, None, 1, 1, BLOCKS)
+    else:
+        sources = list(masked(kernel, *extent[:2], [Strided(src, 1, extent[2])], most=65535))
+    if sources and with_index:
+        best, place = _first_extreme(kernel, function, work, sources, BLOCKS if len(extent) == 2 else extent[2])
+        _deliver(kernel, dst, best)
+        core.store(_indices(dst).past(1).view((), ()), place)
+    elif sources:
+        reduce, results = getattr(core, f"reduce_{function}"), work.flat(sum(len(part.views[0]) for part in sources))
+        for [view], chosen, first in sources:
+            reduce(results[first : first + len(view)], view, lanes=_lanes(view, chosen))
+        if results.size > 1:
+            reduce(work.flat(1), results, results)
+        _deliver(kernel, dst, work)
 
 
-def _first_place(kernel: Kernel, function: str, work: Operand, count: int, sources: list[Part]) -> int:
-    """The index of the extreme: its repeat, and then its lane there."""
-    core, lanes, found = kernel.core, per_repeat(work), _indices(spare(kernel, work, 2))
-    best = 0
-    for start in range(0, count, lanes):
-        getattr(core, f"arg{function}")(found.flat(1), work.past(start).flat(min(lanes, count - start)))
-        other = start + kernel.value_of(found.view((), ()))
-        if start:
-            held, challenger = (core.load(work.past(each).view((), ())) for each in (best, other))
-            other = other if (challenger > held if function == "max" else challenger < held) else best
-        best = other
-    [view], chosen, first = next(part for part in reversed(sources) if part.first <= best)
-    row = view[best - first : best - first + 1]
-    getattr(core, f"arg{function}")(found.flat(1), row, lanes=_lanes(row, chosen))
-    return (row.address - sources[0].views[0].address) * 8 // row.dtype.bits + kernel.value_of(found.view((), ()))
+def _first_extreme(
+    kernel: Kernel, function: str, work: Operand, sources: list[Part], stride: int
+) -> tuple[Operand, int]:
+    """Each level keeps a value and its lane for each repeat of the one below. The lanes then lead back down."""
+    levels, lanes = list[Operand](), per_repeat(work)
+    while sources:
+        count = sum(len(part.views[0]) for part in sources)
+        for [view], chosen, first in sources:
+            values, places = (
+                each.view((len(view),), (2,)) for each in (work.past(2 * first), _indices(work).past(2 * first + 1))
+            )
+            getattr(kernel.core, f"arg{function}")(places, view, values=values, lanes=_lanes(view, chosen))
+        levels.append(work)
+        whole, rest = divmod(2 * count, lanes)
+        jobs = [(0, whole, 2**lanes // 3), (whole, 1, 2**rest // 3)] if count > 1 else []  # every other lane
+        sources = [repeated(kernel, [Strided(work)], *job) for job in jobs if job[1] and job[2]]
+        work = work.past(round_up(2 * count, work.dtype.per_block))
+    place = 0
+    for level in reversed(levels):
+        pitch = stride * level.dtype.per_block if level is levels[0] else lanes
+        place = place // 2 * pitch + kernel.value_of(_indices(level).past(place + 1).view((), ()))
+    return levels[-1], place
 
 
 @call("GetAccVal", "n", live=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from npusim.errors import Kind, Site, counted, error
 from npusim.frontends.ascendc.compiler import line_of_code
-from npusim.frontends.ascendc.kernel import ALL_LANES, IDLE_SECONDS, SPACES, Kernel
+from npusim.frontends.ascendc.kernel import ALL_LANES, IDLE_SECONDS, SPACES, Kernel, element_type
 from npusim.frontends.ascendc.table import Operand, call, lacks
 from npusim.isa.instruction import PIPES_OF
 from npusim.isa.sync import has_flags
@@ -76,7 +76,7 @@ def trap(kernel: Kernel) -> None:
 
 
 @call("end", live=True)
-@call("DataSyncBarrier dsb DataCachePreload ICachePreLoad", "...")
+@call("DataSyncBarrier dsb DataCachePreload ICachePreLoad Nop", "...")
 @call("SetNextTaskStart WaitPreTaskEnd SetSyncBaseAddr set_ffts_base_addr AscendCTimeStamp PrintTimeStamp", "...")
 @call("MetricsProfStart MetricsProfStop SetMMLayoutTransform SetMMRowMajor SetMMColumnMajor SetHF32TransMode", "...")
 @call("InitDetermineComputeWorkspace", "G L")
@@ -218,6 +218,8 @@ def in_turn(kernel: Kernel, counters: Operand, staging: Operand) -> None:
     first = kernel.core.index - (kernel.word == "WaitPreBlock")
     if 0 <= first < kernel.core.count - 1:
         kernel.core.sync_all("vector", (first, first + 1))
+    else:
+        kernel.core.barrier()
 
 
 @call("PRINTF", "any ...", live=True)
@@ -243,6 +245,11 @@ def printf(kernel: Kernel, text: str, *values: Any) -> None:
 @call("DumpTensor", "X u32 u32 any?", live=True)
 def dump_tensor(kernel: Kernel, tensor: Operand, label: int, count: int, shape: Any) -> None:
     kernel.core.print(f"DumpTensor {label}, {counted(count, 'element')}:", tensor.flat(min(count, tensor.room)))
+
+
+@call("asc_dump asc_dump_gm asc_dump_ubuf asc_dump_cbuf asc_dump_l1buf", "X u32 u32", live=True)
+def dump_pointer(kernel: Kernel, start: Operand, label: int, count: int) -> None:
+    dump_tensor(kernel, start.of(element_type(kernel.templates[0])) if kernel.templates else start, label, count, None)
 
 
 @call("DumpAccChkPoint", "X u32 u32 u32", live=True)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from npusim.dtypes import BLOCK, DType, as_dtype
 from npusim.errors import NpusimError, error, suggest
-from npusim.frontends.ascendc.declarations import C_TYPES, STRUCTS
+from npusim.frontends.ascendc.declarations import C_TYPES, SECOND_CONSTRUCTORS, STRUCTS
 from npusim.isa.views import Tensor, View
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
@@ -91,6 +91,8 @@ def _fit(kind: str, value: Any) -> Any:
     if isinstance(value, int | float):
         return _wrapped(kind, value) if kind in (*C_TYPES, "n", "mask", "any") else _MISFIT
     if isinstance(value, list) and kind in STRUCTS:
+        if len(value) == len(names := SECOND_CONSTRUCTORS.get(kind, ())):
+            return Params(**vars(as_struct(kind, [])) | dict(zip(names, value, strict=True)))
         return as_struct(kind, value) if len(value) <= STRUCTS[kind].taken else _MISFIT
     if isinstance(value, list) and kind in ("list", "mask"):
         return value

@@ -9,7 +9,7 @@ from npusim.files.documents import scalar
 from npusim.frontends.streams.job import KEYS
 from npusim.frontends.streams.view_syntax import spell_view
 from npusim.isa.instruction import Instruction, Register
-from npusim.isa.program import Launch, Program
+from npusim.isa.program import ASCEND_C, Launch, Program
 from npusim.isa.views import Tensor, View
 
 _PLAIN = re.compile(r"(?!(yes|no|on|off)$)[a-z_][\w.]*", re.IGNORECASE | re.ASCII)
@@ -88,6 +88,7 @@ class _LaunchWriter:
         return [_declaration(tensor, self.names[tensor]) for tensor in self.launch.tensors if tensor.nbytes]
 
     def streams(self) -> Iterator[str]:
+        yield from ["rules: ascendc"] * (self.launch.rules == ASCEND_C)
         yield "streams:"
         for core, stream in self.launch.streams.items():
             yield f"  {core}:" if len(stream) else f"  {core}: []"

@@ -17,7 +17,7 @@ from npusim.frontends.streams.view_syntax import read_view
 from npusim.frontends.table import Context
 from npusim.hardware import Hardware
 from npusim.isa.instruction import Register
-from npusim.isa.program import CoreId
+from npusim.isa.program import ASCEND_C, CoreId, SyncRules
 from npusim.isa.views import View
 from npusim.lang.core import Core
 from npusim.lang.job import Job
@@ -100,7 +100,7 @@ def load(keys: Keys, context: Context) -> Job:
             reader.emit(line)
 
     operands = {name: entry.operand(name in context.known) for name, entry in tensors.items() if name not in on_chip}
-    return Job("streams", operands, sorted(names), body)
+    return Job("streams", operands, sorted(names), body, rules=ASCEND_C if keys.rules else SyncRules())
 
 
 def _core(name: str, hardware: Hardware, site: Site) -> CoreId:

@@ -331,6 +331,28 @@ constexpr AscendC::TPosition filled_from(AscendC::TPosition position) {
     return is_drained(position) || position == P::VECCALC ? position : space_of(position) > L1 ? P::A1 : P::GM;
 }
 
+inline void adopt(Pool& pool, Slot& slot, int space, uint32_t start, uint32_t bytes, Site site) {
+    uint32_t place[] = {start, bytes};
+    slot = *init_buffer(pool, space, 1, 0, place, site);
+    pool.slots = &slot;
+}
+
+// The members of a kernel's own kind of TBufPool.
+#define NPUSIM_OWN_POOL(name, position, most)                                            \
+public:                                                                                  \
+    static constexpr AscendC::TPosition poolPos = position;                              \
+    npusim::Pool pool = {};                                                              \
+    npusim::Slot npusim_slots[most];                                                     \
+    uint8_t npusim_used = 0;                                                             \
+    ~name() { Reset(); }                                                                 \
+    void Init() {}                                                                       \
+    void Reset(NPUSIM_HERE) { npusim::reset_pool(pool, false, site), npusim_used = 0; }  \
+    npusim::Slot* GetBufHandle(uint8_t index) { return npusim_slots + index; }           \
+    uint8_t GetCurBufSize() { return npusim_used; }                                      \
+    void SetCurBufSize(uint8_t count) { npusim_used = count; }                           \
+    uint32_t GetCurAddr() { return pool.start + pool.top[npusim::space_of(poolPos)]; }   \
+    void SetCurAddr(uint32_t address) { pool.top[npusim::space_of(poolPos)] = address - pool.start; }
+
 struct QueueBase : Queue {
     AscendC::TPosition position;
 
@@ -352,6 +374,10 @@ struct QueueBase : Queue {
     template <AscendC::TPosition, AscendC::TPosition, class T> AscendC::LocalTensor<T> DeQue(NPUSIM_HERE) { return DeQue<T>(site); }
     template <class T = void> void DeQue(Local& tensor, NPUSIM_HERE) { deque(*this, tensor.GetBufferHandle(), site); }
     Slot* DeQue(NPUSIM_HERE) { return deque(*this, nullptr, site); }
+    void InitStartBufHandle(Slot* first, uint8_t number, uint32_t) { slots = first, count = number, cursor = length = 0; }
+    template <class Owner> void InitBufHandle(Owner* owner, uint32_t index, Slot*, uint32_t start, uint32_t bytes, NPUSIM_HERE) {
+        adopt(owner->pool, slots[index], space, start, bytes, site);
+    }
     void FreeAllEvent(NPUSIM_HERE) { free_events(*this, site); }
     bool VacantInQue() const { return length < depth; }
     bool HasTensorInQue() const { return length > 0; }
@@ -374,6 +400,10 @@ struct BufferBase {
         return AscendC::LocalTensor<T>({bytes, home.start + offset, slot, uint8_t(position), home});
     }
     template <class T> AscendC::LocalTensor<T> Get(uint32_t count = ~0u) const { return GetWithOffset<T>(count, 0); }
+    void InitStartBufHandle(Slot* first, uint8_t, uint32_t) { slot = first; }
+    template <class Owner> void InitBufHandle(Owner* owner, uint32_t, Slot*, uint32_t start, uint32_t bytes, NPUSIM_HERE) {
+        adopt(owner->pool, *slot, space_of(position), start, bytes, site);
+    }
     template <class T> AscendC::LocalTensor<T> AllocTensor() const { return Get<T>(); }
     template <class T> AscendC::LocalTensor<T> DeQue() const { return Get<T>(); }
     template <class T = void> void EnQue(const Local&) const {}
@@ -390,7 +420,16 @@ struct PoolBase {
     template <class Inner> bool InitBufPool(Inner& inner, uint32_t bytes, NPUSIM_HERE) {
         return init_pool(pool, inner.pool, space_of(Inner::poolPos), bytes, nullptr, site), true;
     }
-    template <class Inner> bool InitBufPool(Inner& inner, uint32_t bytes, const PoolBase& shared, NPUSIM_HERE) {
+    // Each place is a tuple of an address and a size.
+    template <class Place> requires(__is_class(Place))
+    bool InitBuffer(QueueBase& queue, const Place& first, const Place& second = {}, const Place& third = {}, NPUSIM_HERE) {
+        uint32_t places[6], count = 0;
+        for (const Place* each : {&first, &second, &third})
+            if (auto [start, bytes] = *each; bytes) places[2 * count] = start, places[2 * count++ + 1] = bytes;
+        return place(queue, count, 0, places, site);
+    }
+    template <class Inner, class Other> requires(!__is_same(Other, Site))
+    bool InitBufPool(Inner& inner, uint32_t bytes, const Other& shared, NPUSIM_HERE) {
         return init_pool(pool, inner.pool, space_of(Inner::poolPos), bytes, &shared.pool, site), true;
     }
     bool place(QueueBase& queue, int count, uint32_t bytes, const uint32_t* addresses, Site site) {

@@ -82,6 +82,8 @@
 #define ASCENDC_TPL_ARGS_DECL(...)
 #define ASCENDC_TPL_SEL(...)
 
+#define EXTERN_IMPL_BUFPOOL(name, position, count) NPUSIM_OWN_POOL(name, position, count)
+
 #define REGIST_MATMUL_OBJ(pipe, workspace, ...)                                       \
     if constexpr (::g_coreType == ::AscendC::AIC && !NPUSIM_CUBE_ONLY) {              \
         ::npusim::send("REGIST_MATMUL_OBJ", ::npusim::Site(), {}, {});                \

@@ -145,6 +145,7 @@ public:
     template <bool waits = true> bool Iterate(Given partial = absent, Given place = absent, NPUSIM_HERE) {
         return ask("Matmul.Iterate", site, {waits}, {id, partial, place});
     }
+    void SetSubBlockIdx(uint8_t) {}
     uint8_t GetSubBlockIdx() const { return launch.sub_block; }
 
 #define NPUSIM_METHOD(name)                                                                                       \
@@ -157,7 +158,7 @@ public:
     NPUSIM_METHOD(SetQuantScalar) NPUSIM_METHOD(SetQuantVector) NPUSIM_METHOD(SetAntiQuantScalar) NPUSIM_METHOD(SetAntiQuantVector)
     NPUSIM_METHOD(IterateAll) NPUSIM_METHOD(WaitIterateAll) NPUSIM_METHOD(GetTensorC) NPUSIM_METHOD(End)
     NPUSIM_METHOD(IterateBatch) NPUSIM_METHOD(IterateNBatch) NPUSIM_METHOD(WaitIterateBatch) NPUSIM_METHOD(GetBatchTensorC)
-    NPUSIM_METHOD(SetBatchNum) NPUSIM_METHOD(SetHF32) NPUSIM_METHOD(SetSubBlockIdx) NPUSIM_METHOD(SetWorkspace)
+    NPUSIM_METHOD(SetBatchNum) NPUSIM_METHOD(SetHF32) NPUSIM_METHOD(SetWorkspace)
     NPUSIM_METHOD(SetLocalWorkspace) NPUSIM_METHOD(SetSelfDefineData) NPUSIM_METHOD(SetUserDefInfo) NPUSIM_METHOD(SetSparseIndex)
     NPUSIM_METHOD(AsyncGetTensorC) NPUSIM_METHOD(WaitGetTensorC)
 };

@@ -191,7 +191,7 @@ void on_signal(int number) {
     stop(number == SIGVTALRM ? "spins" : "crash", last_site, {number, (const char*)last_code - (const char*)&run});
 }
 
-void watch(long seconds) {
+void watch(double seconds) {
     static char spare[1 << 17];
     stack_t stack = {};
     stack.ss_sp = spare, stack.ss_size = sizeof spare;
@@ -199,7 +199,8 @@ void watch(long seconds) {
     struct sigaction action = {};
     action.sa_handler = on_signal, action.sa_flags = SA_ONSTACK | SA_RESTART;
     for (int number : {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGTRAP, SIGABRT, SIGVTALRM}) sigaction(number, &action, nullptr);
-    itimerval every = {{seconds, 0}, {seconds, 0}};
+    timeval period = {long(seconds), int(seconds * 1e6) % 1000000};
+    itimerval every = {period, period};
     setitimer(ITIMER_VIRTUAL, &every, nullptr);
 }
 
@@ -478,7 +479,7 @@ int main(int count, char** words) {
     } else {
         is_cube = atoi(words[1]), most_records = atoll(words[6]);
         launch = {atoll(words[2]), atoll(words[3]), atoll(words[4]), atoll(words[5]), nullptr};
-        watch(atoi(words[7]));
+        watch(atof(words[7]));
         void* start = mmap(nullptr, EXTENT + SPAN, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
         if (start == MAP_FAILED) stop("memory", last_site, {});
         origin = (uint64_t(start) + SPAN - 1) / SPAN * SPAN;

@@ -1,0 +1,106 @@
+"""Bad kernels and bad run files."""
+
+import os
+
+import pytest
+
+import npusim
+from npusim.frontends.ascendc import compiler, kernel
+from tests.support.ascendc import needs_compiler, refusal, result, run
+
+pytestmark = needs_compiler
+ENTRY = "__global__ __aicore__ void k(__gm__ int* x, int n) {\n"
+X = result("x", [64], "int32")
+
+RUNNING = {
+    "DataCpy(t, g, 8);": ("unsupported", "lacks the Ascend C call DataCpy. Did you mean 'DataCopy'?"),
+    "Add(t, g, 8);": ("unsupported", "Add(UB tensor of int32, GM tensor of int32, number)"),
+    "DataCopy(t, g[60], 8);": ("bounds", "out of bounds for 'x'"),
+    "Adds(t, t, 1, 72);": ("bounds", "out of bounds for 'buffer'"),
+    "Adds(t, t, 1, 8, 256, {});": ("bounds", "256 repeats"),
+    "Adds(t[1], t, 1, 8);": ("alignment", "multiple of 32"),
+    "Adds(LocalTensor<int>(), t, 1, 8);": ("bounds", "has no memory"),
+    "pipe.InitBuffer(queue, 2, 100000);": ("capacity", "UB overflows"),
+    "queue.AllocTensor<int>();": ("bounds", "Call InitBuffer"),
+    "x[64] = 1;": ("bounds", "out of bounds for 'x'"),
+    "assert(n < 0);": ("bounds", "n < 0"),
+    "*(volatile int*)(long)n = 1;": ("bounds", "the kernel crashes"),
+    "while (n) PipeBarrier<PIPE_V>();": ("input", "may never end"),
+    "for (volatile int* p = &n; *p;) {}": ("deadlock", "may never end"),
+}
+
+
+@pytest.mark.parametrize("number", range(len(RUNNING)), ids=list(RUNNING))
+def test_a_fault_is_told_at_its_line_and_leaves_no_process(number, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel, "IDLE_SECONDS", 0.1 if "p;) {}" in list(RUNNING)[number] else 5)
+    setting = "TPipe pipe; TQue<TPosition::VECIN, 1> queue; TBuf<> buffer; pipe.InitBuffer(buffer, 256);"
+    setting += " auto t = buffer.Get<int>(); GlobalTensor<int> g; g.SetGlobalBuffer(x);\n"
+    cases = "".join(f"if (n == {n + 1}) {{ Nop(); {text} }}\n" for n, text in enumerate(RUNNING))
+    found = refusal(tmp_path, ENTRY + setting + cases + "}", [X, number + 1], limits={"instructions": 200_000})
+    kind, words = list(RUNNING.values())[number]
+    assert (found.kind, found.where) == (kind, (f"k.cpp:{5 + number}",))
+    assert words in found.message
+    with pytest.raises(ChildProcessError):
+        os.waitpid(-1, os.WNOHANG)
+
+
+@pytest.mark.parametrize(
+    ("source", "line", "words"),
+    [
+        (ENTRY + "int a = 1\nint b;\nundeclared = 2; }", (4, 5), "expected"),
+        (ENTRY + "LocalTensor<DTYPE_X> t; }", (4,), "the macro DTYPE_X has no value"),
+        (ENTRY + "AscendC::GroupBarrier b; }", (4,), "npusim lacks AscendC::GroupBarrier"),
+        (ENTRY + "MicroAPI::RegTensor<int> r; }", (4,), "does not run the 950's MicroAPI"),
+        (ENTRY + "if (TILING_KEY_IS(7)) {} }", (3,), "define: {TILING_KEY_VAR: 7}"),
+        (ENTRY + "if (n) {\n}", (3, 4, 5), "expected"),
+        ('#include "mine.h"\n' + ENTRY + "}", (3,), "cannot find the header 'mine.h'"),
+    ],
+)
+def test_a_kernel_that_does_not_compile(source, line, words, tmp_path):
+    found = refusal(tmp_path, source, [X, 1])
+    assert found.where[0] in [f"k.cpp:{each}" for each in line]
+    assert words in found.message and "\n" not in found.message
+
+
+STRUCT = "struct T { uint8_t small; int list[2]; };\n__global__ __aicore__ void k(GM_ADDR x, int n, T t) {}"
+
+
+@pytest.mark.parametrize(
+    ("args", "words"),
+    [
+        ([X], "takes 3 arguments, but 'args' has 1"),
+        ([5, 1, {"struct": "T"}], "x is a pointer"),
+        ([{"name": "x"}, 1, {"struct": "T"}], "needs a file, or else a shape and a dtype"),
+        ([X, 1.5, {"struct": "T"}], "n is of type int32"),
+        ([X, 1, {"struct": "U"}], "no struct 'U'"),
+        ([X, 1, {"struct": "T", "fields": {"small": 256}}], "T.small is of type uint8"),
+        ([X, 1, {"struct": "T", "fields": {"list": [1, 2, 3]}}], "cannot hold 3 numbers"),
+        ([X, 1, {"struct": "T", "fields": {"smal": 1}}], "T has no field 'smal'"),
+        ([X, 1, {"struct": "T", "fields": {"a; abort()": 1}}], "is not the name of a field"),
+    ],
+)
+def test_arguments_that_do_not_fit(args, words, tmp_path):
+    assert words in refusal(tmp_path, STRUCT, args).message
+
+
+def test_a_macro_reaches_the_compiler_as_data(tmp_path, capsys):
+    text = f'"$(touch {tmp_path}/made) `id`"'
+    run(tmp_path, ENTRY + 'printf("%s", TEXT); }', [X, 1], define={"TEXT": text})
+    assert text.strip('"') in capsys.readouterr().out and not (tmp_path / "made").exists()
+
+
+def test_a_build_is_reused_until_a_header_changes(tmp_path, monkeypatch):
+    source, args = '#include "v.h"\n' + ENTRY + "x[0] = V + n; }", [X | {"init": "zeros"}, 1]
+    for value in (1, 2):
+        (tmp_path / "v.h").write_text(f"#define V {value}\n")
+        assert run(tmp_path, source, args).tensors["x"][0] == value + 1
+    monkeypatch.setattr(compiler.Compiler, "instrumented", ["--no-such-option"])
+    assert run(tmp_path, source, [args[0], 5]).tensors["x"][0] == 7
+
+
+def test_without_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(compiler, "which", lambda name: None)
+    monkeypatch.setattr(compiler, "find_spec", lambda name: None)
+    with pytest.raises(npusim.InputError, match=r"pip install 'npusim\[ascendc\]'"):
+        run(tmp_path, ENTRY + "}", [X, 1])

@@ -1,0 +1,130 @@
+"""Tiling data, kinds of core, and the Matmul class."""
+
+import numpy as np
+import pytest
+
+from tests.support.ascendc import given, needs_compiler, result, run
+
+pytestmark = needs_compiler
+rng = np.random.default_rng(0)
+
+HOST = """#include "register/tilingdata_base.h"
+#include "some/host/library.h"
+namespace optiling {
+constexpr int MOST = 3;
+BEGIN_TILING_DATA_DEF(Inner) TILING_DATA_FIELD_DEF(float, scale); END_TILING_DATA_DEF;
+BEGIN_TILING_DATA_DEF(OpTiling)
+  TILING_DATA_FIELD_DEF(uint8_t, unset);
+  TILING_DATA_FIELD_DEF_ARR(int64_t, MOST, sizes);
+  TILING_DATA_FIELD_DEF_STRUCT(Inner, inner);
+END_TILING_DATA_DEF;
+REGISTER_TILING_DATA_CLASS(Op, OpTiling)
+static ge::graphStatus TilingFunc(gert::TilingContext* context) { return ge::GRAPH_SUCCESS; }
+}
+"""
+OPERATOR = """#include <vector>
+#include "acl/acl.h"
+#define __aicore__ [aicore]
+struct HostOnly { std::vector<int> values; };
+template <class T> __aicore__ inline void ForThe950() { MicroAPI::RegTensor<T> r; }
+extern "C" __global__ __aicore__ void sqrt(GM_ADDR y, GM_ADDR workspace, GM_ADDR tiling) {
+    GET_TILING_DATA(data, tiling);
+    GET_TILING_DATA_MEMBER(OpTiling, inner, inner, tiling);
+    if (TILING_KEY_IS(1)) {
+        ForThe950<float>();
+    } else if (TILING_KEY_IS(2)) {
+#if ORIG_DTYPE_Y == DT_FLOAT16
+        ((__gm__ DTYPE_Y*)y)[0] = data.unset + data.sizes[1] * inner.scale + data.sizes[2];
+#endif
+        if (data.unset) NotInNpusim<int>(data.unset);
+    }
+}
+int main() { sqrt<<<1, nullptr, stream>>>(nullptr, nullptr, nullptr); }
+"""
+
+
+def test_an_operator_with_host_code_keys_and_its_tiling_in_op_host(tmp_path):
+    (tmp_path / "op_kernel").mkdir()
+    (tmp_path / "op_host").mkdir()
+    (tmp_path / "op_host" / "op_tiling.h").write_text(HOST)
+    tiling = {"struct": "OpTiling", "fields": {"sizes": [5, 6], "inner": {"scale": 0.5}}}
+    define = {"TILING_KEY_VAR": 2, "DTYPE_Y": "half"}
+    done = run(tmp_path / "op_kernel", OPERATOR, [result("y", [1], "fp16"), None, tiling], define=define)
+    assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [3.0])
+
+
+WHO = """template <int CUBE_SIGNALS> __global__ __mix__(1, 2) void k(__gm__ int* seen) {
+    if ASCEND_IS_AIC {
+        WriteGmByPassDCache(seen + 48 * GetBlockIdx(), 100 * GetBlockNum());
+        if (CUBE_SIGNALS) CrossCoreSetFlag<2, PIPE_FIX>(3);
+    }
+    if ASCEND_IS_AIV {
+        if (CUBE_SIGNALS) CrossCoreWaitFlag(3);
+        __gm__ int* own = seen + 48 * (GetBlockIdx() / 2);
+        own[16 + 16 * GetSubBlockIdx()] = own[0] + GetBlockIdx();
+    }
+}"""
+
+
+def test_a_mixed_kernel_with_more_blocks_than_cores(tmp_path):
+    seen = result("seen", [30, 3, 16], "int32") | {"init": "zeros"}
+    done = run(tmp_path, WHO, [seen], entry=":k<1>", cores=30)
+    assert done.diagnostics == []
+    assert done.tensors["seen"][:, 1:, 0].ravel().tolist() == list(range(3000, 3060))
+    assert "race" in {each.kind for each in run(tmp_path, WHO, [seen], entry=":k<0>", cores=2).diagnostics}
+
+
+MATMUL = """#include "lib/matmul_intf.h"
+template <TPosition at, class T, bool turned = false> using Of = MatmulType<at, CubeFormat::ND, T, turned>;
+__global__ __aicore__ void k(__gm__ half* a, __gm__ half* b, __gm__ float* bias, __gm__ float* c,
+                             TCubeTiling t, int by_tiles) {
+    TPipe pipe;
+    Matmul<Of<TPosition::GM, half>, Of<TPosition::GM, half, true>, Of<TPosition::GM, float>> mm;
+    REGIST_MATMUL_OBJ(&pipe, GetSysWorkSpacePtr(), mm, &t);
+    int first = GetBlockIdx() * t.singleCoreM, rows = min(t.singleCoreM, t.M - first);
+    GlobalTensor<half> A, B;
+    GlobalTensor<float> Bias, C;
+    A.SetGlobalBuffer(a + first * t.Ka), B.SetGlobalBuffer(b);
+    Bias.SetGlobalBuffer(bias), C.SetGlobalBuffer(c + first * t.N);
+    mm.SetTensorA(A), mm.SetTensorB(B, true), mm.SetBias(Bias), mm.SetTail(rows);
+    if (!by_tiles) return mm.IterateAll(C), void();
+#ifndef ASCENDC_CUBE_ONLY
+    TQue<TPosition::VECOUT, 1> queue;
+    pipe.InitBuffer(queue, 1, t.baseM * t.N * sizeof(float));
+    for (int row = 0; mm.Iterate(); row += t.baseM) {
+        LocalTensor<float> tile = queue.AllocTensor<float>();
+        mm.GetTensorC(tile, 0, true);
+        int count = min(t.baseM, rows - row) * t.N;
+        if (tile.GetValue(0) < 1e9) Relu(tile, tile, count);
+        queue.EnQue(tile), queue.DeQue<float>();
+        DataCopy(C[row * t.N], tile, count);
+        queue.FreeTensor(tile);
+    }
+#endif
+}"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "by_tiles"), [({"cores": 2}, 0), ({"cores": 2}, 1), ({"cores": 4, "define": {"ASCENDC_CUBE_ONLY": 1}}, 0)]
+)
+def test_the_matmul_class(keys, by_tiles, tmp_path):
+    a, b = (rng.integers(-3, 4, (rows, 600)).astype(np.float16) for rows in (250, 48))
+    bias = rng.integers(-3, 4, 48).astype(np.float32)
+    sizes = {"M": 250, "N": 48, "Ka": 600, "Kb": 600, "singleCoreM": 70, "singleCoreN": 48, "singleCoreK": 600}
+    tiling = {"struct": "TCubeTiling", "fields": sizes | {"baseM": 32, "baseN": 48, "baseK": 64}}
+    args = [given("a", a), given("b", b), given("bias", bias), result("c", [250, 48]), tiling, by_tiles]
+    done = run(tmp_path, MATMUL, args, **keys)
+    wanted = a.astype(np.float32) @ b.astype(np.float32).T + bias
+    assert done.diagnostics == []
+    assert np.array_equal(done.tensors["c"], np.maximum(wanted, 0) if by_tiles else wanted)
+    assert any("own schedule" in note for note in done.notes)
+
+
+def test_printing(tmp_path, capsys):
+    source = """__global__ __aicore__ void k(__gm__ int* x) {
+        GlobalTensor<int> g; g.SetGlobalBuffer(x);
+        printf("%s %3d %.1f%%\\n", "é", x[1], half(2.5));
+        DumpTensor(g, 7, 2);
+    }"""
+    run(tmp_path, source, [given("x", np.array([4, 5], np.int32))])
+    assert capsys.readouterr().out == "vector0 k.cpp:5: é   5 2.5%\nvector0 k.cpp:6: DumpTensor 7, 2 elements: [4 5]\n"

@@ -12,8 +12,9 @@ from npusim.frontends.streams.dump import flow
 from npusim.hardware import load_hardware
 from npusim.hardware.loading import as_spec
 from npusim.runner import load_plan
+from tests.support.examples import SMALL as SMALL_EXAMPLES
 
-SMALL = {name: path for name, path in examples().items() if not name.startswith(("large/", "faults/"))}
+SMALL = {name: path for name, path in examples().items() if f"{name}.yaml" in SMALL_EXAMPLES}
 KERNEL = """
 import npusim as npu
 

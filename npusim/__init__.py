@@ -12,6 +12,7 @@ _HOMES = {
     "hardware": ("Hardware",),
     "isa.layouts": ("ceil_div", "round_up", "spans"),
     "isa.views": ("View",),
+    "timing.sketch": ("Activity", "Sketch"),
     "lang.buffers": ("Ring",),
     "lang.core": ("Core",),
     "lang.kernel": ("Kernel", "Params", "kernel"),

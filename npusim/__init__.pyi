@@ -14,9 +14,11 @@ from npusim.lang.kernel import Kernel, Params, kernel
 from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
 from npusim.lang.scalars import Scalar
 from npusim.result import Result, run
+from npusim.timing.sketch import Activity, Sketch
 from npusim.version import __version__ as __version__
 
 __all__ = [
+    "Activity",
     "Core",
     "DType",
     "Diagnostic",
@@ -34,6 +36,7 @@ __all__ = [
     "Ring",
     "Scalar",
     "Shape",
+    "Sketch",
     "TypeName",
     "View",
     "Workspace",

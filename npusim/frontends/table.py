@@ -12,6 +12,7 @@ from npusim.frontends.args import CommonKeys, TensorEntry, split_kernel
 from npusim.hardware import Hardware
 from npusim.lang.job import Job
 from npusim.lang.operands import ArraySpec
+from npusim.timing.memory import CacheState
 
 
 class FrontEnd(NamedTuple):
@@ -63,6 +64,8 @@ class Context(NamedTuple):
     """A Triton kernel's keyword arguments, as `read_args` gives them."""
     file_types: Mapping[str, str] = {}
     """NumPy's name for the type of each given array, of which `known` has the nearest that most kernels take."""
+    l2: CacheState = "cold"
+    """What the launch finds in L2."""
 
 
 def choose(keys: Mapping[str, Any]) -> FrontEnd | None:

@@ -59,10 +59,10 @@ def matmul(
     scale_b: torch.Tensor | None = None,
     out_dtype: torch.dtype | None = None,
 ) -> torch.Tensor:
-    """`(a @ b + bias) * scale_b * scale_a` for fp16, bf16, fp32 or int8 matrices, accumulated in fp32 or int32.
+    """`(a @ b + bias) * scale_b * scale_a` for fp16, bf16, fp32, FP8 or int8 matrices, summed in fp32 or int32.
 
     `bias` is [n]. A scale holds one value, or one for each row of `a` or column of `b`. `out_dtype` defaults to
-    the inputs' type; for int8 it is int32, or fp16 if there is a scale.
+    the inputs' type; for int8 it is int32 and for FP8 fp32, or fp16 if there is a scale.
     """
     return require("npusim.gpu.gemm").matmul(a, b, bias, scale_a, scale_b, out_dtype)
 

@@ -36,6 +36,9 @@ TILES = {
 
 GROUP = 8
 
+FP8 = torch.float8_e4m3fn, torch.float8_e5m2
+"""Multiplied as fp16, which holds them exactly. FP8 tensor cores keep far fewer bits of a sum than the Cube."""
+
 REPACK_FROM = 512
 """int8 tensor cores read both operands along K. An operand that is used by this many lines is worth rearranging."""
 
@@ -130,8 +133,11 @@ def matmul(
     scale_b: torch.Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> torch.Tensor:
-    a = checked("a", a, (*FLOATS, torch.int8))
-    b = checked("b", b, [a.dtype], beside=a)
+    a = checked("a", a, (*FLOATS, torch.int8, *FP8))
+    b = checked("b", b, FP8 if a.dtype in FP8 else [a.dtype], beside=a)
+    if a.dtype in FP8:
+        a, b = a.to(torch.float16), b.to(torch.float16)
+        out_dtype = out_dtype or (torch.float32 if scale_a is None and scale_b is None else torch.float16)
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[0]:
         raise ValueError(f"a must be [m, k] and b [k, n], but they are {list(a.shape)} and {list(b.shape)}")
     m, n = a.shape[0], b.shape[1]

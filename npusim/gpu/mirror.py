@@ -16,8 +16,9 @@ from npusim.runner.execution import Progress
 MATMULS = ("matmul", "quant_matmul")
 KERNELS = ("quantize", "quantize_transpose", "dequantize", "transpose", *MATMULS)
 _FLOATS = ("fp16", "bf16", "fp32")
+_FP8 = ("fp8_e4m3", "fp8_e5m2")
 _MATMUL_SETTINGS = {
-    "dtype": (*_FLOATS, "int8"),
+    "dtype": (*_FLOATS, "int8", *_FP8),
     "relu": (False,),
     "epilogue": ("none",),
     "out_scale": (None,),
@@ -94,7 +95,8 @@ def _check_mirrored(plan: Plan) -> None:
     settings: dict[str, tuple[object, ...]] = {} if step.job.name == "transpose" else {"dtype": _FLOATS}
     if step.job.name in MATMULS:
         exact = step.job.name == "matmul" and params["dtype"] == "int8"
-        settings = {**_MATMUL_SETTINGS, "dtype_b": (params["dtype"],), "out_dtype": _FLOATS + ("int32",) * exact}
+        partners = _FP8 if params["dtype"] in _FP8 else (params["dtype"],)
+        settings = {**_MATMUL_SETTINGS, "dtype_b": partners, "out_dtype": _FLOATS + ("int32",) * exact}
     for name, allowed in settings.items():
         if name in params and params[name] not in allowed:
             message = f"the mirror of {step.job.name} takes {name} {' or '.join(map(str, allowed))}, not {params[name]}"
@@ -119,7 +121,7 @@ def _tolerance(plan: Plan, result: Record, name: str) -> Expect:
     allowed = job.reference(result.tensors)[name] if job.reference and job.name in MATMULS else None
     if isinstance(allowed, Expect):
         # Tensor cores truncate their sums, so that error grows as K, where the reference allows for √K.
-        factor = 2 + job.params["k"] ** 0.5 / 16 * (job.params["dtype"] in ("fp16", "bf16"))
+        factor = 2 + job.params["k"] ** 0.5 / 16 * (job.params["dtype"] in ("fp16", "bf16", *_FP8))
         return Expect(result.tensors[name], np.multiply(allowed.atol, factor), np.multiply(allowed.rtol, 2))
     return Expect(result.tensors[name])
 

@@ -14,6 +14,7 @@ from npusim.lang.operands import Input
 
 DEVICE = "cpu" if INTERPRETED else "cuda"
 TYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16, "int8": torch.int8, "int32": torch.int32}
+TYPES |= {"fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
 PEAK_COPY_BYTES = 2**28
 PEAK_MATMUL_SIDE = 8192
 
@@ -74,6 +75,8 @@ def copy_peak() -> float:
 
 def matmul_peak(dtype: str) -> float:
     """The TFLOPS or TOPS of a large product in the vendor's library."""
-    a = torch.randn((PEAK_MATMUL_SIDE, PEAK_MATMUL_SIDE), device=DEVICE).to(TYPES[dtype])
+    a = torch.randn((PEAK_MATMUL_SIDE, PEAK_MATMUL_SIDE), device=DEVICE).to(
+        TYPES["fp16" if dtype.startswith("fp8") else dtype]
+    )
     multiply = torch._int_mm if dtype == "int8" else torch.mm
     return 2 * PEAK_MATMUL_SIDE**3 / microseconds(lambda: multiply(a, a.T)) / 1e6

@@ -11,7 +11,10 @@ import npusim as npu
 from npusim import Hardware, as_dtype, spans
 from npusim.kernels.activations import ACTIVATIONS
 from npusim.kernels.formats import HOST_CHUNK, epsilon, is_mx, round_to, smallest
-from npusim.kernels.tiles import Count, TiledParams, default_tile, tile_choices
+from npusim.kernels.tiles import Candidates, Count, TiledParams, stream, tile_choices, tile_sizes
+
+_STEPS = 8
+"""About the instructions of an activation."""
 
 
 class Operation(NamedTuple):
@@ -123,12 +126,16 @@ def _infer(x: Any, y: Any, size: Any) -> dict[str, Any]:
     return {"dtype": first.dtype, "shape": first.shape if size in (None, first.size) else None}
 
 
-@elementwise.defaults
-def _defaults(params: ElementwiseParams, chip: Hardware, cores: int) -> dict[str, Any]:
+@elementwise.candidates
+def _candidates(params: ElementwiseParams, chip: Hardware, cores: int) -> Candidates:
     operation, dtype, size = OPERATIONS[params.op], as_dtype(params.dtype), params.size or prod(params.shape or ())
-    working = _working_type(operation, dtype, chip)
-    bits = (operation.inputs + 1) * (params.stages * dtype.bits + working.bits * (working is not dtype))
-    return {"size": size, "tile": default_tile(size, bits / 8, chip, cores)}
+    working, each = _working_type(operation, dtype, chip), dtype.bits / 8
+    casts = (operation.inputs + 1) * (working is not dtype)
+    passes = [working.bits / 8] * (casts + (1 if operation.instruction else _STEPS))
+    room = (operation.inputs + 1) * params.stages * each + casts * working.bits / 8
+    for tile in tile_sizes(params.tile, size, room, chip):
+        sketch = stream(npu.Sketch(chip, cores), size, tile, params.stages, [each] * operation.inputs, passes, [each])
+        yield {"size": size, "tile": tile}, sketch
 
 
 @elementwise.tensors

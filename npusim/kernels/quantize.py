@@ -6,12 +6,12 @@ from math import inf, prod
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, model_validator
 
 import npusim as npu
 from npusim import Hardware, as_dtype, round_up
 from npusim.kernels import tiles
-from npusim.kernels.tiles import BLOCK, SMALLEST_NORMAL, Count, FloatType, default_tile, spread_pitch, wide_tile
+from npusim.kernels.tiles import BLOCK, SMALLEST_NORMAL, Count, FloatType, spread_pitch, stream, tile_sizes, wide_tile
 
 _HOST_BLOCK = 256, 512
 """The host works in blocks that stay in its cache, transposed or not."""
@@ -23,10 +23,20 @@ def _code_bits(bits: int) -> int:
     return bits
 
 
-class QuantizeParams(tiles.TiledParams):
+class CodeParams(tiles.TiledParams):
     shape: npu.Shape = Field(description="Of x")
     dtype: FloatType = "fp16"
     bits: Annotated[Count, AfterValidator(_code_bits)] = Field(8, description="8 or 4")
+
+
+class QuantizeParams(CodeParams):
+    layout: tiles.InputLayout = "row"
+
+    @model_validator(mode="after")
+    def _columns_need_a_matrix(self) -> "QuantizeParams":
+        if self.layout == "col" and len(self.shape) != 2:
+            raise ValueError(f"layout: col is for a matrix, but the shape is {list(self.shape)}")
+        return self
 
 
 class QuantizeTransposeParams(QuantizeParams):
@@ -97,6 +107,8 @@ def _reciprocal_or_zero(core: npu.Core, absmax: npu.View) -> npu.Scalar:
 def _quantize(
     core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any, transposed: bool
 ) -> None:
+    if params.layout == "col":
+        x, transposed = x.T, not transposed
     unit, half = q.dtype.per_block, as_dtype("fp16")
     if not transposed:
         x, q = as_rows(x, params.bits), as_rows(q, params.bits)
@@ -182,17 +194,19 @@ def _add_hooks(kernel: npu.Kernel, transposed: bool) -> None:
     def as_matrices(x: np.ndarray, q: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return (x, q.T) if transposed else (x.reshape(1, -1), q.reshape(1, -1))
 
-    @kernel.defaults
-    def _defaults(params: QuantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
-        slot = max(as_dtype(params.dtype).nbytes(1), 2 * tiles.PITCH_OVERHEAD)
-        for_maxima = (cores + 3) * BLOCK
-        return {"tile": default_tile(prod(params.shape), params.stages * (slot + 1) + 4, chip, cores, for_maxima)}
+    @kernel.candidates
+    def _candidates(params: QuantizeParams, chip: Hardware, cores: int) -> tiles.Candidates:
+        size, each, stages = prod(params.shape), as_dtype(params.dtype).nbytes(1), params.stages
+        room, for_maxima = stages * (max(each, 2 * tiles.PITCH_OVERHEAD) + 1) + 4, (cores + 3) * BLOCK
+        for tile in tile_sizes(params.tile, size, room, chip, for_maxima):
+            sketch = stream(npu.Sketch(chip, cores), size, tile, stages, [each], [each] * 2, [])
+            yield {"tile": tile}, stream(sketch, size, tile, stages, [each], [4] * 4 + [2] * 2, [params.bits / 8])
 
     @kernel.tensors
-    def _tensors(shape: tuple[int, ...], dtype: str, bits: int, cores: int) -> dict[str, Any]:
+    def _tensors(shape: tuple[int, ...], dtype: str, bits: int, layout: str, cores: int) -> dict[str, Any]:
         width = as_dtype(dtype).bits
         return {
-            "x": npu.Input(shape, dtype),
+            "x": npu.Input(shape, dtype, layout),
             "q": npu.Output(shape[::-1] if transposed else shape, f"int{bits}"),
             "absmax": npu.Output(1, "fp32"),
             "partials": npu.Workspace((cores, BLOCK * 8 // width), f"int{width}"),
@@ -227,7 +241,7 @@ _add_hooks(quantize, transposed=False)
 _add_hooks(quantize_transpose, transposed=True)
 
 
-class DequantizeParams(QuantizeParams):
+class DequantizeParams(CodeParams):
     product: bool = Field(False, description="q is the int32 product of two quantized matrices, and absmax_b is added")
 
 
@@ -267,10 +281,11 @@ def _dequantize_infer(q: Any) -> dict[str, Any]:
     return {"shape": q.shape, "bits": 4 if q.dtype == "int4" else None, "product": q.dtype == "int32" or None}
 
 
-@dequantize.defaults
-def _dequantize_defaults(params: DequantizeParams, chip: Hardware, cores: int) -> dict[str, int]:
-    in_flight = (4 if params.product else 1) + as_dtype(params.dtype).nbytes(1)
-    return {"tile": default_tile(prod(params.shape), params.stages * in_flight + 6, chip, cores)}
+@dequantize.candidates
+def _dequantize_candidates(params: DequantizeParams, chip: Hardware, cores: int) -> tiles.Candidates:
+    size, code, result = prod(params.shape), 4 if params.product else 1, as_dtype(params.dtype).nbytes(1)
+    for tile in tile_sizes(params.tile, size, params.stages * (code + result) + 6, chip):
+        yield {"tile": tile}, stream(npu.Sketch(chip, cores), size, tile, params.stages, [code], [4] * 5, [result])
 
 
 @dequantize.tensors

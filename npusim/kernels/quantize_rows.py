@@ -10,7 +10,17 @@ import npusim as npu
 from npusim import as_dtype, ceil_div, round_up, spans
 from npusim.kernels import formats
 from npusim.kernels.formats import HOST_CHUNK, MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate
-from npusim.kernels.tiles import BLOCK_LANES, FP32, SMALLEST_NORMAL, Converter, Count, FloatType
+from npusim.kernels.tiles import (
+    BLOCK_LANES,
+    FP32,
+    PITCH_OVERHEAD,
+    SMALLEST_NORMAL,
+    Converter,
+    Count,
+    FloatType,
+    InputLayout,
+)
+from npusim.kernels.transpose import transpose
 
 PAIR = 2 * MX_GROUP
 """The Cube takes MX scales in pairs, so tiles and rows are multiples of this."""
@@ -22,6 +32,23 @@ _BYTES_FOR_EACH = 28
 class RowsParams(npu.Params):
     shape: tuple[Count, Count] = Field(description="[m, k]")
     dtype: FloatType = Field("fp16", description="The type of x: fp32, fp16 or bf16")
+    layout: InputLayout = "row"
+
+
+def _declare_x(params: RowsParams) -> dict[str, Any]:
+    rows = npu.Workspace(params.shape, params.dtype) if params.layout == "col" else None
+    return {"x": npu.Input(params.shape, params.dtype, params.layout), "x_rows": rows}
+
+
+def _in_rows(core: npu.Core, x: npu.View, x_rows: npu.View | None) -> npu.View:
+    """x itself, or a workspace into which the cores first transpose its columns."""
+    if x_rows is None:
+        return x
+    with core.scope():
+        room = core.ub.free / (x.dtype.nbytes(4) * PITCH_OVERHEAD)
+        transpose.body(core, x.T, x_rows, tile=int(min(room, x.size / core.count)), stages=2)
+    core.sync_all()
+    return x_rows
 
 
 def tile_shape(core: npu.Core, rows: int, columns: int) -> tuple[int, int]:
@@ -43,8 +70,9 @@ class PerTokenParams(RowsParams):
 
 
 @npu.kernel(params=PerTokenParams)
-def quantize_per_token(core: npu.Core, x: npu.View, q: npu.View, scale: npu.View) -> None:
+def quantize_per_token(core: npu.Core, x: npu.View, x_rows: npu.View | None, q: npu.View, scale: npu.View) -> None:
     """scale = max|row| / L and q = rint(x / scale) for each row, as quant_matmul takes them."""
+    x = _in_rows(core, x, x_rows)
     height, width = shape = tile_shape(core, *x.shape)
     xs, qs = core.ub.ring(2, shape, x.dtype), core.ub.ring(2, shape, q.dtype)
     wides, scratches = core.ub.ring(1, shape, FP32), core.ub.ring(1, shape, FP32)
@@ -79,8 +107,8 @@ def quantize_per_token(core: npu.Core, x: npu.View, q: npu.View, scale: npu.View
 
 
 @quantize_per_token.tensors
-def _tensors(shape: tuple[int, int], dtype: str, out_dtype: str) -> dict[str, Any]:
-    return {"x": npu.Input(shape, dtype), "q": npu.Output(shape, out_dtype), "scale": npu.Output(shape[0], "fp32")}
+def _tensors(params: RowsParams, shape: tuple[int, int], out_dtype: str) -> dict[str, Any]:
+    return {**_declare_x(params), "q": npu.Output(shape, out_dtype), "scale": npu.Output(shape[0], "fp32")}
 
 
 @quantize_per_token.reference
@@ -107,8 +135,11 @@ class MxParams(RowsParams):
 
 
 @npu.kernel(params=MxParams)
-def quantize_mx(core: npu.Core, x: npu.View, elements: npu.View, scales: npu.View, scale_rule: str) -> None:
+def quantize_mx(
+    core: npu.Core, x: npu.View, x_rows: npu.View | None, elements: npu.View, scales: npu.View, scale_rule: str
+) -> None:
     """MX elements, and an e8m0 scale for each 32 along a row. Rows are padded with zeros to a multiple of 64."""
+    x = _in_rows(core, x, x_rows)
     through_bf16 = elements.dtype.name not in core.chip.vector.casts.get("fp32", ())
     height, width = shape = tile_shape(core, *elements.shape)
     size, count = height * width, height * width // MX_GROUP
@@ -182,10 +213,10 @@ def _to_odd_bf16(core: npu.Core, values: npu.View, spare: npu.View) -> npu.View:
 
 
 @quantize_mx.tensors
-def _mx_tensors(shape: tuple[int, int], dtype: str, out_dtype: str) -> dict[str, Any]:
+def _mx_tensors(params: RowsParams, shape: tuple[int, int], out_dtype: str) -> dict[str, Any]:
     rows, k = shape[0], round_up(shape[1], PAIR)
     return {
-        "x": npu.Input(shape, dtype),
+        **_declare_x(params),
         "elements": npu.Output((rows, k), element_type(out_dtype)),
         "scales": npu.Output((rows, k // MX_GROUP), "e8m0"),
     }

@@ -1,4 +1,4 @@
-"""The sum or the maximum of a whole tensor, with three ways for the cores to combine their partial results."""
+"""The sum, maximum or minimum of a whole tensor, with three ways for the cores to combine their partial results."""
 
 from math import inf, prod
 from typing import Any, Literal
@@ -9,14 +9,23 @@ from pydantic import Field
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero
-from npusim.kernels.tiles import FP32, FloatType, TiledParams, default_tile, reduction_room, tile_choices
+from npusim.kernels.tiles import (
+    FP32,
+    Candidates,
+    FloatType,
+    TiledParams,
+    reduction_room,
+    stream,
+    tile_choices,
+    tile_sizes,
+)
 
-_COMBINE = {"sum": "add", "max": "max"}
-_IDENTITY = {"sum": 0.0, "max": -inf}
+_COMBINE = {"sum": "add", "max": "max", "min": "min"}
+_IDENTITY = {"sum": 0.0, "max": -inf, "min": inf}
 
 
 class ReduceParams(TiledParams):
-    op: Literal["sum", "max"] = Field("sum", description="sum or max")
+    op: Literal["sum", "max", "min"] = Field("sum", description="sum, max or min")
     method: Literal["gather", "tree", "atomic"] = Field("gather", description="How the cores combine their results")
     shape: npu.Shape = Field(description="Of x")
     dtype: FloatType = "fp16"
@@ -69,7 +78,7 @@ def _tree(core: npu.Core, op: str, total: npu.View, partials: npu.View, y: npu.V
 
 @npu.kernel(params=ReduceParams)
 def reduce(core: npu.Core, x: npu.View, y: npu.View, partials: npu.View | None, params: Any) -> None:
-    """y = the sum or the maximum of all of x, as fp32."""
+    """y = the sum, the maximum or the minimum of all of x, as fp32."""
     with core.region("own share"):
         total = _own_share(core, x.reshape(-1), params)
     with core.region("across cores"):
@@ -79,11 +88,13 @@ def reduce(core: npu.Core, x: npu.View, y: npu.View, partials: npu.View | None, 
             (_gather if params.method == "gather" else _tree)(core, params.op, total, partials, y)
 
 
-@reduce.defaults
-def _defaults(params: ReduceParams, chip: Hardware, cores: int) -> dict[str, int]:
-    dtype = as_dtype(params.dtype)
+@reduce.candidates
+def _candidates(params: ReduceParams, chip: Hardware, cores: int) -> Candidates:
+    dtype, size = as_dtype(params.dtype), prod(params.shape)
     each = params.stages * dtype.nbytes(1) + FP32.nbytes(1) * (dtype is not FP32) + 2.5  # the last is scratch
-    return {"tile": default_tile(prod(params.shape), each, chip, cores)}
+    passes = [4] * (dtype is not FP32) + [2, 2, 0.5, 0, 0]
+    for tile in tile_sizes(params.tile, size, each, chip):
+        yield {"tile": tile}, stream(npu.Sketch(chip, cores), size, tile, params.stages, [dtype.nbytes(1)], passes, [])
 
 
 @reduce.tensors
@@ -98,8 +109,8 @@ def _tensors(params: Any, cores: int) -> dict[str, Any]:
 
 @reduce.reference
 def _reference(x: np.ndarray, op: str, tile: int, cores: int) -> dict[str, npu.Expect]:
-    if op == "max":
-        return {"y": npu.Expect([x.max()])}
+    if op != "sum":
+        return {"y": npu.Expect([x.max() if op == "max" else x.min()])}
     bands = (x.reshape(-1)[band].astype(np.float64) for band in spans(x.size, round_up(HOST_CHUNK, tile)))
     tiles = [np.add.reduceat([band, np.abs(band)], np.arange(0, band.size, tile), axis=1) for band in bands]
     sums, magnitudes = np.concatenate(tiles, axis=1)

@@ -1,9 +1,9 @@
 """What the kernels share: the sizes and shapes of tiles, casts in UB, and one tile of a matrix product."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
-from math import lcm, prod
-from typing import Annotated
+from math import ceil, lcm, prod
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field, PositiveInt
 
@@ -22,8 +22,10 @@ FRACTAL = 16
 PITCH_OVERHEAD = 1.25
 """The most that `spread_pitch` adds."""
 
-_SMALLEST_TILE = 4096
+_SMALLEST_TILE = 1024
 """Below this many elements, a tile's fixed costs outweigh the use of more cores."""
+
+Candidates = Iterator[tuple[dict[str, Any], npu.Sketch]]
 
 
 def _two_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -33,6 +35,7 @@ def _two_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 Matrix = Annotated[npu.Shape, AfterValidator(_two_axes)]
+InputLayout = Annotated[Literal["row", "col"], Field(description="How GM stores x; col is for a matrix")]
 
 
 class TiledParams(npu.Params):
@@ -40,10 +43,31 @@ class TiledParams(npu.Params):
     stages: Count = Field(2, description="Tiles in flight; 2 is double buffering")
 
 
-def default_tile(size: int, bytes_per_element: float, chip: Hardware, cores: int, reserved: int = 0) -> int:
-    """The largest power of two that fits UB, or a smaller one that leaves each core a few tiles to overlap."""
-    fits = (chip.buffers["ub"] - reserved) / bytes_per_element
-    return 1 << int(max(1, min(fits, max(_SMALLEST_TILE, size / cores / 4)))).bit_length() - 1
+def tile_sizes(given: int | None, size: int, bytes_each: float, chip: Hardware, reserved: int = 0) -> list[int]:
+    """The tile that the user gave, or else the powers of two that fit UB at `bytes_each` for an element."""
+    most = int(max(1, min((chip.buffers["ub"] - reserved) / bytes_each, max(_SMALLEST_TILE, 2 * size - 1))))
+    sizes = [1 << shift for shift in reversed(range(most.bit_length()))]
+    return [given] if given else [tile for tile in sizes if tile >= min(sizes[0], _SMALLEST_TILE)]
+
+
+def stream(
+    sketch: npu.Sketch,
+    size: int,
+    tile: int,
+    stages: int,
+    loads: Sequence[float],
+    passes: Sequence[float],
+    stores: Sequence[float],
+) -> npu.Sketch:
+    """Add a loop in which tiles pass through UB. Each load, vector instruction and store is its bytes an element."""
+    each = min(tile, size)
+    sketch.loop(size / each, cores=ceil_div(size, each))
+    reads = [sketch.copy("gm", "ub", ceil(each * nbytes)) for nbytes in loads]
+    work = sketch.vector(each * sum(passes), len(passes))
+    writes = [sketch.copy("ub", "gm", ceil(each * nbytes)) for nbytes in stores]
+    sketch.ring(stages, *reads, work)
+    sketch.ring(stages, work, *writes)
+    return sketch
 
 
 def tile_choices(tile: int) -> dict[str, list[int]]:
@@ -148,6 +172,23 @@ class Converter:
         self._core.cast(dst, src)
 
 
+class Transposer:
+    """Turns tiles of up to `shape` in UB. The instruction takes whole blocks, so each first goes to a padded buffer."""
+
+    def __init__(self, core: npu.Core, shape: tuple[int, int], dtype: npu.DType) -> None:
+        self._core, self._units = core, (max(FRACTAL, dtype.per_block), dtype.per_block)
+        height, width = map(round_up, shape, self._units)
+        self._padded = core.ub.alloc((height, spread_pitch(width, dtype)), dtype, name="padded")
+        self._results = core.ub.ring(2, (width, height), dtype, name="turned")
+        core.fill(self._padded.reshape(-1).reinterpret("int16"), 0)
+
+    def __call__(self, tile: npu.View) -> npu.View:
+        (rows, columns), (height, width) = tile.shape, map(round_up, tile.shape, self._units)
+        self._core.copy(self._padded[:rows, :columns], tile)
+        self._core.transpose(result := self._results.next(width, height), self._padded[:height, :width])
+        return result[:columns, :rows]
+
+
 def operand_elements(chip: Hardware, dtype: npu.DType) -> int:
     """The most that a tile of A or B may have."""
     return min(chip.buffers["l0a"], chip.buffers["l0b"]) // dtype.nbytes(2)
@@ -159,12 +200,13 @@ def result_elements(chip: Hardware) -> int:
 
 
 class TileProduct:
-    """Double buffers in L0A, L0B and L0C, for tiles of up to [m, n, k]."""
+    """Double buffers in L0A, L0B and, if they fit, L0C, for tiles of up to [m, n, k]."""
 
     def __init__(self, core: npu.Core, dtype: npu.DType, m: int, n: int, k: int) -> None:
         self.core = core
         self._a, self._b = core.l0a.ring(2, (m, k), dtype, name="a"), core.l0b.ring(2, (k, n), dtype, name="b")
-        self._c = core.l0c.ring(2, (m, n), "fp32" if dtype.is_float else "int32", name="c")
+        stages = 1 + (round_up(m, FRACTAL) * round_up(n, FRACTAL) <= result_elements(core.chip))
+        self._c = core.l0c.ring(stages, (m, n), "fp32" if dtype.is_float else "int32", name="c")
 
     def start(self, m: int, n: int) -> npu.View:
         """The next result in L0C. The first `add` overwrites what it holds."""

@@ -7,10 +7,10 @@ import numpy as np
 from pydantic import Field, field_validator
 
 import npusim as npu
-from npusim import Hardware, as_dtype, round_up
+from npusim import Hardware, as_dtype, ceil_div, round_up
 from npusim.kernels import tiles
 from npusim.kernels.formats import is_mx
-from npusim.kernels.tiles import FRACTAL, default_tile, spread_pitch, square_tile
+from npusim.kernels.tiles import FRACTAL, spread_pitch, square_tile
 
 
 class TransposeParams(tiles.TiledParams):
@@ -45,10 +45,21 @@ def transpose(core: npu.Core, x: npu.View, y: npu.View, tile: int, stages: int) 
         core.copy(y[columns, rows], result[:w, :h])
 
 
-@transpose.defaults
-def _defaults(shape: tuple[int, int], dtype: str, stages: int, chip: Hardware, cores: int) -> dict[str, int]:
-    each = 2 * stages * as_dtype(dtype).nbytes(1) * tiles.PITCH_OVERHEAD
-    return {"tile": default_tile(prod(shape), each, chip, cores)}
+@transpose.candidates
+def _candidates(params: TransposeParams, chip: Hardware, cores: int) -> tiles.Candidates:
+    dtype, shape, stages = as_dtype(params.dtype), params.shape, params.stages
+    for tile in tiles.tile_sizes(
+        params.tile, 4 * prod(shape), 2 * stages * dtype.nbytes(1) * tiles.PITCH_OVERHEAD, chip
+    ):
+        sides = square_tile(shape, tile, max(FRACTAL, dtype.per_block))
+        height, width = map(min, sides, shape)
+        sketch = npu.Sketch(chip, cores)
+        sketch.loop(prod(map(ceil_div, shape, sides)))
+        load = sketch.copy("gm", "ub", dtype.nbytes(width), height, pitch=dtype.nbytes(shape[1]))
+        turn = sketch.vector(dtype.nbytes(prod(sides)))
+        sketch.ring(stages, load, turn)
+        sketch.ring(stages, turn, sketch.copy("ub", "gm", dtype.nbytes(height), width, pitch=dtype.nbytes(shape[0])))
+        yield {"tile": tile}, sketch
 
 
 @transpose.tensors

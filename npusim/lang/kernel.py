@@ -74,6 +74,10 @@ class Kernel:
         """Chooses `{parameter: value}` for the chip. What the run file set stays as it is."""
         return self._add("defaults", hook)
 
+    def candidates(self, hook: Function) -> Function:
+        """Yields `({parameter: value}, Sketch)` for each setting that fits. The quickest becomes the default."""
+        return self._add("candidates", hook)
+
     def infer(self, hook: Function) -> Function:
         """Gives `{parameter: value}` from the `shape` and `dtype` of given inputs. Whatever is not given is None."""
         return self._add("infer", hook)

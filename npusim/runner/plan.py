@@ -285,7 +285,9 @@ class Plan:
             if existing := self.shared.get(bind.tensor) or given.get(bind.tensor):
                 known[local] = spec_through(bind, existing.spec, where("bind", local))
         file_types = {local: each.values.dtype.name for local, each in own.items() if not each.typed}
-        job = load_job(keys, Context(self.hardware, self.document.folder, where, args, known, outer, named, file_types))
+        l2 = "running" if self.steps and self.file.l2 == "cold" else self.file.l2
+        context = Context(self.hardware, self.document.folder, where, args, known, outer, named, file_types, l2)
+        job = load_job(keys, context)
         for local in written:
             if local not in job.tensors:
                 message = f"{job.name} has no tensor '{local}'. {suggest(local, job.tensors)}"

@@ -1,7 +1,7 @@
 """Time a launch: run its processes, and collect when everything happened or say why it hangs."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from math import ceil
 from typing import NamedTuple
 
@@ -74,15 +74,15 @@ def simulate(program: Program, l2: CacheState = "cold", progress: Callable[[int]
 
 def launch_cycles(launch: Launch, l2: CacheState, step: int) -> float:
     """The overhead of a program's launch number `step`. Only the first of a cold run fetches code and page tables."""
-    return start_cycles(launch.hardware, launch.streams, cold=l2 == "cold" and step == 0)
+    mixed = len({core.kind for core in launch.streams}) > 1
+    return start_cycles(launch.hardware, len(launch.streams), mixed, cold=l2 == "cold" and step == 0)
 
 
-def start_cycles(chip: Hardware, cores: Collection[CoreId], cold: bool) -> float:
-    """What passes before the first instruction of these cores."""
+def start_cycles(chip: Hardware, cores: int, mixed: bool, cold: bool) -> float:
+    """What passes before the first instruction of so many cores."""
     costs = chip.launch
-    cycles = costs.cycles + costs.cycles_per_core * len(cores)
-    cycles += costs.mixed_cycles * (len({core.kind for core in cores}) > 1)
-    cycles += (costs.cold_cycles + costs.cold_cycles_per_core * len(cores)) * cold
+    cycles = costs.cycles + costs.cycles_per_core * cores + costs.mixed_cycles * mixed
+    cycles += (costs.cold_cycles + costs.cold_cycles_per_core * cores) * cold
     return on_tick(cycles * chip.memory_cycle)
 
 

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from npusim.dtypes import BLOCK
-from npusim.hardware.model import Hardware, Memory
+from npusim.hardware.model import Hardware, Memory, Path
 from npusim.isa.layouts import Pattern, ceil_div, round_up
 from npusim.isa.program import Launch
 from npusim.isa.transfer import Transfer
@@ -44,32 +44,50 @@ class Route(NamedTuple):
 
 
 def route(instruction: Transfer, chip: Hardware) -> Route:
-    cost, path, memory, form = instruction.cost(chip), instruction.path(chip), chip.memory, instruction.gm
+    form, write = instruction.gm, instruction.dst.space == "gm"
     assert form is not None
-    write = instruction.dst.space == "gm"
-    width, bursts, least = form.pattern.width, form.pattern.runs, 0.0
-    if not write and form.layout == "nd" and instruction.dst.layout != "nd":
+    bursts = form.pattern.width, form.pattern.runs
+    if converts := not write and form.layout == "nd" and instruction.dst.layout != "nd":
         # The conversion takes a row at a time, even of a matrix whose rows join up.
         along = form.shape[-1 if instruction.dst.layout in ("nz", "zz") else -2]
-        width, bursts = form.dtype.nbytes(along), form.size // max(1, along)
-        if path.unaligned_nd_to_nz and any(pitch % BLOCK for _, pitch in form.pattern.steps):
-            least = instruction.nbytes / path.unaligned_nd_to_nz
-    requests, exposed = bursts * memory.requests(width), 1 / path.outstanding if path.outstanding else 0.0
+        bursts = form.dtype.nbytes(along), form.size // max(1, along)
+    path, hold = instruction.path(chip), instruction.cost(chip).hold
+    return route_of_bursts(
+        chip, path, form.pattern, bursts, hold, write, converts, instruction.commands, instruction.bypass
+    )
+
+
+def route_of_bursts(
+    chip: Hardware,
+    path: Path,
+    pattern: Pattern,
+    bursts: tuple[int, int],
+    hold: float,
+    write: bool,
+    converts: bool,
+    commands: int = 1,
+    bypass: bool = False,
+) -> Route:
+    """`bursts` is their width and their number, and `hold` what the path's own width takes for them."""
+    memory, (width, count), nbytes = chip.memory, bursts, pattern.nbytes
+    unaligned = converts and any(pitch % BLOCK for _, pitch in pattern.steps)
+    least = nbytes / path.unaligned_nd_to_nz if unaligned and path.unaligned_nd_to_nz else 0.0
+    requests, exposed = count * memory.requests(width), 1 / path.outstanding if path.outstanding else 0.0
     # Little's law: a full window of requests takes one latency, however few bytes each moves.
     each = max(path.latency * exposed, memory.min_request / path.bytes_per_cycle)
-    pages = _pages_opened(form.pattern, memory)
-    crowding = _crowding(form.pattern, memory.line, memory.channel_span) ** 2
+    pages = _pages_opened(pattern, memory)
+    crowding = _crowding(pattern, memory.line, memory.channel_span) ** 2
     return Route(
-        nbytes=instruction.nbytes,
-        hold=max(cost.hold, (path.startup * instruction.commands + requests * each) * chip.memory_cycle),
-        latency=cost.latency,
+        nbytes=nbytes,
+        hold=max(hold, (path.startup * commands + requests * each) * chip.memory_cycle),
+        latency=path.latency * chip.memory_cycle,
         write=write,
-        cached=memory.l2_size > 0 and not instruction.bypass,
+        cached=memory.l2_size > 0 and not bypass,
         requests=requests,
         exposed=exposed,
         miss_bytes=round_up(width, memory.line) / memory.requests(width) if width else memory.line,
         miss_latency=(memory.hbm_latency + pages * memory.hbm_page_latency) * chip.memory_cycle,
-        l2_cycles=instruction.nbytes / chip.bytes_per_cycle(memory.l2_gbps),
+        l2_cycles=nbytes / chip.bytes_per_cycle(memory.l2_gbps),
         least=least * chip.memory_cycle,
         bypass_conflict=path.bypass_conflict,
         l2_crowding=1 + memory.l2_conflict * crowding,
@@ -93,15 +111,15 @@ def _crowding(pattern: Pattern, line: int, span: int) -> float:
     return max(0.0, period / max(pattern.width, line) * line / span - 1 / count)
 
 
-def straddling(place: View, line: int) -> float:
+def straddling(pattern: Pattern, offset: int, line: int) -> float:
     """The extra lines that bursts touch because they start or end within one, for each line's worth of their bytes."""
-    width, steps = place.pattern
+    width, steps = pattern
     if not width:
         return 0.0
     # Over many bursts, the starts take every value that the pitches allow.
     grain = gcd(line, *(stride for _, stride in steps))
     needed = ceil_div(width, line)
-    slack, first = needed * line - width, place.offset % grain
+    slack, first = needed * line - width, offset % grain
     fitting = (slack - first) // grain + 1 if slack >= first else 0
     return (needed + 1 - fitting * grain / line) / max(1, width / line) - 1
 
@@ -236,7 +254,7 @@ class SharedMemory:
             cache.add(read_lines + written_bytes)
         for footprints, places, touched in ((self._reads, read, read_lines), (self._writes, written, written_bytes)):
             for place, lines in zip(places, touched, strict=True):
-                split = 1 + self._chip.memory.straddle_cost * straddling(place, line)
+                split = 1 + self._chip.memory.straddle_cost * straddling(place.pattern, place.offset, line)
                 footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
 
     def _hold_activations(self) -> None:

@@ -200,7 +200,7 @@ def test_straddling_agrees_with_counting_lines():
         pitch, start = width + rng.choice([8, 16, 48, rng.randint(1, 99)]), rng.choice([0, 16, rng.randint(0, 99)])
         view = Tensor("x", "gm", (65 * 400,), as_dtype("int8")).window(start, (64, width), (pitch, 1))
         lines = sum((at + width - 1) // 64 - at // 64 + 1 for at in range(start, start + 64 * pitch, pitch))
-        assert straddling(view, 64) == pytest.approx(lines / 64 / max(1, width / 64) - 1)
+        assert straddling(view.pattern, view.offset, 64) == pytest.approx(lines / 64 / max(1, width / 64) - 1)
 
 
 def test_with_no_limit_on_written_data_the_cache_is_plain_lru():

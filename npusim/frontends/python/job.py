@@ -3,8 +3,8 @@
 import re
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
-from functools import lru_cache
-from itertools import product
+from functools import lru_cache, partial
+from itertools import chain, product
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from npusim.files.reading import read_text
 from npusim.files.schema import describe, validate
 from npusim.frontends.args import split_kernel
 from npusim.frontends.python import Keys
+from npusim.frontends.python.choosing import Candidate, Settings, choose, is_candidate, ranked, remembered, time_launch
 from npusim.frontends.table import Context
 from npusim.frontends.user_code import guarded, load_module
 from npusim.hardware.model import Hardware
@@ -25,6 +26,7 @@ from npusim.lang.job import Hook, Job
 from npusim.lang.kernel import CONTEXT, SYNC_MODES, UNITS, Kernel, arguments_of, site_of
 from npusim.lang.operands import ArraySpec, Input, Operand, Prepared
 from npusim.lang.trace import launch_cores
+from npusim.timing.memory import CacheState
 
 _LIBRARY = Path(__file__).parents[2] / "kernels"
 _arguments_of = lru_cache(256)(arguments_of)
@@ -42,7 +44,8 @@ def load(keys: Keys, context: Context) -> Job:
     if keys.sync == "manual" and isinstance(keys.kernel, str) and keys.kernel.strip().lower() in KERNELS:
         message = f"{kernel.name} has no flags of its own, so it cannot run with 'sync: manual'. Give it 'sync: auto'"
         raise error("input", message, where("sync"))
-    return _Resolver(kernel, context.hardware, keys.cores, where).job(keys.params or {}, context.known, declared)
+    resolver = _Resolver(kernel, context.hardware, keys.cores, where, context.l2)
+    return resolver.job(keys.params or {}, context.known, declared)
 
 
 def _find_kernel(spec: object, folder: Path, site: Site) -> Kernel:
@@ -70,11 +73,12 @@ def _find_kernel(spec: object, folder: Path, site: Site) -> Kernel:
 
 
 class _Resolver:
-    def __init__(self, kernel: Kernel, hardware: Hardware, cores: int | None, where: Locate) -> None:
-        self.kernel, self.hardware, self.count, self.where = kernel, hardware, cores, where
+    def __init__(self, kernel: Kernel, hardware: Hardware, cores: int | None, where: Locate, l2: CacheState) -> None:
+        self.kernel, self.hardware, self.count, self.where, self.l2 = kernel, hardware, cores, where, l2
         self.built_in = Path((site_of(kernel.body) or Site("", 0)).file).is_relative_to(_LIBRARY)
         self.scope: dict[str, Any] = {"chip": hardware}
         self.absent: dict[str, None] = {}
+        self.before_choice: dict[str, Any] = {}  # the scope in which candidates are listed
 
     def job(
         self, written: Mapping[str, Any], known: Mapping[str, ArraySpec], declared: dict[str, Operand] | None
@@ -85,8 +89,11 @@ class _Resolver:
         fixed = {**inferred, **written}
         self.scope["fixed"] = frozenset(fixed)
         self.settle(fixed)
-        if "defaults" in self.kernel.hooks:
-            self.settle({**_set_only(self.ask("defaults")), **fixed})
+        usual = _set_only(self.ask("defaults")) if "defaults" in self.kernel.hooks else {}
+        if usual:
+            self.settle(usual | fixed)
+        if "candidates" in self.kernel.hooks:
+            self.choose(usual, fixed, partial(self.tensors, known, declared))
         tensors = self.tensors(known, declared)
         return Job(
             self.kernel.name,
@@ -133,6 +140,38 @@ class _Resolver:
         with guarded(self.where("cores")):
             self.cores = launch_cores(self.hardware, units, self.count)
         self.scope["cores"] = sum(core.kind == "cube" for core in self.cores) or len(self.cores)
+
+    def choose(self, usual: Settings, fixed: Settings, tensors: Callable[[], dict[str, Operand]]) -> None:
+        """Settle on the quickest candidate. Unless the run file counts the cores, those with no work stay at rest."""
+        self.before_choice, costs = dict(self.scope), self.hardware.launch
+        spares_cores = self.count is None and costs.cycles_per_core + costs.cold_cycles_per_core > 0
+
+        def adopt(settings: Settings, cores: int) -> None:
+            if spares_cores:
+                self.count = self.scope["cores"] = cores
+            self.settle(usual | _set_only(settings) | fixed)
+
+        def trial(candidate: Candidate) -> float:
+            adopt(candidate.settings, candidate.sketch.cores)
+            return time_launch(
+                self.hardware, tensors(), self.cores, self.body, self.option("sync", SYNC_MODES), self.l2
+            )
+
+        key = (
+            (self.kernel, repr(fixed), self.count, self.l2, self.hardware.model_dump_json()) if self.built_in else None
+        )
+        adopt(*remembered(key, lambda: choose(self.ranking(), self.l2, trial)))
+
+    def ranking(self) -> list[Candidate]:
+        hook = self.kernel.hooks["candidates"]
+        with self.guard():
+            found = list(self.call(hook, self.before_choice) or ())
+        if not found or not all(map(is_candidate, found)):
+            message = (
+                f"the candidates hook of {self.kernel.name} must yield at least one (dict, npu.Sketch), and only such"
+            )
+            raise error("input", message, site_of(hook))
+        return ranked(found, {name: self.before_choice[name] for name in self.scope["fixed"]}, self.l2)
 
     def option(self, name: str, valid: tuple[str, ...]) -> Any:
         choice = getattr(self.kernel, name)
@@ -188,14 +227,14 @@ class _Resolver:
         return (lambda arrays: self.ask(role, arrays)) if role in self.kernel.hooks else None
 
     def candidates(self) -> Iterator[dict[str, Any]]:
-        if "tunable" not in self.kernel.hooks:
-            return
-        seen = set()
+        hooks, seen = self.kernel.hooks, set()
+        sketched = [each.settings for each in self.ranking()] if "candidates" in hooks else []
+        all_cores = {"cores": self.before_choice["cores"]} if sketched else None
         with self.guard():
-            space = self.call(self.kernel.hooks["tunable"])
+            space = self.call(hooks["tunable"], all_cores) if "tunable" in hooks else ()
             if isinstance(space, Mapping):
                 space = _grid({name: list(values) for name, values in space.items() if name not in self.scope["fixed"]})
-            for point in space:
+            for point in chain(space, sketched):
                 free = {name: value for name, value in point.items() if name not in self.scope["fixed"]}
                 if free and (key := repr(sorted(free.items()))) not in seen:
                     seen.add(key)
@@ -229,7 +268,7 @@ class _Resolver:
 
     def is_missing(self, name: str, function: Callable[..., Any]) -> bool:
         """Whether None for a parameter that only a signature declares means that nobody gave it a value."""
-        may_be_unset = function in (self.kernel.hooks.get("defaults"), self.kernel.units)
+        may_be_unset = function in (*map(self.kernel.hooks.get, ("defaults", "candidates")), self.kernel.units)
         return not (self.kernel.declared_model or may_be_unset or name in self.absent or name in CONTEXT)
 
     def missing(self, name: str, function: Callable[..., Any], tensors: Mapping[str, Any]) -> NpusimError:

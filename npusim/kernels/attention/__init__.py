@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 
 import npusim as npu
-from npusim import Hardware, as_dtype, ceil_div, error, spans
+from npusim import Hardware, as_dtype, ceil_div, error, round_up, spans
+from npusim.kernels.attention.candidates import REPACKED, candidates
 from npusim.kernels.attention.stages import CubeSide, Direct, ThroughGm, VectorSide
-from npusim.kernels.attention.work import AttentionParams, BufferSizes, Partition, deal, steps_of, tile_side
+from npusim.kernels.attention.work import AttentionParams, BufferSizes, Partition, deal, steps_of
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
-
-_KEY_BLOCKS = 1024, 512, 256, 128, 64, 32, 16
 
 _LEAST_PER_BLOCK = 20
 """Instructions for a block of scores, with room for the half that a causal mask skips."""
@@ -24,6 +23,8 @@ def flash_attention(core: npu.Core, tensors: Mapping[str, npu.View], params: Any
     core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
     shares = deal(work, core.groups)
     steps = steps_of(work, shares[core.group])
+    if params.repack:
+        tensors = {**tensors, **_repacked(core, tensors)}
     channel = ThroughGm(core, sizes, tensors) if params.handover == "gm" else Direct(core, sizes, len(steps))
 
     # Each stage runs some steps behind the newest scores, so that neither kind of core waits for the other.
@@ -47,6 +48,23 @@ def flash_attention(core: npu.Core, tensors: Mapping[str, npu.View], params: Any
                 vector.combine(task)
 
 
+def _repacked(core: npu.Core, tensors: Mapping[str, npu.View]) -> dict[str, npu.View]:
+    """q, k and v in rows that start on a block, which load into L1 several times as fast."""
+    dim, dtype = tensors["q"].shape[-1], tensors["q"].dtype
+    if core.has_vector:
+        with core.scope(), core.region("repack"):
+            most = max(1, min(REPACKED, core.ub.free // dtype.nbytes(2)) // round_up(dim, dtype.per_block))
+            tiles = core.ub.ring(2, (most, dim), dtype)
+            for name in "qkv":
+                source, target = tensors[name], tensors[f"{name}_padded"]
+                height = min(most, ceil_div(source.size // dim, core.count))
+                for batch, head, rows in core.my_tiles(source.shape[:3], (1, 1, height)):
+                    core.copy(tile := tiles.next(rows, dim), source[batch.start, head.start, rows])
+                    core.copy(target[batch.start, head.start, rows, :dim], tile)
+    core.sync_all()
+    return {name: tensors[f"{name}_padded"][:, :, :, :dim] for name in "qkv"}
+
+
 @flash_attention.infer
 def _infer(q: Any, k: Any, v: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
@@ -58,30 +76,12 @@ def _infer(q: Any, k: Any, v: Any) -> dict[str, Any]:
 
 
 @flash_attention.defaults
-def _defaults(params: AttentionParams, chip: Hardware, cores: int) -> dict[str, Any]:
-    handover = params.handover or ("ub" if chip.path("l0c", "ub") and chip.path("ub", "l1") else "gm")
-    chosen: dict[str, Any] = {
-        "kv_heads": params.kv_heads or params.heads,
-        "seq_kv": params.seq_kv or params.seq,
-        "scale": params.scale or params.dim**-0.5,
-        "handover": handover,
-        "lag": params.lag or (1 if handover == "ub" or chip.sync.cross_core_limit < 3 else 2),
-    }
-    side = tile_side(chip, as_dtype(params.dtype))
-    heights = [params.block_q] if params.block_q else [side >> shift for shift in range(side.bit_length() - 4)]
-    options = []
-    for block_q in heights:
-        trials = [
-            params.model_copy(update={**chosen, "block_q": block_q, "block_kv": block_kv, "kv_splits": 1})
-            for block_kv in ([params.block_kv] if params.block_kv else _KEY_BLOCKS)
-        ]
-        if trial := next((each for each in trials if BufferSizes.of(each, chip).fit(chip, handover == "ub")), None):
-            work = Partition.of(trial)
-            splits = [params.kv_splits] if params.kv_splits else work.useful_splits(cores)
-            options += [work._replace(kv_splits=count) for count in splits]
-    # If nothing fits, the allocation says by how much.
-    best = min(options, key=lambda work: work.estimate(cores), default=Partition.of(trials[-1]))
-    return {**chosen, "block_q": best.block_q, "block_kv": best.block_kv, "kv_splits": best.kv_splits}
+def _defaults(params: AttentionParams, chip: Hardware) -> dict[str, Any]:
+    handover = "ub" if chip.path("l0c", "ub") and chip.path("ub", "l1") else "gm"
+    return {"kv_heads": params.heads, "seq_kv": params.seq, "scale": params.dim**-0.5, "handover": handover}
+
+
+flash_attention.candidates(candidates)
 
 
 @flash_attention.tensors
@@ -94,7 +94,10 @@ def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
     slots, splits = (cores, sizes.slots, sizes.rows), (Partition.of(params).tile_count, params.kv_splits)
     through_gm, split = params.handover == "gm", params.kv_splits > 1
     cached = params.seq_kv > params.seq  # otherwise the launch before made the keys along with the queries
+    pitch = round_up(params.dim, as_dtype(dtype).per_block)
+    padded = zip("qkv", (queries, cache, cache), strict=True) if params.repack else ()
     return {
+        **{f"{name}_padded": npu.Workspace((*shape[:-1], pitch), dtype) for name, shape in padded},
         "q": npu.Input(queries, dtype),
         "k": npu.Input(cache, dtype, weight=cached),
         "v": npu.Input(cache, dtype, weight=cached),

@@ -276,7 +276,7 @@ class VectorSide:
             else:
                 self._add_decayed(output, total, self.decays[slot][:count], weighted, self.sums[slot][:count])
         if isinstance(channel, Direct):
-            channel.free_weighted(step, "v" if count else "s")
+            channel.free_weighted(step, "v")
         if count and step.last and step.task.splits == 1:
             self._finish(step.task.queries, output, total)
         elif count and step.last:

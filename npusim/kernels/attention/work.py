@@ -38,6 +38,7 @@ class AttentionParams(npu.Params):
     kv_splits: Count | None = Field(None, description="Tasks that share the keys of one block of queries")
     lag: Annotated[Count, Field(le=14)] | None = Field(None, description="Steps by which the scores run ahead")
     handover: Literal["gm", "ub"] | None = Field(None, description="Through a workspace, or the direct paths")
+    repack: bool | None = Field(None, description="The vector cores first copy q, k and v into rows of whole blocks")
 
     @model_validator(mode="after")
     def _heads_form_groups(self) -> "AttentionParams":
@@ -49,8 +50,8 @@ class AttentionParams(npu.Params):
 _MANY_ROUNDS = 8
 """With this many tasks for each core, they even out by themselves."""
 
-_FIXED_KEYS, _FIXED_ROWS = 64, 64
-"""A step's fixed costs, as the keys and the rows that take as long. They only rank choices."""
+_FIXED_KEYS = 64
+"""A step's fixed costs, as the keys that take as long, for dealing the tasks."""
 
 
 class Queries(NamedTuple):
@@ -156,19 +157,23 @@ class Partition(NamedTuple):
         steps = ceil_div(len(task.keys), self.block_kv)
         return len(task.keys) + _FIXED_KEYS * (steps + (1 if task.splits == 1 else 4))
 
-    def useful_splits(self, groups: int) -> range:
+    def useful_splits(self, groups: int) -> list[int]:
         """Splitting the keys pays only where whole tasks would leave cores idle."""
-        most = 1 if self.tile_count >= _MANY_ROUNDS * groups else max(4, ceil_div(2 * groups, self.tile_count))
-        return range(1, min(most, ceil_div(self.seq_kv, self.block_kv)) + 1)
-
-    def estimate(self, groups: int) -> float:
-        """The busiest core's work, for ranking the choices of blocks. Loading a key counts as some more rows."""
         if self.tile_count >= _MANY_ROUNDS * groups:
-            keys = self.seq_kv - self.causal * min(self.seq, self.seq_kv) / 2
-            busiest = self.tile_count / groups * (keys + _FIXED_KEYS * (keys / self.block_kv + 1))
-        else:
-            busiest = max(sum(map(self.cost, share)) for share in deal(self, groups)) + _FIXED_KEYS * self.kv_splits
-        return busiest * (min(self.block_q, self.seq * self.packed_heads) + _FIXED_ROWS)
+            return [1]
+        counts = {1, 2, 3, 4, *(rounds * groups // self.tile_count for rounds in (1, 2))} - {0}
+        return sorted({min(count, ceil_div(self.seq_kv, self.block_kv)) for count in counts})
+
+    def load(self, groups: int) -> tuple[float, float, float, int]:
+        """The keys of all tasks, the keys and the steps of the busiest core, and the cores that have any."""
+        if self.tile_count >= _MANY_ROUNDS * groups:
+            keys = self.seq_kv - self.causal * max(0, min(self.seq, self.seq_kv) - self.block_q) / 2
+            rounds = self.tile_count / groups if self.causal else ceil_div(self.tile_count, groups)
+            return self.tile_count * keys, rounds * keys, rounds * ceil_div(int(keys), self.block_kv), groups
+        shares = [share for share in deal(self, groups) if share]
+        total = sum(len(task.keys) for share in shares for task in share)
+        lengths = [len(task.keys) for task in max(shares, key=lambda share: sum(map(self.cost, share)))]
+        return total, sum(lengths), sum(ceil_div(keys, self.block_kv) for keys in lengths), len(shares)
 
 
 @lru_cache(8)

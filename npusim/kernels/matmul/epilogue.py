@@ -8,8 +8,7 @@ import npusim as npu
 from npusim import as_dtype, round_up, spans
 from npusim.kernels.matmul.block import Accumulator
 from npusim.kernels.matmul.plan import FREE, HAND_OVER, READY, MatmulPlan, OutputTile, Task, cut, length
-from npusim.kernels.matmul.spec import Spec
-from npusim.kernels.tiles import FRACTAL, Converter, stops
+from npusim.kernels.tiles import FRACTAL, Converter, Transposer, stops
 
 
 class TableLoader:
@@ -50,8 +49,11 @@ class TableLoader:
 class Dequantizer:
     """Σ (a - zero_a)(b - zero_b) · scale_a · scale_b, from Σ ab and the sums of A's rows and B's columns."""
 
-    def __init__(self, core: npu.Core, spec: Spec, tensors: Mapping[str, npu.View], shape: tuple[int, int]) -> None:
-        self._core, self._group = core, spec.group
+    def __init__(
+        self, core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], shape: tuple[int, int]
+    ) -> None:
+        spec = plan.spec
+        self._core, self._group, self._tops = core, spec.group, plan.tops
         self._blocks = [core.ub.alloc((shape[0], 8), "fp32", name="row_blocks") for _ in range(2)]
         self._tables = {}
         for side, operand in enumerate("ab"):
@@ -86,9 +88,12 @@ class Dequantizer:
 
     def scale(self, values: npu.View, strip: OutputTile, depth: slice) -> None:
         core, tables, group = self._core, self._tables, depth.start // self._group
-        core.mul(values, values, tables["scale_b"].along_row(group, strip.columns))
+        # There are several groups of K, or several problems, but never both.
+        core.mul(values, values, tables["scale_b"].along_row(group + strip.problem, strip.columns))
         if "scale_a" in tables:
-            blocks = tables["scale_a"].down_column(group, strip.rows, self._blocks[0])
+            top = self._tops[strip.problem]
+            rows = slice(top + strip.rows.start, top + strip.rows.stop)
+            blocks = tables["scale_a"].down_column(group, rows, self._blocks[0])
             core.mul(values, values, blocks)
 
 
@@ -106,14 +111,17 @@ class VectorEpilogue:
         self._type = spec.accumulator if spec.is_exact else as_dtype("fp32")
         band = tiling.rows_per_vector_core(spec)
         self._groups = ub.alloc((band, tiling.n), "fp32", name="groups") if spec.groups > 1 else None
-        self.last_reader = "v" if self._groups else "mte3"  # the pipe that is last to use a strip's values
+        self.last_reader = (
+            "v" if self._groups or spec.params.layout_c == "col" else "mte3"
+        )  # the pipe that is last to use a strip's values
         self.shape = shape = self._strip_shape(plan, band)
         self.incoming = ub.ring(2, shape, spec.accumulator, name="incoming")
         self.scratch = ub.ring(1, shape, self._type, name="scratch")
         self.outgoing = ub.ring(2, shape, spec.out, name="outgoing")
         self.total = ub.ring(1, shape, spec.accumulator, name="total") if plan.work.sums else self.incoming
         self._to_output = Converter(core, shape, self._type, spec.out)
-        self._dequantizer = Dequantizer(core, spec, tensors, shape) if spec.quant else None
+        self._transposer = Transposer(core, shape, spec.out) if spec.params.layout_c == "col" else None
+        self._dequantizer = Dequantizer(core, plan, tensors, shape) if spec.quant else None
         bias, scale = None if spec.bias_in_cube else tensors.get("bias"), tensors.get("scale_c")
         self._bias = TableLoader(core, "bias", bias[None], shape[1], self._type) if bias else None
         self._scale = TableLoader(core, "scale_c", scale[None], shape[1], self._type) if scale else None
@@ -124,6 +132,7 @@ class VectorEpilogue:
         spec, free = plan.spec, self._core.ub.free
         types = [*[spec.accumulator] * (3 + bool(plan.work.sums)), spec.out, spec.out]
         types += stops(spec.chip, self._type, spec.out) + [spec.addend] * 2 * (spec.params.epilogue == "add")
+        types += [spec.out] * 6 * (spec.params.layout_c == "col")  # three buffers, with room for padding
         each = sum(dtype.bits for dtype in types) / 8
         columns = min(round_up(plan.tiling.n, 64), _WIDEST_STRIP)
         while columns > 64 and FRACTAL * (columns * each + _SIDE_BYTES) + columns * _SIDE_BYTES > free:
@@ -187,7 +196,8 @@ class VectorEpilogue:
             result = self.outgoing.next(values)
             self._to_output(result, values)
             values = result
-        self._core.copy(self._matrix("c", strip.problem)[strip.rows, strip.columns], values)
+        c = self._matrix("c", strip.problem)[strip.rows, strip.columns]
+        self._core.copy(*((c.T, self._transposer(values)) if self._transposer else (c, values)))
 
 
 class TileHandover:

@@ -53,7 +53,7 @@ def declare(plan: MatmulPlan) -> Tensors:
         tensors["scale_c"] = npu.Input(params.n, "fp32", random=_around(typical), default=1, broadcast=True)
     for name, tensor in tensors.items():
         tensor.weight = name in _WEIGHTS
-    tensors["c"] = npu.Output((*rows, params.n), spec.out)
+    tensors["c"] = npu.Output((*rows, params.n), spec.out, params.layout_c)
     if plan.slots:
         tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)
     if spec.hands_over and params.handover == "gm":
@@ -105,12 +105,14 @@ def _quantization(plan: MatmulPlan) -> Tensors:
     spec, quant = plan.spec, plan.spec.quant
     assert quant
     groups, tensors = spec.groups, Tensors()
-    for side, (name, extent, dtype) in enumerate((("a", quant.m, spec.a), ("b", quant.n, spec.stored_b))):
+    for side, (name, extent, dtype) in enumerate((("a", sum(quant.rows), spec.a), ("b", quant.n, spec.stored_b))):
         entries = ceil_div(extent, spec.scale_span(name)[side])
         shape: tuple[int, ...] = (entries,)
         layout = "row"
         if quant.scaling in ("per_group", "per_block"):  # GM keeps each group's entries together
             shape, layout = ((entries, groups), "col") if name == "a" else ((groups, entries), "row")
+        elif spec.scales_by_problem and name == "b":
+            shape, layout = (len(quant.rows), entries), "row" if entries > 1 else "col"
         typical = 1 if dtype.is_float else 1 / largest(dtype)
         table = partial(npu.Input, shape, layout=layout, broadcast=True)
         optional = name == "a" and dtype.bits > 8
@@ -234,6 +236,7 @@ def _as_multiplied(
 
     def block(key: str, span: tuple[int, int] = (1, 1)) -> np.ndarray:
         table = arrays[key]
+        table = table[problem] if key == "scale_b" and spec.scales_by_problem else table
         if table.ndim == 1:
             table = table[:, None] if name == "a" else table[None]
         elif table.ndim == 3:

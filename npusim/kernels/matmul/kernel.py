@@ -10,7 +10,7 @@ import numpy as np
 import npusim as npu
 from npusim import Hardware, ceil_div, error, round_up
 from npusim.kernels.activations import Activation
-from npusim.kernels.matmul import defaults, host
+from npusim.kernels.matmul import candidates, host
 from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
 from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
 from npusim.kernels.matmul.params import FAMILY, CommonParams, infer_params
@@ -233,9 +233,12 @@ def assemble(
     def infer(tensors: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
         return infer_params(model, tensors, params)
 
-    @kernel.defaults
-    def choose(params: CommonParams, chip: Hardware, cores: int) -> dict[str, Any]:
-        return defaults.choose(Spec(params, chip, cores, epilogue))
+    @kernel.candidates
+    def schedules(params: CommonParams, chip: Hardware, cores: int) -> Iterator[tuple[dict[str, Any], npu.Sketch]]:
+        for each in candidates.schedules(Spec(params, chip, cores, epilogue), plain=bool(order or policy)):
+            if order:
+                each.sketch.cores = cores  # it may deal tiles to any of them
+            yield each.settings, each.sketch
 
     @kernel.tensors
     def declare(params: CommonParams, chip: Hardware, cores: int) -> host.Tensors:
@@ -252,7 +255,7 @@ def assemble(
     @kernel.tunable
     def tunable(params: CommonParams, chip: Hardware, cores: int, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
         given = model.model_validate(params.model_dump(include=set(fixed)))
-        return defaults.candidates(Spec(given, chip, cores, epilogue), fixed)
+        return candidates.for_tuning(Spec(given, chip, cores, epilogue), fixed)
 
     return kernel
 

@@ -33,7 +33,8 @@ class CommonParams(npu.Params):
     out_dtype: npu.TypeName | None = Field(None, description="The type of C")
     layout_a: Layout = Field("row", description="How GM stores A")
     layout_b: Layout = Field("row", description="How GM stores B")
-    repack_b: bool = Field(False, description="The vector cores first rewrite B in fractals")
+    layout_c: Layout = Field("row", description="How GM stores C")
+    repack_b: bool = Field(False, description="The vector cores first rewrite B in fractals; chosen with the tiles")
     bias: bool = Field(False, description="Adds the tensor bias [n] to every row")
     relu: bool = Field(False, description="Turns negative results into zero")
     epilogue: Literal["none", "add", "gelu", "silu"] = Field("none", description="On the vector unit; add takes addend")
@@ -62,8 +63,8 @@ class CommonParams(npu.Params):
     shuffle_k: bool | None = Field(None, description="Each core starts K at a different step")
     full_load: Literal["none", "a", "b"] = Field("none", description="The operand whose whole K stays in L1")
     vector_mode: bool | None = Field(None, description="With m = 1, A stays a plain row instead of being padded")
-    split_k: Count = Field(1, description="Cuts the K of every tile into this many tasks")
-    stream_k: bool = Field(False, description="Deals the K steps of the last, partial round to all cores")
+    split_k: Count = Field(1, description="Cuts the K of every tile into this many tasks; chosen with the tiles")
+    stream_k: bool = Field(False, description="Deals the K steps of the last, partial round to all cores; likewise")
     swizzle: tuple[Count, Annotated[int, Field(ge=0, le=1)]] | None = Field(None, description="[offset, direction]")
     grid: GridParams | None = Field(None, description="One contiguous block of C for each core")
     handover: Literal["gm", "ub"] = Field("gm", description="Where a cube core leaves a tile for its vector cores")
@@ -106,6 +107,16 @@ class GroupedParams(CommonParams):
     """Each group of a's rows times its own matrix of b, as in a mixture of experts."""
 
     group_sizes: tuple[NonNegativeInt, ...] = Field(description="Rows of A in each group; zero allowed")
+    scaling: Literal["none", "per_tensor", "per_token"] = Field(
+        "none", description="Which elements share scale_a, and within a group's matrix, scale_b"
+    )
+    zero_points: ClassVar = "none"
+
+    @model_validator(mode="after")
+    def _scales_go_with_plain_operands(self) -> Self:
+        if self.scaling != "none" and (self.sparse or self.dtype.startswith("mx")):
+            raise ValueError("sparse and MX operands take no further scales")
+        return self
 
     @model_validator(mode="after")
     def _groups_cover_a(self) -> Self:
@@ -154,6 +165,14 @@ def infer_params(model: type[CommonParams], given: Inputs, written: Mapping[str,
     """`written` has the parameters that the run file sets, not yet validated."""
     found: dict[str, Any] = {**_sizes(model, given), **_types(model, given, written)}
     found.update(setting for name, setting in _SWITCHES.items() if name in given)
+    if model is GroupedParams and given.keys() & {"scale_a", "scale_b"}:
+        one_each = "scale_b" in given and given["scale_b"].shape == (len(written.get("group_sizes") or ()),)
+        by_tensor = (
+            one_each
+            and given["scale_b"].size != found.get("n")
+            and ("scale_a" not in given or given["scale_a"].size == 1)
+        )
+        found["scaling"] = "per_tensor" if by_tensor else "per_token"
     return found | (_quantization(given, found | dict(written)) if model is QuantParams else {})
 
 

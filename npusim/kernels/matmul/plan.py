@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import npusim as npu
 from npusim import ceil_div, error, round_up, spans
-from npusim.kernels.matmul.defaults import choose
+from npusim.kernels.matmul.candidates import schedules
 from npusim.kernels.matmul.params import MatmulParams
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
@@ -244,6 +244,7 @@ class MatmulPlan:
         for name, (extent, layout, other) in sides.items():
             if zeros in (other, "both"):
                 given = {**common, "n": extent, "layout_b": layout}
-                chosen = choose(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores))
+                options = schedules(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores), plain=True)
+                chosen = min(options, key=lambda each: each.sketch.cycles()).settings
                 plans[name] = MatmulPlan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
         return plans

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from math import gcd, lcm
+from typing import Any
 
 from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up
 from npusim.kernels.activations import ACTIVATIONS, Activation
 from npusim.kernels.formats import element_type, is_mx
-from npusim.kernels.matmul.params import CommonParams, GroupedParams, QuantParams
+from npusim.kernels.matmul.params import CommonParams, GroupedParams
 from npusim.kernels.tiles import BLOCK, FP32, FRACTAL
 
 PAIRED_DEPTH = 64
@@ -22,7 +23,8 @@ class Spec:
     def __init__(self, params: CommonParams, chip: Hardware, cores: int = 1, own: Activation | None = None) -> None:
         self.params, self.chip, self.cores = params, chip, cores
         self.activation = own or ACTIVATIONS.get(params.epilogue)
-        self.quant = params if isinstance(params, QuantParams) else None
+        self.quant: Any = params if getattr(params, "scaling", "none") != "none" else None
+        self.scales_by_problem = bool(self.quant) and isinstance(params, GroupedParams)
         self._problems_by_rows = Counter(params.rows)
         self._choose_types()
         self._measure()
@@ -72,11 +74,12 @@ class Spec:
         self.extents = tuple(map(min, whole, params.grid.block if params.grid else whole))
         # What a tile's depth, and its m and n, are multiples of. A sparse index has a byte for each column.
         along_a, along_b = self._load_multiple(self.a), self._load_multiple(self.b)
+        along_c = self.fractal_width(self.out) * (params.layout_c == "nz")
         widths = PAIRED_DEPTH if paired else FRACTAL, self.fractal_width(self.a), self.fractal_width(self.b)
         self.k_multiple = max(*widths, along_a * (params.layout_a == "row"), along_b * (params.layout_b == "col"))
         self.multiples = (
             max(FRACTAL, along_a * (params.layout_a == "col")),
-            max(BLOCK if params.sparse else FRACTAL, along_b * (params.layout_b != "col")),
+            max(BLOCK if params.sparse else FRACTAL, along_b * (params.layout_b != "col"), along_c),
         )
 
     def _route_results(self) -> None:
@@ -85,7 +88,7 @@ class Spec:
         self.bias_in_cube = params.bias and not self.quant and chip.path("l1", "bt") is not None
         # Whether the copy out of L0C can do all that is left after the product.
         self.drain_finishes = (
-            not (self.quant or self.activation or params.epilogue == "add")
+            not (self.quant or self.activation or params.epilogue == "add" or params.layout_c == "col")
             and params.bias == self.bias_in_cube
             and (params.out_scale != "per_column" or chip.path("l1", "fb") is not None)
             and self.out.name in casts.get(self.accumulator.name, ())
@@ -102,7 +105,8 @@ class Spec:
         """The rows and columns of a quantized operand, "a" or "b", that share a scale and a zero point."""
         quant = self.quant
         assert quant
-        sides = {"per_tensor": (quant.m, quant.n), "per_block": quant.block_size}.get(quant.scaling, (1, 1))
+        whole = quant.scaling == "per_tensor"
+        sides = (sum(quant.rows), quant.n) if whole else quant.block_size if quant.scaling == "per_block" else (1, 1)
         return (sides[0], self.group) if operand == "a" else (self.group, sides[1])
 
     def bits_on_chip(self, dtype: DType) -> int:
@@ -129,6 +133,8 @@ def check_spec(spec: Spec) -> None:
             raise error("unsupported", f"the Cube cannot multiply {params.dtype} by {spec.name_b}. It takes {pairs}")
     if is_mx(params.out_dtype):
         raise error("input", f"c cannot be {params.out_dtype}; chain quantize_mx to the matmul for that")
+    if params.layout_c != "row" and spec.out.bits < 8:
+        raise error("input", f"c is {spec.out}, which is under a byte, so it needs layout_c: row")
     if spec.quant and spec.block_scaled:
         raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
     if params.sparse and (spec.block_scaled or spec.widens_b):
@@ -156,7 +162,7 @@ def _check_cuts(spec: Spec) -> None:
     if isinstance(params, GroupedParams) and params.layout_a == "col":
         cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
     matrices = ("a", "mk", spec.a, params.layout_a), ("b", "kn", spec.b, spec.layout_b)
-    for name, axes, dtype, layout in (*matrices, ("c", "mn", spec.out, "row")):
+    for name, axes, dtype, layout in (*matrices, ("c", "mn", spec.out, params.layout_c)):
         contiguous = axes[0 if layout in ("col", "zn") else 1]
         multiple = spec.fractal_width(dtype) if layout in ("nz", "zn") else dtype.per_whole_bytes
         for what, axis, size in cuts:

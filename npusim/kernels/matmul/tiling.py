@@ -120,7 +120,7 @@ class Tiling(NamedTuple):
             for axis, size, multiple in zip("mnk", sizes, (FRACTAL, FRACTAL, spec.k_multiple), strict=True)
         ]
         checks += [("l1_k_b", self.k_b, spec.k_multiple), ("l1_k_scale", self.k_scale, spec.k_multiple)]
-        if spec.layout_b == "nz" and self.n < spec.params.n:
+        if "nz" in (spec.layout_b, spec.params.layout_c) and self.n < spec.params.n:
             checks.append(("n of l1_tile", self.n, spec.multiples[1]))
         for name, size, multiple in checks:
             if size % multiple:

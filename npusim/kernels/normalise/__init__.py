@@ -13,8 +13,8 @@ import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, largest, smallest
 from npusim.kernels.normalise.passes import Passes, RootMeanSquare, Softmax, Standardise
-from npusim.kernels.normalise.plan import Lines, choose
-from npusim.kernels.tiles import Count, FloatType
+from npusim.kernels.normalise.plan import Lines, candidates
+from npusim.kernels.tiles import Candidates, Count, FloatType
 
 
 class LineParams(npu.Params):
@@ -89,14 +89,14 @@ def batchnorm(
     _run(core, _channels(params), params, partial(Standardise, eps=params.eps), x, y, exchange, gamma, beta)
 
 
-def _declare(kernel: npu.Kernel, describe: Callable[[Any], Lines], *weights: str) -> None:
+def _declare(kernel: npu.Kernel, describe: Callable[[Any], Lines], passes: int, *weights: str) -> None:
     @kernel.infer
     def _infer(x: Any, gamma: Any) -> dict[str, Any]:
         return {"shape": x.shape, "dtype": x.dtype} if x else {"dtype": gamma and gamma.dtype}
 
-    @kernel.defaults
-    def _defaults(params: LineParams, chip: Hardware, cores: int) -> dict[str, Any]:
-        return choose(describe(params), chip, cores, params)
+    @kernel.candidates
+    def _candidates(params: LineParams, chip: Hardware, cores: int) -> Candidates:
+        return candidates(describe(params), chip, cores, params, passes)
 
     @kernel.tensors
     def _tensors(params: Any, cores: int) -> dict[str, Any]:
@@ -171,7 +171,7 @@ def _norm_reference(problem: Lines, params: Any, x: np.ndarray, gamma: np.ndarra
     return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
 
 
-_declare(softmax, partial(_rows, weights=0))
-_declare(rmsnorm, partial(_rows, weights=1), "gamma")
-_declare(layernorm, partial(_rows, weights=2), "gamma", "beta")
-_declare(batchnorm, _channels, "gamma", "beta")
+_declare(softmax, partial(_rows, weights=0), 8)
+_declare(rmsnorm, partial(_rows, weights=1), 6, "gamma")
+_declare(layernorm, partial(_rows, weights=2), 9, "gamma", "beta")
+_declare(batchnorm, _channels, 9, "gamma", "beta")

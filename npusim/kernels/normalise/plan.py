@@ -3,16 +3,31 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
+from math import inf
 from typing import Any
 
+import npusim as npu
 from npusim import DType, Hardware, ceil_div, round_up, spans
-from npusim.kernels.tiles import BLOCK_LANES, FP32, bank_period, largest_fitting, reduction_room, repeat_lanes
+from npusim.kernels.tiles import (
+    BLOCK,
+    BLOCK_LANES,
+    FP32,
+    Candidates,
+    bank_period,
+    largest_fitting,
+    reduction_room,
+    repeat_lanes,
+)
 
 _STATISTICS = 4
 """The most that a method keeps for each line."""
 
-_TILE_OVERHEAD = 3000
-"""A tile's fixed costs, as the elements that take as long. The planner only ranks its choices with it."""
+_SMALL_STEPS = 12
+"""About the instructions for a tile that work on its statistics alone."""
+_REDUCTION = 8
+"""About the repeats that finish a row's reductions."""
+_CONFLICTS = 1.15
+"""What bank conflicts add to work on short rows."""
 _BURST = 512
 """Elements: the rows of a tile are multiples of this, for the sake of GM."""
 _BAND = 128
@@ -83,6 +98,13 @@ class Lines:
         """Whether a row's even and odd blocks are worked on apart. Its statistic then has a bank group to itself."""
         return self.alternates(chip, tile) and tile[1] % (2 * repeat_lanes(chip)) == 0
 
+    def folds_to_a_block(self, chip: Hardware, columns: int) -> bool:
+        """Whether short rows are halved down to a block each, because reducing a whole repeat for each is slower."""
+        slow, quick = (chip.vector.ops.get(name) for name in ("reduce_sum", "block_sum"))
+        if self.by_column or not (slow and quick and BLOCK_LANES < columns < repeat_lanes(chip)):
+            return False
+        return slow.cycles.get("fp32", 0) > quick.cycles.get("fp32", inf) + (columns // BLOCK_LANES).bit_length()
+
     def statistic_size(self, lines: int) -> int:
         return round_up(lines, BLOCK_LANES) if self.by_column else lines * BLOCK_LANES
 
@@ -96,7 +118,8 @@ class Lines:
         pitch = self.pitch(chip, columns)
         if self.by_column:
             return rows * pitch
-        return rows * max(reduction_room(chip, columns), pitch * self.alternates(chip, tile))
+        halves = (pitch // 2 + BLOCK_LANES) * self.folds_to_a_block(chip, columns)
+        return rows * max(reduction_room(chip, columns) + halves, pitch * self.alternates(chip, tile))
 
     def rest_of_bank(self, chip: Hardware, tile: Tile) -> int:
         """The fp32 elements that the tile leaves free in UB's first bank, with its scratch unless the two alternate."""
@@ -124,22 +147,27 @@ class Lines:
         return chip.buffers["ub"] - self.dtype.nbytes(narrow) - FP32.nbytes(wide) - _SPARE_BYTES
 
 
-def choose(problem: Lines, chip: Hardware, cores: int, given: Any) -> dict[str, Any]:
-    """The tile, stages and team with the least estimated time, as far as the parameters `given` leave them open."""
-    teams = [given.team] if given.team else sorted({cores // teams for teams in range(1, cores + 1)})
+def candidates(problem: Lines, chip: Hardware, cores: int, given: Any, passes: int) -> Candidates:
+    """The tiles, stages and teams that fit, as far as the parameters `given` leave them open."""
+    # A team shares a line only if lines are too few to go round.
+    bands = min(cores, problem.lines if not problem.by_column else ceil_div(problem.lines, _BAND))
+    teams = {1, *(cores // count for count in range(1, bands + 1) if problem.lines < 8 * cores or problem.by_column)}
     options = [
         (tile, stages, team)
-        for stages, team in product([given.stages] if given.stages else (3, 2), teams)
+        for stages, team in product(
+            [given.stages] if given.stages else (3, 2), [given.team] if given.team else sorted(teams)
+        )
         for tile in ([given.tile] if given.tile else _tiles(problem, chip, cores, stages, team))
         if team <= problem.chunk_count(tile) and problem.fits(chip, tile, stages, team)
     ]
     # If nothing fits, the allocation says by how much.
     least = given.tile or (1, problem.length), given.stages or 2, given.team or 1
-    best = min(options, key=lambda option: _estimate(problem, chip, cores, *option), default=least)
     # What is read only once would push the results out of L2 for nothing.
     crowded = 0 < chip.memory.l2_size < 2 * problem.nbytes
-    bypass = crowded and problem.chunk_count(best[0]) == 1
-    return dict(zip(("tile", "stages", "team", "l2_bypass"), (*best, bypass), strict=True))
+    for tile, stages, team in options or [least]:
+        settings = {"tile": tile, "stages": stages, "team": team}
+        bypass = crowded and problem.chunk_count(tile) == 1 if given.l2_bypass is None else given.l2_bypass
+        yield settings | {"l2_bypass": bypass}, _sketch(problem, chip, cores, tile, stages, team, passes)
 
 
 def _tiles(problem: Lines, chip: Hardware, cores: int, stages: int, team: int) -> Iterator[Tile]:
@@ -168,16 +196,35 @@ def _chunk_length(problem: Lines, chip: Hardware, lines: int, stages: int, team:
     return longest and min(problem.length, round_up(ceil_div(problem.length, ceil_div(problem.length, longest)), unit))
 
 
-def _estimate(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int, team: int) -> float:
-    """In elements. The last term is the first load and the last store, which nothing overlaps."""
-    rounds = ceil_div(ceil_div(problem.lines, tile[0]), max(1, cores // team))
-    chunks, size = problem.chunk_count(tile), tile[0] * tile[1]
-    if stages < 3:  # a load then waits for a store
-        size += size // 20
-    if chunks == 1:
-        return rounds * (size + _TILE_OVERHEAD) + size
-    in_flight = problem.dtype.nbytes(2 * size * chunks * (cores // team))
-    passes = 2 if in_flight > chip.memory.l2_size else 1.5  # the second pass is cheaper from L2
-    conflicts = 1 if problem.by_column or problem.by_register(chip, tile[1]) else 1.15
-    each = passes * (conflicts * size + problem.column_weights * tile[1] / 4 + _TILE_OVERHEAD)
-    return rounds * (ceil_div(chunks, team) * each + (team > 1) * (size + 2 * _TILE_OVERHEAD)) + size
+def _sketch(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int, team: int, passes: int) -> npu.Sketch:
+    """`passes` counts the instructions that run over a whole tile."""
+    tile = min(tile[0], problem.lines), min(tile[1], problem.length)
+    (rows, columns), dtype, chunks = problem.shape(tile), problem.dtype, problem.chunk_count(tile)
+    bands, visits = ceil_div(problem.lines, tile[0]), 1 + (chunks > 1)
+    width, pitch = dtype.nbytes(columns), dtype.nbytes(problem.lines if problem.by_column else problem.length)
+    # A long row takes an instruction of its own. A short one takes whole repeats, and a slow one to reduce it.
+    long, lanes = problem.by_register(chip, columns), repeat_lanes(chip)
+    elements = rows * (passes * round_up(columns, lanes) * (1 if long else _CONFLICTS) + _REDUCTION * lanes)
+    instructions = _SMALL_STEPS + passes * (1 + (rows - 1) * long / 4)
+
+    sketch = npu.Sketch(chip, cores)
+    rounds = ceil_div(bands, max(1, cores // team)) * ceil_div(chunks, team)
+    tasks = problem.nbytes / (rows * width) if team == 1 else bands * chunks
+    for visit in range(visits):
+        sketch.loop(tasks, rounds, bands * team)
+        again = visit > 0 and problem.nbytes * min(1, cores / team / bands) < chip.memory.l2_size / 2
+        load = sketch.copy("gm", "ub", width, rows, pitch=pitch, distinct=0 if again else None)
+        if problem.column_weights and visit == visits - 1:
+            times = problem.column_weights / (1 if chunks > 1 else rounds)
+            vectors = dtype.nbytes(problem.column_weights * problem.length)
+            sharers = min(bands, cores // team)
+            sketch.copy("gm", "ub", width, times=times, batch=2, distinct=vectors, weight=True, sharers=sharers)
+        work = sketch.vector(FP32.nbytes(int(elements)) * (1 if visits == 1 else 0.65), instructions)
+        stores = [sketch.copy("ub", "gm", width, rows, pitch=pitch)] if visit == visits - 1 else []
+        sketch.ring(stages, load, work, *stores)
+    if team > 1:
+        sketch.loop(bands * team, cores=bands * team)
+        sketch.copy("ub", "gm", BLOCK, times=2)
+        sketch.copy("gm", "ub", BLOCK, team, times=2, distinct=0)
+        sketch.vector(0, _SMALL_STEPS)
+    return sketch

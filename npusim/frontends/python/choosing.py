@@ -1,0 +1,105 @@
+"""Choosing a kernel's defaults among its candidates: rank them by their sketches, and time the best few."""
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from npusim.errors import NpusimError
+from npusim.files.writing import plain
+from npusim.hardware.model import Hardware
+from npusim.isa.program import CoreId
+from npusim.isa.views import Tensor, View
+from npusim.lang.budget import Budget
+from npusim.lang.core import Core
+from npusim.lang.operands import Input, Operand
+from npusim.lang.trace import Tracer
+from npusim.timing import Timer
+from npusim.timing.memory import CacheState
+from npusim.timing.sketch import Sketch
+
+Settings = dict[str, Any]
+Choice = tuple[Settings, int]
+"""Parameters, and the cores that have work."""
+
+CLOSE = 0.15
+"""How far a sketch may be out, as a share of the time after the launch."""
+LEAST_SHARE, LEAST_CYCLES = 0.04, 300
+"""What trials must stand to gain."""
+MOST_TRIALS = 3
+TRIAL_INSTRUCTIONS = 12_000
+"""For all the trials of one choice, where each core counts as `_PER_CORE` more."""
+_PER_CORE = 60
+_MOST_REMEMBERED = 4096
+_choices: dict[Hashable, Choice] = {}
+
+
+class Candidate(NamedTuple):
+    cycles: float
+    settings: Settings
+    sketch: Sketch
+
+
+def is_candidate(item: object) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], Mapping) and isinstance(item[1], Sketch)
+
+
+def ranked(candidates: list[tuple[Settings, Sketch]], fixed: Settings, l2: CacheState) -> list[Candidate]:
+    """The quickest first by their sketches, else in the order given. Any that agree with `fixed` oust the rest."""
+    given = {name: plain(value) for name, value in fixed.items()}
+    agreeing = [
+        each for each in candidates if all(plain(each[0][name]) == given[name] for name in given.keys() & each[0])
+    ]
+    found = [Candidate(sketch.cycles(l2), dict(settings), sketch) for settings, sketch in agreeing or candidates]
+    return sorted(found, key=lambda each: each.cycles)
+
+
+def remembered(key: Hashable | None, decide: Callable[[], Candidate]) -> Choice:
+    """Models and sweeps meet the same launch many times. A key of None is decided afresh."""
+    if key is None or key not in _choices:
+        if len(_choices) >= _MOST_REMEMBERED:
+            _choices.clear()
+        best = decide()
+        _choices[key] = best.settings, best.sketch.cores
+    return _choices[key]
+
+
+def choose(ranking: list[Candidate], l2: CacheState, cycles_of: Callable[[Candidate], float]) -> Candidate:
+    """The quickest in a trial, among the few that are too close to tell apart. A large launch gets no trials."""
+    best = ranking[0]
+    doubt = CLOSE * (best.cycles - best.sketch.launch_cycles(l2))
+    if doubt < max(LEAST_SHARE * best.cycles, LEAST_CYCLES):
+        return best
+    finalists, budget = list[Candidate](), float(TRIAL_INSTRUCTIONS)
+    for each in ranking:
+        if each.cycles > best.cycles + doubt or len(finalists) == MOST_TRIALS:
+            break
+        if any(other.sketch.instructions == each.sketch.instructions for other in finalists):
+            continue  # it cuts the work as one of them does
+        budget -= each.sketch.instructions + _PER_CORE * each.sketch.cores
+        if budget < 0:
+            break
+        finalists.append(each)
+    timed = []
+    for each in finalists if len(finalists) > 1 else ():
+        with suppress(NpusimError):  # it cannot run, or not without values
+            timed.append(each._replace(cycles=cycles_of(each)))
+    return min(timed, key=lambda each: each.cycles, default=best)
+
+
+def time_launch(
+    chip: Hardware,
+    operands: Mapping[str, Operand],
+    cores: list[CoreId],
+    body: Callable[[Core, Mapping[str, View]], None],
+    sync: str | None,
+    l2: CacheState,
+) -> int:
+    """The cycles of a launch on tensors of its own."""
+    views = {}
+    for name, each in operands.items():
+        if not (isinstance(each, Input) and each.host_only):
+            tensor = Tensor(name, "gm", each.shape, each.dtype, each.layout, role=each.role)
+            tensor.is_weight, views[name] = each.weight, tensor.view
+    tracer = Tracer(chip, budget=Budget(50 * TRIAL_INSTRUCTIONS))  # in case a sketch understates the work
+    launch = tracer.launch("trial", lambda core: body(core, views), cores, sync)
+    return Timer(chip, [launch], l2).run(launch).cycles

@@ -17,7 +17,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 # These classes also have members that the simulator's layers share, and that users may not rely on.
 CHOSEN_MEMBERS = {
-    "Kernel": "defaults infer metrics prepare reference tensors tunable",
+    "Sketch": "copy cycles loop mmad ring vector",
+    "Kernel": "candidates defaults infer metrics prepare reference tensors tunable",
     "View": "shape size ndim dtype space address layout strides "
     "T transpose reshape broadcast_to as_strided reinterpret",
     "DType": "bits is_float name nbytes per_block per_whole_bytes",

@@ -155,3 +155,10 @@ def test_a_card_that_truncates_its_sums_still_agrees(monkeypatch):
     monkeypatch.setattr("npusim.gpu.twins.Twin.outputs", lambda twin: {"c": total})
     plan = load_plan({"kernel": "matmul", "params": {"out_dtype": "fp32"}, "inputs": {"a": a, "b": b.T}})
     assert mirror(plan).outputs["c"].passed
+
+
+def test_fp8_matmuls_agree():
+    inputs = {"a": np.float32([[448, 2**-9, -1.5]]), "b": np.float32([[2**-16], [57344], [3]])}
+    params = {"dtype": "fp8_e4m3", "dtype_b": "fp8_e5m2"}
+    found = mirror(load_plan({"hardware": "ascend950pr", "kernel": "matmul", "params": params, "inputs": inputs}))
+    assert identical(found) and found.result.tensors["c"].item() == 448 / 2**16 + 112 - 4.5

@@ -16,7 +16,7 @@ def test_a_sketch_overlaps_what_has_two_buffers(stages, cycles):
     """Four tiles of 8 KB at 64 bytes a cycle, each with 64 repeats. A sixteenth of the other pipe's rest shows."""
     sketch = npu.Sketch(load_hardware("textbook"), cores=2)
     sketch.loop(8)
-    sketch.ring(stages, sketch.copy("gm", "ub", 8192), sketch.vector(64 * 256))
+    sketch.ring(stages, sketch.copy("gm", "ub", 8192), sketch.vector(64 * sketch.chip.vector.bytes_per_repeat))
     assert sketch.cycles() == cycles + 3 * 64 / 16
 
 
@@ -38,7 +38,7 @@ def doubling(claims):
         for tile, repeats in claims.items():
             sketch = npu.Sketch(chip, cores)
             sketch.loop(2)
-            sketch.vector(256 * repeats, instructions=tile.bit_length())
+            sketch.vector(chip.vector.bytes_per_repeat * repeats, instructions=tile.bit_length())
             yield {"tile": tile}, sketch
 
     return double

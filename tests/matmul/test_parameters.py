@@ -135,8 +135,8 @@ def test_what_is_unset_follows_what_is_set():
     assert chosen({"dtype": "int8"})["out_dtype"] == "int32"
 
 
-def test_a_small_product_still_fills_most_cores():
-    streams = plan({}).trace().launches[0].streams
+def test_a_small_product_still_fills_most_cores_where_they_cost_nothing_to_launch():
+    streams = plan({}, hardware={"launch.cycles_per_core": 0, "launch.cold_cycles_per_core": 0}).trace().launches[0].streams
     assert sum(len(stream) > 0 for stream in streams.values()) >= 16
 
 

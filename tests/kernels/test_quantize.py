@@ -95,7 +95,7 @@ def test_default_tiles_fit_any_buffer(ub):
         for dtype in ("fp16", "fp32"):
             keys = {"kernel": kernel, "params": {"shape": [500, 600], "dtype": dtype}, "cores": 2}
             use = npu.run({**keys, "hardware": {"buffers.ub": ub}}, timing_only=True).buffers["ub"]
-            assert use.size / 4 < use.used <= use.size
+            assert min(use.size, 2**18) / 4 < use.used <= use.size  # past that, a larger tile is no quicker
 
 
 def test_bf16():

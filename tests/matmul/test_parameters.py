@@ -136,7 +136,9 @@ def test_what_is_unset_follows_what_is_set():
 
 
 def test_a_small_product_still_fills_most_cores_where_they_cost_nothing_to_launch():
-    streams = plan({}, hardware={"launch.cycles_per_core": 0, "launch.cold_cycles_per_core": 0}).trace().launches[0].streams
+    streams = (
+        plan({}, hardware={"launch.cycles_per_core": 0, "launch.cold_cycles_per_core": 0}).trace().launches[0].streams
+    )
     assert sum(len(stream) > 0 for stream in streams.values()) >= 16
 
 

@@ -32,6 +32,8 @@ KERNELS = {
     "cast": "llm.pointwise:cast",
     "rope": "llm.rope:rope",
     "kv_append": "llm.cache:kv_append",
+    "paged_attention": "llm.paged:paged_attention",
+    "moe": "llm.moe:moe",
     "top_k": "llm.top_k:top_k",
 }
 """Each kernel's `module:function` within this package."""

@@ -8,12 +8,12 @@ from pydantic import Field
 
 import npusim as npu
 from npusim import DType, Hardware, ceil_div, round_up
-from npusim.kernels.tiles import BLOCK_LANES, FP32, Count, FloatType, bank_period, largest_fitting, matrix
+from npusim.kernels.tiles import BLOCK_LANES, FP32, Candidates, Count, FloatType, bank_period, largest_fitting, matrix
 
 Tile = tuple[int, int]
 """Rows and columns."""
 
-_SPARE_BYTES = 4096
+_SPARE_BYTES = 3584
 """For the padding that keeps tensors in different bank groups."""
 _BURST = 256
 """Elements: a row is cut at multiples of this, for the sake of GM."""
@@ -74,13 +74,35 @@ class RowWork(NamedTuple):
             found[few, width] = None
         return list(found)
 
+    def sketch(self, sketch: npu.Sketch, tile: Tile, stages: int) -> npu.Sketch:
+        """Add a loop over such tiles."""
+        rows, width = min(tile[0], self.rows), min(tile[1], self.columns)
+        across = ceil_div(self.columns, width)
+        times = 2 * across if self.whole_rows and across > 1 else 1
+        sketch.loop(ceil_div(self.rows, rows) * (1 if self.whole_rows else across))
+        shape = self.dtype.nbytes(width), rows
+        load = sketch.copy("gm", "ub", *shape, pitch=self.dtype.nbytes(self.columns), times=times * self.slots, batch=2)
+        work = sketch.vector(FP32.nbytes(rows * width) * self.passes, 1 + self.passes, times=times)
+        sketch.ring(stages, load, work, sketch.copy("ub", "gm", *shape, times=times), turns=times)
+        return sketch
+
 
 def choose_tiles(kernel: npu.Kernel, describe: Callable[[Any, Hardware], RowWork]) -> None:
     """Give a kernel its default `tile`, from a function of its parameters and the chip."""
 
-    @kernel.defaults
-    def _defaults(params: RowParams, chip: Hardware, cores: int) -> dict[str, Any]:
-        return {"tile": describe(params, chip).tiles(chip.buffers["ub"], cores, params.stages)[0]}
+    @kernel.candidates
+    def _candidates(params: RowParams, chip: Hardware, cores: int) -> Candidates:
+        work = describe(params, chip)
+        for tile in [params.tile] if params.tile else work.tiles(chip.buffers["ub"], cores, params.stages):
+            yield {"tile": tile}, work.sketch(npu.Sketch(chip, cores), tile, params.stages)
+
+
+def apart(core: npu.Core, other: npu.View, size: int, name: str) -> npu.View:
+    """An fp32 buffer half of the bank groups away from another, so that both are read in one cycle."""
+    period = bank_period(core.chip)
+    room = core.ub.alloc(size + period, FP32, name=name)
+    skip = ((other.address - room.address) // FP32.nbytes(1) + period // 2) % period
+    return room[skip - skip % BLOCK_LANES :][:size]
 
 
 class RowTiles:
@@ -94,14 +116,7 @@ class RowTiles:
         # The slots lie between the first wide buffer and the rest, so that a large tile has a bank of UB to itself.
         self.wide = [core.ub.alloc(size, FP32, name="wide") for _ in range(min(1, work.wide))]
         self._slots = [core.ub.ring(stages, size, work.dtype, name="tile") for _ in range(work.slots)]
-        self.wide += [self.apart(size, "wide") for _ in range(1, work.wide)]
-
-    def apart(self, size: int, name: str) -> npu.View:
-        """An fp32 buffer half of the bank groups away from the first wide one, so that both are read at once."""
-        period = bank_period(self.core.chip)
-        room = self.core.ub.alloc(size + period, FP32, name=name)
-        skip = ((self.wide[0].address - room.address) // FP32.nbytes(1) + period // 2) % period
-        return room[skip - skip % BLOCK_LANES :][:size]
+        self.wide += [apart(core, self.wide[0], size, "wide") for _ in range(1, work.wide)]
 
     def mine(self) -> Iterator[tuple[slice, slice]]:
         """The rows and columns of this core's tiles."""

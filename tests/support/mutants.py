@@ -25,6 +25,7 @@ SIZES = {
 """By parameter name, for whichever kernel has it."""
 
 SMALL_TILES = {"l1_tile": [32, 64, 128], "l0_tile": [32, 64, 64]}
+THIN = {"m": 2, "dtype": "fp16", "dtype_b": "int8", "scaling": "per_group", "zero_points": "b"}
 LINES = [{"tile": [8, 256]}, {"shape": [1, 2000], "tile": [1, 256], "team": 2}]
 IMAGES = {"shape": [2, 32, 10, 10], "filter_shape": [16, 32, 3, 3]}
 BLOCKS = {"block_q": 64, "block_kv": 64}
@@ -57,9 +58,11 @@ VARIANTS = {
     "rope": [{"heads": 2, "tile": [1, 128]}, {"heads": 2, "interleaved": True}],
     "kv_append": [{"kv_heads": 2, "tile": [1, 128]}],
     "top_k": [{"shape": [5, 200], "k": 5}, {"shape": [1, 2100], "k": 9, "tile": [1, 512]}],
+    "paged_attention": [{"heads": 4, "kv_heads": 2, "seq_kv": 150, "block_size": 48, "block_kv": 64, "kv_splits": 2}],
+    "moe": [{"hidden": 40, "experts": 3, "n": 24, "tokens": 5}],
     "batched_matmul": [SMALL_TILES],
     "grouped_matmul": [SMALL_TILES],
-    "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}],
+    "quant_matmul": [SMALL_TILES, SMALL_TILES | {"scaling": "per_group"}, THIN, THIN | {"layout_b": "col"}],
 }
 """Settings that make a kernel go round its rings, or take another path. Other kernels run with their defaults."""
 

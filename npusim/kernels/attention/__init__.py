@@ -1,6 +1,6 @@
 """Flash attention: the Cube makes scores and weighted values, and the vector cores the softmax between them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,18 +19,23 @@ _LEAST_PER_BLOCK = 20
 @npu.kernel(units="mixed", params=AttentionParams)
 def flash_attention(core: npu.Core, tensors: Mapping[str, npu.View], params: Any) -> None:
     """o = softmax(scale * q @ k.T) @ v, a block of keys at a time, so that the scores are never all stored."""
-    work, sizes = Partition.of(params), BufferSizes.of(params, core.chip)
+    work = Partition.of(params)
     core.expect_instructions(work.tile_count * ceil_div(params.seq_kv, params.block_kv) * _LEAST_PER_BLOCK)
-    shares = deal(work, core.groups)
+    attend(core, work, params, {**tensors, **_repacked(core, tensors)} if params.repack else tensors, CubeSide)
+
+
+def attend(
+    core: npu.Core, work: Partition, params: Any, tensors: Mapping[str, npu.View], cube_side: Callable[..., CubeSide]
+) -> None:
+    """Run this core's stages of its tasks."""
+    shares, sizes = deal(work, core.groups), BufferSizes.of(params, core.chip)
     steps = steps_of(work, shares[core.group])
-    if params.repack:
-        tensors = {**tensors, **_repacked(core, tensors)}
     channel = ThroughGm(core, sizes, tensors) if params.handover == "gm" else Direct(core, sizes, len(steps))
 
     # Each stage runs some steps behind the newest scores, so that neither kind of core waits for the other.
     stages = []
     if core.has_cube:
-        cube = CubeSide(core, channel, tensors)
+        cube = cube_side(core, channel, tensors)
         stages += [("scores", cube.score, 0), ("weighted values", cube.weigh, params.lag)]
     if core.has_vector:
         vector = VectorSide(core, channel, params, tensors)
@@ -91,8 +96,6 @@ def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
         raise error("input", f"block_q is at most {sizes.side} for {dtype} on {chip.name}, which its L0 buffers limit")
     queries = params.batch, params.heads, params.seq, params.dim
     cache = params.batch, params.kv_heads, params.seq_kv, params.dim
-    slots, splits = (cores, sizes.slots, sizes.rows), (Partition.of(params).tile_count, params.kv_splits)
-    through_gm, split = params.handover == "gm", params.kv_splits > 1
     cached = params.seq_kv > params.seq  # otherwise the launch before made the keys along with the queries
     pitch = round_up(params.dim, as_dtype(dtype).per_block)
     padded = zip("qkv", (queries, cache, cache), strict=True) if params.repack else ()
@@ -102,6 +105,16 @@ def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
         "k": npu.Input(cache, dtype, weight=cached),
         "v": npu.Input(cache, dtype, weight=cached),
         "o": npu.Output(queries, dtype),
+        **workspaces(params, chip, cores),
+    }
+
+
+def workspaces(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
+    """What passes between the two kinds of core, and between the splits of a task."""
+    sizes, dtype = BufferSizes.of(params, chip), params.dtype
+    slots, splits = (cores, sizes.slots, sizes.rows), (Partition.of(params).tile_count, params.kv_splits)
+    through_gm, split = params.handover == "gm", params.kv_splits > 1
+    return {
         "scores": npu.Workspace((*slots, params.block_kv), "fp32") if through_gm else None,
         "probabilities": npu.Workspace((*slots, params.block_kv), dtype) if through_gm else None,
         "weighted": npu.Workspace((*slots, params.dim), "fp32") if through_gm else None,
@@ -119,11 +132,11 @@ def _reference(q: np.ndarray, k: np.ndarray, v: np.ndarray, params: Any) -> dict
         for rows in spans(params.seq, ceil_div(4 * HOST_CHUNK, max(params.seq_kv, params.dim))):
             hidden = (params.seq - 1 - np.arange(rows.start, rows.stop)) * params.causal
             place = batch, head, rows
-            o[place], atol[place] = _attend(q[place], keys, values, params.seq_kv - hidden, params)
+            o[place], atol[place] = attended(q[place], keys, values, params.seq_kv - hidden, params)
     return {"o": npu.Expect(o, atol, epsilon(params.dtype))}
 
 
-def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, params: Any) -> tuple[Any, Any]:
+def attended(q: np.ndarray, k: np.ndarray, v: np.ndarray, seen: np.ndarray, params: Any) -> tuple[Any, Any]:
     """The results of queries that each see so many keys, and the error allowed in them."""
     queries, count = q.astype(np.float64) * params.scale, max(1, seen.max())
     parts, logits, longest_key = spans(count, ceil_div(HOST_CHUNK, params.dim)), np.empty((len(q), count)), 0.0

@@ -143,27 +143,28 @@ class CubeSide:
             self.queries = self.query_slots.next(queries.rows, self.q.shape[-1])
             for rows, source in queries.runs(self.q, slice(0, queries.rows)):
                 self.core.copy(self.queries[rows], source)
-        keys = self.k[queries.batch, queries.kv_head][step.keys]
         for columns in spans(step.width, self.side):
             result = self.product.start(queries.rows, columns.stop - columns.start)
             for dims in self.dims:
-                self.product.add(self.queries[:, dims], self._load(keys[columns, dims]).T)
+                self.product.add(self.queries[:, dims], self.fetch(self.k, step, columns, dims).T)
             self.channel.put_scores(step, columns, result)
         self.channel.signal(SCORES, "fix")
 
     def weigh(self, step: KeyBlock) -> None:
         """probabilities @ v"""
         queries = step.task.queries
-        values = self.v[queries.batch, queries.kv_head][step.keys]
         self.channel.wait(PROBABILITIES, self.channel.departure)
         for dims in self.dims:
             result = self.product.start(queries.rows, dims.stop - dims.start)
             for columns in spans(step.width, self.side):
-                self.product.add(self.channel.get_probabilities(step, columns), self._load(values[columns, dims]))
+                self.product.add(self.channel.get_probabilities(step, columns), self.fetch(self.v, step, columns, dims))
             self.channel.put_weighted(step, dims, result)
         self.channel.signal(WEIGHTED, "fix")
 
-    def _load(self, source: npu.View) -> npu.View:
+    def fetch(self, cache: npu.View, step: KeyBlock, columns: slice, dims: slice) -> npu.View:
+        """Load a tile of the step's keys or values into L1."""
+        queries, first = step.task.queries, step.keys.start
+        source = cache[queries.batch, queries.kv_head, first + columns.start : first + columns.stop, dims]
         self.core.copy(tile := self.tiles.next(*source.shape), source)
         return tile
 

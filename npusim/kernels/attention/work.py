@@ -123,10 +123,12 @@ class Partition(NamedTuple):
     block_q: int
     block_kv: int
     kv_splits: int
+    lengths: tuple[int, ...] = ()
+    """Each sequence's keys, where they have fewer than `seq_kv`."""
 
     @classmethod
     def of(cls, params: Any) -> "Partition":
-        return cls(*(getattr(params, name) for name in cls._fields))
+        return cls(*(getattr(params, name) for name in cls._fields[:-1]))
 
     @property
     def packed_heads(self) -> int:
@@ -148,7 +150,8 @@ class Partition(NamedTuple):
         """Under a causal mask, keys that no query of the tile sees are left out."""
         for number, queries in enumerate(self.tiles()):
             seen = max(1, queries.positions.stop + self.seq_kv - self.seq) if self.causal else self.seq_kv
-            parts = spans(seen, round_up(ceil_div(seen, self.kv_splits), self.block_kv))
+            seen = self.lengths[queries.batch] if self.lengths else seen
+            parts = spans(seen, round_up(ceil_div(max(1, seen), self.kv_splits), self.block_kv))
             for split, part in enumerate(parts):
                 yield AttentionTask(queries, range(part.start, part.stop), number, split, len(parts))
 

@@ -32,7 +32,7 @@ class AppendParams(RowParams):
 
 def _work(params: AppendParams, chip: Hardware) -> RowWork:
     columns = params.kv_heads * params.dim
-    return RowWork(params.tokens, columns, as_dtype(params.dtype), 2, 0, 0, lambda tile: 8 * tile[0], whole_rows=True)
+    return RowWork(params.tokens, columns, as_dtype(params.dtype), 2, 0, 0, lambda tile: 8 * tile[0])
 
 
 def _require_distinct(slots: np.ndarray) -> None:
@@ -88,7 +88,11 @@ def _tensors(tokens: int, kv_heads: int, dim: int, blocks: int | None, block_siz
     blocks = blocks or ceil_div(tokens, block_size)
 
     def any_slots(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        chosen = rng.choice(blocks * block_size, min(tokens, blocks * block_size), replace=False)
+        """As an engine gives them: runs in scattered blocks, or single tokens if there is a block for each."""
+        run = min(block_size, ceil_div(tokens, blocks))
+        owners = rng.choice(blocks, min(blocks, ceil_div(tokens, run)), replace=False)
+        starts = owners * block_size + rng.integers(0, block_size - run + 1, len(owners))
+        chosen = np.add.outer(starts, np.arange(run)).reshape(-1)[:tokens]
         return np.pad(chosen, (0, tokens - len(chosen)), constant_values=_SKIP)
 
     new, cache = (tokens, kv_heads, dim), (blocks, block_size, kv_heads, dim)

@@ -11,7 +11,7 @@ from npusim import DType, Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.activations import ACTIVATIONS, silu
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, largest, round_to, smallest
 from npusim.kernels.normalise import NormParams, rmsnorm
-from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
+from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, apart, choose_tiles
 from npusim.kernels.tiles import BLOCK_LANES, FP32, Converter, Count, FloatType, matrix, stops
 
 
@@ -22,7 +22,8 @@ class AddNormParams(RowParams):
 
 def _norm_work(params: AddNormParams, chip: Hardware) -> RowWork:
     def extra(tile: Tile) -> int:  # gamma, and the statistics
-        return 2 * as_dtype(params.dtype).nbytes(tile[1]) + FP32.nbytes(tile[1] + tile[0] * (BLOCK_LANES + 2))
+        slots = 1 + (tile[1] < params.shape[-1])
+        return slots * as_dtype(params.dtype).nbytes(tile[1]) + FP32.nbytes(tile[1] + tile[0] * (BLOCK_LANES + 2))
 
     return RowWork(prod(params.shape[:-1]), params.shape[-1], as_dtype(params.dtype), 2, 2, 10, extra, whole_rows=True)
 
@@ -36,7 +37,7 @@ def add_rmsnorm(
     x, residual, y, sum = (each.reshape(work.rows, work.columns) for each in (x, residual, y, sum))
     (height, width), parts = tiles.tile, spans(work.columns, tiles.tile[1])
     gains = core.ub.ring(min(2, len(parts)), (1, width), gamma.dtype)
-    wide_gains = tiles.apart(work.size((1, width)), "gamma")
+    wide_gains = apart(core, tiles.wide[0], work.size((1, width)), "gamma")
     totals, more = core.ub.alloc(height, FP32), core.ub.alloc(height, FP32)
     factors = core.ub.alloc((height, BLOCK_LANES), FP32)
     # A row that is longer than a tile is read twice: for its squares, and then for its results.

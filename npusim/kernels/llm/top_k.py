@@ -11,8 +11,8 @@ from pydantic import Field, model_validator
 import npusim as npu
 from npusim import DType, Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK
-from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
-from npusim.kernels.tiles import BLOCK_LANES, FP32, Count, matrix
+from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile
+from npusim.kernels.tiles import BLOCK_LANES, FP32, Candidates, Count, matrix
 
 MOST = 4088
 """The longest list that a merge takes, in whole blocks."""
@@ -172,4 +172,10 @@ def _reference(x: np.ndarray, k: int) -> dict[str, npu.Expect]:
     return {"values": npu.Expect(np.take_along_axis(x, indices, -1)), "indices": npu.Expect(indices)}
 
 
-choose_tiles(top_k, _work)
+@top_k.candidates
+def _candidates(params: TopKParams, chip: Hardware, cores: int) -> Candidates:
+    work = _work(params, chip)
+    for tile in [params.tile] if params.tile else work.tiles(chip.buffers["ub"], cores, params.stages):
+        parts = _part_count(params.model_copy(update={"tile": tile}), cores)
+        shared = work._replace(rows=work.rows * parts, columns=ceil_div(work.columns, parts))
+        yield {"tile": tile}, shared.sketch(npu.Sketch(chip, cores), tile, params.stages)

@@ -28,7 +28,7 @@ Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
 Random = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
 
-_WEIGHTS = {"b", "b_elements", "b_scales", "b_index", "scale_b", "zero_b", "bias", "scale_c", "membership"}
+_WEIGHTS = {"b", "b_elements", "b_scales", "b_index", "scale_b", "zero_b", "bias", "scale_c"}
 
 _SMALL = 2**27
 """Multiply-adds up to which the reference is worked in float64."""
@@ -37,13 +37,14 @@ _SIDE = 1024
 """Of the reference's blocks. So many products of int8 have an exact sum in fp32."""
 
 
-def declare(plan: MatmulPlan) -> Tensors:
-    spec, params, tiling = plan.spec, plan.spec.params, plan.tiling
+def declare(spec: Spec) -> Tensors:
+    """The inputs and C."""
+    params = spec.params
     rows: tuple[int, ...] = (sum(params.rows),)
     matrices = (len(params.rows),) if isinstance(params, BatchedParams | GroupedParams) else ()
     if isinstance(params, BatchedParams):
         rows = params.batch, params.m
-    tensors = _operands(spec, rows, matrices) | (_quantization(plan) if spec.quant else {})
+    tensors = _operands(spec, rows, matrices) | (_quantization(spec) if spec.quant else {})
     if params.bias:
         tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator, default=0, broadcast=True)
     if params.epilogue == "add":
@@ -54,6 +55,15 @@ def declare(plan: MatmulPlan) -> Tensors:
     for name, tensor in tensors.items():
         tensor.weight = name in _WEIGHTS
     tensors["c"] = npu.Output((*rows, params.n), spec.out, params.layout_c)
+    return tensors
+
+
+def workspaces(plan: MatmulPlan) -> Tensors:
+    """What the Cube's way of working needs beside them."""
+    spec, params, tiling, tensors = plan.spec, plan.spec.params, plan.tiling, Tensors()
+    for name, sums in plan.operand_sums.items():
+        tensors[f"sum_{name}"] = npu.Workspace((spec.groups, sums.spec.params.n), spec.accumulator)
+        tensors["membership"] = npu.Prepared((spec.groups, spec.k), spec.a, weight=True)
     if plan.slots:
         tensors["partial"] = npu.Workspace((plan.slots, tiling.m, tiling.n), spec.accumulator)
     if spec.hands_over and params.handover == "gm":
@@ -90,7 +100,7 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
         "a": npu.Input(shape_a, spec.a, params.layout_a),
         "b": npu.Input(shape_b, spec.stored_b, params.layout_b),
     }
-    if spec.rewrites_b:
+    if spec.rewrites_b and not params.on_vector:
         tensors["b_elements"] = npu.Workspace(shape_b, spec.b, spec.layout_b)
     return tensors
 
@@ -101,8 +111,8 @@ def _padded_a(spec: Spec, rows: tuple[int, ...]) -> Tensors:
     return {"a": a, "a_elements": npu.Prepared((*rows, spec.k), spec.a, params.layout_a)} if a.host_only else {"a": a}
 
 
-def _quantization(plan: MatmulPlan) -> Tensors:
-    spec, quant = plan.spec, plan.spec.quant
+def _quantization(spec: Spec) -> Tensors:
+    quant = spec.quant
     assert quant
     groups, tensors = spec.groups, Tensors()
     for side, (name, extent, dtype) in enumerate((("a", sum(quant.rows), spec.a), ("b", quant.n, spec.stored_b))):
@@ -119,9 +129,6 @@ def _quantization(plan: MatmulPlan) -> Tensors:
         tensors[f"scale_{name}"] = table("fp32", random=_around(typical), default=1, optional=optional)
         if quant.zero_points in (name, "both"):
             tensors[f"zero_{name}"] = table("int32", random=lambda rng, size: rng.integers(-4, 5, size), default=0)
-        if name in plan.operand_sums:
-            tensors[f"sum_{name}"] = npu.Workspace((groups, extent), spec.accumulator)
-            tensors["membership"] = npu.Prepared((groups, spec.k), spec.a)
     return tensors
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import npusim as npu
 from npusim import Hardware, ceil_div, error, round_up
 from npusim.kernels.activations import Activation
-from npusim.kernels.matmul import candidates, host
+from npusim.kernels.matmul import candidates, host, thin
 from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
 from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
 from npusim.kernels.matmul.params import FAMILY, CommonParams, infer_params
@@ -220,11 +220,14 @@ def assemble(
         return plan
 
     def body(core: npu.Core, params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
-        multiply(core, plan_of(params, core.chip, cores), tensors, policy)
+        if not params.on_vector:
+            multiply(core, plan_of(params, core.chip, cores), tensors, policy)
+        elif core.has_vector:
+            thin.ThinProduct(core, Spec(params, core.chip, cores), tensors).run()
 
     def units(params: CommonParams, chip: Hardware, cores: int | None = None) -> str:
         """`cores` is known only once the defaults have been chosen."""
-        return "mixed" if cores and plan_of(params, chip, cores).uses_vector else "cube"
+        return "mixed" if cores and (params.on_vector or plan_of(params, chip, cores).uses_vector) else "cube"
 
     body.__name__, body.__doc__ = base, model.__doc__
     kernel = npu.kernel(units=units, params=model)(body)
@@ -235,14 +238,19 @@ def assemble(
 
     @kernel.candidates
     def schedules(params: CommonParams, chip: Hardware, cores: int) -> Iterator[tuple[dict[str, Any], npu.Sketch]]:
-        for each in candidates.schedules(Spec(params, chip, cores, epilogue), plain=bool(order or policy)):
+        spec = Spec(params, chip, cores, epilogue)
+        if thin.is_offered(spec, own_parts=bool(order or policy or epilogue)):
+            yield {"on_vector": True, "dtype_b": spec.name_b, "out_dtype": spec.out.name}, thin.sketch(spec)
+        for each in () if params.on_vector else candidates.schedules(spec, plain=bool(order or policy)):
             if order:
                 each.sketch.cores = cores  # it may deal tiles to any of them
             yield each.settings, each.sketch
 
     @kernel.tensors
     def declare(params: CommonParams, chip: Hardware, cores: int) -> host.Tensors:
-        return host.declare(plan_of(params, chip, cores))
+        spec = Spec(params, chip, cores, epilogue)
+        scratch = thin.workspaces(spec) if params.on_vector else host.workspaces(plan_of(params, chip, cores))
+        return host.declare(spec) | scratch
 
     @kernel.prepare
     def prepare(params: CommonParams, chip: Hardware, cores: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:
@@ -255,7 +263,7 @@ def assemble(
     @kernel.tunable
     def tunable(params: CommonParams, chip: Hardware, cores: int, fixed: frozenset[str]) -> Iterator[dict[str, Any]]:
         given = model.model_validate(params.model_dump(include=set(fixed)))
-        return candidates.for_tuning(Spec(given, chip, cores, epilogue), fixed)
+        return iter(()) if given.on_vector else candidates.for_tuning(Spec(given, chip, cores, epilogue), fixed)
 
     return kernel
 

@@ -47,6 +47,7 @@ class CommonParams(npu.Params):
     )
     scale_rule: Literal["floor", "round_up"] = Field("floor", description="How an MX block's scale is chosen")
 
+    on_vector: bool | None = Field(None, description="The vector cores multiply a few rows by integer weights")
     l1_tile: tuple[Count, Count, Count] | None = Field(None, description="[m, n, k] that one load brings into L1")
     l0_tile: tuple[Count, Count, Count] | None = Field(None, description="[m, n, k] of one MMAD")
     l1_k_b: Count | None = Field(None, description="B's own depth in L1")

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate, pairwise, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import npusim as npu
 from npusim import ceil_div, error, round_up, spans
 from npusim.kernels.matmul.candidates import schedules
-from npusim.kernels.matmul.params import MatmulParams
+from npusim.kernels.matmul.params import CommonParams, MatmulParams
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.matmul.tiling import Tiling
 
@@ -244,7 +244,12 @@ class MatmulPlan:
         for name, (extent, layout, other) in sides.items():
             if zeros in (other, "both"):
                 given = {**common, "n": extent, "layout_b": layout}
-                options = schedules(Spec(MatmulParams.model_validate(given), spec.chip, spec.cores), plain=True)
-                chosen = min(options, key=lambda each: each.sketch.cycles()).settings
-                plans[name] = MatmulPlan(Spec(MatmulParams.model_validate(chosen | given), spec.chip, spec.cores))
+                plans[name] = plain_plan(MatmulParams, given, spec.chip, spec.cores)
         return plans
+
+
+def plain_plan(model: type[CommonParams], given: dict[str, Any], chip: npu.Hardware, cores: int) -> MatmulPlan:
+    """For a product within another kernel: the quickest tiles that leave K whole, and so need no workspace."""
+    options = schedules(Spec(model.model_validate(given), chip, cores), plain=True)
+    chosen = min(options, key=lambda each: each.sketch.cycles()).settings
+    return MatmulPlan(Spec(model.model_validate(chosen | given), chip, cores))

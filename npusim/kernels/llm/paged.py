@@ -1,0 +1,152 @@
+"""Attention of one new token of each sequence to a paged cache. The stages are flash attention's."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Annotated, Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+import npusim as npu
+from npusim import Hardware, ceil_div
+from npusim.kernels.attention import attend, attended, flash_attention, workspaces
+from npusim.kernels.attention.candidates import candidates
+from npusim.kernels.attention.stages import Channel, CubeSide
+from npusim.kernels.attention.work import AttentionParams, KeyBlock, Partition
+from npusim.kernels.formats import epsilon
+from npusim.kernels.llm.cache import CACHE_AXES
+from npusim.kernels.llm.indices import require_within
+from npusim.kernels.tiles import FRACTAL, Candidates, Count, FloatType
+
+
+class PagedParams(npu.Params):
+    batch: Count = Field(1, description="Sequences")
+    heads: Count = Field(1, description="Heads of q")
+    kv_heads: Count | None = Field(None, description="Heads of the caches; by default as many as q has")
+    dim: Count = Field(description="Elements in a head")
+    seq_kv: Count | None = Field(None, description="Each length, where lengths is not given")
+    block_size: Count = Field(128, description="Tokens in a block")
+    blocks: Count | None = Field(None, description="Blocks in each cache; by default just enough")
+    max_blocks: Count | None = Field(None, description="Columns of block_table; by default just enough")
+    dtype: FloatType = "fp16"
+    scale: float | None = Field(None, gt=0, allow_inf_nan=False, description="Of the scores; by default 1 / sqrt(dim)")
+    block_kv: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Keys in a step")
+    kv_splits: Count | None = Field(None, description="Tasks that share the keys of one sequence")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"heads ({self.heads}) must be a multiple of kv_heads ({self.kv_heads})")
+        if not (self.seq_kv or self.max_blocks or self.blocks):
+            raise ValueError("'seq_kv' is missing")
+        if (self.seq_kv or 0) > self.capacity:
+            raise ValueError(f"seq_kv is {self.seq_kv}, but a row of block_table holds only {self.capacity} tokens")
+        return self
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a sequence can have."""
+        needed = ceil_div(self.seq_kv, self.block_size) if self.seq_kv else self.blocks or 1
+        return (self.max_blocks or needed) * self.block_size
+
+    def as_flash(self, chip: Hardware) -> AttentionParams:
+        """The same heads over a plain cache that is as long as a sequence can be."""
+        given = self.model_dump(include=set(AttentionParams.model_fields), exclude_none=True)
+        given |= {"seq": 1, "seq_kv": self.capacity, "repack": False, "lag": 1, "block_q": FRACTAL}
+        return AttentionParams(**flash_attention.hooks["defaults"](AttentionParams(**given), chip) | given)
+
+
+class PagedCubeSide(CubeSide):
+    """Finds each tile of keys or values through the block table."""
+
+    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View], table: npu.View) -> None:
+        super().__init__(core, channel, tensors)
+        self._table, self._blocks = table, core.peek(table)
+        self._per_line = max(1, core.chip.scalar.cache_line // table.dtype.nbytes(1))
+        self._lines: set[tuple[int, int]] = set()
+
+    def fetch(self, cache: npu.View, step: KeyBlock, columns: slice, dims: slice) -> npu.View:
+        queries, size = step.task.queries, cache.shape[1]
+        first, stop = step.keys.start + columns.start, step.keys.start + columns.stop
+        tile = self.tiles.next(columns, dims)
+        for page in range(first // size, ceil_div(stop, size)):
+            if (line := (queries.batch, page // self._per_line)) not in self._lines:
+                self._lines.add(line)  # the rest of the line is then in the Scalar unit's cache
+                self.core.load(self._table[queries.batch, page])
+            low, high, block = max(first, page * size), min(stop, page * size + size), self._blocks[queries.batch, page]
+            source = cache[int(block), low - page * size : high - page * size, queries.kv_head, dims]
+            self.core.copy(tile[low - first : high - first], source)
+        return tile
+
+
+@npu.kernel(units="mixed", params=PagedParams)
+def paged_attention(
+    core: npu.Core, block_table: npu.View, lengths: npu.View, tensors: Mapping[str, npu.View], params: Any
+) -> None:
+    """o = softmax(scale * q @ k.T) @ v for one token of each sequence, whose cache lies in scattered blocks."""
+    counts, blocks, plain = core.peek(lengths), len(tensors["k_cache"]), params.as_flash(core.chip)
+    if core.index == 0:
+        meaning = f"a row of block_table has {block_table.shape[1]} blocks of {params.block_size}"
+        require_within("lengths", counts, 0, params.capacity, meaning)
+        used = np.arange(block_table.shape[1]) * params.block_size < counts[:, None]
+        require_within("block_table", core.peek(block_table), 0, blocks - 1, f"the caches have {blocks} blocks", used)
+    core.load(lengths[core.group % len(lengths)])
+    q, o = (tensors[name][:, :, None] for name in "qo")
+    if core.has_vector and not counts.all():
+        with core.scope():
+            core.fill(zeros := core.ub.alloc(params.dim, o.dtype), 0)
+            for number in core.my_tasks(np.flatnonzero(np.repeat(counts == 0, params.heads))):
+                core.copy(o[divmod(int(number), params.heads)], zeros)
+    if not counts.all():
+        core.sync_all()  # the Cube may write UB
+    work = Partition.of(plain)._replace(lengths=tuple(counts.tolist()))
+    views = {**tensors, "q": q, "o": o, "k": tensors["k_cache"], "v": tensors["v_cache"]}
+    attend(core, work, plain, views, partial(PagedCubeSide, table=block_table))
+
+
+@paged_attention.infer
+def _infer(q: Any, k_cache: Any, v_cache: Any, block_table: Any, lengths: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {"batch": lengths and lengths.size}
+    if block_table:
+        found["batch"], found["max_blocks"] = block_table.shape
+    for given, axes in ((k_cache or v_cache, CACHE_AXES), (q, ("batch", "heads", "dim"))):
+        found |= dict(zip(axes, given.shape, strict=True), dtype=given.dtype) if given else {}
+    return found
+
+
+@paged_attention.candidates
+def _candidates(params: PagedParams, chip: Hardware, cores: int) -> Candidates:
+    plain = params.as_flash(chip)
+    for settings, sketch in candidates(plain, chip, cores):
+        chosen = {name: settings[name] for name in ("block_kv", "kv_splits")}
+        yield chosen | {"kv_heads": plain.kv_heads, "scale": plain.scale}, sketch
+
+
+@paged_attention.tensors
+def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
+    table = params.batch, params.capacity // params.block_size
+    blocks = params.blocks or table[0] * table[1]
+    cache, queries = (blocks, params.block_size, params.kv_heads, params.dim), (params.batch, params.heads, params.dim)
+    length = params.seq_kv or params.capacity
+    return {
+        "q": npu.Input(queries, params.dtype),
+        "k_cache": npu.Input(cache, params.dtype, weight=True),
+        "v_cache": npu.Input(cache, params.dtype, weight=True),
+        "block_table": npu.Input(table, "int32", random=lambda rng, shape: np.resize(rng.permutation(blocks), shape)),
+        "lengths": npu.Input(params.batch, "int32", random=lambda rng, shape: np.full(shape, length)),
+        "o": npu.Output(queries, params.dtype),
+        **workspaces(params.as_flash(chip), chip, cores),
+    }
+
+
+@paged_attention.reference
+def _reference(q: np.ndarray, block_table: np.ndarray, lengths: np.ndarray, tensors: Any, params: Any) -> Any:
+    """The plain formula in float64. A sequence of no tokens gives zeros."""
+    o, atol, group = np.zeros(q.shape, np.float32), np.zeros(q.shape, np.float32), params.heads // params.kv_heads
+    for batch in np.flatnonzero(lengths):
+        pages, offsets = np.divmod(np.arange(lengths[batch]), params.block_size)
+        k, v = (tensors[name][block_table[batch, pages], offsets] for name in ("k_cache", "v_cache"))
+        for head in range(params.kv_heads):
+            place, seen = (batch, slice(head * group, head * group + group)), np.full(group, lengths[batch])
+            o[place], atol[place] = attended(q[place], k[:, head], v[:, head], seen, params)
+    return {"o": npu.Expect(o, atol, epsilon(params.dtype))}

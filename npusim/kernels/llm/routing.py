@@ -22,6 +22,7 @@ class Router:
         self.core, self.tensors, self.params = core, tensors, params
         shares = spans(params.tokens, ceil_div(params.tokens, core.count))
         self._routers, self._tokens = len(shares), shares[core.index] if core.index < len(shares) else slice(0, 0)
+        self._gates = core.ub.ring(3, params.top_k, FP32, name="gates")
         self._choices: list[list[int]] = []
         self._rows: dict[int, list[int]] = {}  # for each token
 
@@ -99,8 +100,7 @@ class Router:
 
     def combine(self, rows: npu.View, y: npu.View) -> None:
         """Add up each token's rows, each times its gate."""
-        core, k = self.core, self.params.top_k
-        gates = core.ub.ring(3, k, FP32)
+        core, k, gates = self.core, self.params.top_k, self._gates
         work = RowWork(1, y.shape[1], y.dtype, slots=1, wide=2, passes=3 * k, extra=lambda tile: 4 * tile[1] + 64)
         tiles = RowTiles(core, work._replace(whole_rows=True))
         results = core.ub.ring(2, tiles.tile, y.dtype)

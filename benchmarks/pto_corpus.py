@@ -1,10 +1,11 @@
 """Run a folder of `.pto` files, and report how many parse, run and come out clean, and why the rest do not.
 
-    python benchmarks/pto_corpus.py FOLDER [--all] [--timing-only] [--verbose]
+    python benchmarks/pto_corpus.py FOLDER [--a5] [--all] [--timing-only] [--verbose]
 
 It takes the A2/A3 kernels that both load and store: files with `pto.tload` and `pto.tstore`, and with no "a5" in
-their path below FOLDER or in their text. A file runs if each of its kernels finishes on one block, and is clean if
-none has an error, such as a race or a read of unwritten bytes.
+their path below FOLDER or in their text. With --a5 it takes the model kernels for the 950: those in a folder whose name
+ends in A5, less those that communicate between chips. A file runs if each of its kernels finishes on one block, and is
+clean if none has an error, such as a race or a read of unwritten bytes.
 
 The files carry no inputs, so each of GUESSES is tried in turn, until the kernel finishes having stored something.
 Tensors are random, in the sizes that the kernel's views give, and float scalars are 1.
@@ -44,6 +45,7 @@ GUESSES = [
 ]
 UNKNOWN_SIZE = 1 << 16
 """Elements for a pointer whose extent the kernel does not give."""
+CHIPS = {False: "ascend910b2", True: "ascend950pr"}
 STAGES = ("unparsed", "refused", "idle", "faulty", "clean")
 
 
@@ -52,9 +54,11 @@ class Outcome(NamedTuple):
     reason: str = ""
 
 
-def selected(folder: Path, everything: bool) -> list[Path]:
+def selected(folder: Path, everything: bool, a5: bool = False) -> list[Path]:
     def wanted(path: Path) -> bool:
         text = path.read_bytes().lower()
+        if a5:
+            return any(part.endswith("A5") for part in path.parent.parts) and b"pto.comm." not in text
         for_a5 = b"a5" in text or "a5" in str(path.relative_to(folder)).lower()
         return b"pto.tload" in text and b"pto.tstore" in text and not for_a5
 
@@ -88,9 +92,14 @@ def arguments(module: Module, entry: Entry, guess: Guess) -> list[Any]:
     return found
 
 
-def attempt(path: Path, module: Module, entry: Entry, guess: Guess, timing_only: bool) -> Outcome:
+def attempt(path: Path, module: Module, entry: Entry, guess: Guess, timing_only: bool, chip: str) -> Outcome:
     try:
-        run_file = {"kernel": f"{path}:{entry.name}", "cores": 1, "args": arguments(module, entry, guess)}
+        run_file = {
+            "kernel": f"{path}:{entry.name}",
+            "hardware": chip,
+            "cores": 1,
+            "args": arguments(module, entry, guess),
+        }
         program = load_plan(run_file).trace()  # far cheaper than making a model's weights for a useless guess
         if not any(view.space == "gm" for step in program.launches for i in step.instructions for view in i.writes):
             return Outcome("idle", "finishes without storing anything")
@@ -106,7 +115,7 @@ def _reason(diagnostics: Any) -> str:
     return f"{first.kind}: {first.message.splitlines()[0]} [{', '.join(first.where[:1])}]"
 
 
-def judge(path: Path, timing_only: bool) -> Outcome:
+def judge(path: Path, timing_only: bool, chip: str) -> Outcome:
     try:
         parse(read_text(path), str(path))
     except NpusimError as refusal:
@@ -120,7 +129,7 @@ def judge(path: Path, timing_only: bool) -> Outcome:
     for entry in entries:
         tried = []
         for guess in GUESSES:
-            tried.append(attempt(path, module, entry, guess, timing_only))
+            tried.append(attempt(path, module, entry, guess, timing_only, chip))
             if tried[-1].stage in ("faulty", "clean"):
                 break
         outcomes.append(max(tried, key=lambda outcome: STAGES.index(outcome.stage)))
@@ -160,6 +169,7 @@ def _without_particulars(reason: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--a5", action="store_true", help=f"run on {CHIPS[True]}")
     parser.add_argument("--all", action="store_true", help="take every .pto file")
     parser.add_argument("--timing-only", action="store_true", help="skip values and hazard analysis")
     parser.add_argument("--verbose", action="store_true", help="print each file's outcome as it is known")
@@ -167,8 +177,8 @@ def main() -> None:
     if not args.folder.is_dir():
         parser.error(f"'{args.folder}' is not a folder")
     outcomes = {}
-    for path in selected(args.folder, args.all):
-        outcomes[path] = judge(path, args.timing_only)
+    for path in selected(args.folder, args.all, args.a5):
+        outcomes[path] = judge(path, args.timing_only, CHIPS[args.a5])
         if args.verbose:
             print(f"{path.relative_to(args.folder)}: {' '.join(outcomes[path])}", flush=True)
     print(report(outcomes, args.timing_only))

@@ -198,7 +198,7 @@ class Copy(Transfer):
                 f"a block copy moves multiples of {BLOCK} bytes, but each row of {dst} has {length}. "
                 "Leave out `blocks` for the padded form.",
             )
-        if src.space == "gm" and src.layout == "nd" and dst.layout != "nd":
+        if src.space == "gm" and src.layout == "nd" and dst.layout != "nd" and dst.dtype.name != "e8m0":
             along = -1 if dst.layout in ("nz", "zz") else -2
             if src.strides[along] != 1 and src.shape[along] > 1:
                 raise error(

@@ -7,7 +7,7 @@ import npusim
 from npusim.files.reading import PROGRAMS
 from npusim.runner import load_plan
 from tests.pto.test_kernels import CUBE_PART, SQUARES, TILE, VECTOR_PART, VIEWS, XY, XYZ, X
-from tests.support.pto import function, run_text, tile_type
+from tests.support.pto import function, run_text, tile_type, window
 
 SOFTMAX = (PROGRAMS / "pto/softmax.pto").read_text()
 FIXED_BLOCKS = SOFTMAX.replace("pto.get_block_num", "arith.constant 8 : i64")
@@ -30,14 +30,22 @@ def test_the_number_of_blocks_is_asked_for(tmp_path):
     assert errors(run_text(tmp_path, FIXED_BLOCKS.replace("%ys, offsets = [%row", "%ys, offsets = [%c0"), cores=8))
 
 
-@pytest.mark.parametrize(("rows", "start", "faulty"), [("%c8", "%n", False), ("%c8", "%c4", True), ("%n", "%c0", True)])
-def test_only_a_part_that_the_caller_chooses_may_be_left_unwritten(tmp_path, rows, start, faulty):
+@pytest.mark.parametrize(
+    ("rows", "start", "stated", "severities"),
+    [
+        ("%c8", "%n", {}, []),
+        ("%c8", "%c4", {}, ["warning"]),
+        ("%c8", "%c4", {"shape": [8, 16]}, ["error"]),
+        ("%n", "%c0", {}, ["error"]),
+    ],
+)
+def test_only_a_part_that_the_caller_chooses_may_be_left_unwritten(tmp_path, rows, start, stated, severities):
     body = f"""%all = pto.make_tensor_view %y, shape = [{rows}, %c16], strides = [%c16, %c1]
         %part = pto.partition_view %all, offsets = [{start}, %c0], sizes = [%c1, %c16]
         %t = pto.alloc_tile : {tile_type("vec", (1, 16), "f32")}
         pto.texpands ins(%f1) outs(%t) pto.tstore ins(%t) outs(%part)"""
-    result = run_text(tmp_path, function("%y: !pto.ptr<f32>, %n: index", body), args=[{"name": "y"}, 4])
-    assert bool(errors(result)) == faulty
+    result = run_text(tmp_path, function("%y: !pto.ptr<f32>, %n: index", body), args=[{"name": "y", **stated}, 4])
+    assert [each.severity for each in result.diagnostics] == severities
 
 
 def test_a_count_in_memory_is_asked_for(tmp_path):
@@ -75,7 +83,8 @@ def test_overwriting_a_live_tile_is_an_error_unless_by_an_exact_alias(tmp_path, 
 
 def test_extracting_a_row_onto_its_own_bytes_overwrites_nothing(tmp_path):
     row, half = (tile_type("vec", (1, columns), "f32") for columns in (16, 8))
-    body = f"""{VIEWS} %a = pto.alloc_tile addr = %c0 : {row} %b = pto.alloc_tile addr = %c0 : {half}
+    body = f"""{window("x", (1, 16))} {window("y", (1, 16))}
+        %a = pto.alloc_tile addr = %c0 : {row} %b = pto.alloc_tile addr = %c0 : {half}
         pto.tload ins(%x_gm) outs(%a) pto.textract ins(%a, %c0, %c0) outs(%b) pto.tstore ins(%a) outs(%y_gm)"""
     assert not run_text(tmp_path, function(XY, body), args=[{"name": "x"}, {"name": "y", "init": "zeros"}]).diagnostics
 
@@ -105,5 +114,5 @@ def test_a_float_that_overflows_its_argument_is_refused(tmp_path):
 
 def test_lines_may_end_in_cr(tmp_path):
     (tmp_path / "k.pto").write_bytes(SOFTMAX.replace("pto.texp", "pto.tadd").replace("\n", "\r").encode())
-    with pytest.raises(npusim.InputError, match=r"k\.pto:34: pto\.tadd takes 3 operands"):
+    with pytest.raises(npusim.InputError, match=r"k\.pto:34: pto\.tadd takes 3 to 4 operands"):
         npusim.run(tmp_path / "k.pto")

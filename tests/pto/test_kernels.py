@@ -139,7 +139,8 @@ def test_scalars_from_gm_steer_a_kernel(tmp_path):
     body = f"""{VIEWS}
         %count = pto.load_scalar %n[%c1] : !pto.ptr<i32> -> i32
         %t = pto.alloc_tile valid_row = %count valid_col = %c16 : {TILE}
-        pto.tload ins(%x_gm) outs(%t) pto.tstore ins(%t) outs(%y_gm)
+        %rows = pto.partition_view %y_all, offsets = [%c0, %c0], sizes = [%count, %c16]
+        pto.tload ins(%x_gm) outs(%t) pto.tstore ins(%t) outs(%rows)
         %first = pto.load_scalar %y_ptr[%c5] : !pto.ptr<f32> -> f32
         pto.store_scalar %first, %y_ptr[%c127] : !pto.ptr<f32>, f32"""
     args = [{"name": "x_ptr"}, {"name": "y", "init": "zeros"}, {"name": "n", "file": [0, 3]}]
@@ -254,7 +255,9 @@ def test_sections_run_on_their_own_cores(tmp_path):
     barrier = "pto.syncall() mode = #pto.sync_all_mode<hard>, core_type = #pto.sync_core_type<mix>"
     body = f"""{SQUARES} pto.section.cube {{ {CUBE_PART} }} {barrier}
         pto.section.vector {{ %lane = pto.get_subblock_idx scf.if %lane {{ {VECTOR_PART} }} }}"""
-    result = result_of(tmp_path, body, XYZ, inputs={"x_ptr": SQUARE})
+    result = run_text(tmp_path, function(XYZ, body), inputs={"x_ptr": SQUARE})
+    (warning,) = result.diagnostics
+    assert warning.severity == "warning" and "1 of the chip's 24" in warning.message
     np.testing.assert_array_equal(result.tensors["y_ptr"], -SQUARE @ SQUARE)
     unordered = run_text(tmp_path, function(XYZ, body.replace(barrier, "")))
     assert [each.kind for each in unordered.diagnostics] == ["race"]
@@ -280,8 +283,15 @@ MY_HALF = """%lane = pto.get_subblock_idx %skip = arith.muli %lane, %c8 : index
     %into = pto.partition_view %y_all, offsets = [{0}], sizes = [{1}]"""
 
 
-@pytest.mark.parametrize(("split", "offsets", "shape"), [(1, "%skip, %c0", (8, 16)), (2, "%c0, %skip", (16, 8))])
-def test_tiles_go_both_ways_through_a_pipe(tmp_path, split, offsets, shape):
+@pytest.mark.parametrize(
+    ("split", "offsets", "shape", "slots"),
+    [
+        (1, "%skip, %c0", (8, 16), "gm_slot_buffer = %z_ptr,"),
+        (2, "%c0, %skip", (16, 8), "gm_slot_buffer = %z_ptr,"),
+        (1, "%skip, %c0", (8, 16), ""),
+    ],
+)
+def test_tiles_go_both_ways_through_a_pipe(tmp_path, split, offsets, shape, slots):
     half = tile_type("vec", shape, "f32")
     cube = f"""{CUBE_TILES.partition(chr(10))[2]} scf.for %again = %c0 to %c20 step %c1 {{
         %l1 = pto.tpop_from_aiv {{split = {split}}} -> {tile_type("mat", (16, 16), "f32", NZ)}
@@ -292,10 +302,41 @@ def test_tiles_go_both_ways_through_a_pipe(tmp_path, split, offsets, shape):
           %back = pto.tpop_from_aic {{split = {split}}} -> {half}
           pto.tstore ins(%back) outs(%into) pto.tfree_from_aic {{split = {split}}}
         }}"""
-    pipe = "{dir_mask = 3, slot_size = 1024} (gm_slot_buffer = %z_ptr, c2v_consumer_buf = %i0, v2c_consumer_buf = %i0)"
-    result = run_text(tmp_path, both_sides(cube, vector, pipe), inputs={"x_ptr": SQUARE})
+    pipe = f"{{dir_mask = 3, slot_size = 1024}} ({slots} c2v_consumer_buf = %i0, v2c_consumer_buf = %i0)"
+    chip = "ascend910b2" if slots else "ascend950pr"
+    result = run_text(tmp_path, both_sides(cube, vector, pipe), inputs={"x_ptr": SQUARE}, hardware=chip)
     assert not result.diagnostics
     np.testing.assert_array_equal(result.tensors["y_ptr"], SQUARE @ SQUARE)
+
+
+@pytest.mark.parametrize("scaled", ["scalar", "vec"])
+def test_whole_tiles_go_scaled_into_the_first_vector_cores_buffer(tmp_path, scaled):
+    words = tile_type("{}", (1, 16), "ui64")
+    scale = {
+        "scalar": "pto.set_quant_scalar(%f2)",
+        "vec": f"""%words = pto.alloc_tile : {words.format("mat")} %scales = pto.alloc_tile : {words.format("scaling")}
+            {window("w", (1, 16))} pto.tload ins(%w_gm) outs(%words) pto.tmov ins(%words) outs(%scales)
+            pto.set_quant_vector(%scales)""",
+    }
+    loop = "scf.for %again = %c0 to %c5 step %c1"
+    cube = f"""{CUBE_TILES} {scale[scaled]} pto.tload ins(%x_gm) outs(%l1)
+        {loop} {{ {SQUARE_IT} pto.tpush_to_aiv(%sum) {{split = 0}} }}"""
+    square = tile_type("vec", (16, 16), "f32")
+    use = "pto.tneg ins(%back) outs(%t)", "pto.tfree_from_aic {split = 0}"
+    vector = f"""%t = pto.alloc_tile addr = %c8192 : {square}
+        {loop} {{ %back = pto.tpop_from_aic {{split = 0}} -> {square} {" ".join(use)}
+            pto.tstore ins(%t) outs(%y_gm) }}"""
+    epilogue = f"#pto.acc_push_epilogue<layout = nz2nd, quant = qf322f32_pre_{scaled}, relu = no_relu>"
+    pipe = f"{{dir_mask = 1, slot_size = 1024, slot_num = 2, acc_push_epilogue = {epilogue}}} (c2v_consumer_buf = %i0)"
+    text = both_sides(cube, vector, pipe).replace(XYZ, XYZ + ", %w_ptr: !pto.ptr<ui64>")
+    inputs = {"x_ptr": SQUARE, "w_ptr": np.full((1, 16), np.float32(2).view(np.uint32), np.int64)}
+    result = run_text(tmp_path, text, inputs=inputs, hardware="ascend950pr")
+    assert not result.diagnostics
+    np.testing.assert_array_equal(result.tensors["y_ptr"], -2 * SQUARE @ SQUARE)
+    early = run_text(tmp_path, text.replace(" ".join(use), " ".join(use[::-1])), inputs=inputs, hardware="ascend950pr")
+    assert {each.kind for each in early.diagnostics} == {"race"}
+    with pytest.raises(ProgramError, match="no path between a cube core and a vector core"):
+        run_text(tmp_path, text)
 
 
 def test_views_of_gm_go_both_ways_through_a_pipe(tmp_path):

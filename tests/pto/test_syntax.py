@@ -64,7 +64,9 @@ def test_other_spellings_give_the_same_statements(old, new):
 
 
 def test_the_long_and_short_tile_types_agree():
-    long = "loc=ub, dtype=f16, rows=16, cols=32, v_row=?, v_col=8, blayout=col_major, slayout=row_major, pad=3"
+    long = (
+        "loc=ub, dtype=f16, rows=16, cols=32, v_row=?, v_col=8, blayout=col_major, slayout=row_major, pad=3, compact=1"
+    )
     short = "vec, 16x32xf16, valid=?x8, blayout=col_major, slayout=row_major, pad=3, compact=1"
     tile = parse_type(f"!pto.tile_buf<{long}>")
     assert tile == parse_type(f"!pto.tile_buf<{short}>")

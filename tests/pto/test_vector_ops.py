@@ -15,6 +15,10 @@ A, B, C = (RNG.uniform(-2, 2, (7, 150)).astype(np.float32) for _ in range(3))
 POSITIVE = np.abs(A) + np.float32(0.5)
 WHOLE, SHIFTS = RNG.integers(-999, 999, A.shape, np.int32), RNG.integers(0, 8, A.shape, np.int32)
 COLUMN, ROW = B[:, :1].copy(), B[:1].copy()
+BYTES, NEAR_LIMITS = WHOLE.astype(np.int8), np.int32([[20, -20, 6, 2**31 - 2, 3 - 2**31, 0, 0, 0]])
+HALVES, DIVISORS = np.float32(WHOLE // 16 / 2), RNG.choice(np.float32([-7, -2, 1, 3, 4]), A.shape)
+BASES, EXPONENTS = np.float32([[-2, -2, -2, 0, 0, 4, 4, 3]]), np.float32([[3, 2, 0.5, 0, 2, 0.5, -1, 0]])
+POWERS = np.float32([[-8, 4, np.nan, 1, 0, 2, 0.25, 1]])
 SPARE = {"spare": tile_type("vec", SIZE, "f32")}
 COMBINERS = {
     "add": np.add,
@@ -60,13 +64,42 @@ CASES = {
     "tprelu ins(%a, %b, %spare)": (np.where(A > 0, A, A * B), A, B),
     "tmov ins(%a)": (A, A),
     "tcvt ins(%a)": (A.astype(np.float16), A),
-    "tadd ins(%a, %a)": (COLUMN * 2, COLUMN),
+    "tadds ins(%a, %f2)": (COLUMN + 2, COLUMN),
+    "taddrelu ins(%a, %b)": (np.maximum(A + B, 0), A, B),
+    "taddsc ins(%a, %f3, %b)": (A + 3 + B, A, B),
+    "tsubsc ins(%a, %f3, %b)": (A - 3 + B, A, B),
+    "txor ins(%a, %b)": (WHOLE ^ SHIFTS, WHOLE, SHIFTS),
+    "txors ins(%a, %i3)": (WHOLE ^ 3, WHOLE),
+    "tand ins(%b, %a)": (BYTES & BYTES[::-1], BYTES, BYTES[::-1]),
+    "tors ins(%a, %i5)": (BYTES | 5, BYTES),
+    "texpands ins(%i9)": (np.full((7, 149), 9, np.int8),),
+    "trem ins(%a, %b)": (np.remainder(HALVES, DIVISORS), HALVES, DIVISORS),
+    "trem ins(%a, %b, %spare)": (WHOLE % np.int32(DIVISORS), WHOLE, np.int32(DIVISORS)),
+    "trems ins(%a, %f3)": (np.remainder(HALVES, 3), HALVES),
+    "tfmod ins(%a, %b)": (np.fmod(HALVES, DIVISORS), HALVES, DIVISORS),
+    "tfmods ins(%a, %f3)": (np.fmod(HALVES, 3), HALVES),
+    "tpow ins(%a, %b)": (POWERS, BASES, EXPONENTS),
+    "tpows ins(%a, %f3)": (A**3, A),
+    "tdivs ins(%a, %i7)": (np.int32([[2, -2, 0, 306783378, -306783377] + [0] * 3]), NEAR_LIMITS),
+    "tdivs ins(%i7, %a)": (np.int32([[7, -3, 2, -1, 1, 0, 0, -7]]), np.int32([[1, -2, 3, -4, 7, 8, -8, -1]])),
+    "trowexpandexpdif ins(%a, %b)": (np.exp(A - COLUMN), A, COLUMN),
+    "tcolexpandexpdif ins(%a, %b)": (np.exp(A - ROW), A, ROW),
+    "tcolprod ins(%a)": (A.prod(axis=0, keepdims=True), A),
+    "trowprod ins(%a, %spare)": ((WHOLE | 1).prod(axis=1, keepdims=True, dtype=np.int32), WHOLE | 1),
+    "trowmin ins(%a)": (WHOLE.min(axis=1, keepdims=True), WHOLE),
+    "trowargmax ins(%a)": (np.int32(HALVES.argmax(axis=1, keepdims=True)), HALVES),
+    "trowargmin ins(%a, %spare)": (np.int32(SHIFTS.argmin(axis=1, keepdims=True)), SHIFTS),
+    "tcolargmax ins(%a, %spare)": (np.int32(DIVISORS.argmax(axis=0, keepdims=True)), DIVISORS),
+    "tcolargmin ins(%a)": (np.int32(DIVISORS.argmin(axis=0, keepdims=True)), DIVISORS),
+    "tdequant ins(%a, %b, %c)": ((BYTES - COLUMN[::-1]) * COLUMN, BYTES, COLUMN, COLUMN[::-1].copy()),
+    "ttri ins(%i2)": (np.tril(np.ones_like(A), 2),),
+    "ttri ins(%i2 {upperOrLower = 1 : i32})": (np.triu(np.ones_like(A), 2),),
 }
 
 
 def padded(values):
     """In a tile that is larger than its valid part."""
-    size = [full if extent in (7, 150) else extent for full, extent in zip(SIZE, values.shape, strict=True)]
+    size = [full if extent in (7, 149, 150) else extent for full, extent in zip(SIZE, values.shape, strict=True)]
     return Tile(values, tuple(size))
 
 
@@ -75,10 +108,19 @@ def check(tmp_path):
     return partial(run_tiles, tmp_path, manual=True)
 
 
-@pytest.mark.parametrize("statement", CASES)
-def test_against_numpy(check, statement):
+OWN_WAY_ON_THE_950 = ("trem", "tshl ", "trsqrt", "trowmin", "trowexpandmul", "tors")
+
+
+@pytest.mark.parametrize(
+    ("statement", "chip"),
+    [
+        *((each, "ascend910b2") for each in CASES),
+        *((each, "ascend950pr") for each in CASES if each.startswith(OWN_WAY_ON_THE_950)),
+    ],
+)
+def test_against_numpy(check, statement, chip):
     expected, *sources = map(padded, CASES[statement])
-    check(f"pto.{statement} outs(%d)", dict(zip("abc", sources, strict=False)), {"d": expected}, SPARE)
+    check(f"pto.{statement} outs(%d)", dict(zip("abc", sources, strict=False)), {"d": expected}, SPARE, hardware=chip)
 
 
 def test_only_the_valid_part_is_written(check):
@@ -210,7 +252,31 @@ def test_single_elements_pass_through_registers(check):
         %small = arith.cmpf olt, %y, %f9 : f32
         %z = arith.select %small, %y, %f0 : f32
         pto.tsetval ins(%c3, %z) outs(%a)
+        pto.set_flag[<PIPE_S>, <PIPE_V>, <EVENT_ID0>] pto.wait_flag[<PIPE_S>, <PIPE_V>, <EVENT_ID0>]
         pto.tadds ins(%a, %x) outs(%d)"""
     expected = A.copy()
     expected[0, 3] = 2 * A[1, 1]
     check(body, {"a": padded(A)}, {"d": padded(expected + A[1, 1])})
+
+
+@pytest.mark.parametrize("op", ["tpartadd", "tpartmul", "tpartmax", "tpartmin"])
+def test_a_smaller_source_counts_only_where_it_is_valid(check, op):
+    expected = A.copy()
+    expected[:3, :21] = COMBINERS[op[-3:]](A, B)[:3, :21]
+    check(f"pto.{op} ins(%a, %b) outs(%d)", {"a": Tile(B[:3, :21], SIZE), "b": padded(A)}, {"d": padded(expected)})
+
+
+def test_where_neither_source_is_valid_the_result_is_neutral(check):
+    expected = np.full((4, 20), -np.inf, np.float32)
+    expected[:2], expected[:, :5] = A[:2, :20], B[:4, :5]
+    expected[:2, :5] = np.maximum(A, B)[:2, :5]
+    inputs = {"a": Tile(A[:2, :20], (4, 24)), "b": Tile(B[:4, :5], (4, 24))}
+    check("pto.tpartmax ins(%a, %b) outs(%d)", inputs, {"d": Tile(expected, (4, 24))})
+
+
+@pytest.mark.parametrize(("op", "beats"), [("tpartargmax", np.greater), ("tpartargmin", np.less)])
+def test_the_better_value_brings_its_index(check, op, beats):
+    first = beats(DIVISORS, DIVISORS[::-1])
+    inputs = dict(zip("abce", map(padded, (DIVISORS, DIVISORS[::-1], WHOLE, SHIFTS)), strict=True))
+    outputs = {"d": padded(np.where(first, DIVISORS, DIVISORS[::-1])), "at": padded(np.where(first, WHOLE, SHIFTS))}
+    check(f"pto.{op} ins(%a, %b, %c, %e) outs(%d, %at)", inputs, outputs)

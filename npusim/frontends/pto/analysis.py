@@ -29,9 +29,22 @@ MAX_STATEMENTS = 2_000_000
 TERMINATORS = ("scf.yield", "scf.condition", "pto.yield", "return", "func.return")
 _LOOPS = ("scf.for", "scf.while")
 _ALLOCATIONS = ("pto.alloc_tile", "pto.alloc_multi_tile")
-_DESCRIPTORS = ("pto.partition_view", "pto.subview", "pto.subset", "pto.get_tensor_view_dim", "arith.select")
-_FLAGS = ("pto.set_flag", "pto.wait_flag", "pto.record_event", "pto.wait_event")
-_SCALAR_READS = ("pto.load_scalar", "pto.tgetval", "pto.get_validshape", "pto.get_tensor_view_dim")
+_SHAPE_READS = ("pto.get_tensor_view_dim", "pto.get_tensor_view_stride", "pto.tile_valid_rows", "pto.tile_valid_cols")
+_DESCRIPTORS = (
+    *("pto.partition_view", "pto.subview", "pto.subset", "pto.ptrtoint", "pto.inttoptr", "arith.select"),
+    *("pto.set_ffts", "pto.cmo.cacheinvalid", *_SHAPE_READS),
+)
+"""Ops that name storage without touching its values."""
+_FLAGS = (
+    "pto.set_flag",
+    "pto.wait_flag",
+    "pto.set_flag_dyn",
+    "pto.wait_flag_dyn",
+    "pto.record_event",
+    "pto.wait_event",
+)
+_LOADS = ("pto.load_scalar", "pto.tgetval", "pto.local_array_get")
+_SCALAR_READS = (*_LOADS, "pto.get_validshape", *_SHAPE_READS)
 
 
 @dataclass(eq=False)
@@ -74,8 +87,8 @@ class Lifetime:
         self.last = max(self.last, last)
 
 
-_Root = ArgumentUse | Lifetime | str
-"""Storage that a value may refer to, or the name of a scalar argument or of a load that it depends on."""
+_Root = ArgumentUse | Lifetime | Op | str
+"""Storage that a value may refer to, the op that popped it, or a scalar argument or load that it depends on."""
 
 
 class _Fact(NamedTuple):
@@ -105,6 +118,12 @@ class StaticAnalysis:
         self.queries: set[str] = set()
         """Which of block_idx, block_num, subblock_idx and subblock_num the kernel asks for."""
         self.names: set[str] = set()
+        self.unsplit: set[int] = set()
+        """The pipes that pass whole tiles."""
+        self.signal_modes: dict[Number | None, int] = {}
+        """Whom `sync.set` reaches, by its id."""
+        self.users: set[str] = set()
+        """The ops that use a tile which a vector core has popped."""
         self._position = 0
         self._depth = 0
         self._loops: list[_Loop] = []
@@ -117,6 +136,10 @@ class StaticAnalysis:
     @property
     def has_flags(self) -> bool:
         return not self.names.isdisjoint(_FLAGS)
+
+    @property
+    def has_mx(self) -> bool:
+        return any(".mx" in name for name in self.names)
 
     def _argument(self, index: int, entry: Entry, value: Number | None) -> _Fact:
         name, kind = entry.parameters[index]
@@ -141,19 +164,28 @@ class StaticAnalysis:
         scope, results = scope.new_child(), []
         if side and ops:
             self.sides.add(side)
+        start, branches = self._position, any(op.successors for op in ops)
         for op in ops:
             self._position += 1
             if self._depth > MAX_NESTING or self._position > MAX_STATEMENTS:
                 limits = f"{MAX_NESTING} levels or {MAX_STATEMENTS:,} statements"
                 raise error("input", f"with its calls written out, the kernel exceeds {limits}", op.site)
             self.names.add(op.name)
-            if op.name.startswith("^"):  # a label, whose arguments are what the enclosing loop carries
+            if op.name.startswith("^"):  # a label, whose arguments are what a loop carries or a branch passes
                 scope.update(dict.fromkeys(op.inputs(), scope.get("", _Fact())))
             elif op.name in TERMINATORS:
-                results = self._facts(op, op.operands, scope)
+                found = self._facts(op, op.operands, scope)
+                results = [_Fact(None, _roots(each)) for each in zip(found, results, strict=False)] or found
+            elif op.successors:
+                passed = _roots(self._facts(op, op.inputs(), scope))
+                scope[""] = _Fact(None, passed | scope.get("", _Fact()).roots)
+                self._conditions[-1] |= _scalars(passed)
             else:
                 facts = self._statement(op, scope, side)
                 scope.update(zip(op.results, [*facts, *[_Fact()] * len(op.results)], strict=False))
+        for lifetime in self.lifetimes.values() if branches else ():  # a branch may go back
+            if lifetime.first is not None and lifetime.last > start:
+                lifetime.cover(start, self._position)
         self._depth -= 1
         return results
 
@@ -192,10 +224,16 @@ class StaticAnalysis:
             self.queries.add(op.name.removeprefix("pto.get_"))
         elif op.name not in _DESCRIPTORS:
             self._use(op, roots, scope, side)
+        if op.name == "pto.sync.set" and operands and "ffts_mode" in op.attributes:
+            self.signal_modes[operands[0].value] = op.attributes["ffts_mode"]
+        if op.name.startswith(("pto.tpush", "pto.tpop")) and not op.attributes.get("split"):
+            self.unsplit.add(op.attributes.get("id", 0))
+        if op.name == "pto.tpop_from_aic":
+            return [_Fact(None, roots | {op})]
         if op.name == "pto.set_validshape":
             self._conditions[0] |= _scalars(roots)
         if op.name in _SCALAR_READS:
-            return [_Fact(None, frozenset([op.name] if op.name == "pto.load_scalar" else _scalars(roots)))] * 2
+            return [_Fact(None, frozenset([op.name] if op.name in _LOADS else _scalars(roots)))] * 2
         return [_Fact(None, roots)]
 
     def _loop(self, op: Op, scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
@@ -240,7 +278,9 @@ class StaticAnalysis:
         for root in roots:
             if isinstance(root, str):
                 continue
-            if isinstance(root, Lifetime):
+            if isinstance(root, Op):
+                self.users.add(op.name)
+            elif isinstance(root, Lifetime):
                 root.cover(self._position, self._position)
                 for loop in self._loops:
                     if loop.start > root.declared:
@@ -265,6 +305,10 @@ class StaticAnalysis:
             buffer.shapes.append((max(1, 1 + sum(int(value or 0) for value in values)),))
         elif not buffer.shapes:
             buffer.shapes.append(None)
+
+
+def passes_through_gm(pipe: Op) -> bool:
+    return "gm_slot_buffer" in pipe.clauses or "gm_slot_tensor" in pipe.clauses
 
 
 def _roots(facts: Sequence[_Fact]) -> frozenset[_Root]:
@@ -327,6 +371,8 @@ def place(analysis: StaticAnalysis, chip: Hardware) -> tuple[dict[Op, int], int 
             requests[space].append(_Request(op, size, _ALWAYS))
     for op, lifetime in analysis.lifetimes.items():
         kind = result_type(op, TileType)
+        if kind.holds_mx_scales:
+            continue
         nbytes = slot_bytes(kind, chip) * kind.count
         if "addr" in op.clauses:
             floors[kind.space] = max(floors[kind.space], int(lifetime.addr or 0) + nbytes)

@@ -65,7 +65,7 @@ OPS: dict[str, tuple[int, tuple[str, ...]]] = {
     **{f"arith.{name}": (1, ("to",)) for name in (*_CASTS[:-1], *_UNSIGNED_CASTS)},
     "builtin.unrealized_conversion_cast": (1, ("to",)),
     "arith.negf": (1, ()),
-    "arith.constant": (1, ("true", "false")),
+    "arith.constant": (1, ("true", "false", "0")),  # the last is dense<0>
     "arith.cmpi": (2, tuple(_INTEGER_TESTS)),
     "arith.cmpf": (2, tuple(_FLOAT_TESTS)),
 }

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from npusim.errors import error
+from npusim.errors import counted, error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.module import Side
 from npusim.frontends.pto.syntax import Op, walk
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import Tile
+from npusim.frontends.pto.types import Pointer, Tile, Window
 from npusim.isa.instruction import PIPES, PIPES_OF
 from npusim.lang.scalars import Scalar
 
@@ -26,6 +26,8 @@ _PIPES = {f"PIPE_{pipe.upper()}": pipe for pipe in (*PIPES, "all")} | {
 }
 """A pipe is named outright, or by a class of op that runs on it."""
 _IDS = {f"EVENT_ID{number}": number for number in range(8)}
+_SCOPES = ("all", "pair", "group")
+"""By `ffts_mode`. The last is the default."""
 _AMONG = {"mix": None, "aic_only": "cube", "aiv_only": "vector"}
 
 
@@ -84,6 +86,15 @@ def branch(run: Interpreter, op: Op) -> list[Any]:
     return run.region([*_regions(op, 1, 2), []][0 if condition else 1])
 
 
+@lowers("cf.br", "cf.cond_br")
+def jump(run: Interpreter, op: Op) -> int:
+    """Which of its successors comes next."""
+    ways = 1 if op.name == "cf.br" else 2
+    if len(op.successors) != ways:
+        raise error("input", f"{op.name} needs {counted(ways, 'label')}")
+    return int(not all(run.integers(op, op.operands, ways - 1, "condition")))
+
+
 @lowers("scf.execute_region", "fusion_region")
 def block(run: Interpreter, op: Op) -> list[Any]:
     return run.region(_regions(op, 1)[0])
@@ -114,13 +125,16 @@ def _belongs_elsewhere(run: Interpreter, *pipes: str) -> bool:
     return kinds == {"vector" if run.core.has_cube else "cube"}
 
 
-@lowers("set_flag", "wait_flag", "record_event", "wait_event", keywords=(*_PIPES, *_IDS))
+@lowers(
+    "set_flag", "wait_flag", "record_event", "wait_event", "set_flag_dyn", "wait_flag_dyn", keywords=(*_PIPES, *_IDS)
+)
 def flag(run: Interpreter, op: Op) -> None:
-    if [word in _PIPES for word in op.words] != [True, True, False] or op.words[2] not in _IDS:
+    ids = [_IDS.get(word, -1) for word in op.words[2:]] + run.integers(op, op.operands, len(op.operands), "id")
+    if [word in _PIPES for word in op.words] not in ([True, True], [True, True, False]) or len(ids) != 1:
         raise error("input", f"{op.name} needs a source pipe, a target pipe and an event id")
     source, target = _PIPES[op.words[0]], _PIPES[op.words[1]]
     if not _belongs_elsewhere(run, source, target):
-        (run.core.wait_flag if "wait" in op.name else run.core.set_flag)(source, target, _IDS[op.words[2]])
+        (run.core.wait_flag if "wait" in op.name else run.core.set_flag)(source, target, ids[0])
         run.executed[op.site, op.name] += 1
 
 
@@ -131,6 +145,28 @@ def barrier(run: Interpreter, op: Op) -> None:
     if not _belongs_elsewhere(run, _PIPES[op.words[0]]):
         run.core.barrier(_PIPES[op.words[0]])
         run.executed[op.site, op.name] += 1
+
+
+@lowers("pto.fence.barrier_all", keywords=("gm", "all", "local_memory"))
+def fence(run: Interpreter, op: Op) -> None:
+    run.core.fence()
+    run.executed[op.site, op.name] += 1
+
+
+@lowers("set_ffts")
+def set_signal_base(run: Interpreter, op: Op, base: Pointer | Window) -> None:
+    """It tells a core where the counters between cores lie, which a simulated core knows."""
+
+
+@lowers("pto.sync.set", "pto.sync.wait", keywords=_PIPES, ffts_mode=tuple(range(len(_SCOPES))))
+def cross_core_flag(run: Interpreter, op: Op, number: int) -> None:
+    if len(op.words) != 1 or op.words[0] not in _PIPES:
+        raise error("input", f"{op.name} needs one pipe, such as <PIPE_MTE3>, and an id")
+    pipe, waits = _PIPES[op.words[0]], op.name.endswith("wait")
+    # A wait need not say who signals.
+    mode = op.attributes.get("ffts_mode", run.setup.analysis.signal_modes.get(number, -1) if waits else -1)
+    if not _belongs_elsewhere(run, pipe):
+        (run.core.wait if waits else run.core.signal)(number, pipe, _SCOPES[mode])
 
 
 @lowers("syncall", mode=("hard",), core_type=tuple(_AMONG))

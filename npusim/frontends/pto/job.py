@@ -15,12 +15,15 @@ from npusim.dtypes import DType
 from npusim.errors import NpusimError, Site, error, located
 from npusim.files.reading import read_text
 from npusim.files.schema import describe
-from npusim.frontends.args import TensorArgument, split_kernel
+from npusim.frontends.args import TensorArgument, Undeclared, split_kernel
 from npusim.frontends.pto import (  # noqa: F401  (importing them fills the table)
     Keys,
     channel_ops,
     control_ops,
+    cube_ops,
     elementwise_ops,
+    gather_ops,
+    reduce_ops,
     scalar_ops,
     shuffle_ops,
     transfer_ops,
@@ -32,11 +35,11 @@ from npusim.frontends.pto.interpreter import Interpreter, Setup
 from npusim.frontends.pto.module import IDENTITIES, IDENTITY, Entry, Module, Parameter
 from npusim.frontends.pto.syntax import parse
 from npusim.frontends.pto.table import vet
-from npusim.frontends.pto.types import Pointer, PointerType, ScalarType, TileType, Window, WindowType
+from npusim.frontends.pto.types import ArrayType, Pointer, PointerType, ScalarType, TileType, Window, WindowType
 from npusim.frontends.table import Context
 from npusim.hardware.model import Hardware
 from npusim.isa.layouts import ceil_div
-from npusim.isa.program import CoreId
+from npusim.isa.program import CoreId, SyncRules
 from npusim.isa.views import View
 from npusim.lang.core import Core
 from npusim.lang.job import Job
@@ -44,6 +47,8 @@ from npusim.lang.operands import Operand, Workspace
 from npusim.lang.trace import launch_cores
 
 MAX_BLOCKS = 65535
+_RULES = SyncRules(cleans_cache=False, whole_chip_barriers=True)
+"""The compiler adds no cache maintenance, and PyPTO's runtime makes syncall wait for every core of the chip."""
 
 Argument = str | int | float | None
 """A tensor's name, a scalar, or None for one that tells each block who it is."""
@@ -118,7 +123,17 @@ class PtoKernel:
         def runs() -> Counter[tuple[Site, str]]:
             return sum(executed.values(), Counter())
 
-        return Job(self.entry.name, tensors, cores, body, notes=notes, source_ops=runs, sync=mode)
+        return Job(
+            self.entry.name,
+            tensors,
+            cores,
+            body,
+            notes=notes,
+            source_ops=runs,
+            sync=mode,
+            rules=_RULES,
+            findings=lambda: list(self.setup.findings.values()),
+        )
 
     def _trace(self, core: Core, arguments: Sequence[Argument], views: Mapping[str, View]) -> Interpreter:
         core.builder.at(self.site)
@@ -162,8 +177,9 @@ def load(keys: Keys, context: Context) -> Job:
     parameters, args = entry.parameters, context.args
     needed = max((at + 1 for at, parameter in enumerate(parameters) if parameter.name not in IDENTITIES), default=0)
     for parameter in parameters:
-        if isinstance(parameter.type, TileType):
-            message = f"{entry.name} cannot be launched: its argument {parameter.name} is a tile"
+        if isinstance(parameter.type, TileType | ArrayType):
+            what = "a tile" if isinstance(parameter.type, TileType) else "an array"
+            message = f"{entry.name} cannot be launched: its argument {parameter.name} is {what}"
             raise error("input", message, entry.functions[0].site)
 
     def template(reason: str, site: Site) -> NpusimError:
@@ -249,7 +265,10 @@ def _operand(
         return Workspace(shape, dtype)
     # A launch fills only its own part of a model's tensor if other blocks, or other scalars, choose other parts.
     filled = bool(argument.shape) or (kernel.runs_all_blocks and use.placed_by <= use.sized_by)
-    return argument.operand(shape, dtype, has_values, filled, is_output=use.written and not use.read)
+    operand = argument.operand(shape, dtype, has_values, filled, is_output=use.written and not use.read)
+    if isinstance(operand, Undeclared):  # a kernel with no blocks and no sizes may be one of several that fill it
+        operand.size_guessed = not (argument.shape or use.sized_by or "block_idx" in kernel.analysis.queries)
+    return operand
 
 
 def _run_file(kernel: PtoKernel, keys: Keys, needed: int) -> str:

@@ -5,7 +5,7 @@ from npusim.frontends.pto import arithmetic
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import Number, Pointer, Tile
+from npusim.frontends.pto.types import Array, ArrayType, Number, Pointer, Tile, Window, result_type
 from npusim.isa.views import View
 from npusim.lang.scalars import Scalar
 
@@ -87,6 +87,39 @@ def get_element(run: Interpreter, op: Op, tile: Tile, index: int) -> Scalar:
 @lowers("tsetval")
 def set_element(run: Interpreter, op: Op, tile: Tile, index: int, value: Number) -> None:
     run.core.store(_element(tile, index), value)
+
+
+@lowers("declare_local_array", "declare_eventid_array")
+def declare_array(run: Interpreter, op: Op) -> Array:
+    return Array(tuple(extent or 0 for extent in result_type(op, ArrayType).shape), {})
+
+
+@lowers("local_array_get", "local_array_set", "eventid_array_get", "eventid_array_set")
+def access_array(run: Interpreter, op: Op) -> Number | None:
+    array, stores = next(iter(run.get(op.operands)), None), op.name.endswith("set")
+    if not isinstance(array, Array):
+        raise error("input", f"{op.name} needs an array")
+    at = tuple(run.integers(op, op.operands[1 : len(op.operands) - stores], len(array.shape), "indices"))
+    if not all(0 <= index < extent for index, extent in zip(at, array.shape, strict=True)):
+        raise error("bounds", f"{list(at)} is out of bounds for an array of shape {list(array.shape)}")
+    if stores:
+        (array.values[at],) = run.get(op.operands[-1:])
+        return None
+    if at not in array.values:
+        run.report("uninitialised", f"nothing has written element {list(at)} of {op.operands[0]}")
+    return array.values.get(at, 0)
+
+
+@lowers("pto.cmo.cacheinvalid", keywords=("single_cache_line",), all=("gm",))
+def clean_cache(run: Interpreter, op: Op, line: Pointer | Window | None = None) -> None:
+    start = line.start if isinstance(line, Window) else line
+    run.core.clean_cache(start and start.view((1,), (1,)))
+
+
+@lowers("tprint", printFormat=str)
+def print_tile(run: Interpreter, op: Op, tile: Tile, spare: Window | None = None) -> None:
+    if run.core.has_vector if tile.whole.space == "ub" else run.core.has_cube:
+        run.core.print(tile.valid)
 
 
 def _element(tile: Tile, index: int) -> View:

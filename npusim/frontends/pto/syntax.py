@@ -42,10 +42,12 @@ class Op:
     """Bare keywords, symbols and enumerants: `slt`, `@main`, `PIPE_V`."""
     types: list[str] = field(default_factory=list)
     regions: list[list["Op"]] = field(default_factory=list)
+    successors: list[tuple[str, list[Operand]]] = field(default_factory=list)
+    """The labels that it may branch to, each with what it passes."""
 
     def inputs(self) -> list[str]:
         """Every value that the statement names, but for its results."""
-        groups = [self.operands, *self.clauses.values()]
+        groups = [self.operands, *self.clauses.values(), *(passed for _, passed in self.successors)]
         return [operand for group in groups for operand in group if isinstance(operand, str)]
 
 
@@ -140,6 +142,8 @@ class _Reader:
                 op.regions.append([self.statement(tree) for tree in item.children])
             elif _is(item, "dictionary"):
                 op.attributes |= self._attribute([item])
+            elif item.type == "SUCCESSOR":
+                op.successors.append((str(item), operands := []))
             elif item.type == "VALUE":
                 operands.append(item.removesuffix("#0"))
             elif item.type == "NUMBER":

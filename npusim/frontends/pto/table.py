@@ -1,5 +1,6 @@
 """The table of ops. A rule says what an op may carry, and holds the function that lowers it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ class Rule:
     keywords: Collection[str]
     kinds: list[Any]
     required: int
+    scratch: int | None
+    """The place of the operand that is named `scratch`."""
 
 
 RULES: dict[str, Rule] = {}
@@ -41,7 +44,8 @@ def lowers(*names: str, keywords: Collection[str] = (), **attributes: Choices) -
         operands = list(signature(lower).parameters.values())[2:]
         kinds = [operand.annotation for operand in operands]
         required = sum(operand.default is Parameter.empty for operand in operands)
-        rule = Rule(lower, attributes, {*keywords, *(("ins", "outs") if kinds else ())}, kinds, required)
+        scratch = next((at for at, operand in enumerate(operands) if operand.name == "scratch"), None)
+        rule = Rule(lower, attributes, {*keywords, *(("ins", "outs") if kinds else ())}, kinds, required, scratch)
         RULES.update({name if "." in name else f"pto.{name}": rule for name in names})
         return lower
 
@@ -49,6 +53,7 @@ def lowers(*names: str, keywords: Collection[str] = (), **attributes: Choices) -
 
 
 _SHORT_NAMES = {"return": "func.return", "call": "func.call", "module": "builtin.module"}
+_REGISTER_LEVEL = re.compile(r"pto\.(v|mte_|p(set|lt|ge)_|tile_buf_addr|castptr)")
 _KINDS = {"pto.kernel_kind": ("cube", "vector")}
 _CONTAINERS: dict[str, tuple[Mapping[str, Choices], Collection[str]]] = {
     "builtin.module": ({**_KINDS, "pto.target_arch": str, "pto.device-spec": str}, ()),
@@ -84,6 +89,12 @@ def _faults(op: Op) -> Iterator[str]:
             yield refusal.diagnostics[0].message
     name = _SHORT_NAMES.get(op.name, op.name)
     if name.startswith("^"):
+        return
+    if name.startswith("pto.comm."):
+        yield f"'{name}' communicates between chips, and npusim simulates one"
+        return
+    if name not in RULES and _REGISTER_LEVEL.match(name):
+        yield f"'{name}' belongs to the register-level dialects vpto and vmi, and npusim runs tile ops"
         return
     if name not in RULES and name not in _CONTAINERS:
         # Many real ops have similar names, so only a very close one is likely to be what was meant.

@@ -10,10 +10,12 @@ from npusim.dtypes import TYPES, DType
 from npusim.errors import error, suggest
 from npusim.frontends.pto.syntax import Op
 from npusim.isa import formats, layouts
+from npusim.isa.overlap import first_shared_byte
 from npusim.isa.views import Tensor, View
 from npusim.lang.scalars import Scalar
 
-_ELEMENTS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "f8E4M3FN": "fp8_e4m3", "f8E5M2": "fp8_e5m2"} | {
+_FLOATS = {"f32": "fp32", "f16": "fp16", "bf16": "bf16", "f8E4M3FN": "fp8_e4m3", "f8E5M2": "fp8_e5m2"}
+_ELEMENTS = {**_FLOATS, "!pto.f8E8M0": "e8m0"} | {
     f"{sign}i{bits}": f"{'u' if sign == 'u' and bits < 64 else ''}int{bits}"
     for sign in ("", "s", "u")
     for bits in (8, 16, 32, 64)
@@ -28,9 +30,11 @@ SPACES = {
     "bias": "bt",
     "scaling": "fb",
 }
+GM_LAYOUTS = ("nd", "dn", "nz")
+CUBE_SPACES = ("l0a", "l0b", "l0c")
 _LAYOUTS = {
     "row_major": {"none_box": "row", "row_major": "zz", "col_major": "zn"},
-    "col_major": {"none_box": "col", "row_major": "nz"},
+    "col_major": {"none_box": "col", "row_major": "nz", "col_major": "nn"},
 }
 _PADS = {"0": None, "1": "zero", "2": "max", "3": "min", "null": None, "zero": "zero", "max": "max", "min": "min"}
 _TILE_KEYS = ("loc", "dtype", "rows", "cols", "v_row", "v_col", "valid", "blayout", "slayout", "fractal", "pad")
@@ -42,6 +46,11 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class ScalarType:
     name: str
+
+
+@dataclass(frozen=True)
+class ArrayType:
+    shape: tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -67,11 +76,16 @@ class TileType:
     valid: tuple[int | None, int | None]
     layout: str
     pad: str | None
+    compact: bool
     count: int
     """How many such tiles lie side by side, in a multi-buffer."""
 
+    @property
+    def holds_mx_scales(self) -> bool:
+        return self.space == "fb" and self.dtype.name == "e8m0"
 
-Type = ScalarType | PointerType | WindowType | TileType
+
+Type = ScalarType | ArrayType | PointerType | WindowType | TileType
 
 
 def choose(table: dict[str, T], name: object, what: str) -> T:
@@ -99,6 +113,10 @@ def parse_type(text: str) -> Type:
     fields = ["".join(part.split()) for part in inside.split(",")]
     if re.fullmatch(r"index|[su]?i([1-9]|[1-5]\d|6[0-4])|f16|bf16|f32|f64", text):
         return ScalarType(text)
+    if text == "vector<4xi16>":  # the counts that tmrgsort leaves, which no op reads
+        return ScalarType("i64")
+    if name in ("pto.local_array", "pto.eventid_array"):
+        return ArrayType(_shaped(fields[0])[0] if "x" in fields[0] else (_extent(fields[0]),))
     if name in ("pto.tile_buf", "pto.multi_tile_buf") or (not name and len(fields) > 1 and fields[1] != "gm"):
         return _tile_type(fields)
     if name == "pto.ptr" or name in _GM_VIEWS or not name:
@@ -118,7 +136,7 @@ def _extent(text: str, least: int = 0) -> int | None:
 
 
 def _shaped(text: str) -> tuple[tuple[int | None, ...], DType]:
-    *extents, element = text.split("x")
+    *extents, element = re.split(r"x(?!2$)", text)  # the name of a packed type ends in x2
     return tuple(map(_extent, extents)), element_type(element)
 
 
@@ -127,8 +145,8 @@ def _tile_type(fields: list[str]) -> TileType:
     for key in keys:
         choose(dict.fromkeys((*_TILE_KEYS, "compact", "count")), key, "tile attribute")
     positional = [field for field in fields if "=" not in field]
-    if len(positional) == 2 and positional[1].count("x") == 2:
-        keys |= dict(zip(("loc", "rows", "cols", "dtype"), (positional[0], *positional[1].split("x")), strict=True))
+    if len(positional) == 2 and positional[1].count("x") >= 2:
+        keys |= dict(zip(("loc", "rows", "cols", "dtype"), (positional[0], *positional[1].split("x", 2)), strict=True))
     elif positional or not {"loc", "dtype", "rows", "cols"} <= keys.keys():
         raise error("input", "a tile type is <vec, 16x16xf16> or <loc=vec, dtype=f16, rows=16, cols=16, ...>")
     if "valid" in keys:
@@ -138,7 +156,7 @@ def _tile_type(fields: list[str]) -> TileType:
         raise error("input", "the rows and cols of a tile must be static; only its valid shape may be '?'")
     space = choose(SPACES, keys["loc"], "tile location")
     inner_layouts = choose(_LAYOUTS, keys.get("blayout", "row_major"), "blayout")
-    choose(dict.fromkeys(("512", "1024")), keys.get("fractal", "512"), "fractal size")
+    choose(dict.fromkeys(("32", "512", "1024")), keys.get("fractal", "512"), "fractal size")
     if keys.get("compact", "0") not in ("0", "1"):
         raise error("input", f"compact={keys['compact']} is not supported: only 0 and 1 keep rows on 32-byte blocks")
     return TileType(
@@ -148,6 +166,7 @@ def _tile_type(fields: list[str]) -> TileType:
         (_extent(keys.get("v_row", keys["rows"])), _extent(keys.get("v_col", keys["cols"]))),
         choose(inner_layouts, keys.get("slayout", "none_box"), "slayout"),
         choose(_PADS, keys.get("pad", "0"), "pad"),
+        keys.get("compact") == "1",
         count,
     )
 
@@ -176,6 +195,8 @@ class Window(NamedTuple):
     start: Pointer
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    layout: str | None = None
+    """As the file states it."""
 
     @classmethod
     def dense(cls, start: Pointer, shape: tuple[int, ...]) -> "Window":
@@ -190,6 +211,8 @@ class Tile:
     rows: int
     columns: int
     pad: str | None = None
+    compact: bool = False
+    """Whether, in the Cube's buffers, its fractals are packed for its valid shape and not for all of `whole`."""
 
     def __post_init__(self) -> None:
         self.resize(self.rows, self.columns)
@@ -201,12 +224,15 @@ class Tile:
 
     @property
     def valid(self) -> View:
-        return self.whole[: self.rows, : self.columns]
+        return self.part(0, 0, self.rows, self.columns)
 
     def part(self, row: int, column: int, rows: int, columns: int) -> View:
         if min(row, column, rows, columns) < 0:
             raise error("bounds", f"{rows}×{columns} elements at ({row}, {column}) are out of bounds for {self.whole}")
-        return self.whole[row : row + rows, column : column + columns]
+        matrix = self.whole
+        if self.compact and matrix.space in CUBE_SPACES:
+            matrix = overlay(matrix, (max(self.rows, row + rows), max(self.columns, column + columns)))
+        return matrix[row : row + rows, column : column + columns]
 
     def under(self, other: "Tile") -> View:
         """The part that lines up with the valid part of another tile."""
@@ -219,11 +245,13 @@ class Tile:
 
     @property
     def pad_value(self) -> float | None:
-        dtype = self.whole.dtype
-        if self.pad in (None, "zero"):
-            return None if self.pad is None else 0
-        largest = inf if dtype.is_float else formats.largest(dtype)
-        return largest if self.pad == "max" else 0 if dtype.name.startswith("u") else -largest - 1
+        return None if self.pad is None else 0 if self.pad == "zero" else extreme(self.whole.dtype, self.pad)
+
+
+def extreme(dtype: DType, which: str) -> float:
+    """The `max` or `min` of a type."""
+    largest = inf if dtype.is_float else formats.largest(dtype)
+    return largest if which == "max" else 0 if dtype.name.startswith("u") else -largest - 1
 
 
 class Tiles(NamedTuple):
@@ -232,7 +260,57 @@ class Tiles(NamedTuple):
     slots: list[Tile]
 
 
-def overlay(start: View, shape: tuple[int, ...], dtype: DType, layout: str = "row") -> View:
-    """A compact matrix on the bytes that begin where `start` does."""
+@dataclass(eq=False)
+class MxScales:
+    """A tile of MX scales. They lie beside an operand of the Cube, and have no bytes of their own."""
+
+    shape: tuple[int, int]
+    operand: Tile | None = None
+    waiting: View | None = None
+    """Scales in L1 that were moved before it was known which operand they belong to."""
+
+
+class Array(NamedTuple):
+    """Scalars on the stack, by their indices."""
+
+    shape: tuple[int, ...]
+    values: dict[tuple[int, ...], Number]
+
+
+@dataclass
+class Channel:
+    """One direction of a pipe between a cube core and its vector cores."""
+
+    ring: Pointer | None
+    """Its slots in GM. Without them, the slots lie in the consumer's own buffer."""
+    slots: int
+    slot_bytes: int
+    ready: int
+    """The id of its first flag; the next one is `free`."""
+    landing: int | None
+    """Where the consumer keeps the tiles that it has popped."""
+    landing_slots: int
+    entry: Window | None
+    declared_by: Op
+    peer: int | None
+    """The only vector core that takes part."""
+    taken: int = 0
+    produces: bool = False
+    scale: View | Number | None = None
+    read_on: str = "s"
+    """The pipe that uses the tiles that are popped, or `s` for any."""
+
+    @property
+    def free(self) -> int:
+        return self.ready + 1
+
+
+def share_bytes(a: View, b: View) -> bool:
+    return a.space == b.space and first_shared_byte(a, b) is not None
+
+
+def overlay(start: View, shape: tuple[int, ...], dtype: DType | None = None, layout: str | None = None) -> View:
+    """A compact matrix on the bytes that begin where `start` does, by default of its type and fractals."""
+    dtype, layout = dtype or start.dtype, layout or (start.layout if start.space in CUBE_SPACES else "row")
     strides, _ = layouts.arrange(start.space, shape, dtype, layout)
     return start.tensor.window(start.offset, shape, strides, dtype, "nd" if layout in ("row", "col") else layout)

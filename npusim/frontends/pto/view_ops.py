@@ -8,7 +8,21 @@ from npusim.frontends.pto.analysis import layout_of, slot_bytes
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import Pointer, Tile, Tiles, TileType, Window, overlay, result_type
+from npusim.frontends.pto.types import (
+    GM_LAYOUTS,
+    MxScales,
+    Pointer,
+    PointerType,
+    Tile,
+    Tiles,
+    TileType,
+    Window,
+    overlay,
+    result_type,
+)
+
+_TENSOR_SPACING = 1 << 40
+"""Each argument is an address space of its own, so as integers they lie this far apart."""
 
 
 @lowers("addptr")
@@ -16,18 +30,33 @@ def advance(run: Interpreter, op: Op, pointer: Pointer, elements: int) -> Pointe
     return pointer.advanced(elements)
 
 
-@lowers("make_tensor_view", keywords=("shape", "strides"), layout=("nd", "dn"))
+@lowers("ptrtoint")
+def address_of(run: Interpreter, op: Op, pointer: Pointer) -> int:
+    if pointer.tensor not in run.pointed_to:
+        run.pointed_to.append(pointer.tensor)
+    return (1 + run.pointed_to.index(pointer.tensor)) * _TENSOR_SPACING + pointer.offset
+
+
+@lowers("inttoptr")
+def pointer_at(run: Interpreter, op: Op, address: int) -> Pointer:
+    number = round(address / _TENSOR_SPACING)
+    if not 1 <= number <= len(run.pointed_to):
+        raise error("bounds", f"{address:#x} lies in no argument. An address must come from ptrtoint")
+    return Pointer(run.pointed_to[number - 1], address - number * _TENSOR_SPACING, result_type(op, PointerType).dtype)
+
+
+@lowers("make_tensor_view", keywords=("shape", "strides"), layout=GM_LAYOUTS)
 def tensor_view(run: Interpreter, op: Op, pointer: Pointer) -> Window:
-    """The strides say all that `layout` does."""
     rank = max(1, len(op.clauses.get("shape", [])))
-    return Window(pointer, tuple(run.clause(op, "shape", rank)), tuple(run.clause(op, "strides", rank)))
+    shape, strides = (tuple(run.clause(op, keyword, rank)) for keyword in ("shape", "strides"))
+    return Window(pointer, shape, strides, op.attributes.get("layout"))
 
 
-@lowers("get_tensor_view_dim")
+@lowers("get_tensor_view_dim", "get_tensor_view_stride")
 def extent(run: Interpreter, op: Op, window: Window, axis: int) -> int:
     if not 0 <= axis < len(window.shape):
         raise error("bounds", f"a view of {len(window.shape)} axes has no axis {axis}")
-    return window.shape[axis]
+    return (window.shape if op.name.endswith("dim") else window.strides)[axis]
 
 
 @lowers("partition_view", keywords=("offsets", "sizes"))
@@ -35,7 +64,7 @@ def partition(run: Interpreter, op: Op, window: Window) -> Window:
     offsets, sizes = (run.clause(op, keyword, len(window.shape)) for keyword in ("offsets", "sizes"))
     if min(sizes) < 0:
         raise error("bounds", f"a partition cannot have the sizes {sizes}")
-    return Window(window.start.advanced(sum(map(mul, offsets, window.strides))), tuple(sizes), window.strides)
+    return window._replace(start=window.start.advanced(sum(map(mul, offsets, window.strides))), shape=tuple(sizes))
 
 
 @lowers("subview", "subset", keywords=("offsets", "sizes", "valid"))
@@ -53,8 +82,10 @@ def subview(run: Interpreter, op: Op, source: Tile | Window, row: int = 0, colum
 
 
 @lowers("alloc_tile", "alloc_multi_tile", keywords=("addr", "valid_row", "valid_col"))
-def allocate(run: Interpreter, op: Op) -> Tile | Tiles:
+def allocate(run: Interpreter, op: Op) -> Tile | Tiles | MxScales:
     kind = result_type(op, TileType)
+    if kind.holds_mx_scales:
+        return MxScales(kind.shape)
     if "addr" in op.clauses:
         (addr,) = run.clause(op, "addr", 1)
         _require_whole_blocks(kind)
@@ -65,10 +96,10 @@ def allocate(run: Interpreter, op: Op) -> Tile | Tiles:
         for keyword, valid, size in zip(("valid_row", "valid_col"), kind.valid, kind.shape, strict=True)
     )
     if op.name == "pto.alloc_tile":
-        return Tile(run.storage(op, kind, addr), rows, columns, kind.pad)
+        return Tile(run.storage(op, kind, addr), rows, columns, kind.pad, kind.compact)
     step = slot_bytes(kind, run.core.chip)
     starts = range(addr, addr + min(kind.count * step, getattr(run.core, kind.space).size + 1), step)
-    return Tiles([Tile(run.storage(op, kind, start), rows, columns, kind.pad) for start in starts])
+    return Tiles([Tile(run.storage(op, kind, start), rows, columns, kind.pad, kind.compact) for start in starts])
 
 
 def _require_whole_blocks(kind: TileType) -> None:
@@ -98,6 +129,11 @@ def get_valid_shape(run: Interpreter, op: Op, tile: Tile) -> list[int]:
     return [tile.rows, tile.columns]
 
 
+@lowers("tile_valid_rows", "tile_valid_cols")
+def get_valid_extent(run: Interpreter, op: Op, tile: Tile) -> int:
+    return tile.rows if op.name.endswith("rows") else tile.columns
+
+
 @lowers("treshape", "bitcast")
 def reshape(run: Interpreter, op: Op, tile: Tile) -> Tile:
     kind = result_type(op, TileType)
@@ -109,4 +145,4 @@ def reshape(run: Interpreter, op: Op, tile: Tile) -> Tile:
         )
     current = (tile.rows, tile.columns) if kind.shape == tile.whole.shape else kind.shape
     rows, columns = (size if valid is None else valid for valid, size in zip(kind.valid, current, strict=True))
-    return Tile(whole, rows, columns, kind.pad)
+    return Tile(whole, rows, columns, kind.pad, kind.compact)

@@ -8,7 +8,7 @@ from typing import Any
 from unittest.mock import patch
 
 from npusim.cli import options
-from npusim.errors import Diagnostic, NpusimError, ProgramError, Site, counted
+from npusim.errors import Diagnostic, NpusimError, ProgramError, Site
 from npusim.files.reading import read_text
 from npusim.frontends.user_code import guarded
 from npusim.hardware import DEFAULT_PRESET
@@ -54,10 +54,8 @@ def execute(args: argparse.Namespace) -> int:
         found = [each for launch in launches for each in launch["diagnostics"]] + [vars(each) for each in stopped]
         args.reply({"launches": launches, "time_us": sum(times), "diagnostics": found})
     else:
-        print(
-            f"{counted(len(times), 'launch').replace('launchs', 'launches')}, {sum(times):,.2f} µs in all"
-            + f", {sum(failed)} with errors" * any(failed)
-        )
+        errors = f", {sum(failed)} with errors" * any(failed)
+        print(f"{len(times):,} launch{'es' * (len(times) != 1)}, {sum(times):,.2f} µs in all{errors}")
     return status
 
 

@@ -268,10 +268,8 @@ class Plan:
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
         binds = {**{local: Bind(tensor=local) for local in outer if local not in (keys.tensors or {})}, **written}
         args, named = read_args(keys.args or [], (keys.params or {}) if keys.grid is not None else {}, where)
-        for key, arg in [
-            *((("args", at), arg) for at, arg in enumerate(args)),
-            *((("params", k), named[k]) for k in named),
-        ]:
+        keyed: list[tuple[tuple[Key, ...], Any]] = [(("args", position), arg) for position, arg in enumerate(args)]
+        for key, arg in keyed + [(("params", keyword), arg) for keyword, arg in named.items()]:
             if isinstance(arg, TensorArgument) and arg.file is not None:
                 values = read_values(arg.name, arg.file, self.document.folder, where(*key, "file"))
                 tensor = binds[arg.name].tensor if arg.name in binds else prefix + arg.name

@@ -54,6 +54,8 @@ CASES = {
     "unsigned shift": (INTEGERS, lambda x: x.to(tl.uint32) >> 28, N % 2**32 >> 28),
     "bitcast": (FLOATS, lambda x: x.to(tl.int32, bitcast=True), FLOATS.view(np.int32)),
     "bf16 rounds": (np.float32([1 + 2**-8, 1 + 3 * 2**-8]), lambda x: x.to(tl.bfloat16), np.array([1, 1 + 2**-6])),
+    "bf16 and an integer meet in fp32": (INTEGERS, lambda x: x.to(tl.bfloat16) * (x * 99), N * N * 99),
+    "cdiv rounds up": (INTEGERS, lambda x: tl.cdiv(x, 7), -(-N // 7)),
     "sort": (INTEGERS, lambda x: tl.sort(x, descending=True), -np.sort(-N)),
     "gather": (INTEGERS, lambda x: tl.gather(x, tl.abs(x) % 4, 0), np.take_along_axis(N, abs(N) % 4, 0)),
     "histogram": (INTEGERS, lambda x: tl.histogram(x.ravel() & 7, 8), np.bincount(N.ravel() & 7, minlength=8)),

@@ -162,3 +162,13 @@ def test_a_script_runs_on_torch_tensors_and_leaves_torch_as_it_was(size, status,
     assert (len(reply["launches"]), {each["kind"] for each in reply["diagnostics"]}) == (1, kinds)
     assert not hasattr(torch, "npu")
     assert "torch_npu" not in sys.modules
+
+
+@pytest.mark.parametrize("slip", [0, 1e-4])
+def test_default_tolerances_follow_routines_too(slip):
+    x = np.random.default_rng(0).standard_normal((12, 100)).astype(np.float32)
+    powers = np.exp(x.astype(float))
+    args = [{"name": "x", "file": x}, {"name": "out", "shape": x.shape, "dtype": "fp32"}, *x.shape]
+    keys = {"kernel": f"{EXAMPLES}/softmax.py", "grid": 2, "args": args, "params": {"ROWS": 4}}
+    result = npusim.run(keys | {"expect": {"out": powers / powers.sum(1, keepdims=True) * (1 + slip)}})
+    assert result.check.passed == (not slip)

@@ -122,6 +122,8 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
             name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
             if func is torch.device:
                 return _DEVICE if any(map(_names_device, (*args, *kwargs.values()))) else func(*args, **kwargs)
+            if name == "cuda":
+                name, func, args, kwargs = "to", torch.Tensor.to, (args[0], "npu"), {}
             if name == "__get__":
                 asks = func.__self__ is torch._C.TensorBase.device and on_chip(args[0])
                 return _DEVICE if asks and _importer(sys._getframe(1).f_globals) != "torch" else func(*args)
@@ -149,7 +151,7 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
         def __new__(cls, device: Any = "cpu") -> Any:
             return cls.__base__()  # type: ignore[misc]
 
-    extras = {"npu": lambda self, *args, **named: self.to("npu"), "is_npu": property(on_chip)}
+    extras: dict[str, Any] = {"npu": lambda self, *args, **named: self.to("npu"), "is_npu": property(on_chip)}
     stack.enter_context(patch.multiple(torch.Tensor, create=True, **extras))
     stack.enter_context(patch.object(torch.nn.Module, "npu", lambda self, device=None: self, create=True))
     stack.enter_context(patch.multiple(torch, create=True, npu=modules.NPU, set_default_device=set_default_device))

@@ -8,6 +8,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from copy import deepcopy
 from functools import cached_property, partial, reduce, update_wrapper
 from types import FunctionType, SimpleNamespace
 from typing import Any
@@ -21,7 +22,7 @@ from .language.program import RUNNING, running
 from .language.tensor import Tensor, as_tensor
 from .language.types import int1
 
-LAUNCHER: ContextVar[Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]] = ContextVar("launcher")
+LAUNCHER: ContextVar[Any] = ContextVar("launcher")
 """What `kernel[grid](...)` calls, while a script is simulated."""
 _LONG_WAIT = 256
 """After so many turns of a `while`, it is checked for making progress."""
@@ -135,7 +136,8 @@ class JitFunction(Launchable):
     def __repr__(self) -> str:
         return self.name
 
-    def _parse(self) -> ast.FunctionDef:
+    @cached_property
+    def _tree(self) -> ast.FunctionDef:
         try:
             lines, first = inspect.getsourcelines(self.fn)
         except OSError:
@@ -147,7 +149,7 @@ class JitFunction(Launchable):
     @cached_property
     def annotations(self) -> dict[str, str]:
         """Each parameter's, by its last word."""
-        arguments = self._parse().args
+        arguments = self._tree.args
         parameters = (*arguments.posonlyargs, *arguments.args, *arguments.kwonlyargs)
         return {p.arg: ast.unparse(p.annotation).strip("'\"").rpartition(".")[2] for p in parameters if p.annotation}
 
@@ -156,7 +158,7 @@ class JitFunction(Launchable):
 
     def _outer_names(self) -> dict[str, Any]:
         """The globals and the free variables that it mentions."""
-        fn, mentioned = self.fn, {node.id for node in ast.walk(self._parse()) if isinstance(node, ast.Name)}
+        fn, mentioned = self.fn, {node.id for node in ast.walk(self._tree) if isinstance(node, ast.Name)}
         names = {name: fn.__globals__[name] for name in mentioned if name in fn.__globals__}
         names |= {
             name: cell.cell_contents for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
@@ -165,7 +167,7 @@ class JitFunction(Launchable):
 
     @cached_property
     def compiled(self) -> Callable[..., Any]:
-        fn, tree, names = self.fn, _TritonMeaning().visit(self._parse()), self._outer_names()
+        fn, tree, names = self.fn, _TritonMeaning().visit(deepcopy(self._tree)), self._outer_names()
         tree.decorator_list, tree.returns, tree.args.defaults = [], None, []
         tree.args.kw_defaults, tree.name = [None] * len(tree.args.kwonlyargs), "__kernel"
         tree.body.insert(0, ast.copy_location(ast.Expr(_helper("enter")), tree))
@@ -193,7 +195,7 @@ class JitFunction(Launchable):
 
     def uses_dot(self, constants: Mapping[str, Any], seen: tuple[JitFunction, ...] = ()) -> bool:
         """Whether a `dot` is left once the branches on these constants are resolved."""
-        names, waiting = self._outer_names(), list[ast.AST](self._parse().body)
+        names, waiting = self._outer_names(), list[ast.AST](self._tree.body)
         while waiting:
             node = waiting.pop()
             if isinstance(node, ast.If) and {n.id for n in ast.walk(node.test) if isinstance(n, ast.Name)} <= set(
@@ -229,6 +231,8 @@ class _TritonMeaning(ast.NodeTransformer):
         match node:
             case ast.arg():
                 node.annotation = None
+            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple(elts=values)):
+                node.value.elts = [_helper("variable", value) for value in values]
             case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
                 if "constexpr" not in ast.unparse(getattr(node, "annotation", ast.Pass())):
                     node.value = _helper("variable", value)

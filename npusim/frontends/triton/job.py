@@ -67,7 +67,7 @@ def load(keys: Keys, context: Context) -> Job:
         tensors[each.name], storages[each.name] = Input(each.shape, each.dtype), Storage(address=address)
     declare = partial(_declare, context, tensors, storages)
     arguments = {name: declare(name, value, function.is_constant(name)) for name, value in arguments.items()}
-    multibuffer = bool(options.get("multibuffer", options.get("num_stages") != 1))
+    multibuffer = bool(options.get("multibuffer", True))
     grid = Grid(
         function, arguments, storages, shape, context.hardware, multibuffer, merged, "float_compares" in what_if
     )

@@ -16,7 +16,7 @@ from npusim.errors import error
 from npusim.hardware import Hardware
 
 from . import jit
-from .language import operations, types
+from .language import names, operations, types
 
 CHIP: ContextVar[Hardware] = ContextVar("chip")
 """What device queries describe."""
@@ -89,6 +89,19 @@ def _torch_properties(device: Any = None) -> SimpleNamespace:
     return SimpleNamespace(name=chip.name, cube_core_num=chip.cube_cores, L2_cache_size=chip.memory.l2_size, **counts)
 
 
+class _Event(Inert):
+    """It tells simulated time."""
+
+    def __init__(self, *args: Any, **named: Any) -> None:
+        self.time_ms = 0.0
+
+    def record(self, stream: Any = None) -> None:
+        self.time_ms = sum(jit.LAUNCHER.get().times_us) / 1000
+
+    def elapsed_time(self, end: _Event) -> float:
+        return end.time_ms - self.time_ms
+
+
 class _Device(Inert):
     """`torch.npu`."""
 
@@ -98,7 +111,7 @@ class _Device(Inert):
     is_current_stream_capturing = staticmethod(lambda: False)
     get_device_name = staticmethod(lambda device=None: CHIP.get().name)
     get_device_properties = staticmethod(_torch_properties)
-    Event = Lacking("torch.npu.Event. Each launch's Result has its time")
+    Event = _Event
 
 
 def _do_bench(fn: Callable[[], Any], *args: Any, quantiles: Any = None, **options: Any) -> Any:
@@ -148,19 +161,23 @@ _TRITON = {
 _SUBMODULES = ("core", "standard", "random", "math", "extra", "libdevice")
 _BY_PATH: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("triton", "triton.runtime.jit", "triton.runtime.autotuner"), _TRITON),
-    **{f"triton.language{part}": operations.NAMES for part in ("", ".core", ".standard", ".random")},
+    **{f"triton.language{part}": names.NAMES for part in ("", ".core", ".standard", ".random")},
     "triton.runtime": {name: value for name, value in _TRITON.items() if name != "jit"},
     "triton.runtime.driver": {"active": _ACTIVE, "driver": SimpleNamespace(active=_ACTIVE)},
     "triton.runtime.libentry": {"libentry": Inert()},
     "triton.tools.tensor_descriptor": {"TensorDescriptor": HostDescriptor},
-    "triton.testing": {"do_bench": _do_bench, "Benchmark": Inert(), "perf_report": lambda _: Lacking},
+    "triton.testing": {
+        "do_bench": _do_bench,
+        "Benchmark": Inert(),
+        "perf_report": lambda _: lambda fn: Lacking("perf_report"),
+    },
     "torch_npu": {"npu": NPU, "profiler": Inert(), "__version__": "0"},
     "vllm.utils.math_utils": {"cdiv": cdiv, "next_power_of_2": next_power_of_2},
     "vllm.utils.platform_utils": {"num_compute_units": lambda device=None: CHIP.get().vector_cores},
     "vllm.utils.torch_utils": {"direct_register_custom_op": _register_op},
     "vllm.logger": {"init_logger": Inert(), "logger": Inert()},
     "vllm_ascend.ops.triton.triton_utils": {
-        **operations.EXTENSIONS,
+        **names.EXTENSIONS,
         "get_vectorcore_num": lambda: CHIP.get().vector_cores,
         "get_aicore_num": lambda: CHIP.get().cube_cores,
         "init_device_properties_triton": Inert(),
@@ -168,7 +185,7 @@ _BY_PATH: dict[str, dict[str, Any]] = {
 }
 _BY_LAST_WORD: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("math", "libdevice"), operations.MATHS | {"flip": operations.flip}),
-    "extension": operations.EXTENSIONS | {"scope": lambda *args, **named: nullcontext()},
+    "extension": names.EXTENSIONS | {"scope": lambda *args, **named: nullcontext()},
     **{word: {} for word in ("extra", "cann", "ascend", "cuda")},
 }
 """Below `triton.language`, where releases differ in the path."""
@@ -226,7 +243,7 @@ def adopt(value: Any) -> Any:
     function = getattr(value, "fn", value) if type(value).__module__.startswith("triton.") else value
     if callable(function) and hasattr(function, "__name__") and str(function.__module__).startswith("triton.language"):
         name = function.__name__
-        return operations.NAMES.get(name) or operations.MATHS.get(name) or Lacking(f"tl.{name}")
+        return names.NAMES.get(name) or operations.MATHS.get(name) or Lacking(f"tl.{name}")
     if not type(value).__module__.startswith("triton."):
         return value
     match type(value).__name__:

@@ -23,9 +23,7 @@ _K_MULTIPLE = 32
 
 
 def _like(node: Node, op: str, inputs: tuple[Any, ...], options: Any) -> Node:
-    new = Node(op, inputs, (), options, node.shape, node.dtype, True, node.place)
-    new.ticks = node.ticks
-    return new
+    return Node(op, inputs, (), options, node.shape, node.dtype, True, node.place, node.ticks)
 
 
 def _corner(node: Node) -> Piece | None:
@@ -141,7 +139,7 @@ class MixedLowering(VectorLowering):
 
     def __init__(self, core: Core, compiled: Compiled, rings: Mapping[Hashable, int]) -> None:
         super().__init__(core, compiled, rings)
-        halves = dict.fromkeys(("l0a", "l0b"), 2**62)
+        halves: dict[Hashable, int] = dict.fromkeys(("l0a", "l0b"), 2**62)
         for space in ("l1", "l0a", "l0b", "l0c"):
             self.heaps[space] = Heap(4 * FRACTAL**2, {**rings, **halves})
         self._passed = Counter[str]()
@@ -188,7 +186,7 @@ class MixedLowering(VectorLowering):
     def _receive(self, node: Node) -> None:
         if self.chip.coupled and self.chip.path("l0c", "ub"):
             result, tile = self.operand(node.inputs[0]), self.new(node)
-            near = self.scratch((*result.shape[:1], round_up(result.shape[1] + 1, FRACTAL)), result.dtype)
+            near = self.scratch((*result.shape[:1], round_up(result.shape[1], FRACTAL)), result.dtype)
             near = near[:, : result.shape[1]]
             self.core.copy(near, result)
             if result.shape != node.shape:

@@ -49,6 +49,10 @@ def _umulhi(a: Any, b: Any) -> Any:
     return (a * b >> bits).astype(unsigned)
 
 
+def _where(mask: Any, a: Any, b: Any) -> Any:
+    return np.where(mask, a, b)[()]
+
+
 def _bitcast(values: Any, source: ElementType, target: ElementType) -> Any:
     codes = to_codes(np.asarray(values, source.carrier), source)
     return from_codes(codes.view(code_type(target))[()], target)
@@ -142,7 +146,7 @@ ELEMENTWISE = {
     "fma": Function(lambda a, b, c: a.astype(np.float64) * b + c, "mul add"),
     "umulhi": Function(lambda a, b: _umulhi(a, b).reshape(np.broadcast(a, b).shape)[()]),
     "philox": Function(_philox),
-    "where": Function(lambda mask, a, b: np.where(mask, a, b)[()], "select"),
+    "where": Function(_where, "select"),
     "cast": Function(convert, "cast"),
     "bitcast": Function(_bitcast, "copy"),
     **{name: Function(relation, "compare") for name, relation in RELATIONS.items()},

@@ -70,8 +70,8 @@ class Access:
 
 
 @lru_cache(256)
-def _ramp(shape: Ints, strides: Ints) -> np.ndarray:
-    return sum(np.ix_(*(np.arange(n) * stride for n, stride in zip(shape, strides, strict=True))), np.int64(0))
+def _ramp(shape: Ints, strides: Ints) -> Any:
+    return np.tensordot(np.array(strides, np.int64), np.indices(shape), 1)
 
 
 def regular(offsets: np.ndarray, start: Ints) -> Piece | None:
@@ -93,7 +93,7 @@ def bounding_box(mask: np.ndarray) -> tuple[slice, ...]:
     return tuple(slice(int(line[0]), int(line[-1]) + 1, 1) for line in lines)
 
 
-def cut(offsets: np.ndarray, mask: np.ndarray, irregular: int, itemsize: int) -> Iterator[Piece]:
+def cut(offsets: Any, mask: Any, irregular: int, itemsize: int) -> Iterator[Piece]:
     """The pieces that cover the lanes of a mask, and no others.
 
     Each irregular axis is a scalar loop. The axes after them move together only if they fill whole blocks.
@@ -131,12 +131,12 @@ def _runs(offsets: np.ndarray, mask: np.ndarray, start: Ints) -> Iterator[Piece]
         yield from _runs(offsets[part], mask[part], (*start[:axis], start[axis] + first, *start[axis + 1 :]))
 
 
-def _breaks(offsets: np.ndarray, mask: np.ndarray, axis: int) -> list[int]:
+def _breaks(offsets: Any, mask: Any, axis: int) -> list[int]:
     """The edges of the runs along an axis in which the mask and the stride stay the same."""
     extent = offsets.shape[axis]
     offsets, mask = (np.moveaxis(each, axis, 0).reshape(extent, -1) for each in (offsets, mask))
-    edges, changes = [0], np.diff(mask, axis=0).any(1).tolist()
-    bends = [False, *np.diff(offsets, 2, axis=0).any(1).tolist()]
+    edges, changes = [0], (mask[1:] != mask[:-1]).any(1).tolist()
+    bends = [False, *(offsets[2:] + offsets[:-2] != 2 * offsets[1:-1]).any(1).tolist()]
     for at in range(1, extent):
         if changes[at - 1] or (bends[at - 1] and at - edges[-1] > 1):
             edges.append(at)

@@ -1,4 +1,4 @@
-"""The calls of `triton.language` that are neither operators nor accesses. `NAMES` is the whole of that module."""
+"""The calls of `triton.language` that are neither operators nor accesses."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ import numpy as np
 
 from npusim.errors import error
 
-from . import pointers, tensor, types
+from . import types
 from .functions import FLOAT_FUNCTIONS, TESTS
 from .program import running
 from .tensor import (
@@ -40,9 +40,8 @@ from .tensor import (
     scalar,
     sliced,
     static,
-    where,
 )
-from .types import FLOAT, as_type, fp32, int1, int32, int64, promoted, uint32, uint64
+from .types import FLOAT, as_type, fp32, int1, int32, int64, promoted, uint32
 
 MAX_ELEMENTS = 2**20
 """Triton's limit on a tensor."""
@@ -59,7 +58,7 @@ class constexpr:
         return wrapper(value) if wrapper else value
 
 
-_WRAPPERS = {kind: type("constexpr", (kind,), {"value": property(kind)}) for kind in (int, float)}
+_WRAPPERS: dict[type, type] = {kind: type("constexpr", (kind,), {"value": property(kind)}) for kind in (int, float)}
 _WRAPPERS[str] = type("constexpr", (str,), {"value": property(str.__str__)})
 
 
@@ -137,6 +136,18 @@ def fdiv(x: Any, y: Any, ieee_rounding: bool = False) -> Tensor:
     return elementwise("div", x.dtype, x, y)
 
 
+def cdiv(x: Any, div: Any) -> Any:
+    """Unlike upstream's, Triton-Ascend's rounds up whatever the signs, and takes floats."""
+    if Tensor not in (x.__class__, div.__class__):
+        return -(-x // div)
+    x, div = common(x, div)
+    if x.dtype.kind == FLOAT:
+        return MATHS["ceil"](fdiv(x, div))
+    if x.dtype.itemsize >= 4 and (x.values >= 0).all() and (div.values > 0).all():
+        return (x + (div - 1)) // div
+    return x // div + ((x % div != 0) & ((x < 0) == (div < 0)))
+
+
 def umulhi(x: Any, y: Any) -> Tensor:
     x, y = common(x, y)
     return elementwise("umulhi", x.dtype, x, y)
@@ -173,7 +184,7 @@ def split(a: Tensor) -> tuple[Tensor, ...]:
     return tuple(reshaped(sliced(a, _along(a, len(a.shape) - 1, slice(i, i + 1))), a.shape[:-1]) for i in (0, 1))
 
 
-def _pair(op: str, a: Any, b: Any) -> Tensor:
+def paired(op: str, a: Any, b: Any) -> Tensor:
     a, b = broadcast(*common(a, b))
     return apply(op if a.shape else "join", a.dtype, a, b)
 
@@ -255,11 +266,11 @@ def position(op: str, input: Tensor, axis: Any, tie_break_left: bool = True, kee
     return _reduction(op, input, axis, keep_dims, int32)
 
 
-def _bitwise(op: str, input: Tensor, axis: Any = None, keep_dims: bool = False) -> Tensor:
+def bitwise(op: str, input: Tensor, axis: Any = None, keep_dims: bool = False) -> Tensor:
     return _reduction(op, input, axis, keep_dims)
 
 
-def _cumulative(op: str, input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Tensor:
+def cumulative(op: str, input: Tensor, axis: int = 0, reverse: bool = False, dtype: Any = None) -> Tensor:
     x = _summable(input, dtype) if op == "cumsum" else input
     return apply(op, x.dtype, x, options=(as_axis(axis, len(x.shape)), bool(reverse)))
 
@@ -327,42 +338,6 @@ def dot(
     return cast(product, out_dtype) if out_dtype and a.dtype is types.fp16 else product
 
 
-def philox(seed: Any, c0: Any, c1: Any, c2: Any, c3: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
-    if as_tensor(c0).dtype.itemsize != 4:
-        raise error("unsupported", "npusim has tl.philox for counters of 32 bits only")
-    operands = cast(seed, uint64), *(cast(c, uint32) for c in (c0, c1, c2, c3))
-    return tuple(elementwise("philox", uint32, *operands, options=(int(n_rounds), word)) for word in range(4))
-
-
-def randint4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
-    offset = as_tensor(offset)
-    return philox(seed, cast(offset, uint32), offset >> 32 if offset.dtype.itemsize > 4 else 0, 0, 0, n_rounds)
-
-
-def uint_to_uniform_float(x: Tensor) -> Tensor:
-    bits = 8 * x.dtype.itemsize
-    x = cast(x, int32 if bits == 32 else int64, bitcast=True)
-    return where(x < 0, ~x, x) * ((1 - 2.0**-24) / 2 ** (bits - 1))
-
-
-def rand4x(seed: Any, offsets: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
-    return tuple(map(uint_to_uniform_float, randint4x(seed, offsets, n_rounds)))
-
-
-def pair_uniform_to_normal(u1: Tensor, u2: Tensor) -> tuple[Tensor, Tensor]:
-    radius, angle = sqrt(-2.0 * log(maximum(1e-7, u1))), math.tau * u2
-    return radius * MATHS["cos"](angle), radius * MATHS["sin"](angle)
-
-
-def randn4x(seed: Any, offset: Any, n_rounds: int = 10) -> tuple[Tensor, ...]:
-    uniform = rand4x(seed, offset, n_rounds)
-    return (*pair_uniform_to_normal(*uniform[:2]), *pair_uniform_to_normal(*uniform[2:]))
-
-
-def _first(function: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Tensor]:
-    return lambda seed, offset, n_rounds=10: function(seed, offset, n_rounds)[0]
-
-
 def static_assert(cond: Any, msg: str = "") -> None:
     if not cond:
         raise error("input", f"tl.static_assert fails{f': {msg}' * bool(msg)}")
@@ -393,7 +368,7 @@ def compile_hint(ptr: Any, hint_name: str, hint_val: Any = None) -> None:
         ptr.node.options.discrete = True
 
 
-def _hint(input: Any = None, *values: Any, **named: Any) -> Any:
+def hint(input: Any = None, *values: Any, **named: Any) -> Any:
     return input
 
 
@@ -418,80 +393,3 @@ MATHS |= {
     "tgamma": MATHS["gamma"],
 }
 """`tl.math`, and `libdevice` under any of its names."""
-_CORE_MATHS = "abs ceil cos div_rn erf exp exp2 fdiv floor fma log log2 rsqrt sigmoid sin sqrt sqrt_rn tanh umulhi"
-EXTENSIONS: dict[str, Any] = {
-    "extract_slice": tensor.extract_slice,
-    "insert_slice": tensor.insert_slice,
-    "get_element": tensor.get_element,
-    "index_select_simd": pointers.index_select_simd,
-    "parallel": loop,
-    "cast": cast,
-    "flip": flip,
-    "sort": sort,
-    "compile_hint": compile_hint,
-    **dict.fromkeys(("multibuffer", "debug_barrier"), _hint),
-    **{name: MATHS[name] for name in ("atan2", "isfinited", "finitef")},
-}
-"""Ascend's own, which older kernels take from `tl`."""
-_METHODS: dict[str, Any] = {
-    **{name: MATHS[name] for name in _CORE_MATHS.split()},
-    **{op: partial(extreme, op) for op in ("max", "min")},
-    **{op: partial(position, op) for op in ("argmax", "argmin")},
-    **{op: partial(_bitwise, op) for op in ("xor_sum", "reduce_or")},
-    **{op: partial(_cumulative, op) for op in ("cumsum", "cumprod")},
-    **{op: partial(_pair, op) for op in ("join", "interleave")},
-    **{f.__name__: f for f in (cast, broadcast_to, expand_dims, squeeze, split, flip, sort, topk, gather, histogram)},
-    **{f.__name__: f for f in (tensor.reshape, tensor.permute, tensor.trans, reduce, associative_scan, softmax)},
-    **pointers.ATOMIC_CALLS,
-    "store": pointers.store,
-    "sum": total,
-    "view": tensor.reshape,
-    "unsqueeze": lambda x, dim: expand_dims(x, dim),
-    "ravel": lambda x, can_reorder=False: reshaped(x, (x.numel,)),
-    "cdiv": lambda x, div: (x + (div - 1)) // div,
-    "logical_and": lambda x, y: as_tensor(x, int1) & as_tensor(y, int1),
-    "logical_or": lambda x, y: as_tensor(x, int1) | as_tensor(y, int1),
-}
-"""These are methods of a tensor too."""
-NAMES: dict[str, Any] = {
-    **types.PUBLIC_TYPES,
-    **EXTENSIONS,
-    **_METHODS,
-    **{f.__name__: f for f in (program_id, num_programs, arange, full, where, broadcast, cat, dot, swizzle2d)},
-    **{f.__name__: f for f in (philox, randint4x, rand4x, randn4x, uint_to_uniform_float, pair_uniform_to_normal)},
-    **{f.__name__: f for f in (static_range, static_assert, static_print, device_assert, device_print)},
-    **{f.__name__: f for f in (pointers.load, pointers.make_block_ptr, pointers.advance, types.pointer_type)},
-    **{op: arithmetic(op) for op in ("add", "sub", "mul", "maximum", "minimum")},
-    **dict.fromkeys(("multiple_of", "max_contiguous", "max_constancy", "assume"), _hint),
-    "randint": _first(randint4x),
-    "rand": _first(rand4x),
-    "randn": _first(randn4x),
-    "range": loop,
-    "zeros": lambda shape, dtype: full(shape, 0, dtype),
-    "zeros_like": lambda input: full(input.shape, 0, input.dtype),
-    "clamp": lambda x, min, max, propagate_nan=None: minimum(maximum(x, min), max),
-    "make_tensor_descriptor": pointers.TensorDescriptor,
-    "tensor_descriptor": pointers.TensorDescriptor,
-    "load_tensor_descriptor": pointers.TensorDescriptor.load,
-    "store_tensor_descriptor": pointers.TensorDescriptor.store,
-    "to_tensor": as_tensor,
-    "tensor": Tensor,
-    "tuple": tuple,
-    "dtype": types.ElementType,
-    "block_type": types.BlockType,
-    "constexpr": constexpr,
-    "const": type("const", (), {}),
-    "PropagateNan": PropagateNan,
-    "TRITON_MAX_TENSOR_NUMEL": MAX_ELEMENTS,
-}
-
-
-def _add_methods() -> None:
-    def method(function: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda self, *args, **named: function(self, *args, **named)
-
-    for name, function in (_METHODS | {"to": cast}).items():
-        setattr(Tensor, name, method(function))
-
-
-_add_methods()

@@ -33,11 +33,11 @@ from .types import POINTER, ElementType, as_type, code_type, from_codes, int1, i
 
 @dataclass(slots=True)
 class _Reach:
-    """What an access touches. `mask` is None if all lanes are live. With `selects`, the pieces hold dead lanes too."""
+    """What an access touches. `mask` picks the live lanes, unless all are. With `selects`, pieces hold others too."""
 
     pieces: list[Piece]
     lanes: Lanes
-    mask: np.ndarray | None = None
+    mask: Any = None
     selects: bool = False
 
 
@@ -68,9 +68,9 @@ def _reach(pointer: Any, mask: Tensor | None, verb: str, live: np.ndarray | None
         live, exact = _within_bounds(pointer, live, outside, verb), True
     if live.any() and not pointer.irregular:
         box = bounding_box(live)
-        if (piece := regular(offsets[(*box, ...)], tuple(part.start for part in box))) and fits(piece):
+        if (piece := regular(np.asarray(offsets[box]), tuple(part.start for part in box))) and fits(piece):
             if live[box].all():
-                return _Reach([piece], offsets[live], live)
+                return _Reach([piece], piece, box)
             if not exact and buffer.has_values:
                 return _Reach([piece], offsets[live], live, selects=True)
     pieces = list(cut(offsets, live, pointer.irregular & all_axes(offsets.shape), size))
@@ -105,7 +105,7 @@ def _operands(pointer: Any, mask: Any, what: str) -> tuple[Tensor, Tensor | None
         mask = as_tensor(mask, int1)
         if mask.shape != pointer.shape:
             pointer = broadcast_to(pointer, np.broadcast_shapes(pointer.shape, mask.shape))
-    return pointer, mask, pointer.dtype.element_ty  # type: ignore[attr-defined]
+    return pointer, mask, pointer.dtype.element_ty
 
 
 def _access(op: str, operand: Tensor, access: Access, values: Any) -> Tensor:

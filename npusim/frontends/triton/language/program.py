@@ -29,34 +29,24 @@ class Place(NamedTuple):
     callers: tuple[Site, ...]
 
 
+@dataclass(eq=False, slots=True)
 class Node:
-    """An operation that may cost the chip something. An input is a Node, or a number that is known without the chip.
+    """An operation that may cost the chip something. An input is a Node, or a number known without the chip."""
 
-    `source` has the inputs' types. A `loaded` node depends on what memory holds.
-    """
-
-    __slots__ = ("dtype", "inputs", "loaded", "op", "options", "place", "shape", "source")
-    __slots__ += ("bounds", "steers", "stored", "ticks", "uses", "walked")  # type: ignore[assignment]
-
-    def __init__(
-        self,
-        op: str,
-        inputs: tuple[Any, ...],
-        source: tuple[ElementType, ...],
-        options: Any,
-        shape: tuple[int, ...],
-        dtype: ElementType,
-        loaded: bool,
-        place: Place,
-    ) -> None:
-        self.op, self.inputs, self.source, self.options = op, inputs, source, options
-        self.shape, self.dtype, self.loaded, self.place = shape, dtype, loaded, place
-        self.ticks = 0  # the scalar arithmetic that comes before it
-        self.uses = 0
-        self.steers = False  # the Scalar unit reads it, for an address or a branch
-        self.stored = False  # a store takes its bytes
-        self.bounds = False  # a mask of indices that an access has used
-        self.walked = False
+    op: str
+    inputs: tuple[Any, ...]
+    source: tuple[ElementType, ...]  # the inputs' types
+    options: Any
+    shape: tuple[int, ...]
+    dtype: ElementType
+    loaded: bool  # it depends on what memory holds
+    place: Place
+    ticks: int = 0  # the scalar arithmetic that comes before it
+    uses: int = 0
+    steers: bool = False  # the Scalar unit reads it, for an address or a branch
+    stored: bool = False  # a store takes its bytes
+    bounds: bool = False  # it is a mask of indices that an access has used
+    walked: bool = False
 
 
 @dataclass
@@ -105,7 +95,6 @@ class Program:
         self.last_turn: object = None
         self.overruns: list[Overrun] = []
         self.has_atomics = False
-        self.atomic_results: list[Node] = []
         self.atomic_results: list[Node] = []
         self.acquired = False  # it has branched on memory after an atomic, as a lock does
         self.frame: Any = None

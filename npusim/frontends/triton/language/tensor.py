@@ -46,6 +46,13 @@ class Tensor:
 
     __slots__ = ("buffer", "dtype", "irregular", "level", "node", "values")
     __array_ufunc__ = None
+    # These and the other operators are added below, from a table.
+    __add__: Any
+    __mul__: Any
+    __rmul__: Any
+    __and__: Any
+    __or__: Any
+    __lt__: Any
 
     def __init__(
         self, values: Any, dtype: ElementType, node: Any, level: int, irregular: int = 0, buffer: Any = None
@@ -222,7 +229,7 @@ def _offset(op: str, pointer: Tensor, by: Any) -> Tensor:
     return moved
 
 
-_ON_BOOLEANS = {"add": "xor", "sub": "xor", "mul": "and"}
+_ON_BOOLEANS = {"add": "or", "sub": "xor", "mul": "and"}
 _INTEGERS_ONLY = {"floordiv": "//", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
 
 

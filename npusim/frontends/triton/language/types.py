@@ -148,7 +148,7 @@ def promoted(a: ElementType, b: ElementType, divides: bool = False) -> ElementTy
         return fp64
     if a is b and not divides:
         return a
-    return fp16 if not divides and fp32 not in (a, b) and (fp16 in (a, b) or a.is_fp8() == b.is_fp8()) else fp32
+    return fp16 if not divides and fp32 not in (a, b) and (fp16 in (a, b) or (a.is_fp8() and b.is_fp8())) else fp32
 
 
 def held(values: Any, dtype: ElementType) -> Any:

@@ -74,7 +74,7 @@ def test_every_lost_queue_call_or_flag_is_reported_at_a_line(name, tmp_path):
         kinds = {each.kind for each in errors}
         assert kinds & ({"race", "deadlock", "flag"}), statement
         assert all(each.where and each.where[0].startswith(f"{name}.cpp:") for each in errors), statement
-        if "DeQue" in statement and not statement.startswith("a"):  # the DeQue of b, which follows, waits for a too
+        if "DeQue" in statement and not statement.startswith(("a", "b")):  # either of theirs follows both copies
             assert errors[0].kind == "race" and "DeQue" in errors[0].message, errors[0]
 
 

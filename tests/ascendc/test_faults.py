@@ -15,10 +15,10 @@ X = result("x", [64], "int32")
 RUNNING = {
     "DataCpy(t, g, 8);": ("unsupported", "lacks the Ascend C call DataCpy. Did you mean 'DataCopy'?"),
     "Add(t, g, 8);": ("unsupported", "Add(UB tensor of int32, GM tensor of int32, number)"),
-    "DataCopy(t, g[60], 8);": ("bounds", "out of bounds for 'x'"),
+    "DataCopy(t, g[60], 16);": ("bounds", "out of bounds for 'x'"),
     "Adds(t, t, 1, 72);": ("bounds", "out of bounds for 'buffer'"),
     "Adds(t, t, 1, 8, 256, {});": ("bounds", "256 repeats"),
-    "Adds(t[1], t, 1, 8);": ("alignment", "multiple of 32"),
+    "Adds(t[9], t, 1, 8);": ("alignment", "multiple of 32"),
     "Adds(LocalTensor<int>(), t, 1, 8);": ("bounds", "has no memory"),
     "pipe.InitBuffer(queue, 2, 100000);": ("capacity", "UB overflows"),
     "queue.AllocTensor<int>();": ("bounds", "Call InitBuffer"),

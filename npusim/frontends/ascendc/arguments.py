@@ -105,6 +105,7 @@ class Arguments:
         self.tensors: dict[str, Operand] = {}
         self.pointers: list[str] = []
         self._context, self._constants = context, dict[str, np.ndarray]()
+        self._spare = SYSTEM_WORKSPACE * (1 + ("GetUserWorkspace" in unit.words))
         self._parts: list[str | TensorArgument] = []
         layouts = iter(described[len(parameters) :])
         structs = {each.position: self._fill(each, layouts) for each in unit.request.structs}
@@ -136,7 +137,7 @@ class Arguments:
             self._constants[name] = np.frombuffer(given + bytes(-len(given) % 32), np.uint8)
             self._point_to(name, Prepared(self._constants[name].shape, "uint8"), f"c {len(given)} {given.hex()}")
         elif given is None and parameter.is_pointer and "workspace" in name.lower():
-            self._point_to(self._unused(name), Workspace(SYSTEM_WORKSPACE, "uint8"), f"w {SYSTEM_WORKSPACE}")
+            self._point_to(self._unused(name), Workspace(self._spare, "uint8"), f"w {self._spare}")
         elif parameter.is_pointer:
             if given is not None and given != 0:
                 example = f"{{name: {name}, file: {name}.npy}}"
@@ -158,7 +159,9 @@ class Arguments:
     def _add_tensor(self, parameter: Parameter, given: TensorArgument, site: Site) -> None:
         spec, is_workspace = self._context.known.get(given.name), "workspace" in (parameter.name + given.name).lower()
         typed = None if parameter.type in ("uint8", "void") else element_type(parameter.type).name
-        dtype = given.dtype or typed or (spec and spec.dtype) or ("uint8" if is_workspace else None)
+        stored = self._context.file_types.get(given.name) or (spec and spec.dtype)
+        stored = stored if stored in ("int64", "uint64", "float64") else spec and spec.dtype
+        dtype = given.dtype or typed or stored or ("uint8" if is_workspace else None)
         shape = given.shape or (spec and spec.shape)
         if not shape or not dtype:
             raise error("input", f"'{given.name}' needs a file, or else a shape and a dtype", site)

@@ -49,6 +49,14 @@ def _bursts(
         src = src.of("uint8") if plain else src
         dst = dst.of(src.dtype)
     width = size * 8 // src.dtype.bits
+    if (
+        count == 1
+        and src.space == "gm"
+        and dst.space == "ub"
+        and 0 < width - src.room < min(width, src.dtype.per_block)
+    ):
+        kernel.note_overrun(src.tensor, src.dtype.nbytes(width - src.room))
+        width, options = src.room, {}
     if count and width:
         views = (
             each.rows(count, width, pitch * 8 // each.dtype.bits)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from npusim.errors import NpusimError, Site, error, located
+from npusim.errors import Diagnostic, NpusimError, Site, error, located
 from npusim.files.reading import open_input
 from npusim.frontends.args import split_kernel
 from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the table)
@@ -14,6 +14,7 @@ from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the 
     library_calls,
     matmul,
     reduce_calls,
+    row_calls,
     shuffle_calls,
     sync_calls,
     vector_calls,
@@ -86,6 +87,7 @@ def _load(keys: Keys, context: Context) -> Job:
         if is_mixed:
             tensors[_MAIL] = Workspace(groups * chip.vector_cores_per_cube * matmul.MAIL_BYTES, "uint8")
     launches: list[Shared] = []
+    findings: dict[Site, Diagnostic] = {}
 
     def body(core: Core, views: Mapping[str, View]) -> None:
         builder = core.builder
@@ -93,7 +95,8 @@ def _load(keys: Keys, context: Context) -> Job:
         builder.c_casts = True
         if not launches or launches[0].launch is not builder.launch:
             in_gm = [_whole(views[name], first.site) for name in arguments.pointers]
-            launches[:] = [Shared(builder.launch, in_gm, is_mixed, views[_MAIL].tensor if _MAIL in views else None)]
+            mail = views[_MAIL].tensor if _MAIL in views else None
+            launches[:] = [Shared(builder.launch, in_gm, is_mixed, mail, findings)]
         kernel = Kernel(core, programs[builder.core.kind], launches[0])
         kernel.site, is_lane = first.site, is_mixed and core.has_vector
         start = core.group if is_mixed else core.index
@@ -112,6 +115,7 @@ def _load(keys: Keys, context: Context) -> Job:
         notes=notes,
         prepare=arguments.prepare,
         rules=ASCEND_C,
+        findings=lambda: list(findings.values()),
         reword=reword,
     )
 

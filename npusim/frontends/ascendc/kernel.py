@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from npusim.dtypes import BLOCK, TYPES, DType
-from npusim.errors import NpusimError, Site, error
+from npusim.errors import Diagnostic, NpusimError, Site, error
 from npusim.frontends.ascendc.compiler import line_of_code
 from npusim.frontends.ascendc.declarations import STRUCTS
 from npusim.frontends.ascendc.table import Form, Operand, Params, as_struct, choose
@@ -69,6 +69,7 @@ class Shared:
     is_mixed: bool
     mail: Tensor | None
     """Where Matmul passes data between a cube core and its vector cores."""
+    findings: dict[Site, Diagnostic]
     steps: dict[tuple[str, Registers], dict[bytes, Step]] = field(default_factory=lambda: defaultdict(dict))
     kernels: dict[Any, Kernel] = field(default_factory=dict)
 
@@ -86,7 +87,7 @@ class Kernel:
         self.total: Operand | None = None  # where the last ReduceSum left its result
         self.phase = 0  # how often it has waited for other cores
         self._tensors: dict[tuple[Any, ...], Tensor] = {}
-        self._head, self._replies = 0, None
+        self._head, self._replies, self._overran = 0, None, False
         shared.kernels[core.builder.core] = self
 
     def part(self, kind: Callable[[Kernel], Any]) -> Any:
@@ -139,19 +140,31 @@ class Kernel:
         step: Step = partial(_run_live, name, site, templates, args)
         if name in ("GetValue", "SetValue") or name.endswith("a pointer"):
             step = self._element_access(name, site, *args)
-        mark, registers = self.builder.mark(), self.registers
+        mark, registers, self._overran = self.builder.mark(), self.registers, False
         form = step(self, head)  # type: ignore[func-returns-value]
-        if not form or form.live:
+        if not form or form.live or self._overran:
             return step
         excerpt, origin, start = self.builder.since(mark), self.builder.origin, int(head)
         after = None if self.registers == registers else self.registers
 
         def repeat(kernel: Kernel, head: bytes) -> None:
-            kernel.builder.repeat(excerpt, origin, int(head) - start)
+            try:
+                kernel.builder.repeat(excerpt, origin, int(head) - start)
+            except NpusimError as fault:
+                if fault.diagnostics[0].kind != "bounds" or len(excerpt.places) != 1:
+                    raise
+                step(kernel, head)
             if after:
                 kernel.registers = after
 
         return repeat
+
+    def note_overrun(self, tensor: Tensor, size: int) -> None:
+        """A load's last block ends past its tensor. The runtime pads each allocation, so the chip allows it."""
+        message = f"{self.word} reads {size} bytes past the end of '{tensor.name}'. They hold no value"
+        warning = Diagnostic("bounds", f"{message}. DataCopyPad reads an exact length", (str(self.site),), "warning")
+        self.shared.findings.setdefault(self.site, warning)
+        self._overran = True
 
     def begin(self, name: str, site: Site) -> None:
         self.site, self.word = site, name

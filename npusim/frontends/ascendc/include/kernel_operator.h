@@ -82,6 +82,7 @@ using half = npusim::Narrow<10>;
 using bfloat16_t = npusim::Narrow<7>;
 using float16_t = half;
 using float32_t = float;
+using float_t = float;
 using uint = unsigned;
 enum pipe_t { PIPE_S, PIPE_V, PIPE_M, PIPE_MTE1, PIPE_MTE2, PIPE_MTE3, PIPE_ALL, PIPE_FIX };
 enum event_t { EVENT_ID0, EVENT_ID1, EVENT_ID2, EVENT_ID3, EVENT_ID4, EVENT_ID5, EVENT_ID6, EVENT_ID7 };

@@ -6,7 +6,7 @@ enum class LayoutMode { NONE, BSNGD, SBNGD, BNGS1S2, NORMAL };
 enum class BatchMode { NONE, BATCH_LESS_THAN_L1, BATCH_LARGE_THAN_L1, SINGLE_LARGE_THAN_L1 };
 enum BatchOutMode { SINGLE_BATCH, MULTI_BATCH, DYNAMIC };
 enum class IterateOrder { ORDER_M, ORDER_N, UNDEF };
-enum class ScheduleType { INNER_PRODUCT, OUTER_PRODUCT };
+enum class ScheduleType { INNER_PRODUCT, OUTER_PRODUCT, N_BUFFER_33 };
 enum IterateMode : uint8_t { ITERATE_MODE_NORMAL = 1, ITERATE_MODE_ALL = 2, ITERATE_MODE_BATCH = 4, ITERATE_MODE_N_BATCH = 8, ITERATE_MODE_DEFAULT = 255 };
 enum class MatmulConfigMode { CONFIG_NORM, CONFIG_MDL, CONFIG_SPECIALMDL, CONFIG_IBSHARE };
 
@@ -32,7 +32,7 @@ struct MatmulConfig {
 
     void npusim_put() const {
         npusim::put({{singleCoreM, singleCoreN, singleCoreK}, {basicM, basicN, basicK}, iterateOrder, isBiasBatch, isPartialOutput,
-                     isEnableChannelSplit, enableRelu, intraBlockPartSum || scheduleType == ScheduleType::OUTER_PRODUCT});
+                     isEnableChannelSplit, enableRelu, intraBlockPartSum || enableMixDualMaster});
     }
 };
 

@@ -8,6 +8,9 @@ constexpr uint32_t ConstCeil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
 constexpr uint32_t Ceil(uint32_t a, uint32_t b) { return DivCeil(a, b); }
 constexpr uint32_t AlignUp(uint32_t a, uint32_t b) { return DivCeil(a, b) * b; }
 constexpr int32_t CeilDivision(int32_t a, int32_t b) { return b ? (a + b - 1) / b : 0; }
+// The empty packs let a kernel's own functions of these names win.
+template <class A, class B, class... None> constexpr A CeilDiv(A a, B b, None...) { return b ? (a + b - 1) / b : 0; }
+template <class A, class B, class... None> constexpr A CeilAlign(A a, B b, None...) { return b ? (a + b - 1) / b * b : 0; }
 template <class T> constexpr uint32_t GetSortLen(uint32_t count) { return count * 8 / sizeof(T); }
 template <class T> constexpr uint32_t GetSortOffset(uint32_t offset) { return GetSortLen<T>(offset); }
 

@@ -81,7 +81,8 @@ def load_document(source: Source, overrides: Mapping[str, Any] | None = None) ->
         source = Document({"kernel": str(source)}, lines=Site(str(source), 0))
     elif isinstance(source, str | PathLike):
         if split_kernel(source)[0].endswith(".py") or (front_end and front_end.suffixes):
-            raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: file.py:function' in it")
+            kernel = source if front_end and front_end.suffixes else "file.py:function"
+            raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: {kernel}' in it")
         source = _load_file(source)
     elif not isinstance(source, Document):
         raise error("input", f"a run is the path of a YAML file or a dict, not {describe(source)}")

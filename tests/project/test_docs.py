@@ -11,7 +11,7 @@ import shutil
 import pytest
 
 from npusim.cli import main
-from tests.support.examples import ROOT
+from tests.support.examples import HAS_COMPILER, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w*)(?: file=(\S+))?\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -38,6 +38,8 @@ def run_command(command, shown, capsys, folder):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples(page, tmp_path, monkeypatch, capsys):
+    if page.name == "ascend-c.md" and not HAS_COMPILER:
+        pytest.skip("there is no C++ compiler")
     for folder in ("programs", "configs"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)

@@ -101,7 +101,7 @@ class Arguments:
         names = names if len(names) == len(kinds) else [f"arg{at}" for at in range(len(kinds))]
         parameters = [Parameter(name, *kind) for name, kind in zip(names, kinds, strict=True)]
         if len(context.args) != len(parameters):
-            raise _template(unit, parameters, context)
+            raise template(unit, parameters, context)
         self.tensors: dict[str, Operand] = {}
         self.pointers: list[str] = []
         self._context, self._constants = context, dict[str, np.ndarray]()
@@ -206,7 +206,7 @@ class Arguments:
         return f"{' '.join(parts)}\n".encode()
 
 
-def _template(unit: Unit, parameters: list[Parameter], context: Context) -> NpusimError:
+def template(unit: Unit, parameters: list[Parameter], context: Context) -> NpusimError:
     lines = [
         f"{unit.name} takes {len(parameters)} arguments, but 'args' has {len(context.args)}. Complete these:\n\nargs:"
     ]

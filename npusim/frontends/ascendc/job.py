@@ -19,7 +19,7 @@ from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the 
     sync_calls,
     vector_calls,
 )
-from npusim.frontends.ascendc.arguments import Arguments, read_structs
+from npusim.frontends.ascendc.arguments import Arguments, Parameter, read_structs, template
 from npusim.frontends.ascendc.kernel import Kernel, Shared
 from npusim.frontends.ascendc.unit import Request, Unit, task_type
 from npusim.frontends.ascendc.wording import reword
@@ -61,8 +61,11 @@ def _load(keys: Keys, context: Context) -> Job:
     structs = read_structs(context.args, where)
     request = Request(context.folder / file, function, _folders(keys, context), _macros(keys, context), structs, where)
     units, lanes = task_type(request)
-    programs = {kind: unit.compile() for kind, unit in units.items()}
     first: Unit = next(iter(units.values()))
+    if "NPUSIM_TILING" in first.words and not context.args:  # it cannot be compiled before they name its struct
+        names = first.source.parameter_names(first.entry)
+        raise template(first, [Parameter(name, True, "uint8", 8) for name in names], context)
+    programs = {kind: unit.compile() for kind, unit in units.items()}
     arguments = Arguments(first, programs[first.kind], context)
 
     blocks = keys.cores or 1

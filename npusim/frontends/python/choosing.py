@@ -23,6 +23,8 @@ Choice = tuple[Settings, int]
 
 CLOSE = 0.15
 """How far a sketch may be out, as a share of the time after the launch."""
+TIED = 0.01
+"""Within this share, the fewest instructions win: they leave the least to chance, and are the quickest to simulate."""
 LEAST_SHARE, LEAST_CYCLES = 0.04, 300
 """What trials must stand to gain."""
 MOST_TRIALS = 3
@@ -65,12 +67,13 @@ def remembered(key: Hashable | None, decide: Callable[[], Candidate]) -> Choice:
 
 def choose(ranking: list[Candidate], l2: CacheState, cycles_of: Callable[[Candidate], float]) -> Candidate:
     """The quickest in a trial, among the few that are too close to tell apart. A large launch gets no trials."""
-    best = ranking[0]
-    doubt = CLOSE * (best.cycles - best.sketch.launch_cycles(l2))
+    work = ranking[0].cycles - ranking[0].sketch.launch_cycles(l2)
+    tied = [each for each in ranking if each.cycles <= ranking[0].cycles + TIED * work]
+    best, doubt = min(tied, key=lambda each: each.sketch.instructions), CLOSE * work
     if doubt < max(LEAST_SHARE * best.cycles, LEAST_CYCLES):
         return best
     finalists, budget = list[Candidate](), float(TRIAL_INSTRUCTIONS)
-    for each in ranking:
+    for each in (best, *ranking):
         if each.cycles > best.cycles + doubt or len(finalists) == MOST_TRIALS:
             break
         if any(other.sketch.instructions == each.sketch.instructions for other in finalists):

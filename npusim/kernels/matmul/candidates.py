@@ -20,7 +20,8 @@ _LONGEST_SIDE, _LONGEST_THIN_SIDE = 512, 2048
 """The largest m or n that is considered for a tile, and the same where C has few columns or rows."""
 
 _MORE_TILES = 2
-"""A shape may have this many times the tiles of the largest that fits, or so many for each core."""
+"""A shape may have this many times the tiles of the largest that fits or of the usual, or so many for each core."""
+_USUAL_SHAPE = 256, 128
 
 _DEEPENED, _TUNED = 4, 24
 """How many of the best shapes are also offered with other depths, as defaults and to `tune`."""
@@ -115,7 +116,7 @@ def _best_first(spec: Spec, helped: bool, thorough: bool = False) -> list[Schedu
         for variant in (changed(*cut.items(), *repack.items()) if cut or repack else spec for cut, repack in ways):
             if (tiling := complete(variant, m, n)).fits(variant):
                 found.append(Schedule.of(variant, tiling))
-                most = most or _MORE_TILES * max(spec.cores, spec.tile_count(m, n))
+                most = most or _MORE_TILES * max(spec.cores, spec.tile_count(m, n), spec.tile_count(*_USUAL_SHAPE))
     if not found:
         complete(spec, *(given[:2] if given else spec.multiples)).check(spec)
         found.append(Schedule.of(spec, complete(spec, *spec.multiples)))

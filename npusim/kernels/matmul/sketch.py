@@ -61,7 +61,12 @@ def _multiply(
     batch = per_step * down * across
     mmad = found.mmad(m0, n0, k0 / spec.compression, params.dtype, times=products, batch=batch)
     found.ring(min(tiling.l0_stages, tiling.l0b_stages), to_a, to_b, mmad, turns=products)
-    found.ring(tiling.l1_stages, *loads, max(to_b, mmad, key=lambda each: each.hold), turns=k / step)
+    reader = max(to_b, mmad, key=lambda each: each.hold)
+    if min(k, tiling.k) == min(k, tiling.k_b):
+        found.ring(tiling.l1_stages, *loads, reader, turns=k / step)
+    else:
+        for load, depth in zip(loads, (tiling.k, tiling.k_b), strict=True):
+            found.ring(tiling.l1_stages, load, reader, turns=k / min(k, spec.group, depth))
 
     direct = spec.ends_in_fixpipe and not in_parts
     out, target = spec.out if direct else spec.accumulator, "gm" if spec.chip.path("l0c", "gm") else "ub"
@@ -86,8 +91,10 @@ def _load(found: npu.Sketch, spec: Spec, tiling: Tiling, name: str, side: float,
         width, rows, pitch = dtype.nbytes(full), k / count * side / full, dtype.nbytes(extent)
     whole = dtype.nbytes(extent * spec.k) * (sum(map(bool, params.rows)) if is_b else 1)
     # The cores that work on one row or column of tiles load the same bytes, unless each is at another step of K.
-    line = ceil_div(max(params.rows), tiling.m) if is_b else ceil_div(params.n, tiling.n)
-    sharers = max(1, min(line, spec.cores) / (count if params.shuffle_k is not False else 1))
+    grid = ceil_div(max(params.rows), tiling.m), ceil_div(params.n, tiling.n)
+    line, lines = grid if is_b else grid[::-1]
+    together = min(line, max(spec.cores / lines, spec.cores**0.5))
+    sharers = max(1, together / (count if params.shuffle_k is not False else 1))
     if spec.block_scaled:
         scales = ceil_div(k, tiling.k_scale)
         found.copy("gm", "l1", k // scales // MX_GROUP or 1, side, pitch=spec.k // MX_GROUP, times=scales, distinct=0)

@@ -13,7 +13,7 @@ from typing import Any
 from npusim import run
 from npusim.explore.pool import open_pool
 from npusim.explore.trials import Journal
-from npusim.explore.tuning import tune
+from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
 from npusim.hardware import load_hardware
 from npusim.runner import execute, load_plan
@@ -76,10 +76,10 @@ def label(each: Run) -> str:
     return f"{each['hardware']} {each['l2']} {each['kernel']} {each['params']}"
 
 
-def against_tune(runs: list[Run], workers: int | None) -> bool:
+def against_tune(runs: list[Run], workers: int | None, budget: int) -> bool:
     gaps = []
     with open_pool(workers) as pool:
-        for position, tuning in tune([Document(each) for each in runs], Journal(pool), timing_only=True):
+        for position, tuning in tune_each([Document(each) for each in runs], Journal(pool), budget, timing_only=True):
             gaps.append(tuning.baseline.cycles / tuning.best.cycles - 1)
             print(f"{gaps[-1]:+6.1%}  {label(runs[position])}", flush=True)
     met = median(gaps) <= MEDIAN_GAP and max(gaps) <= WORST_GAP
@@ -132,13 +132,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("parts", nargs="*", default=["cost", "tune", "hardware"], help="cost, tune or hardware")
     parser.add_argument("--shapes", type=int, default=60)
+    parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET, help="simulations for each search")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, help="local processes for tune (default: one for each core)")
     args = parser.parse_args()
     runs = shapes(args.shapes, args.seed)
     parts = {
         "cost": cost_of_choosing,
-        "tune": lambda: against_tune(runs, args.workers),
+        "tune": lambda: against_tune(runs, args.workers, args.budget),
         "hardware": lambda: with_more_hardware(runs),
     }
     met = [parts[name]() for name in args.parts]

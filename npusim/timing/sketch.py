@@ -33,7 +33,8 @@ class Activity:
     traffic: float = 0  # bytes of the whole launch, as L2 feels them
     distinct: float = 0  # those of them that may have to come from HBM
     weight: bool = False
-    sharers: float = 1
+    sharers: float = 1  # cores that ask for the same bytes at the same moment
+    lead: float = 1  # the misses of the core that runs ahead of those it shares with, over the mean
 
 
 class Sketch:
@@ -71,14 +72,15 @@ class Sketch:
         distinct: float | None = None,
         weight: bool = False,
         sharers: float = 1,
+        staggered: float = 1,
         fractals: bool = False,
         elements: float = 0,
     ) -> Activity:
         """Copy `rows` of `width` bytes, which lie `pitch` apart in GM, `times` in each task.
 
         Of a load: `distinct` is the bytes that the launch reads for the first time, by default all of them; `weight`
-        is as for `Input`; `sharers` load the same bytes at once; and `fractals` says that rows become fractals.
-        `elements` is how many leave L0C.
+        is as for `Input`; `sharers` load the same bytes in a round, each a step further on in so many `staggered`
+        steps; and `fractals` says that rows become fractals. `elements` is how many leave L0C.
         """
         chip, path, rows = self.chip, self.chip.path(source, target), max(1, round(rows))
         if path is None:  # tracing says what the chip lacks
@@ -100,7 +102,8 @@ class Sketch:
             activity.traffic = width * rows * copies * split
             if source == "gm":
                 activity.distinct = activity.traffic if distinct is None else min(activity.traffic, distinct * split)
-            activity.weight, activity.sharers = weight, sharers
+            activity.weight, activity.sharers = weight, max(1, sharers / staggered)
+            activity.lead = max(1, sharers * max(1, staggered - sharers + 1) / staggered)
         return activity
 
     def mmad(self, m: float, n: float, k: float, dtype: Any, *, times: float = 1, batch: float = 1) -> Activity:
@@ -184,7 +187,7 @@ class _Loop:
     def _transfer(self, each: Activity, missed: float, l2_delay: float, hbm_delay: float) -> tuple[float, float]:
         route, cycle = each.route, self.chip.memory_cycle
         assert route
-        share = missed / each.traffic if each.traffic else 0
+        share = min(1, each.lead * missed / each.traffic) if each.traffic else 0
         hit = (l2_delay + self.chip.memory.same_address_latency * (each.sharers - 1) / 2) * cycle
         miss = route.miss_latency + hbm_delay * cycle
         hold = route.hold + route.requests * route.exposed * (hit + miss * share)

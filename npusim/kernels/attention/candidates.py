@@ -99,17 +99,17 @@ def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int,
     )
     weighted = sketch.copy("l0c", target, FP32.nbytes(dim), rows, elements=rows * dim)
     for drain in (scores, weighted):
-        drain.latency += 3 * sketch.chip.sync.cross_core_cycles * (not sketch.chip.coupled)  # a step has three flags
+        drain.latency += 2 * sketch.chip.sync.cross_core_cycles * (not sketch.chip.coupled)  # a flag each way
     strip = share / strips
     softmax = sketch.vector(
         FP32.nbytes(round_up(width, lanes)) * strip * 7 + strip * 4096, 16, times=strips, batch=strips
     )
-    output = sketch.vector(FP32.nbytes(round_up(dim, lanes)) * share * 2.5, 8)
-    chain = [mmad, scores, softmax, weighted, output]
+    sketch.vector(FP32.nbytes(round_up(dim, lanes)) * share * 2.5, 8)
+    chain = [mmad, scores, softmax]
     chain.append(sketch.copy("ub", "l1" if direct else "gm", dtype.nbytes(width), strip, times=strips))
     if not direct:
         chain.append(sketch.copy("gm", "ub", FP32.nbytes(width), strip, times=strips, distinct=0))
-        chain.append(sketch.copy("gm", "ub", FP32.nbytes(dim), share, distinct=0))
+        sketch.copy("gm", "ub", FP32.nbytes(dim), share, distinct=0)
         apart = dtype.nbytes(work.block_kv)
         chain.append(
             sketch.copy(

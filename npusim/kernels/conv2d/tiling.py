@@ -206,7 +206,8 @@ def _sketch(params: ConvParams, chip: Hardware, cores: int, tiling: Tiling) -> n
         times=1 / rounds if stays else loads,
         distinct=dtype.nbytes(prod(params.filter_shape)),
         weight=True,
-        sharers=max(1, min(cores, tiles) / (across * params.groups) / loads),
+        sharers=min(cores, tiles) / (across * params.groups),
+        staggered=loads,
         fractals=True,
     )
     lines, pitch = min(height, params.reach(0, rows)), height * width
@@ -219,7 +220,8 @@ def _sketch(params: ConvParams, chip: Hardware, cores: int, tiling: Tiling) -> n
         times=loads * images,
         batch=images,
         distinct=dtype.nbytes(prod(params.shape)),
-        sharers=max(1, min(cores, across) / loads),
+        sharers=min(cores, across),
+        staggered=loads,
     )
     batch, unit = ceil_div(taps, tiling.depth(chip, dtype)), max(FRACTAL, dtype.per_block)
     depth, products = round_up(taps, unit) / batch, loads * batch + params.bias

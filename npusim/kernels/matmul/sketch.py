@@ -93,8 +93,7 @@ def _load(found: npu.Sketch, spec: Spec, tiling: Tiling, name: str, side: float,
     # The cores that work on one row or column of tiles load the same bytes, unless each is at another step of K.
     grid = ceil_div(max(params.rows), tiling.m), ceil_div(params.n, tiling.n)
     line, lines = grid if is_b else grid[::-1]
-    together = min(line, max(spec.cores / lines, spec.cores**0.5))
-    sharers = max(1, together / (count if params.shuffle_k is not False else 1))
+    sharers = min(line, max(spec.cores / lines, spec.cores**0.5))
     if spec.block_scaled:
         scales = ceil_div(k, tiling.k_scale)
         found.copy("gm", "l1", k // scales // MX_GROUP or 1, side, pitch=spec.k // MX_GROUP, times=scales, distinct=0)
@@ -105,6 +104,7 @@ def _load(found: npu.Sketch, spec: Spec, tiling: Tiling, name: str, side: float,
         distinct=0 if is_b and spec.rewrites_b else whole,
         weight=is_b,
         sharers=sharers,
+        staggered=1 if params.shuffle_k is False else count,
         fractals=pitch > 0,
     )
 

@@ -28,6 +28,8 @@ _REDUCTION = 8
 """About the repeats that finish a row's reductions."""
 _CONFLICTS = 1.15
 """What bank conflicts add to work on short rows."""
+_TWO_STAGES = 1.05
+"""What it adds that a load then waits for a store, and holds up the issue of all behind it."""
 _BURST = 512
 """Elements: the rows of a tile are multiples of this, for the sake of GM."""
 _BAND = 128
@@ -149,9 +151,11 @@ class Lines:
 
 def candidates(problem: Lines, chip: Hardware, cores: int, given: Any, passes: int) -> Candidates:
     """The tiles, stages and teams that fit, as far as the parameters `given` leave them open."""
-    # A team shares a line only if lines are too few to go round.
-    bands = min(cores, problem.lines if not problem.by_column else ceil_div(problem.lines, _BAND))
-    teams = {1, *(cores // count for count in range(1, bands + 1) if problem.lines < 8 * cores or problem.by_column)}
+    # Teams fill the cores where lines are few. Long lines they get through while L2 still has them for the second pass.
+    useful = problem.lines < 8 * cores or problem.by_column or not problem.fits(chip, (1, problem.length), 2)
+    teams = {cores // count for count in range(1, min(cores, problem.lines) + 1) if useful or problem.segments > 1} | {
+        1
+    }
     options = [
         (tile, stages, team)
         for stages, team in product(
@@ -205,7 +209,9 @@ def _sketch(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int,
     # A long row takes an instruction of its own. A short one takes whole repeats, and a slow one to reduce it.
     long, lanes = problem.by_register(chip, columns), repeat_lanes(chip)
     elements = rows * (passes * round_up(columns, lanes) * (1 if long else _CONFLICTS) + _REDUCTION * lanes)
-    instructions = _SMALL_STEPS + passes * (1 + (rows - 1) * long / 4)
+    elements += problem.column_weights * columns * (chunks > 1)  # widened again for each tile
+    elements *= _TWO_STAGES if stages < 3 else 1
+    instructions = _SMALL_STEPS + passes * (1 + (rows - 1) * long / 16)
 
     sketch = npu.Sketch(chip, cores)
     rounds = ceil_div(bands, max(1, cores // team)) * ceil_div(chunks, team)

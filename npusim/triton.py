@@ -35,7 +35,10 @@ def simulate(
     `hardware` and `overrides` are as for `npusim.run`. With `on_launch`, each Result goes there and not to the list.
     """
     results: list[Result] = []
-    launcher = _Launcher(load_document({"hardware": hardware}, overrides), on_launch or results.append)
+    launcher = _Launcher(
+        load_document(Document({"hardware": hardware}, lines=Site("hardware", 0)), overrides),
+        on_launch or results.append,
+    )
     chip = load_hardware(launcher.settings.data["hardware"], launcher.settings, ("hardware",))
     tokens = LAUNCHER.set(launcher), modules.CHIP.set(chip)
     try:

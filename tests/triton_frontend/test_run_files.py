@@ -172,3 +172,11 @@ def test_default_tolerances_follow_routines_too(slip):
     keys = {"kernel": f"{EXAMPLES}/softmax.py", "grid": 2, "args": args, "params": {"ROWS": 4}}
     result = npusim.run(keys | {"expect": {"out": powers / powers.sum(1, keepdims=True) * (1 + slip)}})
     assert result.check.passed == (not slip)
+
+
+def test_an_overflow_is_no_error_while_autotune_has_another_configuration():
+    tensors = [{"name": name, "shape": [1, 65536], "dtype": "fp32"} for name in ("x", "out")]
+    keys = {"kernel": f"{EXAMPLES}/softmax.py", "grid": 1, "args": [*tensors, 1, 65536]}
+    for params, severity in (({}, "warning"), ({"ROWS": 1}, "error")):
+        (found,) = npusim.run(keys | {"params": params}, timing_only=True).diagnostics
+        assert (found.kind, found.severity) == ("capacity", severity)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
 from math import prod
@@ -12,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.errors import Site, error, suggest
+from npusim.errors import Diagnostic, Site, error, suggest
 from npusim.files.schema import describe
 from npusim.frontends.args import TensorArgument, Undeclared, split_kernel
 from npusim.frontends.table import Context
@@ -84,11 +85,18 @@ def load(keys: Keys, context: Context) -> Job:
         fixed=frozenset(given),
         notes=notes * (len(configs) > 1),
         remarks=grid.remarks,
-        findings=grid.findings,
+        findings=grid.findings if len(configs) == 1 else lambda: list(map(_skippable, grid.findings())),
         source_ops=grid.runs,
         candidates=lambda: (each.all_kwargs() for each in configs if each.kwargs),
         suggestions=partial(_suggestions, grid, keys),
     )
+
+
+def _skippable(found: Diagnostic) -> Diagnostic:
+    """The autotuner passes over a configuration that does not compile, so the kernel itself may be fine."""
+    if found.kind != "capacity" or found.severity != "error":
+        return found
+    return replace(found, severity="warning", message=f"{found.message}\n  Autotune would skip this configuration.")
 
 
 def _kernel(keys: Keys, context: Context) -> Launchable:
@@ -126,14 +134,15 @@ def bind(kernel: Launchable, args: Any, named: Mapping[str, Any]) -> dict[str, A
 
 
 def configurations(kernel: Launchable, given: Mapping[str, Any]) -> list[Config]:
-    """Those of `@triton.autotune` that agree with the arguments, or else the first."""
+    """Those of `@triton.autotune` that agree with the arguments, or else the first. A GPU's options do not count."""
     tuner = next((layer for layer in kernel.layers() if isinstance(layer, Autotuner)), None)
     if tuner is None:
         return [Config({})]
     configs = tuner.configs
     if tuner.prune and not any(isinstance(value, TensorArgument) for value in given.values()):
         configs = tuner.prune(configs, dict(given), **given) or configs
-    return [c for c in configs if all(given.get(name, x) == x for name, x in c.kwargs.items())] or configs[:1]
+    agreeing = (c for c in configs if all(given.get(name, x) == x for name, x in c.all_kwargs().items()))
+    return list({repr(c.all_kwargs()): c for c in agreeing}.values()) or configs[:1]
 
 
 def complete(kernel: Launchable, given: Mapping[str, Any], config: Config) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -155,9 +164,13 @@ def grid_shape(grid: Any, arguments: Mapping[str, Any]) -> tuple[int, ...]:
     axes = grid(dict(arguments)) if callable(grid) else grid
     axes = axes if isinstance(axes, tuple | list) else [axes]
     names = {"cdiv": modules.cdiv, "triton": modules.stand_in("triton"), **modules.device_properties(), **arguments}
-    if any(isinstance(axis, str) and axis.count("(") != axis.count(")") for axis in axes):
-        axes = eval(f"[{', '.join(map(str, axes))}]", names)  # YAML cuts an unquoted expression at its commas
-    extents = [eval(axis, names) if isinstance(axis, str) else axis for axis in axes]
+    extents = list(axes)
+    if any(isinstance(axis, str) for axis in axes):
+        text = ", ".join(map(str, axes))  # as one list, since YAML cuts an unquoted expression at its commas
+        try:
+            extents = eval(f"[{text}]", names)
+        except Exception as failure:
+            raise error("input", f"cannot work out the grid [{text}]: {failure}") from None
     if not 1 <= len(extents) <= 3 or not all(hasattr(n, "__index__") and n is not True and n >= 0 for n in extents):
         raise error("input", f"a grid is one to three whole numbers, not {extents}")
     return (*map(index, extents), 1, 1)[:3]

@@ -164,7 +164,8 @@ class Demand:
                 self.likely = Peak(size, node, dict(live))
             if size > self.certain.size:
                 sure = (n for n in live if n.loaded and n.dtype.kind != BOOLEAN and (n.op == "load" or n in operands))
-                tiles = {each: prod(each.shape) * each.dtype.itemsize for each in sure}
+                unfolded = (n for n in sure if not n.op == node.op == "cast")  # a cast there and back is dropped
+                tiles = {each: prod(each.shape) * each.dtype.itemsize for each in unfolded}
                 if sum(tiles.values()) > self.certain.size:
                     self.certain = Peak(sum(tiles.values()), node, tiles)
             if node in live and (key := ring_key(node)) in left:

@@ -96,7 +96,7 @@ class Program:
         self.overruns: list[Overrun] = []
         self.has_atomics = False
         self.atomic_results: list[Node] = []
-        self.acquired = False  # it has branched on memory after an atomic, as a lock does
+        self.acquired = False  # it has branched on the result of an atomic
         self.frame: Any = None
         self.callers: tuple[Site, ...] = ()
         self.places: dict[int, Place] = {}

@@ -34,6 +34,8 @@ from .types import (
 
 CONSTANT, RUNTIME, LOADED = range(3)
 """What a value depends on: constants alone, arguments and program ids too, or memory too."""
+_RECENT = 4
+"""How many atomics back a branch is looked for that follows one, as a lock does."""
 _NODE, _DTYPE, _VALUES = map(attrgetter, ("node", "dtype", "values"))
 
 
@@ -86,7 +88,7 @@ class Tensor:
         if self.level == LOADED:
             program = running()
             program.steer(self.node)
-            program.acquired |= program.has_atomics
+            program.acquired |= any(node.steers for node in program.atomic_results[-_RECENT:])
         return self.values.item()
 
     def __bool__(self) -> bool:

@@ -113,6 +113,16 @@ def test_integers_compare_only_for_equality_on_a2(tmp_path, chip, relation, test
             run_tiles(tmp_path, body, *arguments, hardware=chip)
 
 
+def test_a_widening_cast_ignores_satmode(tmp_path):
+    tiles = {"a": np.int16([[-9, 9] * 8])}, {"d": Tile(np.uint32([[0, 9] * 8]), element="ui32")}
+    run_tiles(tmp_path, "pto.tcvt ins(%a) outs(%d)", *tiles, hardware=A5)
+
+
+def test_a_file_for_the_other_library_gets_a_note(tmp_path):
+    text = f'module attributes {{pto.target_arch = "a5"}} {{ {function("", "")} }}'
+    assert ["written for a5" in run_text(tmp_path, text, hardware=chip).summary() for chip in (A2, A5)] == [True, False]
+
+
 def test_division_in_place_goes_through_a_rounded_reciprocal(tmp_path):
     a = np.float16(np.arange(1, 65))[None]
     expected = a * np.float16(1 / 3)

@@ -89,8 +89,9 @@ def evaluate(run: Interpreter, formula: str, dst: View, sources: Sequence[View |
         widening = [_Step(target, "cast", (name,)) for name, target in wide.items()]
         renamed = [_Step(t.replace("d", "t"), call, tuple(wide.get(str(s), s) for s in of)) for t, call, of in steps]
         steps = [*widening, *renamed, _Step("d", "cast", ("t",))]
-    apart = dtype is dst.dtype and not any(isinstance(each, View) and share_bytes(dst, each) for each in sources)
-    spare = {step.target for step in steps} - {"d", "t" if apart else "d"}
+    spare = {step.target for step in steps} - {"d"}
+    if spare and dtype is dst.dtype and not any(isinstance(each, View) and share_bytes(dst, each) for each in sources):
+        spare.discard("t")  # the result's own bytes will do
     for piece in run.pieces(dst.shape, len(spare) * dtype.bits // 8):
         values: dict[str, Any] = dict(zip("dabc", (_cut(each, piece) for each in (dst, *sources)), strict=False))
         values["t"], shape = values["d"], values["d"].shape
@@ -215,7 +216,8 @@ def convert(run: Interpreter, op: Op, dst: Tile, src: Tile, scratch: Tile | None
     mode = op.attributes.get("rmode", "RINT").replace("NONE", "RINT").removeprefix("CAST_").lower()
     result, source = _line_up(dst, src)
     obeys = run.on_registers or scratch or result.dtype.is_float or (source.dtype.name, result.dtype.name) in _MAY_WRAP
-    run.core.cast(result, source, mode, op.attributes.get("satmode") == "ON" or not obeys)
+    widens = not (source.dtype.is_float or result.dtype.is_float) and source.dtype.bits < result.dtype.bits
+    run.core.cast(result, source, mode, op.attributes.get("satmode") == "ON" or widens or not obeys)
 
 
 def _bits(mask: Tile, data: Tile) -> View:

@@ -109,6 +109,9 @@ class PtoKernel:
         mode: Literal["manual", "auto"] = "manual" if analysis.has_flags else "auto"
         if self.setup.undivided and not self.chip.coupled:
             notes.append(f"{file} has no sections, so its cube and vector ops were parted, and the cores kept in order")
+        for target in sorted(self.setup.module.targets):
+            if (target == "a5") != (self.chip.pto_library == "a5"):
+                notes.append(f"{file} is written for {target}, but {self.chip.name} is {self.chip.pto_library}")
         if sync != "manual" and not analysis.has_flags:
             notes.append(f"{file} has no flags, so they were placed automatically; the compiler's own may differ")
         if len(analysis.sides) == 2:

@@ -55,12 +55,15 @@ class Module:
     def __init__(self, statements: list[Op], file: str) -> None:
         self.file = file
         self.functions: dict[str, Function] = {}
+        self.targets: set[str] = set()
+        """The architectures that its modules say they were written for."""
         self._collect(statements, None)
 
     def _collect(self, statements: list[Op], side: Side | None) -> None:
         for op in statements:
             kind = op.attributes.get("pto.kernel_kind", side)
             if op.name in ("module", "builtin.module"):
+                self.targets.update(filter(None, [op.attributes.get("pto.target_arch")]))
                 self._collect([inner for region in op.regions for inner in region], kind)
             elif op.name != "func.func":
                 raise error("input", f"{op.name} must be inside a function", op.site)

@@ -33,6 +33,7 @@ memory:
   l2_size: 32MB     # documented: chip file
   l2_gbps: 3500     # vendor model: chip file, 110 bytes a cycle for each core
   hbm_gbps: 1000    # vendor model: chip file, 32 bytes a cycle for each core
+  hbm_size: 32GB    # assumed: four stacks of HBM2
   hbm_latency: 150  # vendor model: PyPTO's cache
 
 cube:
@@ -126,6 +127,8 @@ sync:
   all_core_barrier: tree
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
+
+link: {count: 7, gbps: 17, latency_us: 23}  # assumed: as on A2, for want of measurements
 
 launch:
   cycles: 1700         # documented: execution sample, 1.7 microseconds in all

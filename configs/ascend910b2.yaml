@@ -61,6 +61,7 @@ memory:
   channel_span: 32KB  # assumed: the largest pitch that was measured
   l2_gbps: 4803  # fitted
   hbm_gbps: 1494  # fitted
+  hbm_size: 64GB  # documented: vLLM-Ascend's guides
   hbm_latency: 147.3  # fitted
   hbm_page_latency: 148.8  # fitted
   same_address_latency: 50.9  # fitted
@@ -192,6 +193,11 @@ sync:
   all_core_barrier: tree
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
+
+link:
+  count: 7  # assumed: each of a server's 8 chips has a link to every other, as the times of all-reduce suggest
+  gbps: 17  # fitted: to 12 times of all-reduce among 2, 4 and 8 chips, from xiaowanCN/aiconfigurator-npu
+  latency_us: 23  # fitted: to the same. They were timed by events, so the device's own may be less
 
 launch:  # fitted
   cycles: 1936

@@ -8,3 +8,4 @@ measured: false
 
 memory:
   hbm_gbps: 4200  # vendor model: chip file, 80 bytes a cycle for each core
+  hbm_size: 96GB  # documented: vLLM-Ascend's guides

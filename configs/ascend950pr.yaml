@@ -62,6 +62,7 @@ memory:
   written_share: 0.12  # assumed: as on A2
   l2_gbps: 4296  # fitted
   hbm_gbps: 1642  # fitted
+  hbm_size: 128GB  # assumed: the largest part
   hbm_latency: 197.5  # fitted
   hbm_page_latency: 180.8  # fitted
   same_address_latency: 50.51  # fitted
@@ -196,6 +197,8 @@ sync:
   all_core_barrier: tree
   tree_level_cycles: 100       # assumed: half a trip to L2
   centralised_core_cycles: 50  # assumed
+
+link: {count: 7, gbps: 17, latency_us: 23}  # assumed: as on A2, for want of measurements
 
 launch:
   cycles: 1300  # documented: copy and add samples, under a microsecond

@@ -19,6 +19,7 @@ _HOMES = {
     "lang.operands": ("Expect", "Input", "Output", "Prepared", "Shape", "TypeName", "Workspace"),
     "lang.scalars": ("Scalar",),
     "result": ("Result", "run"),
+    "models.result": ("model",),
     "explaining": ("compare", "explain"),
     "explore.sweeping": ("sweep",),
     "explore.tuning": ("tune",),

@@ -13,6 +13,7 @@ from npusim.lang.core import Core
 from npusim.lang.kernel import Kernel, Params, kernel
 from npusim.lang.operands import Expect, Input, Output, Prepared, Shape, TypeName, Workspace
 from npusim.lang.scalars import Scalar
+from npusim.models.result import model
 from npusim.result import Result, run
 from npusim.timing.sketch import Activity, Sketch
 from npusim.version import __version__ as __version__
@@ -46,6 +47,7 @@ __all__ = [
     "error",
     "explain",
     "kernel",
+    "model",
     "round_up",
     "run",
     "spans",

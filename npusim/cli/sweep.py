@@ -1,23 +1,24 @@
-"""`npusim sweep`: runs a grid over the keys of run files, to a table, a CSV file and a plot."""
+"""`npusim sweep`: runs a grid over the keys of run files or models, to a table, a CSV file and a plot."""
 
 import argparse
 from pathlib import Path
 from typing import Any
 
+from npusim.cli.model import add_model_options, model_options
 from npusim.cli.options import add_json, add_set, add_timing_only, count, overrides, run_file
 from npusim.cli.output import PICTURE_TYPES, progress_bar, save_picture
 from npusim.cli.workers import add_workers, start_workers
 from npusim.errors import error
-from npusim.explore.sweeping import Sweep, Workload
+from npusim.explore.sweeping import Sweep, load_workload
 from npusim.explore.tuning import DEFAULT_BUDGET
 from npusim.files.documents import parse_value
 from npusim.files.writing import check_outputs
+from npusim.models.config import find_config, is_model
 from npusim.runner.paths import files_of
-from npusim.runner.plan import load_document
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", nargs="+", metavar="FILE", help="a run file, or several")
+    parser.add_argument("file", nargs="+", metavar="FILE", help="a run file or a model, or several")
     add_set(parser)
     parser.add_argument(
         "--over",
@@ -37,6 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--budget", type=count, metavar="N", help=f"simulations for each tuning ({DEFAULT_BUDGET})")
     parser.add_argument("--out", type=Path, metavar="FILE.csv", help="write the table, and its plot as FILE.png")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="write the plot here, as .png, .svg or .pdf")
+    add_model_options(parser)
     add_workers(parser)
     add_json(parser)
 
@@ -49,10 +51,15 @@ def execute(args: argparse.Namespace) -> int:
     picture = args.plot or (args.out.with_suffix(".png") if args.out and args.out.suffix.lower() == ".csv" else None)
     if picture and picture.suffix.lower() not in PICTURE_TYPES:
         raise error("input", f"--plot must end in {', '.join(PICTURE_TYPES)}, but is '{picture}'")
-    documents = {name: load_document(run_file(name), overrides(args)) for name in args.file}
-    inputs = [file for document in documents.values() for file in files_of(document)]
+    settings = model_options(args)
+    if (unfit := settings.keys() - {"hardware"}) and not all(map(is_model, args.file)):
+        raise error("input", f"--{min(unfit)} is for models. Change a key of a run file with --set")
+    loaded = [load_workload(run_file(name), settings | overrides(args)) for name in dict.fromkeys(args.file)]
+    documents = [each.document for each in loaded]
+    inputs = [file for document in documents for file in files_of(document)]
+    inputs += [find_config(name) for name in args.file if is_model(name)]
     check_outputs([args.out, args.plot], inputs, [] if args.plot else [picture])
-    workloads = [Workload(name, document.anchored()) for name, document in documents.items()]
+    workloads = [each._replace(document=each.document.anchored()) for each in loaded]
     budget = (args.budget or DEFAULT_BUDGET) if args.tune else None
     sweep = Sweep(workloads, _axes(args.over), args.timing_only, budget, args.pareto)
     with start_workers(args, args.out) as journal, progress_bar() as progress:
@@ -62,7 +69,7 @@ def execute(args: argparse.Namespace) -> int:
             understood = any(point.status != "input" for point in sweep.points.values())
             # Part of a table is better than none, but not than an earlier one. The journal has the rows either way.
             if args.out and understood and (len(sweep.points) == len(sweep.grid) or not args.out.exists()):
-                sweep.table().save(args.out, [document.folder for document in documents.values()])
+                sweep.table().save(args.out, [document.folder for document in documents])
     table = sweep.table()
     if args.json:
         args.reply({"rows": table})

@@ -13,6 +13,7 @@ from npusim.explore.trials import Journal, Point, Simulate, Trial
 from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
 from npusim.files.writing import plain
+from npusim.models.config import is_model
 from npusim.runner.execution import Progress
 from npusim.runner.plan import Source, load_document, source_name
 from npusim.runner.steps import override, prefixes
@@ -41,22 +42,29 @@ def sweep(
     scheduler: str | None = None,
     progress: Progress | None = None,
 ) -> Table:
-    """Run every combination of the values in `over`, for a run or a list of them. Gives a list of dicts, one a point.
+    """Run every combination of the values in `over`, for a run, a model or a list of them.
 
+    Gives a list of dicts, one for each point.
     `pareto` names the columns to trade against each other, and `tune` tunes each point. The work is done in this
     process, unless `workers` asks for more or `scheduler` names a Dask cluster.
     """
     sources = source if isinstance(source, list | tuple) and not isinstance(source, Workload) else [source]
-    workloads = [_workload(each, overrides, number) for number, each in enumerate(sources, 1)]
+    named = (load_workload(each, overrides, f"run {number}") for number, each in enumerate(sources, 1))
+    workloads = [each._replace(document=each.document.anchored()) for each in named]
     grid = Sweep(workloads, over or {}, timing_only, budget if tune else None, pareto)
     with open_pool_for((workloads, grid.over), workers, scheduler) as pool:
         grid.run(Journal(pool), progress)
     return grid.table()
 
 
-def _workload(source: Any, overrides: Mapping[str, Any] | None, number: int) -> Workload:
-    given = source if isinstance(source, Workload) else Workload(source_name(source, f"run {number}"), source)
-    return given._replace(document=load_document(given.document, overrides).anchored())
+def load_workload(source: Any, overrides: Mapping[str, Any] | None, unnamed: str = "run") -> Workload:
+    if is_model(source):
+        from npusim.models.request import model_document
+        from npusim.models.result import sweep_point
+
+        return Workload(str(source), model_document(source, {}, overrides), sweep_point)
+    given = source if isinstance(source, Workload) else Workload(source_name(source, unnamed), source)
+    return given._replace(document=load_document(given.document, overrides))
 
 
 @dataclass
@@ -110,7 +118,10 @@ class Sweep:
         settings = {at: self._settings(at) for at in sorted(self.points)}
         first = ["file"] * (len(self.workloads) > 1) + list(self.over)
         columns = dict.fromkeys(key for keys in (first, *settings.values()) for key in keys)
-        rows = [{key: row.get(key) for key in columns} | _outcome(self.points[at]) for at, row in settings.items()]
+        figures = dict.fromkeys(key for at in settings for key in self.points[at].figures)
+        rows = [
+            {key: row.get(key) for key in columns} | _outcome(self.points[at], figures) for at, row in settings.items()
+        ]
         return Table(rows, list(self.over), self.workloads[0].name, self.objectives, tuned=bool(self.budget))
 
     def _by_workload(self) -> list[list[Point]]:
@@ -152,12 +163,12 @@ def _applied(workload: Workload, settings: Mapping[str, Any]) -> Document:
     return document
 
 
-def _outcome(point: Point) -> dict[str, Any]:
+def _outcome(point: Point, figures: Iterable[str]) -> dict[str, Any]:
     return {
         "status": point.status,
         "cycles": point.cycles,
         "time_us": point.time_us and round(point.time_us, 4),
         "message": ": ".join([*point.where[:1], point.message.partition("\n")[0]]),
-        **point.figures,
+        **{key: point.figures.get(key) for key in figures},
         **point.caveats,
     }

@@ -26,9 +26,14 @@ OBJECTIVES = {
     "area_mm2": "area (mm²)",
     "hbm_bytes": "HBM traffic (bytes)",
     "cube_utilisation": "Cube utilisation",
+    "prefill_ms": "time to the first token (ms)",
+    "decode_ms": "time for each further token (ms)",
+    "tokens_per_s": "tokens a second",
+    "energy_per_token_uj": "energy for each token (µJ)",
 }
 """The columns that can be traded or drawn, with their labels."""
-_MAXIMISED = {"cube_utilisation"}
+_MAXIMISED = {"cube_utilisation", "tokens_per_s"}
+_OF_MODELS = ("prefill_ms", "decode_ms", "tokens_per_s", "energy_per_token_uj", "fits")
 _MOST_REMARKS = 8
 _MOST_HTML_ROWS = 60
 
@@ -96,7 +101,12 @@ class Table(list[Row]):
         if self.objectives:
             return self.front()
         counts = [len({as_text(row[key]) for row in self}) for key in self.over]
-        return self.heatmap() if len(counts) == 2 and min(counts) > 1 and "file" not in self[0] else self.plot()
+        draw = self.heatmap if len(counts) == 2 and min(counts) > 1 and "file" not in self[0] else self.plot
+        return draw("tokens_per_s" if self._has_models() else "time_us")
+
+    def _has_models(self) -> bool:
+        """Whether those are its only workloads."""
+        return bool(self) and "fits" in self[0] and all(row["tokens_per_s"] for row in self if row["cycles"])
 
     def __str__(self) -> str:
         return self.summary()
@@ -112,8 +122,8 @@ class Table(list[Row]):
         return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table><pre>{remarks}</pre>"
 
     def _labelled(self, column: str) -> tuple[str, str]:
-        if column not in OBJECTIVES:
-            raise error("input", f"'{column}' is no column to draw. {suggest(column, OBJECTIVES)}")
+        if column not in (drawable := [key for key in OBJECTIVES if not self or key in self[0]]):
+            raise error("input", f"'{column}' is no column to draw. {suggest(column, drawable)}")
         return column, OBJECTIVES[column]
 
     def _cells(self) -> list[list[str]]:
@@ -125,6 +135,10 @@ class Table(list[Row]):
         design = [*("energy_uj", "area_mm2") * changes_chip, *self.objectives, "bound", "pareto"]
         design = [key for key in design if any(row.get(key) is not None for row in self)]
         shown = [*["file"] * ("file" in first), *self.over, "status", "cycles", "time_us", *design]
+        if self._has_models():
+            at = shown.index("cycles")
+            shown[at:] = [*filter(first.__contains__, _OF_MODELS), *(key for key in design if key != "energy_uj")]
+            shown += [key for key in self.objectives if key in first]
         columns = list(dict.fromkeys([*shown, "measured", "checked", *varied]))
         head = [key.removeprefix("params.") if key in varied else key for key in columns]
         return [head, *([_cell(key, row[key]) for key in columns] for row in self)]
@@ -133,7 +147,7 @@ class Table(list[Row]):
         remarks = [warning for row in self for warning in row["warnings"] or ()]
         remarks += [f"note: {note}" for row in self for note in row["notes"] or ()]
         for key in self.objectives:
-            if any(row["status"] == "ok" and row[key] is None for row in self):
+            if any(row["status"] == "ok" and row.get(key) is None for row in self):
                 remarks.insert(0, f"warning: chips whose files give no {key} are left out of the front")
         remarks = list(dict.fromkeys(remarks))
         if remarks[_MOST_REMARKS:]:

@@ -39,7 +39,10 @@ Stamps = dict[str, list[int] | None]
 """The size and time of change of files, by path. None for one that is missing."""
 
 Simulate = Callable[[Document, bool], Mapping[str, Any]]
-"""Runs a workload that is no run file, timing only or not, and answers with keys of `Record.to_dict()`."""
+"""Runs a workload that is no run file, timing only or not, and answers with keys of `Record.to_dict()`.
+
+Under `columns` it may give further figures for a sweep's table.
+"""
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ def _point_of(answer: Mapping[str, Any], params: list[dict[str, Any]]) -> Point:
     said = {**answer, "warnings": [str(each) for each in found if each.severity == "warning"]}
     known: dict[str, Any] = {"params": params, "cycles": said["cycles"], "time_us": said["time_us"]}
     known["figures"], known["caveats"] = ({key: said.get(key) for key in keys} for keys in (DESIGN_FIGURES, CAVEATS))
+    known["figures"] |= said.get("columns", {})
     fault = next((each for each in found if each.severity == "error"), None)
     return failed(fault, **known) if fault else Point("ok", **known)
 

@@ -83,6 +83,7 @@ class Memory(Model):
     l2_size: Size = 0
     l2_gbps: Positive | None = None
     hbm_gbps: Positive | None = None
+    hbm_size: Size | None = Field(None, description="Only says whether a model fits")
     clock_mhz: Positive | None = Field(None, description="Also counts GM paths and launch; null: the cores'")
     hbm_latency: NonNegative = Field(0, description="What a miss adds to a path's latency")
     hbm_page: Size = Field(0, description="Bursts this far apart each open a page of HBM; 0 for never")
@@ -229,6 +230,14 @@ class LaunchCosts(Model):
     cold_cycles_per_core: NonNegative = 0
 
 
+class Link(Model):
+    """What joins the chips that share a model."""
+
+    gbps: Positive | None = Field(None, description="Of one link, in each direction; null is unlimited")
+    count: PositiveInt = Field(1, description="Links of a chip, each to another chip. A switch counts as one")
+    latency_us: NonNegative = Field(0, description="For each exchange among the chips; an all-reduce takes two")
+
+
 class Energy(Model):
     """Coefficients for an estimate of a run's energy."""
 
@@ -296,6 +305,7 @@ class Hardware(Model):
     scalar: Scalar
     sync: Sync
     launch: LaunchCosts = LaunchCosts.model_validate({})
+    link: Link = Link.model_validate({})
     energy: Energy | None = None
     area: Area | None = None
 

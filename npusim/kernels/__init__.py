@@ -30,6 +30,7 @@ KERNELS = {
     "add_rmsnorm": "llm.pointwise:add_rmsnorm",
     "swiglu": "llm.pointwise:swiglu",
     "cast": "llm.pointwise:cast",
+    "split": "llm.split:split",
     "rope": "llm.rope:rope",
     "kv_append": "llm.cache:kv_append",
     "paged_attention": "llm.paged:paged_attention",

@@ -14,7 +14,7 @@ from npusim.report import pictures
 from npusim.runner.record import StepResult
 
 _TERA = {"cube": 1, "vector": 1e-3}
-_BOUNDS = ("cube", "hbm", "launch", "vector", "l2", "mte2", "mte1", "fix", "mte3", "scalar")
+BOUNDS = ("cube", "hbm", "launch", "vector", "l2", "mte2", "mte1", "fix", "mte3", "scalar")
 """Each keeps its place in the cycle of colours, so that pictures can be compared."""
 _MOST_NAMES = 12
 _MAX_NAME = 16
@@ -60,7 +60,7 @@ def plot_roofline(chip: Hardware, steps: Sequence[StepResult], ax: Axes | None =
     }
     handles = {
         bound: axes.scatter(*places[bounds == bound].T, color=f"C{number}", **dots)
-        for number, bound in enumerate(dict.fromkeys([*_BOUNDS, *bounds]))
+        for number, bound in enumerate(dict.fromkeys([*BOUNDS, *bounds]))
         if bound in bounds
     }
     longest = sorted(range(len(steps)), key=lambda number: -steps[number].time_us)

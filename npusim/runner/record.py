@@ -1,6 +1,6 @@
 """What a run found, as plain data. Analysis and reports read this."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -284,14 +284,24 @@ def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
         lines = ", ".join(steered[:3]) + f" and {len(steered) - 3} more lines" * (len(steered) > 3)
         proved = "checks and the cycles" if checked["hazards"] else "cycles"
         notes.append(f"steered by its own values at {lines}: the {proved} hold for the path that these inputs took")
-    if chip.measured and chip.unmeasured:
-        used = {name: words for each, _ in executed(timing) for name, words in _features(each).items()}
-        if missing := [used[name] for name in chip.unmeasured if name in used]:
-            notes.append(f"the measurements of {chip.name} do not cover {', '.join(missing)}")
+    notes += note_on_measurements(chip, unmeasured_features(timing))
     images = (each.reads[0] for each, _ in executed(timing) if each.op == "im2col")
     if chip.measured and any(len(image) % image.dtype.per_block for image in images):
         notes.append("a real chip pads an image's channels to a multiple of 32 bytes, which this time leaves out")
     return notes
+
+
+def unmeasured_features(timing: Timing) -> list[str]:
+    """What a run uses of the things that its chip's measurements leave out."""
+    chip = timing.program.hardware
+    if not (chip.measured and chip.unmeasured):
+        return []
+    used = {name: words for each, _ in executed(timing) for name, words in _features(each).items()}
+    return [used[name] for name in chip.unmeasured if name in used]
+
+
+def note_on_measurements(chip: Hardware, features: Collection[str]) -> list[str]:
+    return [f"the measurements of {chip.name} do not cover {', '.join(features)}"] if features else []
 
 
 def _features(instruction: Instruction) -> dict[str, str]:

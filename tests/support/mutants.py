@@ -53,6 +53,7 @@ VARIANTS = {
     "conv2d": [IMAGES | {"padding": 1, "tile": [16, 4, 10], "channels_per_load": 16}],
     "flash_attention": [BLOCKS | {"batch": 1, "causal": True}, BLOCKS | {"seq": 131, "seq_kv": 64, "handover": "gm"}],
     "add_rmsnorm": [{"shape": [9, 200], "tile": [1, 256]}, {"shape": [2, 600], "tile": [1, 256]}],
+    "split": [{"shape": [40, 300], "sizes": [200, 30, 70], "tile": [4, 256]}],
     "swiglu": [{"tile": [8, 256]}],
     "cast": [{"out_dtype": "fp32", "tile": [1, 512]}],
     "rope": [{"heads": 2, "tile": [1, 128]}, {"heads": 2, "interleaved": True}],

@@ -60,10 +60,12 @@ class CacheCheck:
                         self._between_cores(one, other)
         held = {tensor: np.array(sorted(lines)) for tensor, lines in self._stays.items()}
         for copy in copies:
-            if (lines := held.get(copy.place.tensor)) is not None:
+            if (numbers := held.get(copy.place.tensor)) is not None:
                 starts, width = np.sort(run_starts(copy.place)), copy.place.pattern.width
-                first, last = np.searchsorted(lines, [starts[0] // self._size, (starts[-1] + width) // self._size + 1])
-                for line in lines[first:last].tolist():
+                first, last = np.searchsorted(
+                    numbers, [starts[0] // self._size, (starts[-1] + width) // self._size + 1]
+                )
+                for line in numbers[first:last].tolist():
                     if _meets(starts, width, line * self._size, self._size):
                         for stay in self._stays[copy.place.tensor][line]:
                             self._against_copy(stay, copy, starts)

@@ -2,6 +2,8 @@
 
 import argparse
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -10,6 +12,7 @@ from npusim.cli import options
 from npusim.cli.output import as_error, failure_json, progress_bar
 from npusim.errors import NpusimError, error
 from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
+from npusim.files.watching import watch_reads
 from npusim.files.writing import among
 from npusim.result import Result, as_result
 from npusim.runner import Plan
@@ -91,17 +94,23 @@ def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
     inputs = list(folder.glob("*.npy"))  # until the run file has been read, any of them may be an input
     try:
         document = options.load_document(args)
-        inputs = [*files_of(document), *(file for file in inputs if file.name in str(document.data))]
-        plan = Plan(document)
-        inputs = files_of(document)
+        named = files_of(document)
+        inputs = [*named, *(file for file in inputs if file.name in str(document.data))]
+        # A reference may load a golden file by a name that it computes.
+        watch = watch_reads if any(file.suffix == ".py" for file in named) else partial(nullcontext, {})
+        with watch() as read_by_loading:
+            plan = Plan(document)
     except NpusimError as failure:
         _save_failure(SavedFolder(folder, inputs), failure)
-    saved = SavedFolder(folder, inputs)
-    saved.check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
+    inputs = [*named, *map(Path, read_by_loading)]
+    SavedFolder(folder, inputs).check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
     try:
-        return _run(args, plan)
+        with watch() as read_by_running:
+            result = _run(args, plan)
     except Exception as cause:
-        _save_failure(saved, as_error(cause))
+        _save_failure(SavedFolder(folder, [*inputs, *map(Path, read_by_running)]), as_error(cause))
+    result.files = [*inputs, *map(Path, read_by_running)]
+    return result
 
 
 def _save_failure(folder: SavedFolder, failure: NpusimError) -> NoReturn:

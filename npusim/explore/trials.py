@@ -3,9 +3,7 @@
 import json
 import os
 import sys
-import sysconfig
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -20,11 +18,13 @@ from npusim.errors import Diagnostic, NpusimError, error
 from npusim.explore.pool import Failure, Pool
 from npusim.files.documents import Document
 from npusim.files.reading import CONFIGS
+from npusim.files.watching import Stamps, stamp, watch_reads
 from npusim.files.writing import plain, write_errors
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
+from npusim.runner.paths import files_of
 from npusim.runner.record import DESIGN_FIGURES, Record
 from npusim.timing.engine import launch_cycles
 from npusim.timing.memory import CacheState, route
@@ -32,11 +32,6 @@ from npusim.timing.record import on_tick
 
 CAVEATS = ("measured", "hardware_changes", "checked", "warnings", "notes", "version")
 _PACKAGE = Path(__file__).parents[1]
-_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), f"{_PACKAGE}{os.sep}")
-_task = threading.local()
-
-Stamps = dict[str, list[int] | None]
-"""The size and time of change of files, by path. None for one that is missing."""
 
 Simulate = Callable[[Document, bool], Mapping[str, Any]]
 """Runs a workload that is no run file, timing only or not, and answers with keys of `Record.to_dict()`.
@@ -184,6 +179,7 @@ class Journal:
         self._pool, self._file = pool, file
         self._points: dict[str, Point] = {}
         self._stamps: Stamps = {}
+        self._sources: Stamps = {}  # as they were when this process first heard of them
         self.resumed = self.crashed = 0
         if file:
             file.seek(0)
@@ -192,7 +188,7 @@ class Journal:
                 with suppress(ValueError):  # a line that a crash cut short
                     key, fields, stamps = json.loads(line)
                     self._points[key] = Point(**fields)
-                    if any(_stamp(Path(file.name).resolve().parent / name) != was for name, was in stamps.items()):
+                    if any(stamp(Path(file.name).resolve().parent / name) != was for name, was in stamps.items()):
                         self._points.clear()
                         file.truncate(len(header))
                         break
@@ -204,8 +200,11 @@ class Journal:
         self.resumed += len(keys) - len(missing)
         yield from ((position, self._points[key]) for position, key in enumerate(keys) if key in self._points)
         task = _run_noting_files if self._file else _run_alone
+        for document in {each.document.path: each.document for each in trials}.values():
+            self._require_unchanged(str(file) for file in files_of(document) if file != document.path)
         for index, outcome in self._pool.run(task, [trials[position] for position in missing]):
             point, stamps = (failed(outcome), {}) if isinstance(outcome, Failure) else outcome
+            self._require_unchanged(name for name in stamps if name.endswith((".py", ".pto", ".npy", ".yaml")))
             self.crashed += point.status == "crash"
             if self._file and point.status not in ("crash", "input"):  # those may go better next time
                 folder = Path(self._file.name).resolve().parent
@@ -213,6 +212,13 @@ class Journal:
                 self._stamps |= stamps
                 print(f"\n{json.dumps([keys[missing[index]], asdict(point), new])}", file=self._file, flush=True)
             yield missing[index], point
+
+    def _require_unchanged(self, more: Iterable[str]) -> None:
+        """Each trial reads its files afresh, so an edit would mix the points of two programs."""
+        self._sources |= {name: stamp(name) for name in more if name not in self._sources}
+        for name, was in self._sources.items():
+            if stamp(name) != was:
+                raise error("input", f"'{name}' changed while the points were running, so they do not agree. Run again")
 
 
 @contextmanager
@@ -250,17 +256,11 @@ def _key(trial: Trial) -> str:
 
 @cache
 def _own_files() -> str:
-    return _digest([__version__, *map(_stamp, sorted([*_PACKAGE.rglob("*.py"), *CONFIGS.glob("*.yaml")]))])
+    return _digest([__version__, *map(stamp, sorted([*_PACKAGE.rglob("*.py"), *CONFIGS.glob("*.yaml")]))])
 
 
 def _digest(facts: object) -> str:
     return sha256(json.dumps(plain(facts)).encode()).hexdigest()[:32]
-
-
-def _stamp(path: str | Path) -> list[int] | None:
-    with suppress(OSError, ValueError):
-        return [(found := os.stat(path)).st_size, found.st_mtime_ns]
-    return None
 
 
 def _run_alone(trial: Trial) -> tuple[Point, Stamps]:
@@ -268,30 +268,5 @@ def _run_alone(trial: Trial) -> tuple[Point, Stamps]:
 
 
 def _run_noting_files(trial: Trial) -> tuple[Point, Stamps]:
-    """A kernel is any Python, so only watching it tells which modules and data it depends on."""
-    _watch_files()
-    _task.stamps = stamps = Stamps()
-    for module in list(sys.modules.values()):  # those that an earlier trial imported are not read again
-        _note_file(getattr(module, "__dict__", {}).get("__file__"))
-    try:
+    with watch_reads() as stamps:
         return run_trial(trial), stamps
-    finally:
-        del _task.stamps
-
-
-@cache
-def _watch_files() -> None:
-    def on_event(event: str, args: tuple[Any, ...]) -> None:
-        if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
-            _note_file(args[0])
-        elif event == "exec":
-            _note_file(getattr(args[0], "co_filename", None))
-
-    sys.addaudithook(on_event)
-
-
-def _note_file(path: object) -> None:
-    if hasattr(_task, "stamps") and isinstance(path, str | Path):
-        name = str(path)
-        if not name.startswith((*_LIBRARIES, "<", "/proc/", "/sys/", "/dev/")) and not name.endswith(".pyc"):
-            _task.stamps.setdefault(os.path.realpath(name), _stamp(name))

@@ -1,6 +1,7 @@
 """Activation functions on a tile in UB, each with its NumPy reference.
 
 Each takes `(core, dst, src, scratch)`, all of one shape and float type. `dst` may be `src` or `scratch`.
+`src` does not keep its values.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,8 @@ import npusim as npu
 
 _LINEAR = 2 * sqrt(2 / pi)
 _CUBIC = 0.044715
+_FLOOR = -1e4
+"""Both functions are zero long before this. Raising x to it keeps -inf from giving inf / inf."""
 
 
 def gelu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> None:
@@ -33,6 +36,7 @@ def silu(core: npu.Core, dst: npu.View, src: npu.View, scratch: npu.View) -> Non
 def _divide_by_one_plus_exp(core: npu.Core, dst: npu.View, src: npu.View, exponent: npu.View) -> None:
     core.exp(exponent, exponent)
     core.add(exponent, exponent, 1.0)
+    core.max(src, src, _FLOOR)
     core.div(dst, src, exponent)
 
 
@@ -43,7 +47,12 @@ class Activation(NamedTuple):
     reference: Callable[[np.ndarray], np.ndarray]
 
 
+def _gated(x: np.ndarray, gate: np.ndarray) -> np.ndarray:
+    """x * sigmoid(gate)."""
+    return 0.5 * np.maximum(x, _FLOOR) * (1 + np.tanh(0.5 * gate))
+
+
 ACTIVATIONS = {
-    "gelu": Activation(gelu, lambda x: 0.5 * x * (1 + np.tanh(sqrt(2 / pi) * (x + _CUBIC * x * x * x)))),
-    "silu": Activation(silu, lambda x: 0.5 * x * (1 + np.tanh(0.5 * x))),
+    "gelu": Activation(gelu, lambda x: _gated(x, _LINEAR * (x + _CUBIC * x * x * x))),
+    "silu": Activation(silu, lambda x: _gated(x, x)),
 }

@@ -8,6 +8,9 @@ from npusim.errors import error
 MAX_INSTRUCTIONS = 50_000_000
 _INSTRUCTIONS_PER_WORK = 12
 """Computing is slower than tracing, so a launch may do less of it for the values that it follows."""
+_INSTRUCTIONS_PER_DISTINCT = 100
+_LEAST_DISTINCT = 50_000
+"""Lowering a new instruction is far slower than repeating one, so a launch may have fewer of them."""
 _START_BYTES = 64 * 2**20
 _BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550, "work": 0}
 
@@ -40,6 +43,7 @@ class Budget:
 
     def __post_init__(self) -> None:
         self.max_work = max(self.max_instructions, MAX_INSTRUCTIONS) // _INSTRUCTIONS_PER_WORK
+        self.max_distinct = max(self.max_instructions // _INSTRUCTIONS_PER_DISTINCT, _LEAST_DISTINCT)
 
     def _refuse(self, message: str) -> NoReturn:
         self.exceeded = True
@@ -50,6 +54,10 @@ class Budget:
         if (total := int(self.instructions + more.instructions)) > self.max_instructions:
             message = f"this run needs an estimated {total:,} instructions or more, and the limit is"
             self._refuse(f"{message} {self.max_instructions:,}. Raise limits.instructions")
+        if more.distinct > self.max_distinct:
+            message = f"this launch has over {self.max_distinct:,} distinct instructions, so a loop may never end."
+            least = self.max_distinct * _INSTRUCTIONS_PER_DISTINCT
+            self._refuse(f"{message} If it does end, raise limits.instructions above {least:,}")
         if more.work > self.max_work:
             message = "this launch has followed its own values for so long that a loop may never end. If it does end,"
             self._refuse(f"{message} raise limits.instructions above {max(self.max_instructions, MAX_INSTRUCTIONS):,}")
@@ -62,6 +70,7 @@ class Budget:
     def allow(self, count: int, held: Amount) -> None:
         """Set the limits a little above what a refused launch holds, to let its other cores show the cause."""
         self.max_instructions = self.instructions + int(held.instructions) + count
+        self.max_distinct = int(held.distinct) + count
         self.max_work, self.max_memory = int(held.work) + count, float("inf")
 
     def spend(self, amount: Amount) -> None:

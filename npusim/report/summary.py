@@ -113,15 +113,17 @@ def verdict(result: Record) -> str:
     """Whether a run's values are right, as far as they were checked."""
     if result.timing_only:
         return "skipped (timing only): neither values nor races were looked at"
-    if result.check and result.check.passed and (unchecked := result.checked["unchecked"]):
-        return f"partly checked, {_error(result.check)}; nothing checks {', '.join(unchecked)}"
-    return _step_verdict(result.check, timing_only=False)
+    text = _step_verdict(result.check, timing_only=False)
+    if result.check and result.check.passed is None:
+        return f"{text}; nothing checks {', '.join(result.checked['unchecked'])}"
+    return text
 
 
 def _step_verdict(check: Check | None, timing_only: bool) -> str:
     if check is None:
         return "skipped (timing only)" if timing_only else "none (no reference)"
-    return f"{'passed' if check.passed else 'FAILED'}, {_error(check)}"
+    word = {True: "passed", False: "FAILED", None: "partly checked"}[check.passed]
+    return f"{word}, {_error(check)}"
 
 
 def _error(check: Check) -> str:

@@ -18,15 +18,21 @@ Slack = Callable[[slice, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class Check:
-    """Whether the outputs were right. The error is infinite where only one of two values is finite."""
+    """Whether the outputs were right: None if some were, and the others were not checked.
 
-    passed: bool
+    The error is infinite where only one of two values is finite.
+    """
+
+    passed: bool | None
     max_abs_error: float
 
     @staticmethod
-    def of_all(checks: Iterable["Check | None"]) -> "Check | None":
-        made = [check for check in checks if check]
-        return Check(all(c.passed for c in made), max(c.max_abs_error for c in made)) if made else None
+    def of_all(checks: Iterable["Check | None"], whole: bool = True) -> "Check | None":
+        """`whole` says that the checks cover every output."""
+        if not (made := [check for check in checks if check]):
+            return None
+        passed = False if any(check.passed is False for check in made) else whole or None
+        return Check(passed, max(check.max_abs_error for check in made))
 
 
 @np.errstate(all="ignore")

@@ -47,6 +47,7 @@ class Evaluation:
         self._by_reference: dict[tuple[int, str], Verdict] = {}
         self._by_expect: dict[str, tuple[int, Verdict]] = {}
         self._warnings: dict[Diagnostic, None] = {}
+        self._uses: list[tuple[set[str], set[str]]] = []  # the tensors that each step reads, and those that it writes
 
     def run(self, step: Step, launch: Launch, progress: Callable[[int], None] | None = None) -> dict[str, float]:
         """Compute and check a step, and give its metrics. A tensor is in memory from its first step to its last."""
@@ -65,6 +66,8 @@ class Evaluation:
         self._warnings.update(dict.fromkeys(trial.approximations()))
         for name in trial.stores:
             self.written.setdefault(name, []).append(number)
+        read = {view.tensor.name for each in launch.instructions for view in each.reads if view.space == "gm"}
+        self._uses.append((read, set(trial.stores)))
         metrics = {}
         if step.job.metrics:
             with np.errstate(all="ignore"), guarded(step.site):
@@ -85,14 +88,29 @@ class Evaluation:
         for (number, _), (check, _) in verdicts.items():
             checks[number].append(check)
         judged, unchecked = dict.fromkeys(name for _, name in verdicts), []
+        covered, incomplete = verdicts.keys() | self._covered_by_expect(), set()
         for name, tensor in self.plan.shared.items():
-            missed = any((number, name) not in verdicts for number in self.written.get(name, ()))
-            missed &= tensor.operand.role != "workspace" and name not in self._by_expect
-            if missed or (tensor.is_output and name not in judged):
+            writers = self.written.get(name, [])
+            matters = tensor.operand.role != "workspace" and name not in self._by_expect
+            missed = {number for number in writers if matters and (number, name) not in covered}
+            if missed or (tensor.is_output and not writers and name not in judged):
                 unchecked.append(name)
                 judged.pop(name, None)
+                incomplete |= missed
         mismatches = [mismatch for _, mismatch in verdicts.values() if mismatch]
-        return [Check.of_all(each) for each in checks], [*mismatches, *self._warnings], list(judged), unchecked
+        by_step = [Check.of_all(each, whole=number not in incomplete) for number, each in enumerate(checks)]
+        return by_step, [*mismatches, *self._warnings], list(judged), unchecked
+
+    def _covered_by_expect(self) -> set[tuple[int, str]]:
+        """The results that `expect` checks end to end, since they flow into a tensor that it names."""
+        covered: set[tuple[int, str]] = set()
+        feeding: set[str] = set()
+        for number, (read, stored) in reversed(list(enumerate(self._uses))):
+            feeding |= {name for name in stored if name in self._by_expect and self._by_expect[name][0] == number}
+            if reached := stored & feeding:
+                covered |= {(number, name) for name in reached}
+                feeding |= read
+        return covered
 
 
 def _load(plan: Plan, machine: Machine, name: str) -> np.ndarray:

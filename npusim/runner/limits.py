@@ -48,13 +48,15 @@ def _rounding_bytes(plan: Plan, step: Step) -> int:
 def _host_bytes(step: Step) -> int:
     operands = step.job.tensors.values()
     largest = max((prod(operand.shape) for operand in operands), default=0)
-    return sum(prod(each.shape) * _bytes_on_host(each) for each in operands) + largest * _BYTES_PER_ELEMENT_IN_TRANSIT
+    converts = "out_dtype" in step.job.params  # then even an integer is expected as a float, with a tolerance
+    held = sum(prod(each.shape) * _bytes_on_host(each, converts) for each in operands)
+    return held + largest * _BYTES_PER_ELEMENT_IN_TRANSIT
 
 
-def _bytes_on_host(operand: Operand) -> int:
+def _bytes_on_host(operand: Operand, converts: bool) -> int:
     """For each element, beside GM: the arrays that the hooks see, that `prepare` makes, and that the check expects."""
     dtype, width = operand.dtype, round_to([0], operand.dtype).itemsize
     is_view_of_gm = operand.layout == "row" and dtype.bits == 8 * width and not getattr(operand, "host_only", False)
     copies = (operand.role != "workspace" and not is_view_of_gm) + isinstance(operand, Prepared)
-    expected = _BYTES_PER_EXPECTED_FLOAT if dtype.is_float else width
+    expected = _BYTES_PER_EXPECTED_FLOAT if dtype.is_float or converts else width
     return copies * width + expected * (operand.role == "output")

@@ -18,7 +18,7 @@ from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.program import Launch, Program
-from npusim.isa.schedule import hangs
+from npusim.isa.schedule import execution_order, hangs
 from npusim.isa.views import Tensor, View
 from npusim.kernels import KERNELS
 from npusim.lang.budget import Amount, Budget
@@ -161,6 +161,7 @@ class Plan:
         self.expected = self._read("expect", {name: each.file for name, each in (self.file.expect or {}).items()})
         self._check_expected()
         self.host = Host(self.shared, [(step.job, step.bindings, step.site) for step in self.steps], self.file.seed)
+        self.notes += self.host.notes
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
@@ -221,12 +222,15 @@ class Plan:
         for local, operand in step.job.tensors.items():
             name = step.bindings[local].name
             shared = self.shared[name]
+            in_doubt = isinstance(operand, Undeclared) and uses[name] == {"read", "write"}
+            if read_back := in_doubt and _is_written_first(launch, name):  # scratch space, which starts unwritten
+                uses[name] = {"write"}
             if isinstance(operand, Undeclared):
                 step.job.tensors[local] = resolved = operand.resolve(uses[name])
                 if shared.operand is operand and resolved.role == "output":
                     shared.operand, shared.role = resolved, "output"
                     if resolved.initial is None:  # the checks let a workspace stay partly unwritten
-                        self.tensors[name].role = "output" if operand.filled else "workspace"
+                        self.tensors[name].role = "output" if operand.filled and not read_back else "workspace"
                         self.tensors[name].size_guessed = operand.size_guessed
             if shared.role == "input" and uses[name] - {"read"}:
                 shared.role = "output"  # it is changed in place
@@ -365,6 +369,16 @@ class Plan:
                 outputs = [key for key, shared in on_chip.items() if shared.role != "input"] or on_chip
                 raise error("input", f"there is no output '{name}'. {suggest(name, outputs)}", values.site)
             self.expected[name] = values._replace(values=shaped(name, values, on_chip[name].shape))
+
+
+def _is_written_first(launch: Launch, name: str) -> bool:
+    """Whether a launch's first access to a tensor in GM is a store."""
+    uses = [each.gm is not None and each.gm.tensor.name == name for each in launch.instructions]
+    for core, start, stop in execution_order(launch):
+        for op in launch.streams[core].ops[start:stop]:
+            if uses[op]:
+                return launch.instructions[op].gm in launch.instructions[op].writes
+    return False
 
 
 def _is_result(operand: Operand) -> bool:

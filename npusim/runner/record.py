@@ -154,8 +154,8 @@ class Record:
 
     @property
     def check(self) -> Check | None:
-        """Whether the outputs that were checked are right. None without a reference or without values."""
-        return Check.of_all(step.check for step in self.steps)
+        """Whether every output is right. None without a reference or without values."""
+        return Check.of_all((step.check for step in self.steps), whole=not self.checked["unchecked"])
 
     @property
     def params(self) -> dict[str, Any]:

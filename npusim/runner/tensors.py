@@ -283,10 +283,14 @@ class Host:
     ) -> None:
         self._shared, self._steps, self._seed = shared, steps, seed
         self._kept: dict[str, np.ndarray] = {}
+        defaults = []
         if any(tensor.given is not None for tensor in shared.values()):
             for name, tensor in shared.items():
                 if tensor.given is None and isinstance(tensor.operand, Input) and tensor.operand.default is not None:
                     tensor.given = self._fit(name, tensor.operand.default, broadcast=True)
+                    defaults.append(f"{name} = {tensor.operand.default}")
+        more = f" and {len(defaults) - 4} more" * (len(defaults) > 4)
+        self.notes = [f"not given, so {', '.join(defaults[:4])}{more}"] if defaults else []
 
     @property
     def random_inputs(self) -> list[str]:

@@ -145,3 +145,22 @@ def test_the_roofline_has_a_point_for_each_step(chain):
     operations, moved = 2 * 16 * 32 * 32, first.hbm_bytes
     assert len(points) == 54
     assert np.isclose(points, [operations / moved, operations / first.time_us / 1e6]).all(axis=1).sum() == 18
+
+
+def test_an_edit_while_a_sweep_runs_stops_it(tmp_path):
+    (tmp_path / "size.py").write_text("N = 8\n")
+    (tmp_path / "k.py").write_text(
+        f"""import npusim as npu
+from size import N
+
+@npu.kernel
+def k(core, x, turn=0):
+    core.fill(core.ub.alloc(N, "fp32"), 0)
+    if turn == 1:
+        open({str(tmp_path / "size.py")!r}, "w").write("N = 8000")
+
+k.tensors(lambda: {{"x": npu.Input(1, "fp32")}})
+"""
+    )
+    with pytest.raises(npusim.InputError, match=r"size\.py' changed while"):
+        npusim.sweep({"kernel": f"{tmp_path}/k.py:k", "cores": 1}, {"params.turn": [0, 1, 2]})

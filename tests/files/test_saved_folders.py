@@ -194,3 +194,15 @@ def test_a_full_disk_is_told_with_the_file_and_the_cause():
     failed = subprocess.run([sys.executable, "-c", FULL_DISK], capture_output=True, text=True)
     assert failed.stderr.endswith("cannot write 'out/x.npy': file too large\n")
     assert contents(Path("out")) == before
+
+
+@pytest.mark.parametrize("reference", ['lambda: {n: np.load(n + ".np" + "y") for n in "y"}', "giving(GOLD)"])
+def test_a_golden_file_stays_though_its_name_is_computed(undrawn, reference):
+    run = {"hardware": "textbook", "kernel": "k.py:triple", "cores": 1}
+    Path("k.py").write_text(TRIPLE)
+    assert cli(run=run, folder=".") == 0
+    golden = np.load("y.npy")
+    early = 'GOLD = np.load("y" + ".npy")\ngiving = lambda y: lambda: {"y": y}\n' * ("GOLD" in reference)
+    Path("k.py").write_text(f"{TRIPLE}{early}triple.reference({reference})\n")
+    assert cli("--set", "params.factor=2", run=run, folder=".") == 2
+    assert np.array_equal(np.load("y.npy"), golden)

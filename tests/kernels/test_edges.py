@@ -160,3 +160,18 @@ def test_references_round_as_the_simulator_does(name):
     expected = simulated.decode(simulated.encode(values, name, saturate=True), name)
     np.testing.assert_array_equal(formats.saturate(values, npu.as_dtype(name)), expected)
     assert (formats.largest(name), formats.smallest(name)) == (simulated.largest(name), simulated.smallest(name))
+
+
+@pytest.mark.parametrize("op", ["gelu", "silu"])
+def test_an_activation_has_its_limits_at_the_infinities(op):
+    x, limits = np.float16([-np.inf, -60000, np.inf, np.nan]), [0, 0, np.inf, np.nan]
+    np.testing.assert_array_equal(right("elementwise", {"op": op}, x=x)["z"], limits)
+    product = right("matmul", {"epilogue": op}, a=x[:, None], b=np.float16([[1]]))
+    np.testing.assert_array_equal(product["c"][:, 0], limits)
+
+
+def test_a_product_that_overflows_for_want_of_scales_says_so():
+    a = np.full((1, 8), 127, np.int8)
+    result = run("quant_matmul", a=a, b=a.T)
+    assert result.failed and "not given, so scale_a = 1, scale_b = 1" in result.notes
+    assert right("quant_matmul", {"out_dtype": "fp32"}, a=a, b=a.T)["c"] == 8 * 127**2

@@ -116,3 +116,10 @@ def test_lines_may_end_in_cr(tmp_path):
     (tmp_path / "k.pto").write_bytes(SOFTMAX.replace("pto.texp", "pto.tadd").replace("\n", "\r").encode())
     with pytest.raises(npusim.InputError, match=r"k\.pto:34: pto\.tadd takes 3 to 4 operands"):
         npusim.run(tmp_path / "k.pto")
+
+
+@pytest.mark.parametrize(("element", "kinds"), [("c0", []), ("c1", ["uninitialised"])])
+def test_scratch_space_that_is_written_first_starts_unwritten(tmp_path, element, kinds):
+    body = f"pto.store_scalar %f7, %s[%c0] %v = pto.load_scalar %s[%{element}] pto.store_scalar %v, %y[%c0]"
+    result = run_text(tmp_path, function("%s: !pto.ptr<f32>, %y: !pto.ptr<f32>", body))
+    assert ([each.kind for each in result.diagnostics], result.checked["random_inputs"]) == (kinds, [])

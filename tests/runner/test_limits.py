@@ -63,3 +63,22 @@ def test_the_memory_for_values_is_foreseen_within_a_factor_of_two(kernel):
     finally:
         tracemalloc.stop()
     assert peak / 2 < foreseen < peak * 2
+
+
+def test_an_endless_loop_of_new_instructions_is_refused_at_its_line(monkeypatch):
+    monkeypatch.setattr("npusim.lang.budget._LEAST_DISTINCT", 1000)
+
+    @npu.kernel
+    def grow(core, x):
+        t, size = core.ub.alloc(30_000, "fp16"), 0
+        while True:
+            core.fill(t[: (size := size + 1)], 0)
+
+    grow.tensors(lambda: {"x": npu.Input(1, "fp32")})
+    with pytest.raises(npu.InputError, match=r"test_limits.py:\d+: this launch has over 1,000 distinct"):
+        npu.run({"kernel": grow, "cores": 1, "limits": {"instructions": 100_000}})
+
+
+def test_a_scaled_integer_product_is_foreseen_with_its_expected_floats():
+    params = {"m": 1024, "n": 1024, "k": 32, "dtype": "int8", "out_dtype": "int8", "out_scale": 0.001}
+    assert values_bytes(load_plan({"kernel": "matmul", "params": params})) > 2**20 * (1 + 4 + 4)

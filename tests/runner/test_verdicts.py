@@ -145,6 +145,8 @@ def test_an_output_that_nothing_checks_makes_a_run_partly_checked():
     result = npu.run(keys)
     assert result.checked == {"hazards": True, "outputs": ["y"], "unchecked": ["z"], "random_inputs": ["x"]}
     assert "partly checked" in str(result)
+    assert result.check.passed is result.steps[0].check.passed is result.to_dict()["check"]["passed"] is None
+    assert npu.run(keys | {"expect": {"y": [9] * 64}}).check.passed is False
     assert npu.run(keys, timing_only=True).checked["unchecked"] == ["y", "z"]
 
 
@@ -155,3 +157,14 @@ def test_a_later_step_can_leave_a_checked_tensor_unchecked_and_expect_covers_the
     result = npu.run({**keys, "expect": {"h": [4] * 64}})
     assert (result.check.passed, result.checked["outputs"], result.checked["unchecked"]) == (True, ["h"], [])
     assert [step.check.passed for step in npu.run({**keys, "expect": {"h": [2] * 64}}).steps] == [True, False]
+
+
+def test_expect_covers_the_tensors_that_flow_into_it_and_no_others():
+    def step(x, y):
+        return {**doubler("y", None), "bind": {"x": x, "y": y}}
+
+    keys = {"steps": [step("x", "h"), step("h", "y")], "inputs": {"x": [1] * 64}, "expect": {"y": [4] * 64}}
+    assert npu.run(keys).check.passed is True
+    for extra, name in ((step("x", "aside"), "aside"), (step("y", "h"), "h")):
+        result = npu.run(keys | {"steps": [*keys["steps"], extra]})
+        assert (result.check.passed, result.checked["unchecked"]) == (None, [name])

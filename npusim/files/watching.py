@@ -1,0 +1,58 @@
+"""Which files a piece of Python reads. A kernel is any Python, so only watching it tells what it depends on."""
+
+import os
+import sys
+import sysconfig
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+_PACKAGE = Path(__file__).parents[1]
+_LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), f"{_PACKAGE}{os.sep}")
+_task = threading.local()
+
+Stamps = dict[str, list[int] | None]
+"""The size and time of change of files, by path. None for one that is missing."""
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    with suppress(OSError, ValueError):
+        return [(found := os.stat(path)).st_size, found.st_mtime_ns]
+    return None
+
+
+@contextmanager
+def watch_reads() -> Iterator[Stamps]:
+    """Gather the users' files that this thread reads, and their modules that are loaded already.
+
+    Python cannot remove an audit hook, and one slows tracing, so this is only for a process of npusim's own.
+    """
+    _add_hook()
+    _task.stamps = stamps = Stamps()
+    for module in list(sys.modules.values()):
+        _note(getattr(module, "__dict__", {}).get("__file__"))
+    try:
+        yield stamps
+    finally:
+        del _task.stamps
+
+
+@cache
+def _add_hook() -> None:
+    def on_event(event: str, args: tuple[Any, ...]) -> None:
+        if event == "open" and not args[2] & (os.O_WRONLY | os.O_RDWR):
+            _note(args[0])
+        elif event == "exec":
+            _note(getattr(args[0], "co_filename", None))
+
+    sys.addaudithook(on_event)
+
+
+def _note(path: object) -> None:
+    if hasattr(_task, "stamps") and isinstance(path, str | Path):
+        name = str(path)
+        if not name.startswith((*_LIBRARIES, "<", "/proc/", "/sys/", "/dev/")) and not name.endswith(".pyc"):
+            _task.stamps.setdefault(os.path.realpath(name), stamp(name))

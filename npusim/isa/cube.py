@@ -114,7 +114,7 @@ def _write_scales(memory: CoreState, operand: View, scales: View) -> None:
 
 
 class LoadSparse(SideLoad):
-    """The kept half of 2-in-4 weights, and for each value two bits that give its place among its four."""
+    """The kept half of 2-in-4 weights, and for each value two bits: its place in the first or last 3 of its 4."""
 
     op: ClassVar[str] = "load_sparse"
 
@@ -147,7 +147,7 @@ def dense_values(memory: CoreState, view: View) -> np.ndarray:
     dense = np.zeros((2 * len(kept), kept.shape[1]), np.float32)
     fours, columns = np.arange(0, len(dense), 4)[:, None], np.arange(kept.shape[1])
     for which in (0, 1):
-        dense[fours + index[which::2], columns] += kept[which::2]
+        dense[fours + np.minimum(index[which::2] + which, 3), columns] += kept[which::2]
     return dense
 
 

@@ -26,6 +26,7 @@ ENUMS = {
     "DeQuantMode": "DEQUANT_WITH_SINGLE_ROW DEQUANT_WITH_MULTI_ROW",
     "SoftmaxMode": "SOFTMAX_NORMAL SOFTMAX_OUTPUT_WITHOUT_BRC",
     "CumSumAlgorithm": "CUMSUM_ALGORITHM_LINEBYLINE CUMSUM_ALGORITHM_SKLANSKY",
+    "ReducePattern": "AR",
     "TopKMode": "TOPK_NORMAL TOPK_NSMALL",
     "SaturationMode": "FLOAT FLOAT8 INT CAST",
 }
@@ -114,6 +115,14 @@ _STRUCTS = {
     "SoftmaxConfig": "bool isCheckTiling=1 u32 oriSrcM oriSrcK SoftmaxMode mode",
     "SoftMaxTiling": _SOFTMAX_TILING,
     "LogSoftMaxTiling": _SOFTMAX_TILING,
+    "NormalizePara": "{ u32 aLength rLength rLengthWithPadding",
+    "NormalizeConfig": "{ ReducePattern reducePattern i32 aLength=-1 bool isNoBeta isNoGamma isOnlyOutput",
+    "WelfordUpdateConfig": "{ bool isInplace",
+    "WelfordUpdateParam": "{ u32 rnLength abLength abComputeLength float nRec",
+    "WelfordFinalizePara": "{ u32 rnLength abLength headCount headCountLength tailCount tailCountLength"
+    " float abRec rRec",
+    "LayerNormGradTiling": "{ u32 stackBufferSize bLength sLength hLength originalHLength others[21]",
+    "LayerNormGradBetaTiling": "{ u32 stackBufferSize bLength sLength hLength originalHLength others[13]",
     "LayerNormTiling": _NORM_TILING,
     "DeepNormTiling": _NORM_TILING,
     "LayerNormSeparateTiling": "{ u32 aLength rLength others[24]",
@@ -138,6 +147,7 @@ _OTHERS = {
     "CFG_ROW_MAJOR": "constexpr FixpipeConfig CFG_ROW_MAJOR(CO2Layout::ROW_MAJOR);",
     "SOFTMAX_DEFAULT_CFG": "constexpr SoftmaxConfig SOFTMAX_DEFAULT_CFG;",
     "LNCFG_NORM": "constexpr LayerNormConfig LNCFG_NORM;",
+    "NLCFG_NORM": "constexpr NormalizeConfig NLCFG_NORM;",
     **{
         name: "template <class... Any> constexpr SoftMaxTiling " + name + "(const SoftMaxShapeInfo& shape, Any...)"
         " { return {shape.srcM, shape.srcK}; }"

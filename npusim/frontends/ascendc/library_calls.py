@@ -335,21 +335,23 @@ def dequantize(kernel: Kernel, dst: Operand, src: Operand, scale: Any, spare: An
 def antiquantize(
     kernel: Kernel, dst: Operand, src: Operand, offset: Any, scale: Any, spare: Any, k: int, _: Any
 ) -> None:
+    def shifted(x: Value, by: Any) -> Value:
+        """A result in fp16 is computed in fp16."""
+        return (x + by).to(dst.dtype).to(x.dtype) if dst.dtype.name == "fp16" else x + by
+
     if not isinstance(scale, Operand):
-        return _elementwise(kernel, lambda x: (x + offset) * scale, dst, [src], spare, None)
+        return _elementwise(kernel, lambda x: shifted(x, offset) * scale, dst, [src], spare, None)
     width = src.size // k
     if kernel.switches(False)[0] or scale.size != width:
         raise lacks("AscendAntiQuant by groups, or transposed")
-    result = (load(src.rows(k, width)) + load(offset.flat(width), COLUMN)) * load(scale.flat(width), COLUMN)
+    result = shifted(load(src.rows(k, width)), load(offset.flat(width), COLUMN)) * load(scale.flat(width), COLUMN)
     return compute(kernel, (k, width), spare, (dst.rows(k, width), result))
 
 
-@call("TopK", "L L L L L B? i32 TopkTiling TopKInfo n?")
+@call("TopK", "L L L L L B? i32 TopkTiling TopKInfo n?", live=True)
 def top_k(kernel: Kernel, values: Operand, indices: Operand, src: Operand, labels: Operand, *args: Any) -> None:
-    (_, spare, k, _, sizes, largest), core = args, kernel.core
+    (finished, spare, k, _, sizes, largest), core = args, kernel.core
     has_labels, has_finish, _, is_small = kernel.switches(False, False, False, 0)
-    if has_finish:
-        raise lacks("TopK with rows that are marked as finished")
     count, sign = round_up(sizes.inner, SORTED_AT_ONCE), 1 if largest is None or largest else -1
     room = f.scratch(kernel, spare, 24 * count, 24 * count)
     result, other, scores, numbers = (room.past(count * start).of(src.dtype) for start in (0, 8, 16, 20))
@@ -372,3 +374,5 @@ def top_k(kernel: Kernel, values: Operand, indices: Operand, src: Operand, label
         split_records(kernel, best, places, result, k)
         if sign < 0:
             core.mul(best.flat(k), best.flat(k), sign)
+        if has_finish and kernel.value_of(finished.of("uint8").past(row).view((), ())):
+            core.fill(places.flat(k), sizes.n)

@@ -173,3 +173,74 @@ def reduce_axis(kernel: Kernel, dst: Operand, src: Operand, spare: Any, shape: l
     )
     getattr(kernel.core, f"reduce_{function}")(dst.flat(width), matrix, room, axis=0)
     return kernel.core.mul(dst.flat(width), dst.flat(width), 1 / rows) if name == "mean" else None
+
+
+@call("AdjustSoftMaxRes", "L L u32 n SoftMaxShapeInfo", live=True)
+def adjust_rows(kernel: Kernel, result: Operand, peaks: Operand, bits: int, value: float, info: Params) -> None:
+    """The Scalar unit looks for the rows whose maximum has these bits."""
+    if any(kernel.switches(False, 0)):
+        raise lacks("AdjustSoftMaxRes in NZ format, or with a step size")
+    marks = _blocks(peaks.of(f"uint{peaks.dtype.bits}"), info.srcM)
+    for row in range(info.srcM):
+        if kernel.value_of(marks[row, 0]) == bits:
+            kernel.core.fill(result.past(row * info.srcK).flat(info.srcK), value)
+
+
+@call("Normalize", "L L L L L L L B? n NormalizePara")
+def normalize(kernel: Kernel, dst: Operand, rstds: Operand, means: Operand, variances: Operand, *args: Any) -> None:
+    (src, gamma, beta, spare, epsilon, sizes), (_, config) = args, kernel.switches(False, None)
+    shape = rows, width, _ = sizes.aLength, sizes.rLength, sizes.rLengthWithPadding
+    rstd = 1 / f.sqrt(load(variances.flat(rows), ROW) + epsilon)
+    result = (load(src.rows(*shape)) - load(means.flat(rows), ROW)) * rstd
+    result = result if config and config.isNoGamma else result * load(gamma.flat(width), COLUMN)
+    result = result if config and config.isNoBeta else result + load(beta.flat(width), COLUMN)
+    compute(kernel, (rows, width), spare, (rstds.flat(rows), rstd), (dst.rows(*shape), result))
+
+
+@call("LayerNormGrad", "L L L L L L L B? n LayerNormGradTiling")
+def layer_norm_grad(kernel: Kernel, dst: Operand, normal: Operand, dy: Operand, src: Operand, *args: Any) -> None:
+    variances, means, gamma, spare, epsilon, tiling = args
+    shape = rows, width, _ = _norm_shape(tiling)
+    rstd = 1 / f.sqrt(load(variances.flat(rows), ROW) + epsilon)
+    x = (load(src.rows(*shape)) - load(means.flat(rows), ROW)) * rstd
+    grad = load(dy.rows(*shape)) * load(gamma.flat(width), COLUMN)
+    result = (grad - _mean(grad, width) - (x - _mean(x, width)) * _mean(grad * x, width)) * rstd
+    compute(kernel, (rows, width), spare, (normal.rows(*shape), x), (dst.rows(*shape), result))
+
+
+@call("LayerNormGradBeta", "L L L L B? LayerNormGradBetaTiling")
+def layer_norm_grad_beta(kernel: Kernel, gamma: Operand, beta: Operand, *args: Any) -> None:
+    (normal, dy, _, tiling), core = args, kernel.core
+    if dy.dtype.name != "fp32":
+        raise lacks("LayerNormGradBeta of half")
+    shape = rows, width, _ = _norm_shape(tiling)
+    core.fill(gamma.flat(width), 0)
+    core.fill(beta.flat(width), 0)
+    for row in range(rows):
+        core.fma(gamma.flat(width), dy.rows(*shape)[row], normal.rows(*shape)[row])
+        core.add(beta.flat(width), beta.flat(width), dy.rows(*shape)[row])
+
+
+@call("WelfordUpdate", "L L L L L B? WelfordUpdateParam")
+def welford_update(kernel: Kernel, means: Operand, squares: Operand, *args: Any) -> None:
+    (*sources, spare, sizes), (_, config) = args, kernel.switches(False, None)
+    count = sizes.abComputeLength
+    if config and config.isInplace:
+        for new, old in zip((means, squares), sources, strict=False):
+            kernel.core.copy(new.flat(sizes.abLength), old.flat(sizes.abLength))
+    old_mean, old_square, x = (load(each.flat(count)) for each in sources)
+    mean = (change := x - old_mean) * sizes.nRec + old_mean
+    square = change * (x - mean) + old_square
+    compute(kernel, [count], spare, (squares.flat(count), square), (means.flat(count), mean))
+
+
+@call("WelfordFinalize", "L L L L B? WelfordFinalizePara", "L L L L L B? WelfordFinalizePara")
+def welford_finalize(kernel: Kernel, dst_mean: Operand, dst_variance: Operand, *args: Any) -> None:
+    *sources, spare, sizes = args
+    means, squares, *counts = (load(each.rows(1, sizes.abLength)) for each in sources)
+    if sizes.tailCountLength and not counts:
+        raise lacks("WelfordFinalize with a tail and no counts")
+    weight = counts[0] if counts else sizes.rnLength
+    mean = f.reduced("sum", means * weight) * sizes.rRec if counts else f.reduced("sum", means) * sizes.abRec
+    variance = f.reduced("sum", (away := means - mean) * away * weight + squares) * sizes.rRec
+    compute(kernel, (1, sizes.abLength), spare, (dst_mean.flat(1), mean), (dst_variance.flat(1), variance))

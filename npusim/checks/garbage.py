@@ -120,8 +120,8 @@ class GarbageFlow:
         if isinstance(it, Elementwise):
             chooses = it.op == "select" and self._follows_all  # a mask may be there to drop them
             sources = it.sources[1:] if chooses else spoilt
-            marks = [self._repeated(v, it.dst) if v in spoilt else np.zeros(it.dst.shape, np.int64) for v in sources]  # type: ignore[arg-type]
-            return (np.minimum if chooses else np.maximum).reduce(marks)
+            each = [self._repeated(v, it.dst) if v in spoilt else np.zeros(it.dst.shape, np.int64) for v in sources]
+            return (np.minimum if chooses else np.maximum).reduce(each)
         if isinstance(it, Copy | Drain | Transpose | Broadcast):
             marks = self._read(it.src) if it.src in spoilt else np.zeros(it.src.shape, np.int64)
             return marks.T if isinstance(it, Transpose) else marks[:, None] if isinstance(it, Broadcast) else marks
@@ -158,5 +158,5 @@ def _reduced(marks: np.ndarray, reduction: Reduction) -> np.ndarray:
     results = reduction.dst.size
     if results == len(marks):
         return _summed(marks.reshape(results, -1), 1)
-    rows, width = marks.reshape(-1, marks.shape[-1]), group_width(reduction.group, reduction.src)  # type: ignore[union-attr]
+    rows, width = marks.reshape(-1, marks.shape[-1]), group_width(reduction.group, reduction.src)  # type: ignore[attr-defined]
     return _summed(np.pad(rows, ((0, 0), (0, -rows.shape[1] % width)), "edge").reshape(-1, width), 1)

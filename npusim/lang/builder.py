@@ -189,7 +189,8 @@ class Builder:
             self._check_budget()
 
     def mark(self) -> tuple[int, ...]:
-        return tuple(map(len, (self.stream.ops, self.stream.places, self.stream.elements, self.stream.immediates)))
+        stream = self.stream
+        return len(stream.ops), len(stream.places), len(stream.elements), len(stream.immediates)
 
     def since(self, mark: tuple[int, ...]) -> Stream:
         """What has been emitted since the mark, for `repeat`."""

@@ -128,3 +128,16 @@ def test_printing(tmp_path, capsys):
     }"""
     run(tmp_path, source, [given("x", np.array([4, 5], np.int32))])
     assert capsys.readouterr().out == "vector0 k.cpp:5: é   5 2.5%\nvector0 k.cpp:6: DumpTensor 7, 2 elements: [4 5]\n"
+
+
+def test_a_load_may_end_a_little_past_its_tensor_and_int64_stays_whole(tmp_path):
+    source = """__global__ __aicore__ void k(GM_ADDR x, __gm__ int64_t* y) {
+        GlobalTensor<int64_t> X;
+        X.SetGlobalBuffer((__gm__ int64_t*)x);
+        LocalTensor<int64_t> t(TPosition::VECIN, 0, 4);
+        for (int i = 0; i < 6; i++) DataCopy(t, X[i], 4), y[i] = t.GetValue(0);
+    }"""
+    done = run(tmp_path, source, [given("x", np.arange(6) << 40), result("y", [6], "int64")])
+    assert (done.tensors["y"] == np.arange(6) << 40).all()
+    [warning] = done.diagnostics
+    assert (warning.severity, warning.kind, warning.where) == ("warning", "bounds", ("k.cpp:7",))

@@ -170,11 +170,11 @@ class Arguments:
                 f"{parameter.name} points to bytes, so nothing says which type the float64 values of '{given.name}'"
             )
             raise error("input", f"{problem} should have. Give its dtype", site)
-        dtype = as_dtype({"bool": "uint8", "uint64": "int64"}.get(dtype, dtype))
-        operand = given.operand(shape, dtype, spec is not None)
+        element = as_dtype({"bool": "uint8", "uint64": "int64"}.get(dtype, dtype))
+        operand = given.operand(shape, element, spec is not None)
         if is_workspace and spec is None and not given.init:
-            operand = Workspace(shape, dtype)
-        size = dtype.nbytes(int(np.prod(shape)))
+            operand = Workspace(shape, element)
+        size = element.nbytes(int(np.prod(shape)))
         if parameter.is_pointer:
             self._point_to(given.name, operand, f"{'w' if is_workspace else 't'} {size}")
         elif size == parameter.size and spec:

@@ -49,20 +49,15 @@ def _bursts(
         src = src.of("uint8") if plain else src
         dst = dst.of(src.dtype)
     width = size * 8 // src.dtype.bits
-    if (
-        count == 1
-        and src.space == "gm"
-        and dst.space == "ub"
-        and 0 < width - src.room < min(width, src.dtype.per_block)
-    ):
+    if (count, src.space, dst.space) == (1, "gm", "ub") and 0 < width - src.room < min(width, src.dtype.per_block):
         kernel.note_overrun(src.tensor, src.dtype.nbytes(width - src.room))
         width, options = src.room, {}
     if count and width:
-        views = (
+        target, source = (
             each.rows(count, width, pitch * 8 // each.dtype.bits)
             for each, pitch in zip((dst, src), pitches, strict=True)
         )
-        move(kernel, *views, (dst, src), **options)
+        move(kernel, target, source, (dst, src), **options)
 
 
 @call("DataCopy", "L X u32", "G L u32")

@@ -34,8 +34,8 @@ class Value:
 
     def __init__(self, operation: str, *sources: Any, extent: str | None = None, dtype: DType = _FP32) -> None:
         self.operation, self.sources, self.dtype, self.number = operation, sources, dtype, next(_numbers)
-        extents = {each.extent for each in self.values}
-        self.extent = extent or (extents.pop() if len(extents) == 1 else FULL)
+        extents: set[str] = {each.extent for each in self.values}
+        self.extent: str = extent or (extents.pop() if len(extents) == 1 else FULL)
 
     @property
     def values(self) -> list[Value]:
@@ -228,7 +228,7 @@ class _Plan:
             elif value.operation == "iota":
                 core.iota(dst, part.start)
             elif value.extent == ROW and value.operation == "cast":
-                core.cast(dst, sources[0][:, : dst.shape[1]], *sources[1:])
+                core.cast(dst, sources[0][:, : dst.shape[1]], value.sources[1])
             else:
                 getattr(core, value.operation)(dst, *sources)
         for view, value in self.results:

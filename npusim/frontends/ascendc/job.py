@@ -139,7 +139,7 @@ def _folders(keys: Keys, context: Context) -> list[Path]:
 
 def _macros(keys: Keys, context: Context) -> dict[str, str]:
     """Those of `define`. As in the vendor's build, each DTYPE_ macro brings its ORIG_DTYPE_ one."""
-    macros = {}
+    macros: dict[str, str] = {}
     for name, value in (keys.define or {}).items():
         text = "1" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) or not text.isprintable():

@@ -91,7 +91,7 @@ class Kernel:
         shared.kernels[core.builder.core] = self
 
     def part(self, kind: Callable[[Kernel], Any]) -> Any:
-        return self.parts.get(kind) or self.parts.setdefault(kind, kind(self))  # type: ignore[call-overload,arg-type]
+        return self.parts.get(kind) or self.parts.setdefault(kind, kind(self))  # type: ignore[call-overload]
 
     def set(self, **values: Any) -> None:
         """Change registers, by any name."""

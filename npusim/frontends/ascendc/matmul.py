@@ -26,7 +26,7 @@ _ATOMICS = (None, "add", "max", "min")
 
 
 class Request(NamedTuple):
-    order: tuple[int, int, int]
+    order: tuple[int, ...]
     site: Site
     word: str
     products: list[Product]
@@ -56,7 +56,7 @@ class Matmul:
     workspace: Operand | None = None
     hf32: bool = False
     batches: tuple[int, int] | None = None
-    tiles: Iterator[tuple[slice, slice, slice]] | None = None
+    tiles: Iterator[tuple[Product, slice, slice]] | None = None
     current: tuple[Product, slice, slice] | None = None
     ahead: deque[tuple[Product, slice, slice]] = field(default_factory=deque)
 
@@ -206,8 +206,11 @@ def serve(kernel: Kernel) -> None:
         waiting = []
         for each in [each for each in serving if each in shared.kernels]:
             requests = shared.kernels[each].part(Client).requests
-            while requests and (request := requests.popleft() or serving.remove(each)):
-                waiting.append(request)
+            while requests and each in serving:
+                if request := requests.popleft():
+                    waiting.append(request)
+                else:
+                    serving.remove(each)
         for (_, _, lane), site, word, products in sorted(waiting, key=lambda request: request.order):
             kernel.begin(word, site)
             core.wait(0, "s", "mail", lane)
@@ -225,9 +228,9 @@ def init(kernel: Kernel, is_client: int, types: list[Any], config: list[Any], is
         vars(tiling).update({name: value for name, value in zip(names, values, strict=True) if value})
     sizes = [tiling.singleCoreM, tiling.singleCoreN, tiling.singleCoreK]
     whole = [tiling.M or sizes[0], tiling.N or sizes[1], tiling.Ka or sizes[2], tiling.Kb or tiling.Ka or sizes[2], 0]
-    names = ("isBiasBatch", "is_partial", "splits", "relu")
+    keys = ("isBiasBatch", "is_partial", "splits", "relu")
     settings = Params(
-        **dict(zip(names, switches, strict=True)), n_first=(tiling.iterateOrder if order == 2 else order) == 1
+        **dict(zip(keys, switches, strict=True)), n_first=(tiling.iterateOrder if order == 2 else order) == 1
     )
     is_second = types[0][3] and types[1][3] and kernel.kind == "vector" and kernel.core.lane  # A and B are shared
     settings.is_idle = kernel.kind == "vector" and (not is_client or is_second)
@@ -318,7 +321,7 @@ def iterate_all(
         raise lacks("IterateAll with enSequentialWrite")
     if all(matmul.single) and not is_fake:
         job = matmul.product(matmul.view("A"), matmul.view("B"))
-        job.result, job.atomic = matmul.result(dst, *matmul.single[:2], False), _ATOMICS[atomic or 0]
+        job.result, job.atomic = matmul.result(dst, matmul.single[0], matmul.single[1], False), _ATOMICS[atomic or 0]
         matmul.submit([job], waits=matmul.kernel.switches(True)[0])
 
 
@@ -336,7 +339,8 @@ def iterate(matmul: Matmul, adds: int | None) -> int:
         )
         depths = spans(k, job.base[2] if config.is_partial else k)
         matmul.tiles = iter([_tile(job, *corner, depth) for corner in corners for depth in depths])
-    tile = next(matmul.tiles, None)  # type: ignore[arg-type]
+    assert matmul.tiles is not None
+    tile = next(matmul.tiles, None)
     if tile is None:
         matmul.tiles = None
         return 0
@@ -344,7 +348,7 @@ def iterate(matmul: Matmul, adds: int | None) -> int:
         tile = (replace(tile[0], pairs=matmul.current[0].pairs + tile[0].pairs, bias=matmul.current[0].bias), *tile[1:])
     matmul.current = tile
     if not matmul.kernel.switches(True)[0]:  # it may be called once for all of the tiles
-        matmul.ahead = deque([tile, *matmul.tiles])  # type: ignore[misc]
+        matmul.ahead = deque([tile, *matmul.tiles])
         matmul.tiles = iter(list(matmul.ahead)[1:])
     return 1
 
@@ -399,7 +403,7 @@ def iterate_batch(matmul: Matmul, dst: Operand, first: int, second: int, is_pack
     adds, atomic = (first, second) if on_cube else rest[3:]
     if adds or not all(counts):
         raise lacks("IterateBatch with enPartialSum, or with no batches in its tiling")
-    jobs = _batch(matmul, dst, counts, is_packed, rest[:3])  # type: ignore[arg-type]
+    jobs = _batch(matmul, dst, counts, is_packed, rest[:3])
     matmul.submit([replace(job, atomic=_ATOMICS[atomic or 0]) for job in jobs], waits=matmul.kernel.switches(True)[0])
 
 

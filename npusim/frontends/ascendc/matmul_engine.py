@@ -131,14 +131,15 @@ class Engine:
             return source
         room = room.of(source.dtype)
         is_turned = source.layout == "zn" or (source.layout == "nd" and source.strides[-1] != 1)
-        held = room.flat(source.size) if source.ndim == 1 else matrix(room, *source.shape, "zn" if is_turned else "nz")
+        layout = "zn" if is_turned else "nz"
+        held = room.flat(source.size) if source.ndim == 1 else matrix(room, source.shape[0], source.shape[1], layout)
         self.core.copy(held, source, bypass=bypass)
         return held
 
     def _multiply(self, tile: View, a: View, b: View, bias: View | None, adds: bool) -> None:
         core, turn = self.core, self._next("l0")
-        left = matrix(self._slot("l0a", turn, core.l0a.size // 2).of(a.dtype), *a.shape, "zz")
-        right = matrix(self._slot("l0b", turn, core.l0b.size // 2).of(b.dtype), *b.shape, "zn")
+        left = matrix(self._slot("l0a", turn, core.l0a.size // 2).of(a.dtype), a.shape[0], a.shape[1], "zz")
+        right = matrix(self._slot("l0b", turn, core.l0b.size // 2).of(b.dtype), b.shape[0], b.shape[1], "zn")
         self._take("mte1", "m", turn)
         core.copy(left, a)
         core.copy(right, b)

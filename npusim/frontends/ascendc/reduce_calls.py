@@ -102,7 +102,7 @@ def reduce_tensor(kernel: Kernel, dst: Operand, src: Operand, work: Operand, *ex
         kernel.set(counts=True, mask=max(0, extent[0]))
         sources = _sources(kernel, src, None, 1, 1, BLOCKS)
     else:
-        sources = list(masked(kernel, *extent[:2], [Strided(src, 1, extent[2])], most=65535))
+        sources = list(masked(kernel, extent[0], extent[1], [Strided(src, 1, extent[2])], most=65535))
     if sources and with_index:
         best, place = _first_extreme(kernel, function, work, sources, BLOCKS if len(extent) == 2 else extent[2])
         _deliver(kernel, dst, best)

@@ -40,10 +40,10 @@ def _table(src: Operand, base: int, dst: Operand) -> View:
 def gather(kernel: Kernel, dst: Operand, src: Operand, offsets: Operand, base: int, *extent: Any) -> None:
     kernel.core.scalar_work("call")
     pairs = [(dst.flat(extent[0]), offsets.flat(extent[0]))] if len(extent) == 1 else []
-    for [view], lanes, first in () if pairs else masked(kernel, *extent[:2], [Strided(dst, 1, extent[2])]):
+    for [view], lanes, first in () if pairs else masked(kernel, extent[0], extent[1], [Strided(dst, 1, extent[2])]):
         if isinstance(lanes, tuple):
             raise lacks("Gather with gaps in its mask")
-        pairs.append((view, offsets.past(first * per_repeat(dst)).rows(*view.shape, per_repeat(dst))))
+        pairs.append((view, offsets.past(first * per_repeat(dst)).view(view.shape, (per_repeat(dst), 1))))
     for view, indices in pairs:
         kernel.core.gather(view, _table(src, base, dst), indices, in_bytes=True)
 
@@ -103,7 +103,7 @@ def _spaced(kernel: Kernel, items: list[Any], group: int) -> tuple[Operand, int,
     }
     if len(items) != FRACTAL or len(steps) > 1 or len(inner) > 1 or min(*steps, *inner) < 0:
         raise lacks("TransDataTo5HD with lists whose blocks are not evenly spaced")
-    return items[0], *(each.pop() * 8 // items[0].dtype.bits for each in (steps, inner))  # type: ignore[return-value]
+    return items[0], *(each.pop() * 8 // items[0].dtype.bits for each in (steps, inner))
 
 
 @call("TransDataTo5HD", "list list TransDataTo5HDParams")
@@ -132,8 +132,8 @@ def transpose_blocks(kernel: Kernel, targets: list[Any], sources: list[Any], par
 
 @call("TransDataTo5HD", "L L TransDataTo5HDParams", live=True)
 def transpose_listed(kernel: Kernel, targets: Operand, sources: Operand, params: Params) -> None:
-    lists = ([kernel.value_of(element) for element in each.flat(FRACTAL)] for each in (targets, sources))
-    transpose_blocks(kernel, *lists, params)  # type: ignore[call-arg]
+    to, source = ([kernel.value_of(element) for element in each.flat(FRACTAL)] for each in (targets, sources))
+    transpose_blocks(kernel, to, source, params)
 
 
 def records(operand: Operand, count: int, first: int = 0) -> View:

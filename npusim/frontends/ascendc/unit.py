@@ -170,8 +170,8 @@ class Unit:
         )
 
     def compile(self) -> Program:
-        for what, names in _REFUSED.items():
-            if found := self.source.first_use(self.kept, names.split()):
+        for what, marks in _REFUSED.items():
+            if found := self.source.first_use(self.kept, marks.split()):
                 raise error("unsupported", f"npusim does not run {what}, which this kernel uses ({found[0]})", found[1])
         if (
             self.entry.is_template

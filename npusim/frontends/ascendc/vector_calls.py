@@ -85,7 +85,7 @@ def duplicate(kernel: Kernel, dst: Operand, value: float, *extent: Any) -> None:
     spread = (
         counted(kernel, *extent, [dst])
         if len(extent) == 1
-        else masked(kernel, *extent[:2], [Strided(dst, *extent[2:])])
+        else masked(kernel, extent[0], extent[1], [Strided(dst, *extent[2:])])
     )
     for [view], lanes, _ in spread:
         kernel.core.fill(view, value, lanes=lanes)
@@ -112,11 +112,11 @@ def cast(kernel: Kernel, dst: Operand, src: Operand, mode: int, *extent: Any) ->
     scales = (src.dtype.name, dst.dtype.name) == ("int32", "fp16")
     if scales and kernel.get("deq_scale") is None:
         raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
-    for views, lanes, _ in parts(kernel, [dst, src], extent):
+    for (result, source), lanes, _ in parts(kernel, [dst, src], extent):
         if scales:
-            kernel.core.dequantize(*views, kernel.get("deq_scale"), lanes=lanes)
+            kernel.core.dequantize(result, source, kernel.get("deq_scale"), lanes=lanes)
         else:
-            kernel.core.cast(*views, _ROUNDING[mode], lanes=lanes)
+            kernel.core.cast(result, source, _ROUNDING[mode], lanes=lanes)
 
 
 @call("CreateVecIndex", "L n u32", "L n mask i32 u16 u8")
@@ -124,7 +124,7 @@ def create_index(kernel: Kernel, dst: Operand, first: float, *extent: Any) -> No
     kernel.core.scalar_work("call")
     if len(extent) == 1:
         return kernel.core.iota(dst.flat(extent[0]), first)
-    for [view], lanes, _ in masked(kernel, *extent[:2], [Strided(dst, *extent[2:])]):
+    for [view], lanes, _ in masked(kernel, extent[0], extent[1], [Strided(dst, *extent[2:])]):
         if isinstance(lanes, tuple) or view.ndim > 2:
             raise lacks("CreateVecIndex with gaps within a repeat")
         for number, row in enumerate([view] if view.pattern.runs == 1 and lanes is None else view):
@@ -161,7 +161,7 @@ def compare(kernel: Kernel, dst: Operand, a: Operand, b: Operand | float, relati
         repeats = -(-(kernel.registers.mask % 2**64) // lanes) if kernel.registers.counts else extent[1] % 256
         views = repeated(kernel, strided, 0, repeats, 2**lanes - 1).views
     if views[0].size:
-        result, second = _bits(dst, views[0], lanes, 0), views[1] if len(views) > 1 else b
+        result, second = _bits(dst, views[0], lanes, 0), views[1] if isinstance(b, Operand) else b
         kernel.core.compare(result, views[0], second, _RELATIONS[relation], lanes=lanes if result.ndim > 2 else None)
 
 
@@ -176,8 +176,8 @@ def compare_to_register(kernel: Kernel, a: Operand, b: Operand, relation: int, m
     register = _mask_register(kernel)
     kernel.set(compared=None)
     kernel.core.fill(register.flat(register.size), 0)
-    for views, lanes, _ in parts(kernel, [a, b], (mask, 1, params), ("src0", "src1")):
-        kernel.core.compare(_bits(register, views[0], per_repeat(a), 0), *views, _RELATIONS[relation], lanes=lanes)
+    for (x, y), lanes, _ in parts(kernel, [a, b], (mask, 1, params), ("src0", "src1")):
+        kernel.core.compare(_bits(register, x, per_repeat(a), 0), x, y, _RELATIONS[relation], lanes=lanes)
 
 
 @call("GetCmpMask", "L")

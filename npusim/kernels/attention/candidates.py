@@ -22,7 +22,7 @@ def candidates(params: Any, chip: Hardware, cores: int) -> Candidates:
     lags = [params.lag] if params.lag else [1] if chip.sync.cross_core_limit < 3 else [1, 2] if direct else [2]
     unaligned = dtype.nbytes(params.dim) % BLOCK > 0 and params.dim <= REPACKED
     repacks = [params.repack] if params.repack is not None else [False, True] if unaligned else [False]
-    seen = set()
+    seen = set[BufferSizes]()
     for block_q, lag in product(heights, lags):
         trials = [
             params.model_copy(update={"block_q": block_q, "block_kv": block_kv, "kv_splits": 1, "lag": lag})

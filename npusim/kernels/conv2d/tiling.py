@@ -168,7 +168,7 @@ def _shapes(params: ConvParams, chip: Hardware) -> list[Tiling]:
         return ceil_div(extent, ceil_div(extent, max(1, most)))
 
     sides = {*_FILTERS, *(round_up(count, chip.cube.m) for count in _FILTERS)}
-    shapes = {}
+    shapes: dict[Tiling, None] = {}
     for count, pixels in product(sorted(sides), _PIXELS):
         images = min(batch, params.images or even(batch, pixels // round_up(height * width, FRACTAL)))
         count = min(filters, round_up(even(filters, count), FRACTAL))

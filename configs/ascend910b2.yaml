@@ -175,7 +175,7 @@ scalar:
   work:
     index: 3      # assumed: an operation on a Triton scalar or on addresses takes as long as arithmetic
     element: 10.8 # fitted: with two accesses, the 25.5 cycles an element of Triton-Ascend's profiled integer compare
-    program: 2000 # fitted on a 910B3: a core starts a program of a Triton grid
+    program: 1800 # fitted on a 910B3: a core starts a program of a Triton grid
 
 sync:
   flag_ids: 8              # documented: SetFlag

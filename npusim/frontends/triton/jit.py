@@ -268,6 +268,13 @@ def _logical(left: Any, right: Any, is_and: bool) -> Any:
     return left & right if is_and else left | right
 
 
+def _not(value: Any) -> Any:
+    """Triton-Ascend inverts the bits of a tile."""
+    if value.__class__ is not Tensor:
+        return not value
+    return ~value if value.shape else ~as_tensor(value, int1)
+
+
 def _variable(value: Any) -> Any:
     """A number that is assigned, and not declared constexpr, becomes a scalar."""
     if value.__class__ is Tensor:
@@ -306,7 +313,7 @@ _BUILTINS: dict[str, Any] = {
     "__variable": _variable,
     "__decides": lambda left, is_and: left.__class__ is not Tensor and bool(left) != is_and,
     "__logical": _logical,
-    "__not": lambda x: ~as_tensor(x, int1) if x.__class__ is Tensor else not x,
+    "__not": _not,
     "__assert": operations.device_assert,
     "__while": _while,
     "__value": lambda x: getattr(x, "value", x),

@@ -16,7 +16,7 @@ from npusim.isa.layouts import arrange, round_up
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
 
-from ..language.functions import ELEMENTWISE, FLOAT_FUNCTIONS
+from ..language.functions import ELEMENTWISE
 from ..language.memory import Access, Piece
 from ..language.program import Node
 from ..language.types import BOOLEAN, FLOAT, ElementType, uint64
@@ -181,7 +181,12 @@ class VectorLowering:
             dst = self.new(node)
         if is_elementwise:
             sources = [each.broadcast_to(dst.shape) if each.__class__ is View else each for each in sources]
-        on_registers = is_elementwise and not node.shape and node.op not in FLOAT_FUNCTIONS
+        # The compiler gives a scalar's float arithmetic to the vector unit, as a tile of one that it fills itself.
+        on_vector = node.dtype.kind == FLOAT and node.op not in ("cast", "bitcast", "where")
+        on_registers = is_elementwise and not node.shape and not on_vector
+        if is_elementwise and not node.shape and on_vector:
+            for source in (each for each in sources if each.__class__ is View):
+                self.core.store(_first(source), self.core.load(_first(source)))
         if on_registers or not (self._elementwise if is_elementwise else self._reduce)(node, dst, sources):
             as_floats = self.compiled.float_compares and node.dtype.kind == BOOLEAN
             self.routine(node.op, dst, sources, (*node.source, node.dtype), node.options, on_registers, as_floats)

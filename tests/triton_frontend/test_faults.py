@@ -144,3 +144,15 @@ def test_a_refusal_names_its_cause_and_line(function, kind, words):
     (found,) = refusal.value.diagnostics
     assert (found.kind, found.where) == (kind, (line_of(calls, "function(tl"),))
     assert words in found.message
+
+
+def test_replaying_a_lowering_changes_nothing(monkeypatch):
+    def run():
+        x, y, out = arrays(5000)
+        result = launch_cleanly(add, (100,), x, y, out, 4990, 50)
+        assert np.array_equal(out[:4990], x[:4990] + 1)
+        return result.cycles, counts(result)
+
+    replayed = run()
+    monkeypatch.setattr("npusim.frontends.triton.compiler.replay._MOST_KEPT", 0)
+    assert run() == replayed

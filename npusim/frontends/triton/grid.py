@@ -17,9 +17,10 @@ from npusim.isa.views import View
 from npusim.lang.core import Core
 
 from .compiler.cube import MixedLowering, partition
+from .compiler.replay import Replays
 from .compiler.routine import Routine
 from .compiler.storage import Demand, multibuffered, needed
-from .compiler.vector import Compiled, VectorLowering
+from .compiler.vector import Compiled
 from .jit import JitFunction
 from .language.memory import Buffer
 from .language.pointers import TensorDescriptor
@@ -83,7 +84,7 @@ class Grid:
         shared = self._shared = Shared(self.shape, self.chip, lambda size: launch.budget.require(launch.size(size)))
         self.compiled, self._waiting = Compiled(self.float_compares), dict[int, list[tuple[list[Node], bool]]]()
         self._overflow: tuple[tuple[bool, int], Diagnostic] | None = None
-        self._single_buffered = False
+        self._replays, self._single_buffered = Replays(self.compiled), False
         buffers = {}
         for number, (name, storage) in enumerate(self.storages.items(), 1):
             view = views[name]
@@ -136,8 +137,11 @@ class Grid:
             if number:
                 core.barrier("all")
             core.scalar_work("program")
-            lowering = MixedLowering if self.is_mixed else VectorLowering
-            lowering(core, self.compiled, multibuffered(nodes) if multibuffer else {}).run(nodes)
+            rings = multibuffered(nodes) if multibuffer else {}
+            if self.is_mixed:
+                MixedLowering(core, self.compiled, rings).run(nodes)
+            else:
+                self._replays.lower(core, nodes, rings)
         if builder.core == self.cores[-1]:
             self._finish()
 
@@ -198,7 +202,7 @@ class Grid:
         self._found += self._cube_overflows()
         for instruction in self._launch.instructions:
             instruction.automatic |= instruction.is_sync
-        del self._shared, self._passed
+        del self._shared, self._passed, self._replays
 
     def _cube_overflows(self) -> Iterator[Diagnostic]:
         for space in ("l1", "l0a", "l0b", "l0c"):

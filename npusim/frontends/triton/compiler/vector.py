@@ -182,7 +182,7 @@ class VectorLowering:
         if is_elementwise:
             sources = [each.broadcast_to(dst.shape) if each.__class__ is View else each for each in sources]
         # The compiler gives a scalar's float arithmetic to the vector unit, as a tile of one that it fills itself.
-        on_vector = node.dtype.kind == FLOAT and node.op not in ("cast", "bitcast", "where")
+        on_vector = node.dtype.kind == FLOAT and node.op not in ("cast", "bitcast", "where", "div")
         on_registers = is_elementwise and not node.shape and not on_vector
         if is_elementwise and not node.shape and on_vector:
             for source in (each for each in sources if each.__class__ is View):

@@ -82,7 +82,7 @@ class RowWork(NamedTuple):
         sketch.loop(ceil_div(self.rows, rows) * (1 if self.whole_rows else across))
         shape = self.dtype.nbytes(width), rows
         load = sketch.copy("gm", "ub", *shape, pitch=self.dtype.nbytes(self.columns), times=times * self.slots, batch=2)
-        work = sketch.vector(FP32.nbytes(rows * width) * self.passes, 1 + self.passes, times=times)
+        work = sketch.vector(FP32.nbytes(rows * width) * self.passes, 1 + 1.5 * self.passes, times=times)
         sketch.ring(stages, load, work, sketch.copy("ub", "gm", *shape, times=times), turns=times)
         return sketch
 

@@ -59,7 +59,13 @@ def top_k(size, dtype):
 
 
 def paged_attention(size, dtype):
-    batch, kv_heads, group, dim, block = size(4), size(3), size(5), size(140), (5, 16, 128)[size(3) - 1]
+    batch, kv_heads, group, dim, block = (
+        size(4),
+        size(4),
+        size(5),
+        size(140) if size(2) == 1 else 16 * size(8),
+        (5, 16, 128)[size(3) - 1],
+    )
     lengths = np.array([size(300) for _ in range(batch)] + [0] * (size(2) - 1))
 
     def expected(q, k_cache, v_cache, block_table, lengths):

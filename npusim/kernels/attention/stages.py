@@ -48,8 +48,8 @@ class ThroughGm(_Flags):
             self._strips = core.ub.ring(2, sizes.strip * sizes.pitch, FP32, name="strip")
             self.landing = core.ub.alloc(sizes.out_size, FP32)
 
-    def put_scores(self, step: KeyBlock, columns: slice, tile: npu.View) -> None:
-        self.core.copy(self._scores[step.number % self.sizes.slots][: len(tile), columns], tile)
+    def put_scores(self, step: KeyBlock, columns: slice, tile: npu.View, top: int = 0) -> None:
+        self.core.copy(self._scores[step.number % self.sizes.slots][top : top + len(tile), columns], tile)
 
     def get_scores(self, step: KeyBlock, rows: slice, mine: slice) -> npu.View:
         return self._load(self._strips.next(), self._scores[step.number % self.sizes.slots][rows, : step.width])
@@ -62,8 +62,8 @@ class ThroughGm(_Flags):
         self.core.copy(tile := self._tiles.next(*source.shape), source)
         return tile
 
-    def put_weighted(self, step: KeyBlock, columns: slice, tile: npu.View) -> None:
-        self.core.copy(self._weighted[step.number % self.sizes.slots][: len(tile), columns], tile)
+    def put_weighted(self, step: KeyBlock, columns: slice, tile: npu.View, top: int = 0) -> None:
+        self.core.copy(self._weighted[step.number % self.sizes.slots][top : top + len(tile), columns], tile)
 
     def get_weighted(self, step: KeyBlock, rows: slice) -> npu.View:
         return self._load(self.landing, self._weighted[step.number % self.sizes.slots][rows])
@@ -126,23 +126,27 @@ touches the probabilities, and `landing` is where the weighted values arrive in 
 
 
 class CubeSide:
-    """A task's queries stay in L1, while its keys and values stream through in square tiles."""
+    """A task's queries stay in L1, while its keys and values stream through in tiles, `stretch` times as wide as high."""
 
-    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View]) -> None:
+    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View], stretch: int = 1) -> None:
         q, k, v = (tensors[name] for name in "qkv")
         self.core, self.channel, self.q, self.k, self.v, sizes = core, channel, q, k, v, channel.sizes
         self.side, self.dims = sizes.side, spans(sizes.dim, sizes.side)
         self.query_slots = core.l1.ring(2, (sizes.rows, sizes.dim), q.dtype, name="queries")
-        self.tiles = core.l1.ring(L1_STAGES, (sizes.side, sizes.side), q.dtype, name="kv")
-        self.product = TileProduct(core, q.dtype, sizes.rows, sizes.side, sizes.side)
+        self.tiles = core.l1.ring(L1_STAGES, (sizes.side, sizes.side * stretch), q.dtype, name="kv")
+        self.product = TileProduct(core, q.dtype, sizes.rows, sizes.side * stretch, sizes.side // stretch)
 
-    def score(self, step: KeyBlock) -> None:
-        """q @ k.T"""
+    def take_queries(self, step: KeyBlock) -> Queries:
         queries = step.task.queries
         if step.first:
             self.queries = self.query_slots.next(queries.rows, self.q.shape[-1])
             for rows, source in queries.runs(self.q, slice(0, queries.rows)):
                 self.core.copy(self.queries[rows], source)
+        return queries
+
+    def score(self, step: KeyBlock) -> None:
+        """q @ k.T"""
+        queries = self.take_queries(step)
         for columns in spans(step.width, self.side):
             result = self.product.start(queries.rows, columns.stop - columns.start)
             for dims in self.dims:

@@ -1,22 +1,24 @@
 """Attention of one new token of each sequence to a paged cache. The stages are flash attention's."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
 import npusim as npu
-from npusim import Hardware, ceil_div
+from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.attention import attend, attended, flash_attention, workspaces
 from npusim.kernels.attention.candidates import candidates
-from npusim.kernels.attention.stages import Channel, CubeSide
-from npusim.kernels.attention.work import AttentionParams, KeyBlock, Partition
+from npusim.kernels.attention.stages import PROBABILITIES, SCORES, WEIGHTED, Channel, CubeSide, ThroughGm
+from npusim.kernels.attention.work import AttentionParams, KeyBlock, Partition, tile_side
 from npusim.kernels.formats import epsilon
 from npusim.kernels.llm.cache import CACHE_AXES
 from npusim.kernels.llm.indices import require_within
 from npusim.kernels.tiles import FRACTAL, Candidates, Count, FloatType
+
+_STRETCH = 2
+"""How much wider a tile of packed heads may be than the Cube's square."""
 
 
 class PagedParams(npu.Params):
@@ -49,19 +51,30 @@ class PagedParams(npu.Params):
         needed = ceil_div(self.seq_kv, self.block_size) if self.seq_kv else self.blocks or 1
         return (self.max_blocks or needed) * self.block_size
 
+    def packed(self, chip: Hardware) -> int:
+        """The heads of the cache that a task takes together, since one alone would use only a part of each request."""
+        dtype, kv_heads, memory = as_dtype(self.dtype), self.kv_heads or self.heads, chip.memory
+        side, request = tile_side(chip, dtype), min(memory.line, memory.max_request or memory.line)
+        if self.dim % FRACTAL or side < 2 * FRACTAL or chip.path("l0c", "ub"):
+            return 1
+        most = min(request // dtype.nbytes(self.dim), _STRETCH * side // self.dim, side // 4 * kv_heads // self.heads)
+        return max(count for count in range(1, max(1, most) + 1) if kv_heads % count == 0)
+
     def as_flash(self, chip: Hardware) -> AttentionParams:
-        """The same heads over a plain cache that is as long as a sequence can be."""
+        """The same queries over a plain cache that is as long as a sequence can be, with packed heads as one."""
         given = self.model_dump(include=set(AttentionParams.model_fields), exclude_none=True)
-        given |= {"seq": 1, "seq_kv": self.capacity, "repack": False, "lag": 1, "block_q": FRACTAL}
+        kv_heads = (self.kv_heads or self.heads) // self.packed(chip)
+        rows = min(round_up(self.heads // kv_heads, FRACTAL), max(FRACTAL, tile_side(chip, as_dtype(self.dtype)) // 4))
+        given |= {"seq": 1, "seq_kv": self.capacity, "repack": False, "lag": 1, "block_q": rows, "kv_heads": kv_heads}
         return AttentionParams(**flash_attention.hooks["defaults"](AttentionParams(**given), chip) | given)
 
 
 class PagedCubeSide(CubeSide):
     """Finds each tile of keys or values through the block table."""
 
-    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View], table: npu.View) -> None:
-        super().__init__(core, channel, tensors)
-        self._table, self._blocks = table, core.peek(table)
+    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View], stretch: int = 1) -> None:
+        super().__init__(core, channel, tensors, stretch)
+        self._table, self._blocks = (table := tensors["block_table"]), core.peek(table)
         self._per_line = max(1, core.chip.scalar.cache_line // table.dtype.nbytes(1))
         self._lines: set[tuple[int, int]] = set()
 
@@ -77,6 +90,41 @@ class PagedCubeSide(CubeSide):
             source = cache[int(block), low - page * size : high - page * size, queries.kv_head, dims]
             self.core.copy(tile[low - first : high - first], source)
         return tile
+
+
+class PackedCubeSide(PagedCubeSide):
+    """A tile holds several heads side by side. All the queries meet each head, and only its own rows leave L0C."""
+
+    channel: ThroughGm
+
+    def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View]) -> None:
+        super().__init__(core, channel, tensors, _STRETCH)
+        self._all, dim = slice(0, self.k.shape[-1]), channel.sizes.dim
+        rows = spans(channel.sizes.rows, channel.sizes.rows * dim // self._all.stop)
+        self._heads = list(zip(rows, spans(self._all.stop, dim), strict=True))
+
+    def score(self, step: KeyBlock) -> None:
+        self.take_queries(step)
+        for columns in spans(step.width, self.side):
+            keys = self.fetch(self.k, step, columns, self._all)
+            for rows, dims in self._heads:
+                result = self.product.start(len(self.queries), len(keys))
+                self._add(self.queries, keys[:, dims].T)
+                self.channel.put_scores(step, columns, result[rows], rows.start)
+        self.channel.signal(SCORES, "fix")
+
+    def weigh(self, step: KeyBlock) -> None:
+        self.channel.wait(PROBABILITIES, self.channel.departure)
+        result = self.product.start(step.task.queries.rows, self._all.stop)
+        for columns in spans(step.width, self.side):
+            self._add(self.channel.get_probabilities(step, columns), self.fetch(self.v, step, columns, self._all))
+        for rows, dims in self._heads:
+            self.channel.put_weighted(step, slice(None), result[rows, dims], rows.start)
+        self.channel.signal(WEIGHTED, "fix")
+
+    def _add(self, a: npu.View, b: npu.View) -> None:
+        for depth in spans(len(b), self.side // _STRETCH):
+            self.product.add(a[:, depth], b[depth])
 
 
 @npu.kernel(units="mixed", params=PagedParams)
@@ -100,8 +148,9 @@ def paged_attention(
     if not counts.all():
         core.sync_all()  # the Cube may write UB
     work = Partition.of(plain)._replace(lengths=tuple(counts.tolist()))
-    views = {**tensors, "q": q, "o": o, "k": tensors["k_cache"], "v": tensors["v_cache"]}
-    attend(core, work, plain, views, partial(PagedCubeSide, table=block_table))
+    k, v = (tensors[name].reshape(blocks, params.block_size, plain.kv_heads, -1) for name in ("k_cache", "v_cache"))
+    cube_side = PackedCubeSide if plain.kv_heads < params.kv_heads else PagedCubeSide
+    attend(core, work, plain, {**tensors, "q": q, "o": o, "k": k, "v": v}, cube_side)
 
 
 @paged_attention.infer
@@ -117,9 +166,9 @@ def _infer(q: Any, k_cache: Any, v_cache: Any, block_table: Any, lengths: Any) -
 @paged_attention.candidates
 def _candidates(params: PagedParams, chip: Hardware, cores: int) -> Candidates:
     plain = params.as_flash(chip)
-    for settings, sketch in candidates(plain, chip, cores):
+    for settings, sketch in candidates(plain.model_copy(update={"dim": params.dim * params.packed(chip)}), chip, cores):
         chosen = {name: settings[name] for name in ("block_kv", "kv_splits")}
-        yield chosen | {"kv_heads": plain.kv_heads, "scale": plain.scale}, sketch
+        yield chosen | {"kv_heads": params.kv_heads or params.heads, "scale": plain.scale}, sketch
 
 
 @paged_attention.tensors

@@ -25,7 +25,7 @@ def _norm_work(params: AddNormParams, chip: Hardware) -> RowWork:
         slots = 1 + (tile[1] < params.shape[-1])
         return slots * as_dtype(params.dtype).nbytes(tile[1]) + FP32.nbytes(tile[1] + tile[0] * (BLOCK_LANES + 2))
 
-    return RowWork(prod(params.shape[:-1]), params.shape[-1], as_dtype(params.dtype), 2, 2, 10, extra, whole_rows=True)
+    return RowWork(prod(params.shape[:-1]), params.shape[-1], as_dtype(params.dtype), 2, 2, 13, extra, whole_rows=True)
 
 
 @npu.kernel(params=AddNormParams)
@@ -58,7 +58,9 @@ def add_rmsnorm(
         values, total = tiles.widen(a), totals[: len(a)]
         if gathers:
             core.mul(squares := matrix(tiles.wide[1], *a.shape), values, values)
-            core.reduce_sum(more[: len(a)] if part.start else total, squares, squares)
+            # Rows that stay whole blocks are reduced quickest into a flat scratch, and the residual has served.
+            scratch = squares if a.shape[1] % BLOCK_LANES**3 else b.reshape(-1).reinterpret(FP32)
+            core.reduce_sum(more[: len(a)] if part.start else total, squares, scratch)
             if part.start:
                 core.add(total, total, more[: len(a)])
             if part.stop == work.columns:

@@ -15,6 +15,8 @@ _BURST = 512
 """Bytes along a row of GM that one load takes."""
 _DEPTH = 128
 """Of a step, where B is in columns."""
+_LANES = BLOCK_LANES**2
+"""Running sums for each column there, which two reductions by blocks make one."""
 _MOST_PARTS = 8
 _SPARE_BYTES = 8192
 _LEAST_UB = 128 * 1024
@@ -42,7 +44,7 @@ def _suits(spec: Spec) -> bool:
     types = "fp16" in casts.get(spec.stored_b.name, ()) and "fp32" in casts.get(spec.a.name, ()) and spec.out.bits >= 16
     few = not hasattr(params, "batch") and not hasattr(params, "group_sizes") and params.rows[0] <= _MOST_ROWS
     aligned = spec.groups == 1 or spec.stored_b.nbytes(spec.group) % BLOCK == 0
-    roomy = spec.chip.buffers["ub"] >= _LEAST_UB and "fma" in spec.chip.vector.ops
+    roomy = spec.chip.buffers["ub"] >= _LEAST_UB and spec.chip.vector.ops.keys() >= {"fma", "block_sum"}
     return all((spec.widens_b, plain, layouts, scales, types, spec.out.is_float, few, aligned, roomy))
 
 
@@ -61,7 +63,7 @@ class Cut(NamedTuple):
         if params.layout_b == "col":
             widened = min(_DEPTH, round_up(spec.group, b.per_block))
             loaded = min(round_up(spec.k, widened), max(1, burst // 2 // widened) * widened)
-            each = 2 * b.nbytes(loaded) + widened * (2 + 4 + 4 * (m > 1)) + 12 * m + 96
+            each = 2 * b.nbytes(loaded) + 2 * widened + FP32.nbytes(_LANES) * (m + (spec.a is not _FP16)) + 12 * m + 64
             width = max(16, (ub - 12 * m * loaded) // each // 16 * 16)
             width = min(round_up(params.n, 16), 1 << width.bit_length() - 1)
         else:
@@ -95,9 +97,10 @@ def sketch(spec: Spec) -> npu.Sketch:
     by_columns, loaded = params.layout_b == "col", min(depth, cut.loaded)
     along, across, pitch = (loaded, width, spec.k) if by_columns else (width, loaded, params.n)
     load = found.copy("gm", "ub", b.nbytes(along), across, pitch=b.nbytes(pitch), times=depth / loaded, weight=True)
-    each = 2 + 5 * (by_columns or spec.a is not _FP16) + (10 if by_columns else 9) * m  # bytes that pass, an element
+    sums = 2.2 * min(1, _DEPTH / spec.group) * (2 if by_columns else 1)
+    each = 2.5 + 4.5 * (spec.a is not _FP16) + (8.5 + sums) * m  # bytes that pass through the unit, for an element
     steps = ceil_div(depth, cut.widened)
-    work = found.vector(each * width * depth / steps, 2 + (6 if by_columns else 1) * m, times=steps)
+    work = found.vector(each * width * depth / steps, 1 + (4 if by_columns else 2) * m, times=steps)
     found.ring(2, load, work, turns=depth / loaded)
     found.copy("ub", "gm", FP32.nbytes(width), m)
     if len(cut.parts) > 1:
@@ -139,15 +142,13 @@ class _Rows:
 
 
 class _Columns:
-    """B in columns: each row of a tile is one of them, and its products with A are summed along it."""
-
-    dtype = FP32
+    """B in columns: each row of a tile is one of them. Its products with A are added to a repeat of running sums."""
 
     def __init__(self, core: npu.Core, cut: Cut, m: int, dtype: DType) -> None:
-        self.core, size = core, cut.width * cut.widened
-        self._wide = core.ub.alloc(size, FP32, name="wide")
-        self._products = core.ub.alloc(size, FP32, name="products") if m > 1 else self._wide
-        self._sums, self._more = core.ub.alloc((m, cut.width), FP32), core.ub.alloc(cut.width, FP32)
+        self.core, self.dtype = core, _FP16 if dtype is _FP16 else FP32
+        self._sums = [core.ub.alloc((cut.width, _LANES), FP32, name="sums") for _ in range(m)]
+        self._blocks = core.ub.alloc((cut.width, BLOCK_LANES), FP32, name="blocks")
+        self._wide = core.ub.alloc((cut.width, _LANES), FP32, name="wide") if self.dtype is FP32 else None
         self._begun = False
 
     def take(self, a: npu.View) -> None:
@@ -155,19 +156,22 @@ class _Columns:
 
     def add(self, weights: npu.View, depth: slice) -> None:
         core, count = self.core, len(weights)
-        core.cast(wide := matrix(self._wide, *weights.shape), weights)
-        # The narrow weights have served, so their bytes are the reduction's scratch.
-        scratch = weights.as_strided((count * weights.strides[0],), (1,)).reinterpret(FP32)
-        for a, sums in zip(self._a, self._sums, strict=True):
-            core.mul(products := matrix(self._products, *wide.shape), wide, a[depth])
-            room = scratch if wide.shape[1] == _DEPTH else products
-            core.reduce_sum((self._more if self._begun else sums)[:count], products, room)
-            if self._begun:
-                core.add(sums[:count], sums[:count], self._more[:count])
-        self._begun = True
+        for part in spans(weights.shape[1], _LANES):
+            strip = weights[:, part]
+            if self._wide:
+                core.cast(wide := self._wide[:count, : strip.shape[1]], strip)
+                strip = wide
+            starts = not self._begun and strip.dtype is FP32 and strip.shape[1] == _LANES
+            for a, sums in zip(self._a, self._sums, strict=True):
+                if not (self._begun or starts):
+                    core.fill(sums[:count], 0)
+                (core.mul if starts else core.fma)(sums[:count, : strip.shape[1]], strip, a[depth][part])
+            self._begun = True
 
     def collect(self, result: npu.View) -> None:
-        self.core.copy(result, self._sums[:, : result.shape[1]])
+        for row, sums in zip(result, self._sums, strict=True):
+            self.core.block_sum(blocks := self._blocks[: row.size].reshape(-1), sums[: row.size].reshape(-1))
+            self.core.block_sum(row, blocks)
         self._begun = False
 
 

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import npusim as npu
 from npusim import ceil_div, round_up, spans
 from npusim.kernels.llm.top_k import Ranker, ranking_work
 from npusim.kernels.rows import RowTiles, RowWork
-from npusim.kernels.tiles import BLOCK_LANES, FP32, matrix
+from npusim.kernels.tiles import BLOCK_LANES, FP32
 
 _SCORES_AT_ONCE = 512
 """Logits in a tile. Routing keeps one place in every core's UB, so a run without values computes nothing else."""
@@ -100,28 +101,26 @@ class Router:
 
     def combine(self, rows: npu.View, y: npu.View) -> None:
         """Add up each token's rows, each times its gate."""
-        core, k, gates = self.core, self.params.top_k, self._gates
-        work = RowWork(1, y.shape[1], y.dtype, slots=1, wide=2, passes=3 * k, extra=lambda tile: 4 * tile[1] + 64)
-        tiles = RowTiles(core, work._replace(whole_rows=True))
-        results = core.ub.ring(2, tiles.tile, y.dtype)
-        steps = (
-            (token, part, number, row)
-            for token, chosen in self._rows.items()
-            for part in spans(y.shape[1], tiles.tile[1])
-            for number, row in enumerate(chosen)
-        )
+        core, k, hidden = self.core, self.params.top_k, y.shape[1]
+        blocks = core.ub.alloc((k, BLOCK_LANES), FP32)
+        work = RowWork(1, hidden, y.dtype, slots=k, wide=k, passes=3, whole_rows=True)
+        width = work.tiles(core.ub.free, 1, stages=3)[0][1]
+        tiles = RowTiles(core, work._replace(rows=k, slots=1, wide=1), (k, width))
 
-        def load(step: tuple[int, slice, int, int]) -> tuple[npu.View, npu.View]:
-            token, part, number, row = step
-            if number == 0:
-                core.copy(gates.next(), self.tensors["gates"][token])
-            return gates[gates.slot][number], tiles.load(rows[row : row + 1, part])
+        def load(place: tuple[int, slice]) -> tuple[npu.View, npu.View]:
+            token, part = place
+            core.copy(gates := self._gates.next(), self.tensors["gates"][token])
+            tile = tiles.slot((k, part.stop - part.start))
+            for number, row in enumerate(self._rows[token]):
+                core.copy(tile[number], rows[row, part])
+            return gates, tile
 
-        for (token, part, number, _), (gate, tile) in core.prefetch(steps, load, 2):
-            total = matrix(tiles.wide[0], *tile.shape)
-            (core.fma if number else core.mul)(total, tiles.widen(tile, 1), core.load(gate))
-            if number == k - 1:
-                tiles.store(y[token, part], total, results.next(tile))
+        for place, (gates, tile) in tiles.ahead(product(self._rows, spans(hidden, width)), load):
+            core.broadcast(blocks, gates)
+            core.mul(values := tiles.widen(tile), values, blocks)
+            if k > 1:
+                core.reduce_sum(values[0], values, values, axis=0)
+            tiles.store(y[place], values[0], tile[0])
 
 
 def group_sizes(core: npu.Core, groups: npu.View, experts: int) -> tuple[int, ...]:

@@ -21,6 +21,9 @@ _MOST_PARTS = 8
 _SPARE_BYTES = 8192
 _LEAST_UB = 128 * 1024
 
+Entries = dict[int, dict[str, npu.View]]
+"""By group, its rows of the tables of scales and zero points."""
+
 
 def is_offered(spec: Spec, own_parts: bool) -> bool:
     """Whether this way is a candidate. It is none once the user has said anything about the Cube's."""
@@ -63,13 +66,15 @@ class Cut(NamedTuple):
         if params.layout_b == "col":
             widened = min(_DEPTH, round_up(spec.group, b.per_block))
             loaded = min(round_up(spec.k, widened), max(1, burst // 2 // widened) * widened)
-            each = 2 * b.nbytes(loaded) + 2 * widened + FP32.nbytes(_LANES) * (m + (spec.a is not _FP16)) + 12 * m + 64
+            each = 2 * b.nbytes(loaded) + 2 * widened + FP32.nbytes(_LANES) * (m + (spec.a is not _FP16)) + 12 * m + 48
+            each += 16 * _group_ends(spec, loaded)
             width = max(16, (ub - 12 * m * loaded) // each // 16 * 16)
             width = min(round_up(params.n, 16), 1 << width.bit_length() - 1)
         else:
             width = min(round_up(params.n, 64), burst)
+            tables = 8 * _group_ends(spec, 128) * (1 + (getattr(params, "zero_points", None) == "b"))
             each = 2 + 4 * (spec.a is not _FP16) + 4 * m
-            rows = largest_fitting(64, lambda k: width * (k * each + 2 * b.nbytes(2 * k) + 10 * m + 28) <= ub)
+            rows = largest_fitting(64, lambda k: width * (k * each + 2 * b.nbytes(2 * k) + 12 * m + 8 + tables) <= ub)
             widened = 1 << max(1, rows).bit_length() - 1
             loaded = 2 * widened
         step = spec.group if spec.groups > 1 else round_up(loaded, 64)
@@ -77,6 +82,12 @@ class Cut(NamedTuple):
         ways = [spans(spec.k, round_up(ceil_div(spec.k, count), step)) for count in range(1, 1 + _most(bands, cores))]
         parts = min(ways, key=lambda way: ceil_div(bands * len(way), cores) * (way[0].stop + 2 * len(way)))
         return cls(width, loaded, widened, parts)
+
+
+def _group_ends(spec: Spec, depth: int) -> int:
+    """The most groups that end within one load."""
+    nested = depth % spec.group == 0 or spec.group % depth == 0
+    return 1 if spec.groups == 1 else ceil_div(depth, spec.group) + (not nested)
 
 
 def _most(bands: int, cores: int) -> int:
@@ -186,17 +197,19 @@ class ThinProduct:
         self._raw, self._a = ub.ring(2, shape, spec.stored_b, name="b"), ub.ring(2, (m, cut.loaded), spec.a, name="a")
         self._narrow, self._wide_a = ub.alloc(cut.width * cut.widened, _FP16), ub.alloc((m, cut.loaded), FP32)
         self._sums, self._total = (ub.alloc((m, cut.width), FP32, name=name) for name in ("sums", "total"))
-        self._entries, self._result = ub.ring(4, cut.width, FP32), ub.alloc((m, cut.width), spec.out)
+        ends, tables = _group_ends(spec, cut.loaded), [name for name in ("zero_b", "scale_b") if name in tensors]
+        self._tables = {name: ub.ring(2 * ends, cut.width, tensors[name].dtype, name=name) for name in tables}
+        self._fetched, self._result = ub.ring(2, cut.width, FP32), ub.alloc((m, cut.width), spec.out)
         self._a_sums, self._spare = ub.alloc((2, m), FP32), ub.alloc((m, max(cut.loaded, BLOCK_LANES)), FP32)
 
     def run(self) -> None:
         core, spec, tensors, partial = self.core, self.spec, self.tensors, self.tensors.get("partial")
         core.expect_instructions(2 * spec.k * spec.params.n // (self.cut.width * self.cut.widened))
-        for (columns, part, depth), (raw, a) in core.prefetch(self._loads(), self._load):
+        for (columns, part, depth), loaded in core.prefetch(self._loads(), self._load):
             total, first = self._total[:, : columns.stop - columns.start], self.cut.parts[part].start
             if depth.start == first:
                 core.fill(total, 0)
-            self._multiply(raw, a, depth, columns, self.cut.parts[part])
+            self._multiply(*loaded, depth, self.cut.parts[part])
             if depth.stop == self.cut.parts[part].stop:
                 if partial:
                     core.copy(partial[part][:, columns], total)
@@ -219,17 +232,33 @@ class ThinProduct:
             for first in range(depth.start, depth.stop, cut.loaded):
                 yield columns, part.start, slice(first, min(first + cut.loaded, depth.stop))
 
-    def _load(self, step: tuple[slice, int, slice]) -> tuple[npu.View, npu.View]:
-        columns, _, depth = step
+    def _load(self, step: tuple[slice, int, slice]) -> tuple[npu.View, npu.View, Entries]:
+        """The entries of the groups that end here come first, so that they never wait behind the next weights."""
+        (columns, part, depth), group = step, self.spec.group
+        stop = ceil_div(depth.stop, group) if depth.stop == self.cut.parts[part].stop else depth.stop // group
+        entries = {
+            number: {name: self._entries_of(name, number, columns) for name in self._tables}
+            for number in range(depth.start // group, stop)
+        }
         source, rows = self.tensors["b"][depth, columns], self.tensors["a"][:, depth]
         source = source.T if self._by_columns else source
         self.core.copy(a := self._a.next(rows), rows)
         self.core.copy(raw := self._raw.next(source), source)
-        return raw, a
+        return raw, a, entries
 
-    def _multiply(self, raw: npu.View, a: npu.View, depth: slice, columns: slice, part: slice) -> None:
+    def _entries_of(self, name: str, group: int, columns: slice) -> npu.View:
+        """A table's value for each column."""
+        table, entries = self.tensors[name], self._tables[name].next(columns)
+        table = table[group] if table.ndim == 2 else table
+        if table.size == self.spec.params.n:
+            self.core.copy(entries, table[columns])
+        else:
+            self.core.fill(entries, self.core.load(table[0]))
+        return entries
+
+    def _multiply(self, raw: npu.View, a: npu.View, entries: Entries, depth: slice, part: slice) -> None:
         core, products, group, top = self.core, self._products, self.spec.group, depth.start
-        wide_a, zeros = self._wide_a[:, : a.shape[1]], "zero_b" in self.tensors
+        wide_a, zeros = self._wide_a[:, : a.shape[1]], "zero_b" in self._tables
         if zeros or products.dtype is FP32:
             core.cast(wide_a, a)
         products.take(wide_a if products.dtype is FP32 else a)
@@ -246,41 +275,27 @@ class ThinProduct:
                 core.reduce_sum(total if begins else more, wide_a[:, first - top : stop - top], self._spare)
                 if not begins:
                     core.add(total, total, more)
-            if stop in (part.stop, number * group + group):
-                self._add_group(number, columns)
+            if number in entries:
+                self._add_group(number, raw.shape[not self._by_columns], entries[number])
 
-    def _add_group(self, group: int, columns: slice) -> None:
-        core, tensors, width = self.core, self.tensors, columns.stop - columns.start
-        sums, total = self._sums[:, :width], self._total[:, :width]
+    def _add_group(self, group: int, width: int, entries: dict[str, npu.View]) -> None:
+        core, sums, total = self.core, self._sums[:, :width], self._total[:, :width]
         self._products.collect(sums)
-        if "zero_b" in tensors:
-            zeros = self._entries_of("zero_b", group, columns)
-            core.mul(zeros, zeros, -1.0)
+        if "zero_b" in entries:
+            core.cast(zeros := entries["zero_b"].reinterpret(FP32), entries["zero_b"])
             for number, row in enumerate(sums):
-                core.fma(row, zeros, core.load(self._a_sums[0, number]))
-        if table := tensors.get("scale_a"):
+                core.fma(row, zeros, core.load(self._a_sums[0, number]) * -1.0)
+        if table := self.tensors.get("scale_a"):
             for number, row in enumerate(sums):
                 core.mul(row, row, core.load(table[(number % len(table), group)[: table.ndim]]))
-        if "scale_b" in tensors:
-            core.fma(total, sums, self._entries_of("scale_b", group, columns))
+        if "scale_b" in entries:
+            core.fma(total, sums, entries["scale_b"])
         else:
             core.add(total, total, sums)
 
-    def _entries_of(self, name: str, group: int, columns: slice) -> npu.View:
-        """A table's value for each column, in fp32."""
-        table = self.tensors[name]
-        table = table[group] if table.ndim == 2 else table
-        if table.size == self.spec.params.n:
-            return self._fetch(table[columns])
-        self.core.fill(entries := self._entries.next(columns), self.core.compute("float", self.core.load(table[0])))
-        return entries
-
     def _fetch(self, source: npu.View) -> npu.View:
-        entries = self._entries.next(source)
-        self.core.copy(held := entries.reinterpret(source.dtype), source)
-        if source.dtype is not FP32:
-            self.core.cast(entries, held)
-        return entries
+        self.core.copy(values := self._fetched.next(source), source)
+        return values
 
     def _finish(self, total: npu.View, rows: slice, columns: slice) -> None:
         if bias := self.tensors.get("bias"):

@@ -10,6 +10,7 @@ import npusim as npu
 from npusim import as_dtype, ceil_div, round_up, spans
 from npusim.kernels import formats
 from npusim.kernels.formats import HOST_CHUNK, MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate
+from npusim.kernels.rows import RowTiles, RowWork, Tile
 from npusim.kernels.tiles import (
     BLOCK_LANES,
     FP32,
@@ -19,14 +20,12 @@ from npusim.kernels.tiles import (
     Count,
     FloatType,
     InputLayout,
+    matrix,
 )
 from npusim.kernels.transpose import transpose
 
 PAIR = 2 * MX_GROUP
 """The Cube takes MX scales in pairs, so tiles and rows are multiples of this."""
-
-_BYTES_FOR_EACH = 28
-"""UB for each element of a tile: two inputs, two outputs, two fp32 copies and the types in between."""
 
 
 class RowsParams(npu.Params):
@@ -51,20 +50,6 @@ def _in_rows(core: npu.Core, x: npu.View, x_rows: npu.View | None) -> npu.View:
     return x_rows
 
 
-def tile_shape(core: npu.Core, rows: int, columns: int) -> tuple[int, int]:
-    """Whole rows where they fit, and few enough that every core has some."""
-    room = max(1, core.ub.free // _BYTES_FOR_EACH // PAIR) * PAIR
-    width = min(round_up(columns, PAIR), room)
-    return min(room // width, ceil_div(rows, core.count)), width
-
-
-def widened(core: npu.Core, dst: npu.View, src: npu.View) -> npu.View:
-    if src.dtype is FP32:
-        return src
-    core.cast(dst, src)
-    return dst
-
-
 class PerTokenParams(RowsParams):
     out_dtype: Literal["int8", "int4", "fp8_e4m3", "fp8_e5m2"] = Field("int8", description="The type of q")
 
@@ -73,37 +58,34 @@ class PerTokenParams(RowsParams):
 def quantize_per_token(core: npu.Core, x: npu.View, x_rows: npu.View | None, q: npu.View, scale: npu.View) -> None:
     """scale = max|row| / L and q = rint(x / scale) for each row, as quant_matmul takes them."""
     x = _in_rows(core, x, x_rows)
-    height, width = shape = tile_shape(core, *x.shape)
-    xs, qs = core.ub.ring(2, shape, x.dtype), core.ub.ring(2, shape, q.dtype)
-    wides, scratches = core.ub.ring(1, shape, FP32), core.ub.ring(1, shape, FP32)
-    scales, peaks = core.ub.ring(2, height, FP32), core.ub.ring(1, height, FP32)
-    blocks = core.ub.ring(1, (height, BLOCK_LANES), FP32)
-    convert, parts = Converter(core, shape, FP32, q.dtype), core.tiles(x.shape[1], width)
-
-    def load(rows: slice, columns: slice) -> npu.View:
-        tile = xs.next(rows, columns)
-        core.copy(tile, x[rows, columns])
-        return widened(core, wides.next(tile), tile)
-
-    for rows in core.my_tiles(len(x), height):
-        row_scales, peak, divisors = scales.next(rows), peaks.next(rows), blocks.next(rows)
-        core.fill(row_scales, 0.0)
-        for columns in parts:
-            values, scratch = load(rows, columns), scratches.next(rows, columns)
+    work = RowWork(len(x), x.shape[1], x.dtype, 1, 2, 7, _room_for_codes, whole_rows=True)
+    tiles = RowTiles(core, work, stages=2)
+    height = tiles.tile[0]
+    qs, convert = core.ub.ring(2, tiles.tile, q.dtype), Converter(core, tiles.tile, FP32, q.dtype)
+    scales, peaks = core.ub.ring(2, height, FP32), core.ub.alloc(height, FP32)
+    blocks = core.ub.alloc((height, BLOCK_LANES), FP32)
+    for (rows, columns, gathers, stores), (tile,) in tiles.stream(tiles.in_passes(), lambda r, c, *_: [x[r, c]]):
+        values, scratch, divisors = tiles.widen(tile), matrix(tiles.wide[1], *tile.shape), blocks[: len(tile)]
+        if gathers:
+            if not columns.start:
+                core.fill(row_scales := scales.next(rows), 0.0)
             core.abs(scratch, values)
-            core.reduce_max(peak, scratch, scratch)
+            core.reduce_max(peak := peaks[: len(tile)], scratch, scratch)
             core.max(row_scales, row_scales, peak)
-        core.div(row_scales, row_scales, formats.largest(q.dtype))
-        core.max(row_scales, row_scales, SMALLEST_NORMAL)
-        core.copy(scale[rows], row_scales)
-        core.broadcast(divisors, row_scales)
-        for columns in parts:
-            if len(parts) > 1:
-                values = load(rows, columns)
-            scratch, codes = scratches.next(rows, columns), qs.next(rows, columns)
+        if gathers and columns.stop == work.columns:
+            core.div(row_scales, row_scales, formats.largest(q.dtype))
+            core.max(row_scales, row_scales, SMALLEST_NORMAL)
+            core.copy(scale[rows], row_scales)
+            core.broadcast(divisors, row_scales)
+        if stores:
             core.div(scratch, values, divisors)
-            convert(codes, scratch)
+            convert(codes := qs.next(tile), scratch)
             core.copy(q[rows, columns], codes)
+
+
+def _room_for_codes(tile: Tile) -> int:
+    """Two tiles of codes, the types on the way to them, and each row's scale."""
+    return tile[0] * (8 * round_up(tile[1], PAIR) + 48)
 
 
 @quantize_per_token.tensors
@@ -141,7 +123,8 @@ def quantize_mx(
     """MX elements, and an e8m0 scale for each 32 along a row. Rows are padded with zeros to a multiple of 64."""
     x = _in_rows(core, x, x_rows)
     through_bf16 = elements.dtype.name not in core.chip.vector.casts.get("fp32", ())
-    height, width = shape = tile_shape(core, *elements.shape)
+    work = RowWork(len(x), elements.shape[1], x.dtype, 1, 2, 9, lambda tile: 5 * tile[0] * tile[1])
+    height, width = shape = work.tiles(core.ub.free, core.count, stages=2)[0]
     size, count = height * width, height * width // MX_GROUP
     xs, codes = core.ub.ring(2, size, x.dtype), core.ub.ring(2, size, elements.dtype)
     wides, scratches = core.ub.ring(1, size, FP32), core.ub.ring(1, size, FP32)
@@ -157,7 +140,9 @@ def quantize_mx(
         if part.size < size:
             core.fill(tile, 0.0)
         core.copy(tile.reshape(len(part), -1)[:, : part.shape[1]], part, pad=0)
-        values = widened(core, wides.next(size), tile)
+        values = tile if tile.dtype is FP32 else wides.next(size)
+        if values is not tile:
+            core.cast(values, tile)
 
         exponent, spare, factors = exponents.next(count), spares.next(count), blocks.next(count)
         _block_peaks(core, exponent.reinterpret(FP32), values, scratch, factors)

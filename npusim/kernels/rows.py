@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 
 import npusim as npu
-from npusim import DType, Hardware, ceil_div, round_up
+from npusim import DType, Hardware, ceil_div, round_up, spans
 from npusim.kernels.tiles import BLOCK_LANES, FP32, Candidates, Count, FloatType, bank_period, largest_fitting, matrix
 
 Tile = tuple[int, int]
@@ -121,6 +121,16 @@ class RowTiles:
     def mine(self) -> Iterator[tuple[slice, slice]]:
         """The rows and columns of this core's tiles."""
         return self.core.my_tiles((self.work.rows, self.work.columns), self.tile)
+
+    def in_passes(self) -> Iterator[tuple[slice, slice, bool, bool]]:
+        """This core's tiles of whole rows, and whether to gather statistics from each, and to store its results.
+
+        A row that is longer than a tile is read twice, once for each purpose.
+        """
+        parts = spans(self.work.columns, self.tile[1])
+        passes = [(True, True)] if len(parts) == 1 else [(True, False), (False, True)]
+        for rows in self.core.my_tiles(self.work.rows, self.tile[0]):
+            yield from ((rows, part, *purposes) for purposes in passes for part in parts)
 
     def stream(self, places: Iterable[Any], sources: Callable[..., Iterable[npu.View]]) -> Iterator[tuple[Any, Any]]:
         """Each place with the slots that hold the matrices `sources(*place)`, which are loaded a tile early."""

@@ -126,7 +126,7 @@ touches the probabilities, and `landing` is where the weighted values arrive in 
 
 
 class CubeSide:
-    """A task's queries stay in L1, while its keys and values stream through in tiles, `stretch` times as wide as high."""
+    """A task's queries stay in L1, while its keys and values stream through. `stretch` widens their tiles."""
 
     def __init__(self, core: npu.Core, channel: Channel, tensors: Mapping[str, npu.View], stretch: int = 1) -> None:
         q, k, v = (tensors[name] for name in "qkv")

@@ -1,6 +1,7 @@
 """Tensors of indices that steer a kernel's copies."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,7 @@ import npusim as npu
 from npusim import error
 
 
-def require_within(name: str, values: np.ndarray, least: int, most: int, meaning: str, used: object = True) -> None:
+def require_within(name: str, values: np.ndarray, least: int, most: int, meaning: str, used: Any = True) -> None:
     """Refuse the first of the `used` elements that is out of range."""
     if (bad := ((values < least) | (values > most)) & used).any():
         place = np.unravel_index(bad.argmax(), bad.shape)

@@ -40,9 +40,7 @@ def add_rmsnorm(
     wide_gains = apart(core, tiles.wide[0], work.size((1, width)), "gamma")
     totals, more = core.ub.alloc(height, FP32), core.ub.alloc(height, FP32)
     factors = core.ub.alloc((height, BLOCK_LANES), FP32)
-    # A row that is longer than a tile is read twice: for its squares, and then for its results.
-    passes = [(True, True)] if len(parts) == 1 else [(True, False), (False, True)]
-    places = ((rows, part, *does) for rows in core.my_tiles(work.rows, height) for does in passes for part in parts)
+    places = tiles.in_passes()
     gain = None
     for (rows, part, gathers, stores), (a, b) in tiles.stream(places, lambda r, c, *_: (x[r, c], residual[r, c])):
         if stores and (gain is None or len(parts) > 1):
@@ -95,7 +93,7 @@ def _norm_tensors(shape: tuple[int, ...], dtype: str) -> dict[str, Any]:
 @add_rmsnorm.reference
 def _norm_reference(x: np.ndarray, residual: np.ndarray, gamma: np.ndarray, params: Any) -> dict[str, npu.Expect]:
     total = _rounded(np.add(x, residual, dtype=np.float32), params.dtype)
-    plain = NormParams(shape=params.shape, dtype=params.dtype, eps=params.eps)
+    plain = NormParams(**params.model_dump(include={"shape", "dtype", "eps"}))
     return {"sum": npu.Expect(total), **rmsnorm.hooks["reference"](plain, {"x": total, "gamma": gamma})}
 
 

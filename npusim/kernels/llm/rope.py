@@ -181,7 +181,7 @@ def _reference(x: np.ndarray, cos: np.ndarray, sin: np.ndarray, positions: np.nd
         for side, partner, sign in ((one, other, -1), (other, one, 1)):
             terms = x[rows, :, side] * c, sign * x[rows, :, partner] * s
             y[rows, :, side] = sum(terms)
-            atol[rows, :, side] = finite_or_zero(epsilon("fp32") * sum(map(np.abs, terms))) + smallest(params.dtype)
+            atol[rows, :, side] = finite_or_zero(epsilon("fp32") * np.abs(terms).sum(axis=0)) + smallest(params.dtype)
     return {"y": npu.Expect(y, atol, epsilon(params.dtype))}
 
 

@@ -91,7 +91,7 @@ class Router:
 
     def scatter(self, x: npu.View, rows: npu.View) -> None:
         """Copy each token to the rows of its choices."""
-        tiles = RowTiles(self.core, RowWork(*x.shape, x.dtype, slots=1, wide=0, passes=0, whole_rows=True))
+        tiles = RowTiles(self.core, RowWork(len(x), x.shape[1], x.dtype, slots=1, wide=0, passes=0, whole_rows=True))
         places = ((tokens, part) for tokens in self._runs(tiles.tile[0]) for part in spans(x.shape[1], tiles.tile[1]))
         for (tokens, part), (tile,) in tiles.stream(places, lambda *place: [x[place]]):
             for number, token in enumerate(range(tokens.start, tokens.stop)):

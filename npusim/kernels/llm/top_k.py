@@ -26,8 +26,7 @@ _LEAST_PART = 1024
 def ranking_work(rows: int, columns: int, dtype: DType, k: int) -> RowWork:
     def extra(tile: Tile) -> int:
         width, keep = round_up(tile[1], _GROUP), round_up(k, BLOCK_LANES)
-        longest = max(width, keep)
-        return FP32.nbytes(width + tile[0] * (width + 4 * longest + keep * (3 + 8 * (tile[1] < columns))))
+        return FP32.nbytes(width + tile[0] * (5 * width + keep * (3 + 8 * (tile[1] < columns))))
 
     return RowWork(rows, columns, dtype, 1, 0, 24, extra, whole_rows=True)
 
@@ -39,7 +38,7 @@ class Ranker:
         self.tiles, self.core, self._keep = tiles, tiles.core, round_up(k, BLOCK_LANES)
         ub, height, width = tiles.core.ub, tiles.tile[0], round_up(tiles.tile[1], _GROUP)
         self._scores, self._labels = ub.alloc(height * width, FP32, name="scores"), ub.alloc(width, "int32")
-        self._lists = ub.ring(2, height * 2 * max(width, self._keep), FP32, name="records")
+        self._lists = ub.ring(2, height * 2 * width, FP32, name="records")
         if tiles.tile[1] < tiles.work.columns:
             self._best = ub.ring(2, height * 4 * self._keep, FP32, name="best")
         self._values, self._indices = ub.alloc((height, self._keep), FP32), ub.alloc((height, self._keep), "int32")
@@ -132,7 +131,7 @@ def top_k(
     places = (
         (rows, slice(first, min(first + width, parts[part.start][1])), part.start)
         for rows, part in core.my_tiles((work.rows, count), (height, 1))
-        for first in range(*parts[part.start], width)
+        for first in range(parts[part.start][0], parts[part.start][1], width)
     )
     best = None
     for (rows, columns, part), (tile,) in tiles.stream(places, lambda rows, columns, _: [x[rows, columns]]):

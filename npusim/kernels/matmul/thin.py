@@ -205,11 +205,11 @@ class ThinProduct:
     def run(self) -> None:
         core, spec, tensors, partial = self.core, self.spec, self.tensors, self.tensors.get("partial")
         core.expect_instructions(2 * spec.k * spec.params.n // (self.cut.width * self.cut.widened))
-        for (columns, part, depth), loaded in core.prefetch(self._loads(), self._load):
+        for (columns, part, depth), (raw, a, entries) in core.prefetch(self._loads(), self._load):
             total, first = self._total[:, : columns.stop - columns.start], self.cut.parts[part].start
             if depth.start == first:
                 core.fill(total, 0)
-            self._multiply(*loaded, depth, self.cut.parts[part])
+            self._multiply(raw, a, entries, depth, self.cut.parts[part])
             if depth.stop == self.cut.parts[part].stop:
                 if partial:
                     core.copy(partial[part][:, columns], total)

@@ -6,6 +6,7 @@ from typing import Any
 import npusim as npu
 from npusim import ceil_div, round_up
 from npusim.kernels.normalise.plan import Lines, Tile
+from npusim.kernels.rows import apart
 from npusim.kernels.tiles import BLOCK_LANES, FP32, bank_period, folded_width, matrix
 
 Formula = Sequence[tuple[Any, ...]]
@@ -43,10 +44,7 @@ class Staging:
 
     def alloc_apart(self, size: int, name: str) -> npu.View:
         """Half of the bank groups away from the tile's rows, so that the two never read one group in the same cycle."""
-        period, tiles = bank_period(self.core.chip), self.work or self.slots[0]
-        room = self.core.ub.alloc(size + period, FP32, name=name)
-        skip = ((tiles.address - room.address) // FP32.nbytes(1) + period // 2) % period // BLOCK_LANES * BLOCK_LANES
-        return room[skip : skip + size]
+        return apart(self.core, self.work or self.slots[0], size, name)
 
     def load(self, part: npu.View, bypass: bool = False) -> npu.View:
         slot = matrix(self.slots.next(), *part.shape, self.problem.slot_pitch(self.core.chip, part.shape[1]))

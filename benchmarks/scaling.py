@@ -20,6 +20,15 @@ def chain(steps):
     return {"steps": [keys | {"name": f"s{n}", "bind": {"x": f"h{n}", "z": f"h{n + 1}"}} for n in range(steps)]}
 
 
+def chain_of_streams(steps):
+    """The same, by hand, over tensors that the chain declares."""
+    tensors = {f"h{n}": {"shape": [64], "dtype": "fp32"} for n in range(steps + 1)}
+    tensors["t"] = {"space": "ub", "shape": [64], "dtype": "fp32"}
+    copies = [[("t", f"h{n}"), (f"h{n + 1}", "t")] for n in range(steps)]
+    lines = [[{"op": "copy", "dst": dst, "src": src} for dst, src in pairs] for pairs in copies]
+    return {"tensors": tensors, "steps": [{"streams": {"vector0": each}} for each in lines]}
+
+
 def on_chip_tensors(count):
     """One stream that fills each of many tensors, which take turns at the addresses of UB."""
     tensors = {f"t{n}": {"space": "ub", "shape": [8], "dtype": "fp32", "addr": n % 4096 * 32} for n in range(count)}
@@ -41,7 +50,11 @@ def fills(core, x):
 
 SCALARS = {"loads": loads, "fills": fills}
 """Kernels of 100,000 calls, no two with the same offset or number. Each may take 2 T0."""
-GROWTH = {"chain": (chain, 150, 1500, 11), "tensors": (on_chip_tensors, 1600, 16000, 12)}
+GROWTH = {
+    "chain": (chain, 150, 1500, 11),
+    "streams": (chain_of_streams, 150, 1500, 11),
+    "tensors": (on_chip_tensors, 1600, 16000, 12),
+}
 """What makes the run, two sizes, and the most that the larger may take for each second of the smaller."""
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe
-from npusim.frontends.args import TensorArgument, Undeclared, read_args, split_kernel
+from npusim.frontends.args import TensorArgument, TensorEntry, Undeclared, read_args, split_kernel
+from npusim.frontends.streams import operand_names
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
@@ -269,7 +270,7 @@ class Plan:
         chained = isinstance(keys, StepKeys)
         name = str(keys.name) if isinstance(keys, StepKeys) else ""
         prefix = f"{name}." if chained else ""
-        outer = (self.file.tensors or {}) if chained and keys.streams is not None else {}
+        outer = self._declared_for(keys) if chained and keys.streams is not None else {}
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
         binds = {**{local: Bind(tensor=local) for local in outer if local not in (keys.tensors or {})}, **written}
         args, named = read_args(keys.args or [], (keys.params or {}) if keys.grid is not None else {}, where)
@@ -322,6 +323,23 @@ class Plan:
         if keys == ("params",) and not path and "params" not in self.document.data:
             return self.document.where("kernel")
         return self.document.where(*path, *keys)
+
+    @cached_property
+    def _for_every_stream(self) -> dict[str, TensorEntry]:
+        """The chain's tensors on chip, which keep their addresses from step to step, and those that `expect` names."""
+        declared, expected = self.file.tensors or {}, self.file.expect or {}
+        return {name: entry for name, entry in declared.items() if entry.space != "gm" or name in expected}
+
+    def _declared_for(self, keys: LaunchKeys) -> dict[str, TensorEntry]:
+        """The chain's tensors that a step of streams uses. Binding all of them would take quadratic time."""
+        declared, own, used = self.file.tensors or {}, keys.tensors or {}, dict(self._for_every_stream)
+        used |= {name: declared[name] for name in getattr(keys, "bind", None) or () if name in declared}
+        for key, names in operand_names(keys.streams or {}):
+            found = {name: declared[name] for name in names if name in declared}
+            if key in ("dst", "src") and not found and own.keys().isdisjoint(names):
+                return declared  # a slip, for which any of them may be suggested
+            used |= found
+        return used
 
     def _step_name(self, keys: StepKeys, path: tuple[Key, ...]) -> str:
         if keys.name in self._name_counts:

@@ -7,6 +7,7 @@ import pytest
 
 import npusim as npu
 from npusim.files.reading import PROGRAMS
+from npusim.runner import load_plan
 
 
 def step(op, bind, **params):
@@ -203,3 +204,24 @@ def test_a_group_repeats_in_turn_and_its_keys_are_reached_where_they_are_written
 def test_a_bad_repeat_is_refused(entry, message):
     with pytest.raises(npu.NpusimError, match=message):
         npu.run({"steps": [entry]})
+
+
+def test_a_step_of_streams_binds_only_the_tensors_that_it_names():
+    def step(source, target):
+        return {
+            "streams": {
+                "vector0": [{"op": "copy", "dst": "t", "src": source}, {"op": "copy", "dst": target, "src": "t"}]
+            }
+        }
+
+    tensors = {name: {"shape": [8], "dtype": "fp32"} for name in ("first", "h.0", "last")}
+    tensors["t"] = {"space": "ub", "shape": [8], "dtype": "fp32"}
+    keys = {
+        "tensors": tensors,
+        "steps": [step("first[:]", "h.0.reshape(8)"), step("h.0", "last")],
+        "inputs": {"first": [1] * 8},
+    }
+    assert [set(each.bindings) for each in load_plan(keys).steps] == [{"first", "h.0"}, {"h.0", "last"}]
+    assert npu.run(keys | {"expect": {"last": [1] * 8}}).check.passed
+    with pytest.raises(npu.InputError, match="Did you mean 'last'"):
+        npu.run(keys | {"steps": [step("first", "lsat")]})

@@ -22,7 +22,7 @@ MOST_NODES = 2000
 """A larger graph is merged into one node for each source line."""
 
 
-class Node(NamedTuple):
+class Occurrence(NamedTuple):
     """One run of an instruction, which can end at `finish` at the earliest."""
 
     finish: float
@@ -44,7 +44,7 @@ def dependence_bound(timing: Timing) -> float:
     return sum(max((node.finish for node, _ in _flow(launch)), default=0) for launch in timing.launches)
 
 
-def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
+def _flow(launch: LaunchTiming) -> Iterator[tuple[Occurrence, set[Occurrence]]]:
     """Each instruction with those whose results it reads."""
     code = launch.launch.addressed
     streams = code.streams
@@ -58,7 +58,7 @@ def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
     }
     durations = [cost.hold - cost.bank_conflicts + cost.latency for cost in launch.costs]
     footprints: dict[CoreId, dict[int, _Footprint]] = defaultdict(dict)
-    writer: dict[Any, Node] = {}
+    writer: dict[Any, Occurrence] = {}
     overlap = cache(partial(_overlap, launch))
     for core, start, stop in execution_order(code):
         ops, known, place_at = streams[core].ops, footprints[core], places[core].get
@@ -74,7 +74,7 @@ def _flow(launch: LaunchTiming) -> Iterator[tuple[Node, set[Node]]]:
             sources = {writer[cell] for cell in reads if cell in writer}
             op = launch.launch.streams[core].ops[position]  # as it was timed
             ready = max((source.finish - overlap(source.op, op) for source in sources), default=0)
-            node = Node(ready + durations[op], core, position, op)
+            node = Occurrence(ready + durations[op], core, position, op)
             for cell in writes:
                 writer[cell] = node
             yield node, sources
@@ -111,7 +111,7 @@ def dependence_graph(timing: Timing) -> str:
     merged = work > MOST_NODES
     nodes, edges = Counter[tuple[Any, ...]](), Counter[tuple[Any, Any]]()
 
-    def key(number: int, node: Node) -> tuple[Any, ...]:
+    def key(number: int, node: Occurrence) -> tuple[Any, ...]:
         instruction = timing.launches[number].launch.instructions[node.op]
         name = f"{instruction.op} on {instruction.pipe.upper()}\n{instruction.site}"
         return (number, name) if merged else (number, f"{name}\n{node.core} #{node.position}, ends at {node.finish:g}")

@@ -34,7 +34,7 @@ COMMANDS = {
 INTERRUPTED, BROKEN_PIPE = 130, 141  # as a shell reports SIGINT and SIGPIPE
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise error("input", f"{message}\nSee '{self.prog} --help'.")
 
@@ -96,7 +96,7 @@ def _parse(words: list[str]) -> argparse.Namespace | None:
             hint = f"To simulate it: npusim run {name}" if os.path.isfile(name) else suggest(name, COMMANDS)
             raise error("input", f"unknown command '{name}'. {hint}")
         command = import_module(f"npusim.cli.{name}")
-        parser = _Parser(prog=f"npusim {name}", description=f"{COMMANDS[name]}.", allow_abbrev=False)
+        parser = _CommandParser(prog=f"npusim {name}", description=f"{COMMANDS[name]}.", allow_abbrev=False)
         command.add_arguments(parser)
         args, unknown = parser.parse_known_args(words[1:], argparse.Namespace(execute=command.execute))
     except SystemExit:
@@ -112,7 +112,7 @@ def _parse(words: list[str]) -> argparse.Namespace | None:
 
 def _overview() -> argparse.ArgumentParser:
     commands = "\n".join(f"  {name:<11}{summary}" for name, summary in COMMANDS.items())
-    parser = _Parser(
+    parser = _CommandParser(
         prog="npusim",
         usage="npusim COMMAND [options]",
         description=f"A cycle-approximate simulator of a Da Vinci-like NPU.\n\ncommands:\n{commands}",

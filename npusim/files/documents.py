@@ -22,14 +22,14 @@ MAX_CHARACTERS = 10_000
 MAX_ALIASED_VALUES = 1_000_000
 
 
-class Block(NamedTuple):
+class Section(NamedTuple):
     """Where a list or mapping of several lines starts, and where its members do."""
 
     start: int | Site
     members: "dict[Any, Lines]"
 
 
-Lines = int | Site | Block
+Lines = int | Site | Section
 
 _TOO_DEEP = f"lists and mappings are nested more than {MAX_DEPTH} deep"
 _TOO_LONG = f"this key or value is longer than {MAX_CHARACTERS:,} characters"
@@ -124,9 +124,9 @@ class _Parser:
         self.descend(depth + 1, line)
         if kind is yaml.MappingStartEvent:
             data, members = self.mapping(depth + 1)
-            return data, (line if all(member == line for member in members.values()) else Block(line, members))
+            return data, (line if all(member == line for member in members.values()) else Section(line, members))
         items, lines = self.sequence(depth + 1)
-        return items, (line if lines.count(line) == len(lines) else Block(line, dict(enumerate(lines))))
+        return items, (line if lines.count(line) == len(lines) else Section(line, dict(enumerate(lines))))
 
     def descend(self, depth: int, line: int) -> None:
         if depth > self.deepest:
@@ -242,20 +242,20 @@ def _lookalike(text: str) -> str | None:
 
 def start(lines: Lines) -> int | Site:
     """Where a value itself starts."""
-    return lines.start if isinstance(lines, Block) else lines
+    return lines.start if isinstance(lines, Section) else lines
 
 
 def members_of(lines: Lines) -> dict[Any, Lines]:
     """Where each member of a value starts, if not on the value's own line."""
-    return lines.members if isinstance(lines, Block) else {}
+    return lines.members if isinstance(lines, Section) else {}
 
 
-def _under_key(line: int, lines: Lines, data: object) -> Block:
+def _under_key(line: int, lines: Lines, data: object) -> Section:
     """The lines of a value that is not all on its key's line."""
-    if isinstance(lines, Block):
-        return Block(line, lines.members)
+    if isinstance(lines, Section):
+        return Section(line, lines.members)
     keys = data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ()
-    return Block(line, dict.fromkeys(keys, lines))
+    return Section(line, dict.fromkeys(keys, lines))
 
 
 Locate = Callable[..., Site]
@@ -338,7 +338,7 @@ def _assign(data: Any, lines: Lines, steps: list[str], value: object, site: Site
     members = dict(members_of(lines))
     inner = site if member is None else members.get(key, start(lines))
     data[key], members[key] = _assign(member, inner, steps[used:], value, site)
-    return data, Block(start(lines), members)
+    return data, Section(start(lines), members)
 
 
 def load_yaml(path: str | PathLike[str], where: Site | None = None) -> Document:

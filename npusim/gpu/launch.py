@@ -143,7 +143,7 @@ def check_transposable(x: torch.Tensor) -> None:
         raise ValueError(f"x needs two axes to transpose, but its shape is {tuple(x.shape)}")
 
 
-class Tile(NamedTuple):
+class LaunchTile(NamedTuple):
     """Tiles go down `group` rows of tiles, then across."""
 
     rows: int
@@ -154,10 +154,10 @@ class Tile(NamedTuple):
 
 LONG_TILE_ELEMENTS = 8192
 TRANSPOSING = [
-    Tile(128, 128, 8, warps=8),
-    Tile(64, 128, 8, warps=4),
-    Tile(64, 256, 8, warps=8),
-    Tile(64, 64, 8, warps=4),
+    LaunchTile(128, 128, 8, warps=8),
+    LaunchTile(64, 128, 8, warps=4),
+    LaunchTile(64, 256, 8, warps=8),
+    LaunchTile(64, 64, 8, warps=4),
 ]
 """Tiles for a source that is read down its columns and written along its rows: long enough both ways to coalesce."""
 
@@ -170,7 +170,7 @@ class Matrix(NamedTuple):
     sizes: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def tiles(self, tile: Tile) -> int:
+    def tiles(self, tile: LaunchTile) -> int:
         return ceil_div(self.rows, tile.rows) * ceil_div(self.columns, tile.columns)
 
 
@@ -189,17 +189,17 @@ def in_memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> Matrix:
 
 
 @lru_cache(REMEMBERED)
-def long_tile(columns: int) -> Tile:
+def long_tile(columns: int) -> LaunchTile:
     """A tile that follows rows of this length as far as it can."""
     columns = min(LONG_TILE_ELEMENTS, max(16, triton.next_power_of_2(columns)))
-    return Tile(LONG_TILE_ELEMENTS // columns, columns, 1, warps=8)
+    return LaunchTile(LONG_TILE_ELEMENTS // columns, columns, 1, warps=8)
 
 
 def launch_over(matrix: Matrix, kernel: Any, source: torch.Tensor, *args: Any) -> None:
     """Runs one instance of a kernel for each tile. The matrix's fields follow `args`, and then the tile's."""
     device = source.device
 
-    def run(tile: Tile) -> None:
+    def run(tile: LaunchTile) -> None:
         launch(kernel, device, matrix.tiles(tile), source, *args, *matrix, *tile[:3], num_warps=tile.warps)
 
     transposing = matrix.rows > 1 and 0 < matrix.strides[1] < matrix.strides[0]

@@ -180,7 +180,7 @@ class Vector(Model):
     banks: Banks | None = None
 
 
-class Scalar(Model):
+class ScalarUnit(Model):
     """The unit that issues every instruction, in order."""
 
     issue_cycles: NonNegative = 0
@@ -302,7 +302,7 @@ class Hardware(Model):
     cube: Cube
     fixpipe: FixPipe
     vector: Vector
-    scalar: Scalar
+    scalar: ScalarUnit
     sync: Sync
     launch: LaunchCosts = LaunchCosts.model_validate({})
     link: Link = Link.model_validate({})

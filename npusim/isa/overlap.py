@@ -15,7 +15,7 @@ from npusim.isa.views import View
 _NEVER = np.iinfo(np.intc).max
 
 
-class Sweep(NamedTuple):
+class Traversal(NamedTuple):
     """How an instruction goes over an operand. The arrays broadcast to the view's shape."""
 
     view: View
@@ -43,7 +43,7 @@ class Sweeping(Protocol):
 
     def is_in_place(self, source: View) -> bool: ...
 
-    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]: ...
+    def sweeps(self, chip: Hardware) -> tuple[list[Traversal], list[Traversal]]: ...
 
 
 def same_elements(a: View, b: View) -> bool:
@@ -120,7 +120,7 @@ def _are_distinct(results: list[View], span: int) -> bool:
     return apart and sum(view.pattern.nbytes for view in results) <= span
 
 
-def _bytes(sweep: Sweep, start: int, end: int) -> list[np.ndarray]:
+def _bytes(sweep: Traversal, start: int, end: int) -> list[np.ndarray]:
     """For each byte that a sweep reaches within a range: its place there, its repeat, and whether it is in step."""
     view, bits = sweep.view, sweep.view.dtype.bits
     elements = sum(index * step for index, step in zip(np.indices(view.shape, sparse=True), view.strides, strict=True))

@@ -14,7 +14,7 @@ from npusim.isa.banks import Walk, walk
 from npusim.isa.instruction import CoreState, require_alignment
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Index, Lanes, active, pieces
-from npusim.isa.overlap import Sweep, require_apart
+from npusim.isa.overlap import Traversal, require_apart
 from npusim.isa.shuffle import require_one_type, shuffles_conflict, walk_blocks
 from npusim.isa.vector import TRAILING_RULE, VectorInstruction, lanes, repeat_numbers
 from npusim.isa.views import View
@@ -69,10 +69,10 @@ class Reduction(VectorInstruction):
     def overlap_rule(self) -> str:
         return TRAILING_RULE
 
-    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+    def sweeps(self, chip: Hardware) -> tuple[list[Traversal], list[Traversal]]:
         """A repeat's result needs all of its source, so it may land anywhere in that."""
-        sources = [Sweep(view, repeat_numbers(view, 1), may_overlap=True, in_step=True) for view in self.reads]
-        return sources, [Sweep(view, repeat_numbers(view, 1)) for view in self.writes]
+        sources = [Traversal(view, repeat_numbers(view, 1), may_overlap=True, in_step=True) for view in self.reads]
+        return sources, [Traversal(view, repeat_numbers(view, 1)) for view in self.writes]
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)

@@ -181,7 +181,7 @@ class VectorCount(Instruction):
 
 
 @dataclass(eq=False)
-class Work(Instruction):
+class ScalarWork(Instruction):
     """The time of what a compiler leaves to the Scalar unit, and tracing has already done: loops and addresses."""
 
     op: ClassVar[str] = "scalar_work"

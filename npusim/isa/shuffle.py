@@ -11,7 +11,7 @@ from npusim.hardware.model import Hardware
 from npusim.isa.banks import Walk, walk
 from npusim.isa.instruction import CoreState, Immediate, Register, require_alignment
 from npusim.isa.layouts import FRACTAL, ceil_div
-from npusim.isa.overlap import Sweep, same_elements
+from npusim.isa.overlap import Traversal, same_elements
 from npusim.isa.scalar import COUNTS
 from npusim.isa.vector import TRAILING_RULE, VectorInstruction, lanes
 from npusim.isa.views import View
@@ -204,13 +204,13 @@ class GatherMask(Shuffle):
     def overlap_rule(self) -> str:
         return TRAILING_RULE
 
-    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+    def sweeps(self, chip: Hardware) -> tuple[list[Traversal], list[Traversal]]:
         """A `bit` mask may choose every element."""
         src, dst, per_repeat = self.src, self.dst, min(lanes(chip, self.src), self.src.size // len(self.src))
         most = per_repeat if isinstance(self.mask, View) else ceil_div(per_repeat, len(self.mask))
         repeat, follows = np.arange(src.size).reshape(src.shape) // per_repeat, dst.address <= src.address
-        source = Sweep(src, repeat, may_overlap=True, in_step=follows)
-        return [source, *map(Sweep, self.reads[1:])], [Sweep(dst, np.arange(dst.size) // most)]
+        source = Traversal(src, repeat, may_overlap=True, in_step=follows)
+        return [source, *map(Traversal, self.reads[1:])], [Traversal(dst, np.arange(dst.size) // most)]
 
     def bind(self, chip: Hardware, kind: str) -> None:
         super().bind(chip, kind)

@@ -27,7 +27,7 @@ from npusim.isa.instruction import (
 )
 from npusim.isa.layouts import ceil_div
 from npusim.isa.masks import Lanes, active, pieces
-from npusim.isa.overlap import Sweep, first_shared_byte, require_legal_overlap, same_elements
+from npusim.isa.overlap import Traversal, first_shared_byte, require_legal_overlap, same_elements
 from npusim.isa.views import View
 
 RELATIONS = {
@@ -139,9 +139,9 @@ class VectorInstruction(Instruction):
         """Whether the result may lie, and does lie, exactly on this source."""
         return False
 
-    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+    def sweeps(self, chip: Hardware) -> tuple[list[Traversal], list[Traversal]]:
         """When the sources and the results are reached, and so how they may overlap. By default they may not."""
-        return [Sweep(view) for view in self.reads], [Sweep(view) for view in self.writes]
+        return [Traversal(view) for view in self.reads], [Traversal(view) for view in self.writes]
 
     def _rate(self, chip: Hardware) -> tuple[VectorOp, float] | None:
         entry = chip.vector.ops.get(self.rate_name)
@@ -261,7 +261,7 @@ class Elementwise(VectorInstruction):
     def _active(self) -> np.ndarray | bool:
         return True
 
-    def sweeps(self, chip: Hardware) -> tuple[list[Sweep], list[Sweep]]:
+    def sweeps(self, chip: Hardware) -> tuple[list[Traversal], list[Traversal]]:
         dst, per_repeat, chosen, sources = self.dst, lanes(chip, *self._data), self._active(), []
         for number, view in enumerate(self.sources):
             if not isinstance(view, View):
@@ -272,8 +272,8 @@ class Elementwise(VectorInstruction):
             gap = view.address - dst.address + repeat * (next(steps) - next(steps))
             alike = whole and (view.dtype.bits > dst.dtype.bits or view.strides[1:-1] == dst.strides[1:-1])
             rereads = number == 1 and view is self._reread
-            sources.append(Sweep(view, repeat, chosen, not self._widens(view), (gap == 0) & alike, rereads))
-        return sources, [Sweep(dst, repeat_numbers(dst, per_repeat), chosen)]
+            sources.append(Traversal(view, repeat, chosen, not self._widens(view), (gap == 0) & alike, rereads))
+        return sources, [Traversal(dst, repeat_numbers(dst, per_repeat), chosen)]
 
     @property
     def type_name(self) -> str:

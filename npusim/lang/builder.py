@@ -22,7 +22,7 @@ from npusim.lang.budget import Amount, Budget
 from npusim.lang.buffers import Buffer, TensorPool
 from npusim.lang.scalars import Scalar
 from npusim.lang.source import LIBRARY, OWNERS, assigned_names, calling_frames
-from npusim.lang.steering import Memory, Steering, Values
+from npusim.lang.steering import LaunchMemory, Steering, Values
 
 Call = tuple[array, list[tuple[View, dict[int, View]]], int]
 """What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
@@ -52,7 +52,7 @@ class LaunchState:
     cores: list[CoreId]
     sync: str | None
     budget: Budget
-    memory: Memory | None
+    memory: LaunchMemory | None
     prints: bool
     tensors: TensorPool
     printed: dict[CoreId, list[str]] = field(default_factory=dict)

@@ -16,7 +16,7 @@ from npusim.hardware.model import WORK_KINDS, Hardware
 from npusim.isa.cube import LoadMx, LoadScales, LoadSparse
 from npusim.isa.instruction import Immediate, Instruction, Register, require_space
 from npusim.isa.masks import Lanes
-from npusim.isa.scalar import COUNTS, CleanCache, Compute, Load, Store, VectorCount, Work
+from npusim.isa.scalar import COUNTS, CleanCache, Compute, Load, ScalarWork, Store, VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Fill, Pair
 from npusim.isa.views import View
@@ -411,7 +411,7 @@ class Operations:
     def scalar_work(self, kind: str, count: float = 1) -> None:
         """Keep the Scalar unit busy for `count` times the chip's cycles for this kind of work, if it lists any."""
         if kind in self.builder.chip.scalar.work or kind not in WORK_KINDS:
-            self._emit((_single, Work, kind, count))
+            self._emit((_single, ScalarWork, kind, count))
 
     def set_flag(self, source: str, target: str, id: int) -> None:
         """Set a flag once the work issued so far to the pipe `source` is complete."""

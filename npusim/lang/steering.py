@@ -40,7 +40,7 @@ class Values(Protocol):
     def read(self, core: CoreId, view: View) -> np.ndarray: ...
 
 
-class Memory(Protocol):
+class LaunchMemory(Protocol):
     """GM as it is when a launch starts."""
 
     def peek(self, view: View) -> np.ndarray: ...
@@ -56,7 +56,7 @@ class Steering:
         chip: Hardware,
         instructions: list[Instruction],
         streams: Mapping[CoreId, Stream],
-        memory: Memory | None,
+        memory: LaunchMemory | None,
         budget: Budget,
     ) -> None:
         self.sites: dict[Site, None] = {}

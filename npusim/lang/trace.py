@@ -15,7 +15,7 @@ from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.builder import Builder, LaunchState
 from npusim.lang.core import Core
 from npusim.lang.source import innermost_site
-from npusim.lang.steering import Memory
+from npusim.lang.steering import LaunchMemory
 
 _USUAL = SyncRules()
 _CHECKED_PAST_LIMIT = 200_000
@@ -40,7 +40,7 @@ class Tracer:
     """Traces a run's launches within one budget. `progress` is told of each core, and `printer` of each print."""
 
     hardware: Hardware
-    memory: Memory | None = None
+    memory: LaunchMemory | None = None
     budget: Budget = field(default_factory=Budget)
     progress: Callable[[int], None] | None = None
     printer: Callable[[str], None] | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, counted, error
-from npusim.files.documents import Block, Document
+from npusim.files.documents import Document, Section
 from npusim.files.reading import read_text
 from npusim.files.schema import describe
 from npusim.isa.layouts import ceil_div
@@ -44,7 +44,7 @@ def load_layers(path: str | PathLike[str]) -> Document:
     steps = [table.step(line, cells) for line, cells in layers]
     notes = [_NOTES[kind].format(counted(count, "layer")) for kind, count in table.remarks.items() if count]
     notes += [f"these columns are not read: {', '.join(table.unread)}"] * bool(table.unread)
-    lines = Block(0, {"steps": Block(0, {number: line for number, (line, _) in enumerate(layers)})})
+    lines = Section(0, {"steps": Section(0, {number: line for number, (line, _) in enumerate(layers)})})
     return Document({"steps": steps}, Path(path), lines, notes=tuple(notes))
 
 

@@ -51,13 +51,13 @@ class Sketch:
         """How many of them have work."""
         self.instructions = 0.0
         """Roughly, in the whole launch, without flags."""
-        self._loops: list[_Loop] = []
+        self._loops: list[_TaskLoop] = []
 
     def loop(self, tasks: float, rounds: float | None = None, cores: int | None = None) -> None:
         """Start a loop, which waits for the last. The busiest of its `cores` runs `rounds` of the tasks."""
         cores = min(cores or ceil(tasks), self._available)
         self.cores = max(self.cores, cores)
-        self._loops.append(_Loop(self.chip, tasks, cores, ceil(tasks / cores) if rounds is None else rounds))
+        self._loops.append(_TaskLoop(self.chip, tasks, cores, ceil(tasks / cores) if rounds is None else rounds))
 
     def copy(
         self,
@@ -140,7 +140,7 @@ class Sketch:
         return activity
 
 
-class _Loop:
+class _TaskLoop:
     def __init__(self, chip: Hardware, tasks: float, cores: int, rounds: float) -> None:
         self.chip, self.tasks, self.rounds = chip, tasks, rounds
         # The share of the work in a last round that leaves cores idle, which may then be too few to fill the memory.

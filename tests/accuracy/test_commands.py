@@ -6,7 +6,7 @@ import pytest
 import npusim as npu
 from npusim.cli import main
 from npusim.explore.accuracy.measurements import read_measurements
-from npusim.explore.accuracy.prediction import Prediction, Request, predict
+from npusim.explore.accuracy.prediction import Prediction, RowToTime, predict
 from npusim.explore.accuracy.scoring import Scored, Scores
 from npusim.explore.plots import plot_scores
 from npusim.files.reading import CONFIGS
@@ -98,7 +98,7 @@ def test_a_row_may_name_a_run_file_and_override_it(tmp_path):
     (tmp_path / "lab").mkdir()
     save("hardware: textbook\nkernel: elementwise\ncores: 1\nparams: {op: relu, size: 64}\n", "lab/relu.yaml")
     (row,) = read_measurements(save("run,params,clock_mhz,time_us\nrelu.yaml,{size: 512},500,1\n", "lab/mine.csv"))
-    assert predict(Request(row))[0].time_us == pytest.approx(33 / 500)
+    assert predict(RowToTime(row))[0].time_us == pytest.approx(33 / 500)
 
 
 @pytest.mark.parametrize("above", ["", "Timings, March\n\n", "# kernel, time_us: as profiled\n", "sep=;\n"])
@@ -226,6 +226,6 @@ def test_the_plot_numbers_its_axes_over_any_range(times):
 def test_a_shortened_run_is_marked_and_stays_close():
     params = "{m: 32768, n: 512, k: 256, l1_tile: [128, 256, 128], swizzle: [1, 0]}"
     (row,) = read_measurements(save(f'kernel,cores,params,time_us\nmatmul,2,"{params}",1\n'))
-    (whole,), (cut,) = predict(Request(row)), predict(Request(row, limit=70_000))
+    (whole,), (cut,) = predict(RowToTime(row)), predict(RowToTime(row, limit=70_000))
     assert (whole.shortened, cut.shortened) == (False, True)
     assert cut.time_us == pytest.approx(whole.time_us, rel=0.03)

@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from npusim.errors import error, suggest
 from npusim.explore.accuracy.measurements import Measurement
-from npusim.explore.accuracy.prediction import Prediction, Predictor, Request, changed
+from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime, changed
 from npusim.explore.accuracy.scoring import Scored, Scores
 from npusim.explore.pool import Failure
 from npusim.files.documents import load_yaml, parse_value
@@ -86,7 +86,7 @@ class LeastSquares:
         variants = [[self._changes(row, point) for point in points] for row in self.rows]
         distinct = [list(dict.fromkeys(own)) for own in variants]
         requests = [
-            Request(row, list(map(dict, own)), self._limit) for row, own in zip(self.rows, distinct, strict=True)
+            RowToTime(row, list(map(dict, own)), self._limit) for row, own in zip(self.rows, distinct, strict=True)
         ]
         by_row = []
         for row, own, asked, outcome in zip(self.rows, variants, distinct, self._predictor(requests), strict=True):

@@ -36,7 +36,7 @@ class Prediction(NamedTuple):
     shortened: bool
 
 
-class Request(NamedTuple):
+class RowToTime(NamedTuple):
     """A row, and the variants of its chip on which to time it."""
 
     row: Measurement
@@ -44,7 +44,7 @@ class Request(NamedTuple):
     limit: int = MAX_INSTRUCTIONS
 
 
-Predictor = Callable[[Sequence[Request]], list[list[Prediction] | Failure]]
+Predictor = Callable[[Sequence[RowToTime]], list[list[Prediction] | Failure]]
 
 
 def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], CacheState]:
@@ -74,7 +74,7 @@ def changed(chip: Hardware, changes: Changes) -> Hardware:
     return load_hardware({"base": chip, **changes}) if changes else chip
 
 
-def predict(request: Request) -> list[Prediction]:
+def predict(request: RowToTime) -> list[Prediction]:
     """The row is traced once, so a kernel's defaults are those for the unchanged chip."""
     programs, l2 = _trace(request.row, request.limit)
     chip = programs[0][0].hardware
@@ -99,7 +99,7 @@ def _time(row: Measurement, programs: list[tuple[Program, float]], l2: CacheStat
 def predictor(pool: Pool, progress: Progress | None = None) -> Predictor:
     """Times requests on the pool's workers, and answers in the order of asking."""
 
-    def run(requests: Sequence[Request]) -> list[list[Prediction] | Failure]:
+    def run(requests: Sequence[RowToTime]) -> list[list[Prediction] | Failure]:
         outcomes = {}
         for position, outcome in pool.run(predict, requests):
             outcomes[position] = outcome

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from npusim.explore.accuracy.measurements import Measurement
-from npusim.explore.accuracy.prediction import Prediction, Predictor, Request
+from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime
 from npusim.explore.pool import Failure
 from npusim.report.text import paragraphs, table
 
@@ -153,7 +153,7 @@ def _gather(labelled: Iterable[tuple[str, float]]) -> dict[str, ErrorStats]:
 def score(rows: Sequence[Measurement], predictor: Predictor, limit: int) -> Scores:
     scores = Scores([], {row.id: row.skip for row in rows if row.skip})
     runnable = [row for row in rows if not row.skip]
-    for row, outcome in zip(runnable, predictor([Request(row, limit=limit) for row in runnable]), strict=True):
+    for row, outcome in zip(runnable, predictor([RowToTime(row, limit=limit) for row in runnable]), strict=True):
         if isinstance(outcome, Failure):
             scores.left_out[row.id], scores.failed = f"{(outcome.where or [row.site])[0]}: {outcome.message}", True
         else:

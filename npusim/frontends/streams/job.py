@@ -39,7 +39,7 @@ _KINDS = {
 _GENERICS: dict[Any, Any] = {Iterable: Iterable, Sequence: Iterable, list: Iterable, tuple: Iterable, Literal: str}
 
 
-class Parameter(NamedTuple):
+class CallParameter(NamedTuple):
     """A parameter of a `Core` method, and the kinds of value that it takes."""
 
     name: str
@@ -48,14 +48,14 @@ class Parameter(NamedTuple):
 
 
 @cache
-def operations() -> dict[str, dict[str, Parameter]]:
+def operations() -> dict[str, dict[str, CallParameter]]:
     """The keys of each `op`. They are read from the kernel language, so a new instruction needs nothing here."""
     found = {}
     for op, method in getmembers(Operations, isfunction):
         if not op.startswith("_"):
             hints = get_type_hints(method)
             found[op] = {
-                KEYS.get(name, name): Parameter(name, _kinds(hints[name]), parameter.default is parameter.empty)
+                KEYS.get(name, name): CallParameter(name, _kinds(hints[name]), parameter.default is parameter.empty)
                 for name, parameter in list(signature(method).parameters.items())[1:]
             }
     return found
@@ -93,7 +93,7 @@ def load(keys: Keys, context: Context) -> Job:
             buffer = getattr(core, entry.space)
             views[name] = buffer.alloc(entry.shape, entry.dtype, layout=entry.layout, name=name, addr=entry.addr)
             views[name].tensor.may_alias = entry.may_alias
-        reader, stream = _Reader(core, views), names[core.builder.core]
+        reader, stream = _StreamReader(core, views), names[core.builder.core]
         for position, line in enumerate(streams[stream] or ()):
             site = where("streams", stream, position)
             core.builder.at(site if site.line else Site(stream, position + 1))  # a dict has no lines
@@ -114,7 +114,7 @@ def _core(name: str, hardware: Hardware, site: Site) -> CoreId:
     return CoreId(match[1], int(match[2]))
 
 
-class _Reader:
+class _StreamReader:
     """Turns the lines of one stream into calls on its core."""
 
     def __init__(self, core: Core, tensors: dict[str, View]) -> None:

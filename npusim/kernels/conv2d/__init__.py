@@ -9,7 +9,7 @@ import numpy as np
 
 import npusim as npu
 from npusim import ceil_div, error, round_up, spans
-from npusim.kernels.conv2d.tiling import ConvParams, Tiling, band_size, candidates
+from npusim.kernels.conv2d.tiling import ConvParams, ConvTiling, band_size, candidates
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 from npusim.kernels.tiles import BLOCK_LANES, FRACTAL, TileProduct, matrix, wide_tile
 
@@ -68,7 +68,7 @@ class _TileMaker:
         self, core: npu.Core, params: Any, x: npu.View, w: npu.View, bias: npu.View | None, ones: npu.View | None
     ) -> None:
         self.core, self.params, self.x, self.w, self.bias = core, params, x, w, bias if ones else None
-        self.tiling = tiling = Tiling.of(params)
+        self.tiling = tiling = ConvTiling.of(params)
         self.taps, self.depth = prod(params.filter_shape[2:]), tiling.depth(core.chip, x.dtype)
         loaded = tiling.channels * self.taps
         self.cube = TileProduct(core, x.dtype, tiling.filters, tiling.pixels, min(self.depth, loaded))
@@ -174,14 +174,14 @@ def _tensors(params: Any) -> dict[str, Any]:
         "x": npu.Input(params.shape, params.dtype),
         "w": npu.Input(params.filter_shape, params.dtype, weight=True),
         "bias": bias if params.bias else None,
-        "ones": npu.Prepared((1, Tiling.of(params).pixels), params.dtype) if on_cube else None,
+        "ones": npu.Prepared((1, ConvTiling.of(params).pixels), params.dtype) if on_cube else None,
         "y": npu.Output(params.out_shape, params.out_dtype),
     }
 
 
 @conv2d.prepare
 def _prepare(params: Any) -> dict[str, np.ndarray]:
-    return {"ones": np.ones((1, Tiling.of(params).pixels))} if params.bias and not params.adds_bias_later else {}
+    return {"ones": np.ones((1, ConvTiling.of(params).pixels))} if params.bias and not params.adds_bias_later else {}
 
 
 def _correlate(padded: np.ndarray, w: np.ndarray, params: ConvParams) -> np.ndarray:

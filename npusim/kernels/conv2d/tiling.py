@@ -95,7 +95,7 @@ def band_size(params: ConvParams, rows: int, columns: int) -> int:
     return height * round_up(min(width, params.reach(1, columns)), block)
 
 
-class Tiling(NamedTuple):
+class ConvTiling(NamedTuple):
     """A tile of y, and the channels that a load brings for it."""
 
     images: int
@@ -105,10 +105,10 @@ class Tiling(NamedTuple):
     channels: int
 
     @staticmethod
-    def of(params: Any) -> "Tiling":
+    def of(params: Any) -> "ConvTiling":
         """The parameters' own, cut down to the size of the problem."""
         sizes = params.images, *params.tile, params.channels_per_load
-        return Tiling(*map(min, sizes, (*params.extents, params.filter_shape[1])))
+        return ConvTiling(*map(min, sizes, (*params.extents, params.filter_shape[1])))
 
     @property
     def pitch(self) -> int:
@@ -158,25 +158,25 @@ def candidates(params: ConvParams, chip: Hardware, cores: int) -> Candidates:
         yield {"images": tiling.images, "tile": tiling[1:4], "channels_per_load": tiling.channels}, sketch
 
 
-def _shapes(params: ConvParams, chip: Hardware) -> list[Tiling]:
+def _shapes(params: ConvParams, chip: Hardware) -> list[ConvTiling]:
     """Whole images, whole rows or a part of one, in sizes that come out even."""
     batch, filters, height, width = params.extents
     if params.tile:
-        return [Tiling(*map(min, (params.images or 1, *params.tile), params.extents), 1)]  # type: ignore[call-arg]
+        return [ConvTiling(*map(min, (params.images or 1, *params.tile), params.extents), 1)]  # type: ignore[call-arg]
 
     def even(extent: int, most: int) -> int:
         return ceil_div(extent, ceil_div(extent, max(1, most)))
 
     sides = {*_FILTERS, *(round_up(count, chip.cube.m) for count in _FILTERS)}
-    shapes: dict[Tiling, None] = {}
+    shapes: dict[ConvTiling, None] = {}
     for count, pixels in product(sorted(sides), _PIXELS):
         images = min(batch, params.images or even(batch, pixels // round_up(height * width, FRACTAL)))
         count = min(filters, round_up(even(filters, count), FRACTAL))
-        shapes[Tiling(images, count, even(height, pixels // width), even(width, pixels), 1)] = None
-    return [shape for shape in shapes if shape.fits_cube(params, chip)] or [Tiling(1, 1, 1, 1, 1)]
+        shapes[ConvTiling(images, count, even(height, pixels // width), even(width, pixels), 1)] = None
+    return [shape for shape in shapes if shape.fits_cube(params, chip)] or [ConvTiling(1, 1, 1, 1, 1)]
 
 
-def _deepened(params: ConvParams, chip: Hardware, shape: Tiling, taps: int) -> Tiling:
+def _deepened(params: ConvParams, chip: Hardware, shape: ConvTiling, taps: int) -> ConvTiling:
     """With the channels for about so many taps, as far as they fit L1 twice, and in whole fractals of taps."""
     total, unit = params.filter_shape[1], as_dtype(params.dtype).per_block
     if params.channels_per_load:
@@ -190,7 +190,7 @@ def _deepened(params: ConvParams, chip: Hardware, shape: Tiling, taps: int) -> T
     return shape._replace(channels=channels - channels % unit if unit < channels < total else channels)
 
 
-def _sketch(params: ConvParams, chip: Hardware, cores: int, tiling: Tiling) -> npu.Sketch:
+def _sketch(params: ConvParams, chip: Hardware, cores: int, tiling: ConvTiling) -> npu.Sketch:
     dtype, (images, filters, rows, columns, channels) = as_dtype(params.dtype), tiling
     window, (height, width), tiles = prod(params.filter_shape[2:]), params.shape[2:], tiling.count(params)
     loads, taps, across = params.filter_shape[1] / channels, channels * window, ceil_div(params.extents[1], filters)

@@ -178,7 +178,7 @@ def _read(words: list[str]) -> Struct:
             taken = len(fields)
         elif word in (*C_TYPES, *ENUMS, "bool", "float", "T", "QuantMode_t", "LocalTensor<T>"):
             kind = word
-        elif found := re.fullmatch(r"(\w+)(?:\[(\d+)\]|\|(\w+)|=(\w+))?", word):
+        elif found := re.fullmatch(r"(\w+)(?:\[(\d+)\]|\|(\w+)|=(-?\w+))?", word):
             fields.append(Field(found[1], kind, int(found[4] or "0", 0), int(found[2] or 0), found[3] or ""))
     return Struct(fields, taken or len(fields), words[0] == "{")
 

@@ -42,7 +42,7 @@ class Guess(NamedTuple):
 GUESSES = [
     *(Guess(value, value, value, value) for value in (1, 0, 16, 128)),
     *(Guess(extents, 16, 0, tables) for extents, tables in ((128, 3), (128, 127), (16384, 0))),
-    Guess(16384, 0, 0, 0),
+    *(Guess(16384, 0, 0, tables) for tables in (0, 127)),
 ]
 UNKNOWN_SIZE = 1 << 16
 """Elements for a pointer whose extent the kernel does not give."""

@@ -2,8 +2,7 @@
 
 import argparse
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import partial
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +11,7 @@ from npusim.cli import options
 from npusim.cli.output import as_error, failure_json, progress_bar
 from npusim.errors import NpusimError, error
 from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
-from npusim.files.watching import watch_reads
+from npusim.files.watching import Stamps, watch_reads
 from npusim.files.writing import among
 from npusim.result import Result, as_result
 from npusim.runner import Plan
@@ -97,7 +96,7 @@ def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
         named = files_of(document)
         inputs = [*named, *(file for file in inputs if file.name in str(document.data))]
         # A reference may load a golden file by a name that it computes.
-        watch = watch_reads if any(file.suffix == ".py" for file in named) else partial(nullcontext, {})
+        watch = watch_reads if any(file.suffix == ".py" for file in named) else _watch_nothing
         with watch() as read_by_loading:
             plan = Plan(document)
     except NpusimError as failure:
@@ -111,6 +110,10 @@ def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
         _save_failure(SavedFolder(folder, [*inputs, *map(Path, read_by_running)]), as_error(cause))
     result.files = [*inputs, *map(Path, read_by_running)]
     return result
+
+
+def _watch_nothing() -> AbstractContextManager[Stamps]:
+    return nullcontext({})
 
 
 def _save_failure(folder: SavedFolder, failure: NpusimError) -> NoReturn:

@@ -73,7 +73,9 @@ def mirror(plan: Plan, progress: Progress | None = None) -> Mirroring:
         check, mismatch = compare(
             name, values, job.tensors[name].dtype, _tolerance(plan, result, name), plan.steps[0].site
         )
-        outputs[name] = Agreement(np.array_equal(values, simulated, equal_nan=True), check.passed, check.max_abs_error)
+        outputs[name] = Agreement(
+            np.array_equal(values, simulated, equal_nan=True), bool(check.passed), check.max_abs_error
+        )
         if mismatch:
             diagnostics.append(replace(mismatch, message=f"the mirror differs from the simulator: {mismatch.message}"))
 

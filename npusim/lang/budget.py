@@ -9,7 +9,7 @@ MAX_INSTRUCTIONS = 50_000_000
 _INSTRUCTIONS_PER_WORK = 12
 """Computing is slower than tracing, so a launch may do less of it for the values that it follows."""
 _INSTRUCTIONS_PER_DISTINCT = 100
-_LEAST_DISTINCT = 50_000
+_LEAST_DISTINCT = 25_000
 """Lowering a new instruction is far slower than repeating one, so a launch may have fewer of them."""
 _START_BYTES = 64 * 2**20
 _BYTES_EACH = {"instructions": 40, "distinct": 3000, "places": 1100, "immediates": 100, "in_sync": 550, "work": 0}

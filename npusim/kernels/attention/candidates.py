@@ -6,7 +6,7 @@ from typing import Any
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, round_up
 from npusim.kernels.attention.work import L1_STAGES, BufferSizes, Partition, tile_side
-from npusim.kernels.tiles import BLOCK, FP32, Candidates, repeat_lanes
+from npusim.kernels.tiles import BLOCK, FP32, FRACTAL, Candidates, repeat_lanes
 
 _KEY_BLOCKS = 1024, 512, 256, 128, 64, 32, 16
 _BLOCKS_TRIED = 3
@@ -21,7 +21,8 @@ def candidates(params: Any, chip: Hardware, cores: int) -> Candidates:
     heights = [params.block_q] if params.block_q else [side >> shift for shift in range(side.bit_length() - 4)]
     lags = [params.lag] if params.lag else [1] if chip.sync.cross_core_limit < 3 else [1, 2] if direct else [2]
     unaligned = dtype.nbytes(params.dim) % BLOCK > 0 and params.dim <= REPACKED
-    repacks = [params.repack] if params.repack is not None else [False, True] if unaligned else [False]
+    reread = params.seq * params.heads // params.kv_heads > FRACTAL  # one block of queries reads each key only once
+    repacks = [params.repack] if params.repack is not None else [False, True] if unaligned and reread else [False]
     seen = set[BufferSizes]()
     for block_q, lag in product(heights, lags):
         trials = [

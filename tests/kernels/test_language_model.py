@@ -215,3 +215,17 @@ def test_a_thin_product_takes_scales_for_a(scaling):
     scale_a = np.full({"per_tensor": 1, "per_token": 2, "per_group": (2, 3)}[scaling], 0.5, np.float32)
     inputs = {"a": np.ones((2, 384), np.float16), "b": np.full((384, 40), 3, np.int8), "scale_a": scale_a}
     assert (run("quant_matmul", inputs=inputs, scaling=scaling, on_vector=True).tensors["c"] == 576).all()
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"zero_points": "b", "bias": True, "dtype_b": "int8"},
+        {"scaling": "per_group", "group_size": 64, "layout_b": "col", "dtype_b": "int4"},
+        {"scaling": "per_tensor", "epilogue": "add", "split_k": 2, "dtype_b": "int8"},
+    ],
+)
+def test_weights_too_large_for_l2_are_widened_a_panel_at_a_time(params):
+    chip = {"base": "ascend910b2", "memory": {"l2_size": "1MB"}}
+    result = run("quant_matmul", chip, m=20, n=2100, k=256, dtype="fp16", **params)
+    assert result.tensors["b_elements"].shape == (256, 1024)

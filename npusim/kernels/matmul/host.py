@@ -61,6 +61,9 @@ def declare(spec: Spec) -> Tensors:
 def workspaces(plan: MatmulPlan) -> Tensors:
     """What the Cube's way of working needs beside them."""
     spec, params, tiling, tensors = plan.spec, plan.spec.params, plan.tiling, Tensors()
+    if spec.rewrites_b:
+        matrices = (len(params.rows),) if isinstance(params, BatchedParams | GroupedParams) else ()
+        tensors["b_elements"] = npu.Workspace((*matrices, params.k, params.n), spec.b, spec.layout_b)
     for name, sums in plan.operand_sums.items():
         tensors[f"sum_{name}"] = npu.Workspace((spec.groups, sums.spec.params.n), spec.accumulator)
         tensors["membership"] = npu.Prepared((spec.groups, spec.k), spec.a, weight=True)
@@ -100,8 +103,6 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
         "a": npu.Input(shape_a, spec.a, params.layout_a),
         "b": npu.Input(shape_b, spec.stored_b, params.layout_b),
     }
-    if spec.rewrites_b and not params.on_vector:
-        tensors["b_elements"] = npu.Workspace(shape_b, spec.b, spec.layout_b)
     return tensors
 
 

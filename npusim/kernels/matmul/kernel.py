@@ -47,6 +47,25 @@ def multiply(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], 
             handover.take(tasks[number], epilogue)
 
 
+_BY_COLUMN = "b", "c", "addend", "bias", "scale_b", "zero_b", "scale_c"
+
+
+def _multiply_panels(
+    core: npu.Core, panels: list[tuple[slice, MatmulPlan]], tensors: Mapping[str, npu.View], policy: Policy | None
+) -> None:
+    if len(panels) == 1:
+        multiply(core, panels[0][1], tensors, policy)
+        return
+    for columns, plan in panels:
+        views = {name: view for name, view in tensors.items() if view.shape[-1] > 1}
+        cut = {name: views[name][..., columns] for name in _BY_COLUMN if name in views}
+        cut |= {name: views[name][..., : plan.spec.params.n] for name in ("b_elements", "sum_b") if name in views}
+        if columns.start:
+            core.sync_all()
+        with core.scope():
+            multiply(core, plan, {**tensors, **cut}, policy)
+
+
 def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View]) -> None:
     """What must be in GM before the product starts."""
     if plan.spec.rewrites_b:
@@ -209,19 +228,22 @@ def assemble(
     if base not in FAMILY:
         raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(FAMILY)}.")
     model = FAMILY[base]
-    plans: list[MatmulPlan] = []
+    last: list[tuple[Spec, list[tuple[slice, MatmulPlan]]]] = []
+
+    def plans_of(params: CommonParams, chip: Hardware, cores: int) -> list[tuple[slice, MatmulPlan]]:
+        """Each panel of columns with its plan. Every core and hook of a launch shares them."""
+        spec = last[0][0] if last else None
+        if not (spec and spec.params is params and spec.chip is chip and spec.cores == cores):
+            spec = Spec(params, chip, cores, epilogue)
+            last[:] = [(spec, [(panel, MatmulPlan(spec.within(panel), order)) for panel in spec.panels()])]
+        return last[0][1]
 
     def plan_of(params: CommonParams, chip: Hardware, cores: int) -> MatmulPlan:
-        """Every core and hook of a launch shares one plan."""
-        plan = plans[0] if plans else None
-        if not (plan and plan.spec.params is params and plan.spec.chip is chip and plan.spec.cores == cores):
-            plan = MatmulPlan(Spec(params, chip, cores, epilogue), order)
-            plans[:] = [plan]
-        return plan
+        return plans_of(params, chip, cores)[0][1]
 
     def body(core: npu.Core, params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
         if not params.on_vector:
-            multiply(core, plan_of(params, core.chip, cores), tensors, policy)
+            _multiply_panels(core, plans_of(params, core.chip, cores), tensors, policy)
         elif core.has_vector:
             thin.ThinProduct(core, Spec(params, core.chip, cores), tensors).run()
 
@@ -239,6 +261,7 @@ def assemble(
     @kernel.candidates
     def schedules(params: CommonParams, chip: Hardware, cores: int) -> Iterator[tuple[dict[str, Any], npu.Sketch]]:
         spec = Spec(params, chip, cores, epilogue)
+        spec = spec.within(spec.panels()[0])
         if thin.is_offered(spec, own_parts=bool(order or policy or epilogue)):
             yield {"on_vector": True, "dtype_b": spec.name_b, "out_dtype": spec.out.name}, thin.sketch(spec)
         for each in () if params.on_vector else candidates.schedules(spec, plain=bool(order or policy)):
@@ -249,8 +272,12 @@ def assemble(
     @kernel.tensors
     def declare(params: CommonParams, chip: Hardware, cores: int) -> host.Tensors:
         spec = Spec(params, chip, cores, epilogue)
-        scratch = thin.workspaces(spec) if params.on_vector else host.workspaces(plan_of(params, chip, cores))
-        return host.declare(spec) | scratch
+        if params.on_vector:
+            return host.declare(spec) | thin.workspaces(spec)
+        first, *others = (host.workspaces(plan) for _, plan in plans_of(params, chip, cores))
+        for name, other in others[-1].items() if others else ():  # a narrower last panel may be cut into more parts
+            first.setdefault(name, other).shape = tuple(map(max, first.get(name, other).shape, other.shape))
+        return host.declare(spec) | first
 
     @kernel.prepare
     def prepare(params: CommonParams, chip: Hardware, cores: int, tensors: Mapping[str, np.ndarray]) -> dict[str, Any]:

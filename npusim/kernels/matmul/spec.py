@@ -1,10 +1,10 @@
 """What is to be multiplied on which chip, whatever the tiles are, and the combinations that no tile can mend."""
 
 from collections import Counter
-from math import gcd, lcm
+from math import ceil, gcd, lcm
 from typing import Any
 
-from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up
+from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up, spans
 from npusim.kernels.activations import ACTIVATIONS, Activation
 from npusim.kernels.formats import element_type, is_mx
 from npusim.kernels.matmul.params import CommonParams, GroupedParams
@@ -15,6 +15,10 @@ PAIRED_DEPTH = 64
 
 INDEX_DEPTH = 8
 """The K that a byte of a sparse matrix's index covers: four kept values, with two bits each."""
+
+_WIDENED_SHARE = 0.62
+"""Of L2: a widened B of up to this size stays in it beside the stored one. A larger is cut into panels of half that."""
+_PANEL_MULTIPLE = 1024
 
 
 class Spec:
@@ -96,6 +100,21 @@ class Spec:
         self.scales_in_fixpipe = self.drain_finishes and params.out_scale == "per_column"
         self.ends_in_fixpipe = self.drain_finishes and chip.path("l0c", "gm") is not None
         self.hands_over = not self.ends_in_fixpipe and not chip.coupled  # to other cores
+
+    def panels(self) -> list[slice]:
+        """The columns of B that are widened at a time. They take turns in one workspace, which L2 can then keep."""
+        params, room = self.params, self.chip.memory.l2_size * _WIDENED_SHARE
+        plain = len(params.rows) == 1 and "nz" not in (params.layout_b, params.layout_c) and not params.grid
+        cuttable = self.widens_b and plain and room and not (self.quant and self.quant.scaling == "per_block")
+        if not cuttable or (nbytes := self.b.nbytes(self.k * params.n)) <= room:
+            return [slice(0, params.n)]
+        return spans(params.n, round_up(ceil_div(params.n, ceil(2 * nbytes / room)), _PANEL_MULTIPLE))
+
+    def within(self, panel: slice) -> "Spec":
+        """The product of those columns alone."""
+        if (n := panel.stop - panel.start) == self.params.n:
+            return self
+        return Spec(self.params.model_copy(update={"n": n}), self.chip, self.cores, self.activation)
 
     def tile_count(self, m: int, n: int) -> int:
         down = sum(ceil_div(rows, m) * count for rows, count in self._problems_by_rows.items())

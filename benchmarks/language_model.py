@@ -27,7 +27,7 @@ OPERATORS = [  # a label, parameters, inputs, the bytes that must be read and wr
     ("rope of the keys alone", ROPE | {"heads": KV_HEADS}, IN_ORDER, KEYS + ANGLES, KEYS, None),
     ("rope interleaved", ROPE | {"interleaved": True}, IN_ORDER, STATE + ANGLES, STATE, None),
     ("kv_append", APPEND, {}, 2 * KEYS, 2 * KEYS, 0.75),
-    ("kv_append with no two slots in a row", APPEND, SHUFFLED, 2 * KEYS, 2 * KEYS, None),
+    ("kv_append with shuffled slots", APPEND, SHUFFLED, 2 * KEYS, 2 * KEYS, None),
     ("paged_attention", PAGED, {}, 2 * 32 * KEYS, 0, 0.75),
 ]
 

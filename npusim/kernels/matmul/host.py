@@ -99,11 +99,10 @@ def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> T
             "b_elements": npu.Prepared((*matrices, spec.k // 2, n), spec.b, params.layout_b),
             "b_index": npu.Prepared((*matrices, spec.k // INDEX_DEPTH, n), "uint8"),
         }
-    tensors = {
+    return {
         "a": npu.Input(shape_a, spec.a, params.layout_a),
         "b": npu.Input(shape_b, spec.stored_b, params.layout_b),
     }
-    return tensors
 
 
 def _padded_a(spec: Spec, rows: tuple[int, ...]) -> Tensors:

@@ -1,0 +1,103 @@
+"""Whole models: the cost of an estimate, how estimates grow, published timings, and a real checkpoint.
+
+python benchmarks/models.py speed | growth | published | checkpoint FOLDER
+
+FOLDER holds HuggingFaceTB/SmolLM2-135M-Instruct, and that part needs torch and transformers. Times are of the CPU.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+from baseline import t0
+
+QWEN_14B = {
+    "model_type": "qwen2",
+    "dtype": "float16",
+    "vocab_size": 152064,
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+}
+"""The sizes of Qwen2.5-14B-Instruct, which vLLM-HUST/vllm-hust-benchmark (commit f4ce268) timed on a 910B2."""
+
+
+def command(*options):
+    """The answer of `npusim model`, with its CPU seconds and its peak MiB."""
+    words = [sys.executable, "-m", "npusim", "model", *map(str, options), "--json"]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as child:
+        answer = json.load(child.stdout)
+        _, status, usage = os.wait4(child.pid, 0)
+    assert status == 0, answer
+    return answer, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def speed():
+    _, seconds, peak = command("dense-8b", "--prompt", 2048, "--context", 2048)
+    unit = t0(time.process_time)
+    print(f"8B, prefill of 2,048 and a decode step: {seconds:.1f} s = {seconds / unit:.1f} T0 (target 12)")
+    print(f"{peak:.0f} MiB (target 500)")
+
+
+def growth():
+    import npusim
+
+    series = [
+        ("dense-8b", "decode", "batch", (1, 2, 4, 8, 16, 17, 32, 64)),
+        ("dense-8b", "decode", "context", (1, 127, 129, 512, 1024, 4096, 16384)),
+        ("dense-500m", "decode", "batch", (1, 2, 3, 4, 8, 16, 17, 32, 64)),
+        ("dense-500m", "prefill", "prompt", (1, 2, 16, 17, 64, 128, 129, 256)),
+        ("experts-30b", "decode", "batch", (1, 2, 4, 8)),
+    ]
+    for name, phase, key, values in series:
+        phases = [npusim.model(name, phase=phase, **{key: value}).phases[phase] for value in values]
+        fall = max(1 - later.time_ms / earlier.time_ms for earlier, later in pairwise(phases))
+        nearest = max(each.roofline_us / each.time_us for found in phases for each in found.operators)
+        times = ", ".join(f"{value}: {found.time_ms:.3f}" for value, found in zip(values, phases, strict=True))
+        print(f"{name}, {phase} ms by {key}: {times}")
+        print(f"  largest fall {max(fall, 0):.1%} (target 5%); an operator reaches {nearest:.0%} of its roofline")
+
+
+def published():
+    import npusim
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(QWEN_14B))
+        step = npusim.model(folder, batch=10, context=1152, phase="decode").decode.time_ms
+        whole = npusim.model(folder, batch=8, prompt=1024, context=1088)
+    rows = [
+        ("a decode step of 10 sequences of 1,152", step, 33.71),
+        ("8 prompts of 1,024, and 127 decode steps", whole.prefill.time_ms + 127 * whole.decode.time_ms, 4909),
+    ]
+    for what, predicted, measured in rows:
+        print(f"{what}: {predicted:,.1f} ms against {measured:,} ms, {predicted / measured - 1:+.1%}")
+
+
+def checkpoint(folder):
+    import tokenizers
+
+    prompt = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("The capital of France is").ids
+    start = time.perf_counter()
+    answer, seconds, peak = command(folder, "--tokens", ",".join(map(str, prompt)), "--generate", 8)
+    print(f"{seconds:.0f} s of CPU and {time.perf_counter() - start:.0f} s in all (target 600), {peak:.0f} MiB (4,096)")
+
+    import torch  # only now, since a child's peak starts from its parent's
+    import transformers
+
+    for dtype in (torch.bfloat16, torch.float32):
+        oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        ids = oracle.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=None)
+        expected = ids[0, len(prompt) :].tolist()
+        print(f"after {prompt}: {answer['tokens']}, against {expected} in {dtype}: {answer['tokens'] == expected}")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (speed, growth, published, checkpoint)}
+    parts[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] and sys.argv[1] in parts else sys.exit(__doc__)

@@ -11,12 +11,12 @@ from time import process_time
 from typing import Any
 
 from npusim import run
-from npusim.explore.pool import open_pool
 from npusim.explore.trials import Journal
 from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
 from npusim.hardware import load_hardware
 from npusim.runner import execute, load_plan
+from npusim.runner.pool import open_pool
 
 CHIPS = "ascend910b2", "ascend950pr"
 MEDIAN_GAP, WORST_GAP, WORST_LOSS, MOST_COST = 0.05, 0.15, 0.05, 0.25

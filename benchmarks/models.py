@@ -2,7 +2,7 @@
 
 python benchmarks/models.py speed | growth | published | checkpoint FOLDER
 
-FOLDER holds HuggingFaceTB/SmolLM2-135M-Instruct, and that part needs torch and transformers. Times are of the CPU.
+FOLDER holds HuggingFaceTB/SmolLM2-135M-Instruct, and that part needs torch and transformers.
 """
 
 import json
@@ -30,20 +30,22 @@ QWEN_14B = {
 
 
 def command(*options):
-    """The answer of `npusim model`, with its CPU seconds and its peak MiB."""
+    """The answer of `npusim model`, with its CPU seconds, its seconds on the clock and its peak MiB."""
     words = [sys.executable, "-m", "npusim", "model", *map(str, options), "--json"]
+    start = time.perf_counter()
     with subprocess.Popen(words, stdout=subprocess.PIPE) as child:
         answer = json.load(child.stdout)
         _, status, usage = os.wait4(child.pid, 0)
     assert status == 0, answer
-    return answer, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return answer, usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1024
 
 
 def speed():
-    _, seconds, peak = command("dense-8b", "--prompt", 2048, "--context", 2048)
-    unit = t0(time.process_time)
-    print(f"8B, prefill of 2,048 and a decode step: {seconds:.1f} s = {seconds / unit:.1f} T0 (target 12)")
-    print(f"{peak:.0f} MiB (target 500)")
+    before = t0(time.process_time), t0()
+    _, seconds, elapsed, peak = command("dense-8b", "--prompt", 2048, "--context", 2048)
+    cpu, wall = ((one + other) / 2 for one, other in zip(before, (t0(time.process_time), t0()), strict=True))
+    print(f"8B, prefill of 2,048 and a decode step, on two workers: {elapsed / wall:.1f} T0 (target 12)")
+    print(f"{seconds:.1f} s = {seconds / cpu:.1f} T0 of CPU in all; {peak:.0f} MiB in the largest process (target 500)")
 
 
 def growth():
@@ -84,9 +86,8 @@ def checkpoint(folder):
     import tokenizers
 
     prompt = tokenizers.Tokenizer.from_file(f"{folder}/tokenizer.json").encode("The capital of France is").ids
-    start = time.perf_counter()
-    answer, seconds, peak = command(folder, "--tokens", ",".join(map(str, prompt)), "--generate", 8)
-    print(f"{seconds:.0f} s of CPU and {time.perf_counter() - start:.0f} s in all (target 600), {peak:.0f} MiB (4,096)")
+    answer, seconds, elapsed, peak = command(folder, "--tokens", ",".join(map(str, prompt)), "--generate", 8)
+    print(f"{seconds:.0f} s of CPU and {elapsed:.0f} s in all (target 600), {peak:.0f} MiB (4,096)")
 
     import torch  # only now, since a child's peak starts from its parent's
     import transformers

@@ -8,11 +8,11 @@ import sys
 from math import inf
 
 from npusim import run
-from npusim.explore.pool import open_pool
 from npusim.explore.trials import Journal, Trial
 from npusim.explore.tuning import Tuning, tune_each
 from npusim.files.documents import Document
 from npusim.runner import load_plan
+from npusim.runner.pool import open_pool
 
 BUDGET = 60
 SHAPES = ["100x700x300", "64x1000x384", "160x96x1024"]

@@ -9,9 +9,9 @@ from npusim.cli.validate import add_measurements, measurements
 from npusim.explore.accuracy.calibration import Calibration
 from npusim.explore.accuracy.prediction import predictor
 from npusim.explore.accuracy.scoring import Scores
-from npusim.explore.pool import open_pool
 from npusim.files.reading import CONFIGS
 from npusim.files.writing import check_outputs
+from npusim.runner.pool import open_pool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

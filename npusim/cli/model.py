@@ -44,6 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokens", type=_ids, metavar="1,2,3", help="run the checkpoint with values, on this prompt")
     parser.add_argument("--generate", type=count, metavar="N", help="greedy tokens to generate after it (1)")
     parser.add_argument("--save", metavar="DIR", help="write the report, a layer of each phase, and logits.npy")
+    # Attention alone is nearly half of the work, so more than two gain little.
+    parser.add_argument("--workers", type=count, default=2, metavar="N", help="processes that time the operators (2)")
     add_json(parser)
 
 
@@ -51,7 +53,7 @@ def execute(args: argparse.Namespace) -> int:
     options = model_options(args) | {"tokens": args.tokens, "generate": args.generate}
     request = Request(model_document(args.path, options, overrides(args)))
     with progress_bar() as progress:
-        result = answer(request, progress, args.save)
+        result = answer(request, args.save, args.workers, progress)
     try:
         if args.save:
             result.save(args.save)

@@ -10,8 +10,8 @@ from npusim.errors import error
 from npusim.explore.accuracy.measurements import PUBLISHED, Measurement, read_measurements, select
 from npusim.explore.accuracy.prediction import MAX_INSTRUCTIONS, predictor
 from npusim.explore.accuracy.scoring import score
-from npusim.explore.pool import open_pool
 from npusim.files.writing import check_outputs
+from npusim.runner.pool import open_pool
 
 QUICK_US = 60
 """`--quick` keeps the rows that took no longer than this on the chip."""

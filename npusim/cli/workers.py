@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from npusim.cli.options import count
-from npusim.explore.pool import open_pool
 from npusim.explore.trials import Journal, open_journal
+from npusim.runner.pool import open_pool
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:

@@ -7,7 +7,6 @@ from math import prod
 from typing import Any, NamedTuple
 
 from npusim.errors import error, suggest
-from npusim.explore.pool import open_pool_for
 from npusim.explore.table import OBJECTIVES, Table
 from npusim.explore.trials import Journal, Point, Simulate, Trial
 from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
@@ -16,6 +15,7 @@ from npusim.files.writing import plain
 from npusim.models.config import is_model
 from npusim.runner.execution import Progress
 from npusim.runner.plan import Source, load_document, source_name
+from npusim.runner.pool import open_pool_for
 from npusim.runner.steps import override, prefixes
 
 MAX_POINTS = 100_000

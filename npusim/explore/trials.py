@@ -15,7 +15,6 @@ import numpy as np
 
 from npusim import __version__, timing
 from npusim.errors import Diagnostic, NpusimError, error
-from npusim.explore.pool import Failure, Pool
 from npusim.files.documents import Document
 from npusim.files.reading import CONFIGS
 from npusim.files.watching import Stamps, stamp, watch_reads
@@ -25,6 +24,7 @@ from npusim.isa.program import Program
 from npusim.isa.transfer import Transfer
 from npusim.runner import Plan, execute
 from npusim.runner.paths import files_of
+from npusim.runner.pool import Failure, Pool
 from npusim.runner.record import DESIGN_FIGURES, Record
 from npusim.timing.engine import launch_cycles
 from npusim.timing.memory import CacheState, route

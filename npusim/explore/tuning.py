@@ -10,7 +10,6 @@ from statistics import median
 from typing import Any
 
 from npusim.errors import NpusimError
-from npusim.explore.pool import open_pool_for
 from npusim.explore.surrogate import Surrogate
 from npusim.explore.trials import Journal, Point, Trial, failed
 from npusim.files.documents import Document
@@ -20,6 +19,7 @@ from npusim.runner import Plan
 from npusim.runner.execution import Progress
 from npusim.runner.paths import moved_to
 from npusim.runner.plan import Source, load_document
+from npusim.runner.pool import open_pool_for
 from npusim.runner.steps import prefixes, unrolled, written_at
 
 DEFAULT_BUDGET = 60

@@ -3,23 +3,21 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from math import ceil
 from typing import Any
 
 from npusim.dtypes import as_dtype
-from npusim.errors import Site
+from npusim.errors import Site, error
 from npusim.files.documents import Document
 from npusim.hardware import Hardware
 from npusim.models.network import COLLECTIVES, Operator
 from npusim.models.request import Request
 from npusim.runner.execution import Progress, execute
 from npusim.runner.plan import Plan
+from npusim.runner.pool import Failure, open_pool_for
 from npusim.runner.record import StepResult, unmeasured_features
 from npusim.timing.work import Work
-
-_REMEMBERED = 1024
-_timed: dict[tuple[str, str, str], "Timed"] = {}
-"""By chip, kernel and parameters. The points of a sweep share most of their operators."""
 
 
 @dataclass(frozen=True)
@@ -84,19 +82,56 @@ class Phase:
         return {key: getattr(self, key) for key in figures} | {"operators": [each.to_dict() for each in self.operators]}
 
 
-def estimate(request: Request, phase: str, progress: Progress | None = None) -> Phase:
-    operators, counts = dict[str, Operator](), Counter[str]()
+def estimate(request: Request, workers: int | None = None, progress: Progress | None = None) -> dict[str, Phase]:
+    """Each phase that is asked for. The operators are simulated in this process, unless `workers` asks for more."""
+    chip, batch = request.chip, request.options.batch
+    counted = {phase: _counted(request, phase) for phase in request.phases}
+    runs = _time_all([operator for each in counted.values() for operator, _ in each], chip, workers, progress)
+    return {
+        phase: Phase(
+            [replace(runs[operator.key], name=operator.name, count=count) for operator, count in operators],
+            tokens=batch * (request.prompt if phase == "prefill" else 1),
+            chips=request.options.tp,
+        )
+        for phase, operators in counted.items()
+    }
+
+
+def _counted(request: Request, phase: str) -> list[tuple[Operator, int]]:
+    operators, counts = dict[tuple[str, str], Operator](), Counter[tuple[str, str]]()
     for step, runs in request.passes(phase):
         for operator, count in request.network.counted(step):
-            operators[key := f"{operator.name} {operator.params}"] = operator
-            counts[key] += runs * count
-    timed = []
-    for key, operator in operators.items():
-        if progress:
-            progress(phase, len(timed), len(operators))
-        timed.append(replace(time_operator(operator, request.chip), name=operator.name, count=counts[key]))
-    tokens = request.options.batch * (request.prompt if phase == "prefill" else 1)
-    return Phase(timed, tokens, request.options.tp)
+            operators[operator.name, operator.key] = operator
+            counts[operator.name, operator.key] += runs * count
+    return [(operator, counts[key]) for key, operator in operators.items()]
+
+
+def _time_all(
+    operators: list[Operator], chip: Hardware, workers: int | None, progress: Progress | None
+) -> dict[str, Timed]:
+    known = _remembered(chip.model_dump_json())
+    new = sorted({each.key: each for each in operators if each.key not in known}.values(), key=_effort, reverse=True)
+    with open_pool_for(chip, workers, None) as pool:
+        for done, (position, outcome) in enumerate(pool.run(partial(time_operator, chip=chip), new), 1):
+            if isinstance(outcome, Failure):
+                kind: Any = "input" if outcome.kind == "crash" else outcome.kind
+                raise error(kind, outcome.message, f"operator {new[position].name}")
+            known[new[position].key] = outcome
+            if progress:
+                progress("operators", done, len(new))
+    return known
+
+
+@lru_cache(16)
+def _remembered(chip: str) -> dict[str, Timed]:
+    """What has been timed on a chip. The points of a sweep share most of their operators."""
+    return {}
+
+
+def _effort(operator: Operator) -> tuple[bool, int]:
+    """Orders the simulations, so that no worker starts a long one last."""
+    rows = operator.params.get("m") or operator.params.get("tokens", 1)
+    return operator.kernel == "flash_attention", rows * sum(each.nbytes for each in operator.weights.values())
 
 
 def plan_operator(operator: Operator, chip: Hardware, inputs: Mapping[str, Any] | None = None) -> Plan:
@@ -105,17 +140,9 @@ def plan_operator(operator: Operator, chip: Hardware, inputs: Mapping[str, Any] 
 
 
 def time_operator(operator: Operator, chip: Hardware) -> Timed:
+    """The roofline is the longer of its products at the Cube's peak, and one reading of the weights that it uses."""
     if operator.kernel in COLLECTIVES:
         return _collective(operator, chip)
-    if (key := (chip.model_dump_json(), operator.kernel, repr(operator.params))) not in _timed:
-        if len(_timed) >= _REMEMBERED:
-            _timed.clear()
-        _timed[key] = _simulated(operator, chip)
-    return _timed[key]
-
-
-def _simulated(operator: Operator, chip: Hardware) -> Timed:
-    """The roofline is the longer of its products at the Cube's peak, and one reading of the weights that it uses."""
     plan = plan_operator(operator, chip)
     record = execute(plan, timing_only=True)
     weights = sum(tensor.nbytes for tensor in plan.tensors.values() if tensor.is_weight)

@@ -1,5 +1,6 @@
 """Greedy decoding of a checkpoint, with every kernel computed on the simulated chip."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -100,6 +101,7 @@ class _Decoder:
             chips = self._run(network.layer(step, network.model.is_sparse(layer)), chips, layer)
             caches[:] = ({name: held[name] for name in ("k_cache", "v_cache")} for held in chips)
             chips = [{"x": held["next_x"], "residual": held["next_residual"]} for held in chips]
+            gc.collect()  # simulated memories are large and lie in cycles, but too few to set the collector off
             self._layers_done += 1
             if self._progress:
                 self._progress("generating", self._layers_done, self._layers_in_all)
@@ -135,11 +137,11 @@ class _Decoder:
         place = operator.name + ("" if layer is None else f" of layer {layer}")
         for local, weight in operator.weights.items():
             inputs[local] = self._checkpoint.values(weight, rank, layer or 0)
-        known = self._launches.get(key := f"{operator.kernel} {operator.params}")
+        known = self._launches.get(operator.key)
         if known and known.serves(inputs):
             outputs = known.compute(inputs)
         else:
-            self._launches[key] = known = _CheckedLaunch(replace(operator, name=place), self._chip, inputs)
+            self._launches[operator.key] = known = _CheckedLaunch(replace(operator, name=place), self._chip, inputs)
             self.diagnostics |= dict.fromkeys(known.diagnostics)
             outputs = known.outputs
         if not all(np.isfinite(values).all() for values in outputs.values()):

@@ -74,6 +74,11 @@ class Operator:
     outputs: dict[str, Bind]
     weights: dict[str, Weight] = field(default_factory=dict)
 
+    @property
+    def key(self) -> str:
+        """Equal for operators that are the same launch."""
+        return f"{self.kernel} {self.params}"
+
 
 class Pass(NamedTuple):
     """So many `sequences` go through the model, each with new `tokens`, and with room for `context` in its cache."""

@@ -49,22 +49,27 @@ def model(
     generate: int | None = None,
     save: str | PathLike[str] | None = None,
     overrides: Mapping[str, Any] | None = None,
+    workers: int | None = None,
     progress: Progress | None = None,
 ) -> "ModelResult":
     """Time the language model of a Hugging Face `config.json` or checkpoint folder. With `tokens`, run it too.
 
     The options are those of `npusim model`. `overrides` replaces keys, as in `{"hardware.memory.l2_size": "384MB"}`.
+    The work is done in this process, unless `workers` asks for more.
     """
     sizes = {"batch": batch, "prompt": prompt, "context": context, "tp": tp}
     options = {"hardware": hardware, "weights": weights, "phase": phase, "tokens": plain(tokens), "generate": generate}
-    result = answer(Request(model_document(path, sizes | options, overrides)), progress, save)
+    result = answer(Request(model_document(path, sizes | options, overrides)), save, workers, progress)
     if save is not None:
         result.save(save)
     return result
 
 
 def answer(
-    request: Request, progress: Progress | None = None, folder: str | PathLike[str] | None = None
+    request: Request,
+    folder: str | PathLike[str] | None = None,
+    workers: int | None = None,
+    progress: Progress | None = None,
 ) -> "ModelResult":
     """A file that would be in the way of saving to `folder` is refused before the work."""
     if folder is not None:
@@ -76,7 +81,7 @@ def answer(
         from npusim.models.generation import generate
 
         generated = generate(request, progress)
-    return ModelResult(request, {phase: estimate(request, phase, progress) for phase in request.phases}, generated)
+    return ModelResult(request, estimate(request, workers, progress), generated)
 
 
 def sweep_point(document: Document, timing_only: bool) -> dict[str, Any]:

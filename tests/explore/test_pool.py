@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from npusim.errors import error
-from npusim.explore.pool import Failure, open_pool
+from npusim.runner.pool import Failure, open_pool
 
 
 def misbehave(item):

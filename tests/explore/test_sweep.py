@@ -263,7 +263,7 @@ def test_dask_gives_the_same_table_though_a_worker_is_killed_midway(start, tmp_p
 @pytest.mark.parametrize("scheme", ["tcp", "tls", "http"])
 def test_an_address_that_is_no_scheduler_is_refused(scheme, capsys, monkeypatch):
     pytest.importorskip("distributed", reason="this needs the cluster extra")
-    monkeypatch.setattr("npusim.explore.pool.CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("npusim.runner.pool.CONNECT_SECONDS", 0.3)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         sweep("--over", "seed=1", "--scheduler", f"{scheme}://127.0.0.1:{silent.getsockname()[1]}", status=2)
     assert "there is no Dask scheduler" in capsys.readouterr().err

@@ -14,11 +14,11 @@ from npusim.errors import error, suggest
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime, changed
 from npusim.explore.accuracy.scoring import Scored, Scores
-from npusim.explore.pool import Failure
 from npusim.files.documents import load_yaml, parse_value
 from npusim.files.writing import write_yaml
 from npusim.hardware import Hardware, load_hardware
 from npusim.report.text import paragraphs, table
+from npusim.runner.pool import Failure
 
 NOISE = 0.02
 """How far two timings of one kernel differ. Errors count by their square below this, and by their size above."""

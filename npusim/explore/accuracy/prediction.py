@@ -9,12 +9,12 @@ from npusim import timing
 from npusim.errors import error, suggest
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.probes import PROBES
-from npusim.explore.pool import Failure, Pool
 from npusim.hardware import Hardware, load_hardware
 from npusim.isa.layouts import ceil_div
 from npusim.isa.program import Program
 from npusim.runner import load_plan
 from npusim.runner.execution import Progress
+from npusim.runner.pool import Failure, Pool
 from npusim.timing.engine import launch_cycles
 from npusim.timing.memory import CacheState
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime
-from npusim.explore.pool import Failure
 from npusim.report.text import paragraphs, table
+from npusim.runner.pool import Failure
 
 CLEAR_GAP = 1.1
 """Two rows are clearly apart if one takes this many times as long as the other."""

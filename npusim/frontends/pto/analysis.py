@@ -161,7 +161,7 @@ class StaticAnalysis:
 
     def _region(self, ops: list[Op], scope: ChainMap[str, _Fact], side: Side | None) -> list[_Fact]:
         self._depth += 1
-        scope, results = scope.new_child(), []
+        scope, results = scope.new_child(), list[_Fact]()
         if side and ops:
             self.sides.add(side)
         start, branches = self._position, any(op.successors for op in ops)

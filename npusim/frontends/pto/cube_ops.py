@@ -93,7 +93,7 @@ def _multiply(run: Interpreter, op: Op, dst: Tile, a: Tile, b: Tile, start: Tile
         left,
         right,
         start is not None,
-        bias=bias and bias.part(0, 0, 1, n),
+        bias=bias.part(0, 0, 1, n) if bias else None,
         unit_flag=PHASES[op.attributes.get("accPhase", "unspecified")],
         scaled=scaled,
     )

@@ -12,7 +12,7 @@ from npusim.cli.output import as_error, failure_json, progress_bar
 from npusim.errors import NpusimError, error
 from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
 from npusim.files.watching import Stamps, watch_reads
-from npusim.files.writing import among
+from npusim.files.writing import among, plain
 from npusim.result import Result, as_result
 from npusim.runner import Plan
 from npusim.runner.paths import files_of
@@ -33,22 +33,35 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also show the machine instructions that each op of an imported kernel became",
     )
+    parser.add_argument(
+        "--watch", action="append", default=[], metavar="ELEMENT", help="follow an element such as 'y[3, 5]' back"
+    )
     parser.add_argument("--baseline", type=Path, metavar="FILE", help="exit with 1 if slower than this result.json")
     parser.add_argument("--tolerance", metavar="SHARE", help="how much slower it may be (default: 2%%)")
 
 
 def execute(args: argparse.Namespace) -> int:
     against_baseline = _read_baseline(args)
-    result = _run_for_saving(args, Path(args.save)) if args.save else _run(args, Plan(options.load_document(args)))
+    if args.watch and args.timing_only:
+        raise error("input", "--watch follows values, which --timing-only skips")
+    result, trails = (
+        _run_for_saving(args, Path(args.save)) if args.save else _run(args, Plan(options.load_document(args)))
+    )
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
     figures: dict[str, Any] = {}
-    tables = []
+    tables: list[str] = []
+    if trails:
+        from npusim.report.summary import show_trail
+
+        figures["watch"] = plain([[row._asdict() for row in trail] for trail in trails], strict=True)
+        tables += map(show_trail, trails)
     if args.lowering:
         from npusim.report.summary import lowering, show_lowering
 
         lines = lowering(result)
-        figures["lowering"], tables = [line._asdict() for line in lines], [show_lowering(lines)]
+        figures["lowering"] = [line._asdict() for line in lines]
+        tables.append(show_lowering(lines))
     if regression := against_baseline(result):
         figures["baseline"] = regression.to_dict()
         tables.append(str(regression))
@@ -83,12 +96,17 @@ def _read_baseline(args: argparse.Namespace) -> Callable[[Result], Any]:
     return lambda result: Regression(saved, Baseline.of(result), tolerance)
 
 
-def _run(args: argparse.Namespace, plan: Plan) -> Result:
+def _run(args: argparse.Namespace, plan: Plan) -> tuple[Result, list[Any]]:
+    """The result, and the trail of each element that is watched."""
+    if args.watch:
+        from npusim.runner import watching
+    elements = [watching.parse_element(plan, text) for text in args.watch]
     with progress_bar() as progress:
-        return as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress, printer=print))
+        result = as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress, printer=print))
+    return result, [watching.watch(plan, result, *element) for element in elements]
 
 
-def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
+def _run_for_saving(args: argparse.Namespace, folder: Path) -> tuple[Result, list[Any]]:
     """Refuse early if a file is in the way. If the run stops, save why, so that no earlier verdict stands."""
     inputs = list(folder.glob("*.npy"))  # until the run file has been read, any of them may be an input
     try:
@@ -105,11 +123,11 @@ def _run_for_saving(args: argparse.Namespace, folder: Path) -> Result:
     SavedFolder(folder, inputs).check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
     try:
         with watch() as read_by_running:
-            result = _run(args, plan)
+            result, trails = _run(args, plan)
     except Exception as cause:
         _save_failure(SavedFolder(folder, [*inputs, *map(Path, read_by_running)]), as_error(cause))
     result.files = [*inputs, *map(Path, read_by_running)]
-    return result
+    return result, trails
 
 
 def _watch_nothing() -> AbstractContextManager[Stamps]:

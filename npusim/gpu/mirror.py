@@ -1,7 +1,7 @@
 """One run file on the simulator and on the Triton mirror: their values, times and shares of peak."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import prod
 
 import numpy as np
@@ -77,7 +77,8 @@ def mirror(plan: Plan, progress: Progress | None = None) -> Mirroring:
             np.array_equal(values, simulated, equal_nan=True), bool(check.passed), check.max_abs_error
         )
         if mismatch:
-            diagnostics.append(replace(mismatch, message=f"the mirror differs from the simulator: {mismatch.message}"))
+            message = f"the mirror differs from the simulator: {mismatch.message}"
+            diagnostics.append(Diagnostic("mismatch", message, mismatch.where))
 
     work, unit, peak = _work(plan)
     on_npu, on_gpu = Speed(result.time_us, work / result.time_us, peak), None

@@ -140,6 +140,10 @@ class Instruction(ABC):
     def execute(self, memory: CoreState) -> None:
         """Compute the values."""
 
+    def part_behind(self, source: View, result: View, index: tuple[int, ...]) -> tuple[int | slice, ...] | None:
+        """The part of a source that `result[index]` comes from, for a class that `values/sources.py` does not know."""
+        return None
+
     def needs_barrier(self, chip: Hardware) -> bool:
         """Whether this can overtake an earlier instruction of its own pipe that touches the same bytes."""
         return self.pipe in chip.sync.unordered_pipes

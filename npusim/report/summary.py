@@ -1,12 +1,15 @@
 """A result as text for the terminal."""
 
 from collections import Counter, defaultdict
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from npusim.errors import Site, counted, error
 from npusim.report.text import figure, paragraphs, table, yaml_value
 from npusim.runner.compare import Check
 from npusim.runner.record import Record
+
+if TYPE_CHECKING:
+    from npusim.runner.watching import Watched
 
 _MOST_CHANGES = 4
 _WIDTH = 100
@@ -128,6 +131,14 @@ def _step_verdict(check: Check | None, timing_only: bool) -> str:
 
 def _error(check: Check) -> str:
     return f"max abs error {check.max_abs_error:.3g}" if check.max_abs_error else "exact"
+
+
+def show_trail(trail: "list[Watched]") -> str:
+    rows = [("watch", "value", "from", "line", "core", "")]
+    for row in trail:
+        value = "" if row.value is None else f"{row.value:.7g}" if isinstance(row.value, float) else str(row.value)
+        rows.append(("  " * (row.depth + 1) + row.element, value, row.op, row.where, row.core, row.remark))
+    return "\n".join(table(rows, "<><<<<"))
 
 
 class LoweredLine(NamedTuple):

@@ -35,10 +35,18 @@ class Check:
         return Check(passed, max(check.max_abs_error for check in made))
 
 
+@dataclass(frozen=True)
+class Mismatch(Diagnostic):
+    """With the first bad element and its value, from which its lines are found."""
+
+    element: tuple[int, ...] = ()
+    value: float = 0.0
+
+
 @np.errstate(all="ignore")
 def compare(
     name: str, got: np.ndarray, dtype: DType, expect: Expect, site: Site, slack: Slack | None = None
-) -> tuple[Check, Diagnostic | None]:
+) -> tuple[Check, Mismatch | None]:
     """NaN equals NaN, and a value passes if it is the expected one rounded to the type, but not if that overflows."""
     wanted = np.asarray(expect.values)
     if wanted.dtype.kind not in "biuf" or (wanted.shape != got.shape and not wanted.size == got.size == 1):
@@ -79,16 +87,17 @@ def compare(
     if first is None:
         return Check(True, worst), None
     position, tolerance = first
-    index = ", ".join(map(str, np.unravel_index(position, got.shape)))
+    element = tuple(map(int, np.unravel_index(position, got.shape)))
     message = (
-        f"mismatch in {wrong:,} of the {got.size:,} elements of {name}. The first is {name}[{index}], "
+        f"mismatch in {wrong:,} of the {got.size:,} elements of {name}. The first is {name}{list(element)}, "
         f"which is {flat_got[position]!s} and should be {flat_wanted[position]!s}"
     )
     if _overflows(flat_wanted[position], dtype):
         message += f", which {dtype} cannot hold"
     elif 0 < tolerance < np.inf:
         message += f" ± {tolerance:.3g}"
-    return Check(False, worst), Diagnostic("mismatch", message, (str(site),))
+    mismatch = Mismatch("mismatch", message, (str(site),), element=element, value=float(flat_got[position]))
+    return Check(False, worst), mismatch
 
 
 def _overflows(values: np.ndarray, dtype: DType) -> np.ndarray:

@@ -14,7 +14,7 @@ from npusim.isa.formats import epsilon
 from npusim.isa.layouts import spans
 from npusim.isa.program import Launch
 from npusim.lang.operands import Expect
-from npusim.runner.compare import Check, compare, stretch
+from npusim.runner.compare import Check, Mismatch, compare, stretch
 from npusim.runner.limits import lifetimes
 from npusim.runner.memory import RunMemory
 from npusim.runner.plan import Plan, Step
@@ -23,7 +23,7 @@ from npusim.values import Machine
 from npusim.values.approximation import execute_roughly, relative_error
 from npusim.values.rounding import RoundingErrors, ulp
 
-Verdict = tuple[Check, Diagnostic | None]
+Verdict = tuple[Check, Mismatch | None]
 
 
 class _Expectation(NamedTuple):
@@ -46,6 +46,7 @@ class Evaluation:
         self.written: dict[str, list[int]] = {}
         self._by_reference: dict[tuple[int, str], Verdict] = {}
         self._by_expect: dict[str, tuple[int, Verdict]] = {}
+        self._launches: list[Launch] = []
         self._warnings: dict[Diagnostic, None] = {}
         self._uses: list[tuple[set[str], set[str]]] = []  # the tensors that each step reads, and those that it writes
 
@@ -55,6 +56,7 @@ class Evaluation:
         for tensor in first_used:
             if plan.host.has_values(tensor.name):
                 self.machine.bytes_of(tensor)
+        self._launches.append(launch)
         trial = _Trial(self, step, launch)
         self._memory.compute(launch, progress)
         for name, verdict in trial.changed_inputs().items():
@@ -97,9 +99,14 @@ class Evaluation:
                 unchecked.append(name)
                 judged.pop(name, None)
                 incomplete |= missed
-        mismatches = [mismatch for _, mismatch in verdicts.values() if mismatch]
+        mismatches = [self._with_lines(*key, mismatch) for key, (_, mismatch) in verdicts.items() if mismatch]
         by_step = [Check.of_all(each, whole=number not in incomplete) for number, each in enumerate(checks)]
         return by_step, [*mismatches, *self._warnings], list(judged), unchecked
+
+    def _with_lines(self, number: int, name: str, mismatch: Mismatch) -> Diagnostic:
+        from npusim.runner.watching import with_lines
+
+        return with_lines(self.plan, self._launches[: number + 1], name, mismatch)
 
     def _covered_by_expect(self) -> set[tuple[int, str]]:
         """The results that `expect` checks end to end, since they flow into a tensor that it names."""
@@ -274,8 +281,13 @@ class _Trial:
             self._run.machine.store(self._plan.tensors[name], values)
 
     def _compare(self, each: _Expectation, slack: Callable[[slice, np.ndarray], np.ndarray] | None = None) -> Verdict:
-        name, dtype = self._step.bindings[each.local].name, self._step.job.tensors[each.local].dtype
-        return compare(name, self.arrays()[each.local], dtype, each.expect, each.site, slack)
+        binding, dtype = self._step.bindings[each.local], self._step.job.tensors[each.local].dtype
+        check, found = compare(binding.name, self.arrays()[each.local], dtype, each.expect, each.site, slack)
+        if found and binding.name in self._plan.tensors:  # the kernel may see the tensor in another shape
+            flat = np.ravel_multi_index([found.element[axis] for axis in np.argsort(binding.axes)], binding.shape)
+            element = np.unravel_index(flat, self._plan.tensors[binding.name].shape)
+            found = replace(found, element=tuple(map(int, element)))
+        return check, found
 
     @cached_property
     def _precise_reference(self) -> dict[str, _Expectation]:

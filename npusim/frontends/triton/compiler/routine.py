@@ -15,7 +15,7 @@ from npusim.isa.layouts import ceil_div, round_up
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
 
-from ..language.functions import FLOAT_FUNCTIONS, FUNCTIONS
+from ..language.functions import ELEMENTWISE, FLOAT_FUNCTIONS, FUNCTIONS
 from ..language.types import BOOLEAN, FLOAT, INTEGER, ElementType
 
 REDUCTIONS = {"sum": "reduce_sum", "max": "reduce_max", "min": "reduce_min", "argmax": "reduce_max"}
@@ -150,6 +150,19 @@ class Routine(Instruction):
         unit, steps = chip.vector, self.steps(chip)
         busy = sum(unit.startup + step.repeats * (rate(chip, step.op, step.dtype) or 0) for step in steps)
         return Cost(busy + max(0, len(steps) - 1) * unit.latency, unit.latency)  # each step waits for the last
+
+    def part_behind(self, source: View, result: View, index: tuple[int, ...]) -> tuple[int | slice, ...] | None:
+        shape = (
+            np.broadcast_shapes(*(view.shape for view in self.reads)) if self.function in ELEMENTWISE else source.shape
+        )
+        axis = self.options[0] if self.function in REDUCTIONS else None
+        if axis is None and self.function not in (*ELEMENTWISE, "move", "reshape"):
+            return None
+        kept = tuple(1 if number == axis else extent for number, extent in enumerate(shape))
+        if prod(kept) == result.size:
+            index = tuple(map(int, np.unravel_index(np.ravel_multi_index(index, result.shape), kept))) if index else ()
+        aligned = zip(((0,) * source.ndim + index)[len(index) :], source.shape, strict=True)
+        return tuple(slice(None) if number == axis else at % extent for number, (at, extent) in enumerate(aligned))
 
     def execute(self, memory: CoreState) -> None:
         operands = []

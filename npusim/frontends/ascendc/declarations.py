@@ -147,6 +147,13 @@ _OTHERS = {
     "CFG_ROW_MAJOR": "constexpr FixpipeConfig CFG_ROW_MAJOR(CO2Layout::ROW_MAJOR);",
     "SOFTMAX_DEFAULT_CFG": "constexpr SoftmaxConfig SOFTMAX_DEFAULT_CFG;",
     "LNCFG_NORM": "constexpr LayerNormConfig LNCFG_NORM;",
+    "MakeCoord": "template <class... T> using Coord = std::tuple<T...>;"
+    " template <class... T> constexpr Coord<T...> MakeCoord(T... each) { return {each...}; }",
+    "MakeShape": "template <class... T> constexpr std::tuple<T...> MakeShape(T... each) { return {each...}; }",
+    "MakeStride": "template <class... T> constexpr std::tuple<T...> MakeStride(T... each) { return {each...}; }",
+    "MakeLayout": "template <class S, class... T> constexpr auto MakeLayout(S, std::tuple<T...> strides) {"
+    " return [=](auto at) { return std::apply([&](T... step) { return std::apply([&](auto... index) {"
+    " return ((int64_t(index) * step) + ...); }, at); }, strides); }; }",
     "NLCFG_NORM": "constexpr NormalizeConfig NLCFG_NORM;",
     **{
         name: "template <class... Any> constexpr SoftMaxTiling " + name + "(const SoftMaxShapeInfo& shape, Any...)"

@@ -43,6 +43,7 @@ def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection
     called = {name for before, name, after in triples if after in ("(", "<") and before not in (".", "->")}
     templated = {name for _, name, after in triples if after == "<"}
     headers.update(["math.h"] * any(_C_MATHS.fullmatch(name) for name in called & {*lacking}))
+    headers.update(["tuple"] * bool(called & {"MakeCoord", "MakeShape", "MakeStride", "MakeLayout"}))
     uses_matmul = any(map(_OF_MATMUL.fullmatch, set(words)))
 
     named, declared = {*words, *["TCubeTiling"] * uses_matmul}, list[str]()

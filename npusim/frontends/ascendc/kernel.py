@@ -242,7 +242,8 @@ class Kernel:
             buffer, origin = getattr(self.core, space), self.builder.origin
             self.builder.at(site)
             size = min(size, max(BLOCK, buffer.size - start)) if may_alias else size
-            tensor = buffer.alloc(size, "uint8", name=name, addr=start - start % BLOCK if may_alias else start).tensor
+            count, dtype = (size // 8, "int64") if space == "fb" else (size, "uint8")  # FB counts scales, not bytes
+            tensor = buffer.alloc(count, dtype, name=name, addr=start - start % BLOCK if may_alias else start).tensor
             buffer.require_fit()
             tensor.may_alias = tensor.may_alias or may_alias
             self._tensors[key], self.builder.origin = tensor, origin

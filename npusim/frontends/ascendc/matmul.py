@@ -63,7 +63,8 @@ class Matmul:
     def view(self, side: str, batch: int = 0, stride: int = 0) -> View:
         """A as [m, k], or B as [k, n]. `stride` is between batches, if they do not follow from the layout."""
         if side not in self.operands:
-            raise error("uninitialised", f"Matmul has no {side}. Call SetTensor{side} first")
+            limit = ", with a tensor in GM or UB: npusim lacks TSCM on a vector core" * (self.kernel.kind == "vector")
+            raise error("uninitialised", f"Matmul has no {side}. Call SetTensor{side} first{limit}")
         (operand, turned), at, (m, n, k) = self.operands[side], "AB".index(side), self.single
         operand = operand.of("hf32") if self.hf32 and operand.dtype.name == "fp32" else operand
         turned ^= self.formats[at] == _COLUMN_MAJOR

@@ -22,13 +22,16 @@ _REFUSED = {
     "the template library ATVOSS": "ATVOSS Atvoss ATVC",
     "the Tensor API": "Te",
     "communication between chips (HCCL)": "Hccl GetHcclContext",
+    "lists of tensors": "ListTensorDesc",
+    "Matmul with sparse weights": "SparseMatmulType",
     "the obsolete tik2 dialect": "tik2",
 }
 _OF_CUBE = {"Mmad", "LoadData", "Fixpipe", "MatmulImpl", "Matmul", "A1", "B1", "CO1", "L1", "MTE1_M"}
 _OF_VECTOR = {"VECIN", "VECOUT", "VECCALC", "LCM", "UB", "MTE2_V", "V_MTE3", "PIPE_V"}
 _UNDECLARED = re.compile(
-    r"'(\w+)' (?:was not declared|is not a member of 'AscendC'|has not been declared)|no arguments to '(\w+)'"
-    r"|(?:undeclared identifier|no template named) '(\w+)'|no member named '(\w+)' in namespace 'AscendC'"
+    r"'(\w+)' (?:was not declared|is not a member of 'AscendC|in namespace 'AscendC'|has not been declared)"
+    r"|no arguments to '(\w+)'|(?:undeclared identifier|no template named) '(\w+)'"
+    r"|no (?:member|type) named '(\w+)' in namespace 'AscendC'"
 )
 
 

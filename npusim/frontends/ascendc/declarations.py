@@ -152,8 +152,8 @@ _OTHERS = {
     "MakeShape": "template <class... T> constexpr std::tuple<T...> MakeShape(T... each) { return {each...}; }",
     "MakeStride": "template <class... T> constexpr std::tuple<T...> MakeStride(T... each) { return {each...}; }",
     "MakeLayout": "template <class S, class... T> constexpr auto MakeLayout(S, std::tuple<T...> strides) {"
-    " return [=](auto at) { return std::apply([&](T... step) { return std::apply([&](auto... index) {"
-    " return ((int64_t(index) * step) + ...); }, at); }, strides); }; }",
+    " return [=](auto at) { return [&]<size_t... I>(std::index_sequence<I...>) {"
+    " return ((int64_t(std::get<I>(at)) * std::get<I>(strides)) + ...); }(std::index_sequence_for<T...>()); }; }",
     "NLCFG_NORM": "constexpr NormalizeConfig NLCFG_NORM;",
     **{
         name: "template <class... Any> constexpr SoftMaxTiling " + name + "(const SoftMaxShapeInfo& shape, Any...)"

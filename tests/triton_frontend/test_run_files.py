@@ -180,3 +180,15 @@ def test_an_overflow_is_no_error_while_autotune_has_another_configuration():
     for params, severity in (({}, "warning"), ({"ROWS": 1}, "error")):
         (found,) = npusim.run(keys | {"params": params}, timing_only=True).diagnostics
         assert (found.kind, found.severity) == ("capacity", severity)
+
+
+@pytest.mark.parametrize("first", ["i < 4", "(i < 4) & (i != 2)"])
+def test_a_store_that_selects_does_not_read_an_unwritten_output(first, tmp_path):
+    masks = (first, "i == 2", "(i > 3) & (i % 2 == 0)", "(i > 3) & (i % 2 == 1)")
+    stores = "".join(f"    tl.store(out + i, i, {mask})\n" for mask in masks)
+    head = "import triton, triton.language as tl\n@triton.jit\ndef fill(out):\n    i = tl.arange(0, 8)\n"
+    (tmp_path / "k.py").write_text(head + stores)
+    result = npusim.run(
+        {"kernel": f"{tmp_path}/k.py", "grid": 1, "args": [{"name": "out", "shape": 8, "dtype": "int32"}]}
+    )
+    assert (result.diagnostics, result.tensors["out"].tolist()) == ([], list(range(8)))

@@ -201,6 +201,11 @@ class Buffer:
             advice = "Give it a 'file', or say 'init: random' or 'init: zeros'"
             raise error("input", f"'{self.name}' holds indices or counts, so it needs values. {advice}")
 
+    def overwrite(self) -> None:
+        """A tensor that nobody gave values starts unwritten if a plain store is the first to touch it."""
+        if self._guessed and not self._loads and len(self._stores) == 1:
+            self.has_values = False
+
     @cached_property
     def _writers(self) -> np.ndarray:
         return np.zeros(self.nbytes // self._unit, np.int32)

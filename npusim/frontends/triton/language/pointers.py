@@ -177,6 +177,8 @@ def store(
     if value.shape != pointer.shape:
         pointer, value = broadcast(pointer, value)
     reach = _reach(pointer, mask, "store")
+    if not reach.selects:
+        pointer.buffer.overwrite()
     _write(pointer, reach, value, atomic=False)
     if reach.selects:  # the chip has no masked store
         value = where(

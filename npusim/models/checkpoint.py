@@ -10,7 +10,7 @@ import ml_dtypes  # noqa: F401  It teaches NumPy bfloat16, in which most checkpo
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from npusim.errors import NpusimError, error
+from npusim.errors import NpusimError, Site, error
 from npusim.files.reading import open_input
 from npusim.isa.formats import largest
 from npusim.models.config import Architecture, read_json
@@ -46,7 +46,7 @@ class Checkpoint:
         self._check(network.model, network.weights())
 
     def _add(self, path: Path) -> None:
-        with open_input(path, self._listing.name):
+        with open_input(path, Site(str(self._listing), 0)):
             try:
                 file = safe_open(path, "numpy")
             except SafetensorError as failure:

@@ -131,7 +131,7 @@ class _Decoder:
     def _exchange(self, operator: Operator, parts: list[np.ndarray]) -> np.ndarray:
         if operator.kernel == "all_gather":
             return np.concatenate(parts, axis=1)[:, : self._network.model.vocabulary]
-        return self._rounded(np.sum(parts, axis=0, dtype=np.float32))
+        return self._rounded(np.stack(parts, dtype=np.float32).sum(axis=0))
 
     def _launch(self, operator: Operator, inputs: Arrays, rank: int, layer: int | None) -> Arrays:
         place = operator.name + ("" if layer is None else f" of layer {layer}")

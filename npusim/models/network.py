@@ -281,6 +281,7 @@ class Network:
             yield plain
             return
         inputs: dict[str, Any] = {"a": a}
+        params: dict[str, Any]
         if self.scheme == "w8a8":
             inputs = {"a": f"{name}_codes", "scale_a": f"{name}_scales"}
             params = {"shape": [rows, plain.params["k"]], "dtype": self.dtype, "out_dtype": "int8"}

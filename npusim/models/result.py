@@ -299,7 +299,7 @@ def _size(nbytes: int) -> str:
 
 def _run_file(layer: list[Operator], chip: Hardware) -> dict[str, Any]:
     """A layer without its collectives. Its matrices are scaled so that the values stay near 1."""
-    tensors, steps = {}, []
+    tensors, steps = dict[str, dict[str, Any]](), []
     for each in (each for each in layer if each.kernel not in COLLECTIVES):
         binds = {local: bind.model_dump(exclude_none=True) for local, bind in (each.inputs | each.outputs).items()}
         bind = {local: keys if len(keys) > 1 else keys["tensor"] for local, keys in binds.items()}

@@ -165,6 +165,7 @@ vector:
   cast_modes:  # documented: Cast
     any: {any: [rint, floor, ceil, round, trunc]}
     fp32: {fp16: [rint, floor, ceil, round, trunc, odd], fp8_e4m3: [rint], fp8_e5m2: [rint]}
+  narrow_gather_reach: 65536  # documented: Gather
   fills_masked_groups: true  # documented: ReduceDataBlock, ReducePairElem
   banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2}  # documented: bank conflicts
 

@@ -176,6 +176,9 @@ class Vector(Model):
     relations: dict[TypeName, list[Relation]] = Field({}, description="For the types that compare in only some ways")
     scalar_only: list[OpName] = Field([], description="Operations whose last operand cannot be a tensor")
     bounded_shifts: bool = Field(False, description="Whether a shift must be from 0 to the width of its type")
+    narrow_gather_reach: PositiveInt | None = Field(
+        None, description="The elements of 8 or 16 bits that a gather reaches"
+    )
     fills_masked_groups: bool = Field(False, description="Whether a block or pair with no active lane gets a result")
     banks: Banks | None = None
 

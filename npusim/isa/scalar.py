@@ -8,8 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from npusim.dtypes import TYPES
 from npusim.errors import error, suggest
 from npusim.hardware.model import WORK_KINDS, Hardware
+from npusim.isa import formats
 from npusim.isa.instruction import SPACES_OF, CoreState, Cost, Instruction, Register, require_scalar, require_space
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
@@ -38,6 +40,7 @@ OPERATIONS: dict[str, tuple[int, Callable[..., Any]]] = {
     "float": (1, np.float32),
     "select": (3, lambda condition, a, b: a if condition else b),
 }
+_RESULT_TYPES = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "fp16", "bf16")
 COUNTS = tuple(Register(f"vector count {number}") for number in range(4))
 """Where `gather_mask` and `merge` leave their counts, under names that no program can use."""
 LEAVE_COUNTS = ("gather_mask", "merge")
@@ -128,7 +131,7 @@ class CleanCache(Instruction):
 
 @dataclass(eq=False)
 class Compute(Instruction):
-    """One of `OPERATIONS` on registers and constants."""
+    """One of `OPERATIONS` on registers and constants. With a `dtype`, the result wraps or rounds to that type."""
 
     op: ClassVar[str] = "compute"
     reads = writes = ()
@@ -137,6 +140,7 @@ class Compute(Instruction):
     b: Register | float | None
     c: Register | float | None
     into: Register
+    dtype: str | None = None
 
     def arguments(self) -> dict[str, Any]:
         return {name: value for name, value in super().arguments().items() if value is not None}
@@ -150,6 +154,8 @@ class Compute(Instruction):
             raise error("input", f"unknown scalar operation '{self.operation}'. {suggest(self.operation, OPERATIONS)}")
         if len(self.operands) != (count := OPERATIONS[self.operation][0]):
             raise error("input", f"scalar {self.operation} takes {count} operands, not {len(self.operands)}")
+        if self.dtype not in (None, *_RESULT_TYPES):
+            raise error("input", f"a register cannot hold '{self.dtype}'. {suggest(str(self.dtype), _RESULT_TYPES)}")
         for operand in self.operands:
             require_scalar(operand, f"an operand of scalar {self.operation}")
 
@@ -158,7 +164,18 @@ class Compute(Instruction):
 
     def execute(self, memory: CoreState) -> None:
         values = [_as_register(memory.scalar(operand)) for operand in self.operands]
-        memory.set_register(self.into, _as_register(OPERATIONS[self.operation][1](*values)))
+        if (
+            self.operation in ("floordiv", "mod")
+            and not values[1]
+            and values[0].dtype.kind == values[1].dtype.kind == "i"
+        ):
+            raise error("bounds", f"a register divides {values[0]} by zero", self.site)
+        result = _as_register(OPERATIONS[self.operation][1](*values))
+        if self.dtype:
+            dtype = TYPES[self.dtype]
+            codes = formats.encode([result], dtype, "rint" if dtype.is_float else "trunc", saturate=False)
+            result = _as_register(formats.decode(codes, dtype)[0])
+        memory.set_register(self.into, result)
 
 
 @dataclass(eq=False)

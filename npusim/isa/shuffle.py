@@ -142,7 +142,13 @@ class Gather(Indexed):
     op: ClassVar[str] = "gather"
 
     def execute(self, memory: CoreState) -> None:
-        memory.write_codes(self.dst, memory.read_codes(self.src).reshape(-1)[self._positions(memory, self.src)])
+        positions, chip = self._positions(memory, self.src), memory.chip
+        if (reach := chip.vector.narrow_gather_reach) and self.src.dtype.bits <= 16 and positions.max() >= reach:
+            message = (
+                f"on {chip.name}, gather reaches {reach:,} elements of {self.src}, not element {positions.max():,}"
+            )
+            raise error("bounds", message, self.site)
+        memory.write_codes(self.dst, memory.read_codes(self.src).reshape(-1)[positions])
 
 
 class GatherBlocks(Indexed):

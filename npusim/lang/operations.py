@@ -344,7 +344,7 @@ class Operations:
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
-        operands, numbers = self._operands((start, step))
+        operands, numbers = self._operands((start, step.item() if isinstance(step, Scalar) else step))
         self._emit((lowering.lower_iota, dst, *operands), 0, numbers)
         if dst.size and not self.builder.c_casts:
             for steps in {0, min(1, dst.size - 1), dst.size - 1}:  # from a register, only a fraction can be seen
@@ -391,12 +391,13 @@ class Operations:
         b: Number | None = None,
         c: Number | None = None,
         *,
+        dtype: str | None = None,
         into: Register | None = None,
     ) -> Scalar:
-        """Scalar arithmetic that has no Python operator: `max`, `min`, `sqrt`, `int`, `float` and `select`."""
+        """Scalar arithmetic by name, such as `max` or `sqrt`. The result wraps or rounds to `dtype`, if given."""
         result = self._result(into)
         operands, numbers = self._operands((a, b, c))
-        self._emit((_single, Compute, operation, *operands, result.register), 0, numbers)
+        self._emit((_single, Compute, operation, *operands, result.register, dtype), 0, numbers)
         return result
 
     def vector_count(self, which: int = 0, *, into: Register | None = None) -> Scalar:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from math import isinf
 from typing import Any
@@ -72,9 +72,24 @@ class Scalar:
     def __divmod__(self, other: Scalar | float) -> tuple[Scalar, Scalar]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: float) -> tuple[Scalar, Scalar]:
+        return other // self, other % self
+
+    def __pos__(self) -> Scalar:
+        return self
+
+    def __pow__(self, exponent: Scalar | float) -> float:
+        return self.item() ** (exponent.item() if isinstance(exponent, Scalar) else exponent)
+
+    def __rpow__(self, base: float) -> float:
+        return base ** self.item()
+
+    def __mul__(self, other: Any) -> Any:
+        return other * self.item() if isinstance(other, Sequence) else self._compute("mul", self, other)
+
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
-    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __rmul__, __trunc__ = __mul__, __int__
     __truediv__, __rtruediv__ = _operator("div"), _operator("div", True)
     __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
     __mod__, __rmod__ = _operator("mod"), _operator("mod", True)

@@ -38,6 +38,7 @@ def normalised(x):
 BASIC = {
     "Add(z, x, y, 100)": (X + Y)[:100],
     "z = x * y": X * Y,
+    "auto words = x.ReinterpretCast<int>(); Or(z.ReinterpretCast<int>(), words, words, 128)": X[:64],
     "Sub(z, x, y, 10, 3, {1, 1, 1, 8, 8, 8})": rows((R - S)[:3, :10], 64),
     "uint64_t m[2] = {0x5555555555555555, 0}; Mul(z, x, y, m, 8, {})": np.where(LANE % 2, -1, X * Y),
     "Add(z, x, y, 64, 8, {1, 1, 0, 8, 8, 1})": R + np.tile(Y[:64].reshape(8, 8), 8),

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 
 import numpy as np
 import pytest
@@ -444,3 +445,34 @@ def test_the_commands_take_a_steered_run(tmp_path, monkeypatch, capsys):
     command("tune", "a.yaml")
     assert yaml.safe_load((tmp_path / "a.tuned.yaml").read_text())["params"]["step"] == 8
     command("sweep", "a.yaml", "--over", "params.step=2,4")
+
+
+def test_a_register_takes_the_rest_of_pythons_arithmetic():
+    def body(core, x, y):
+        n, tile = core.load(x[0]), core.ub.alloc(8, "fp32")
+        found = [n**2, 2**n, n**n, +n, *divmod(7, n), math.trunc(n / 2), len([0] * n)]
+        assert list(map(int, found)) == [9, 8, 27, 3, 2, 1, 1, 3]
+        core.iota(tile, 1, n)
+        core.copy(y, tile)
+
+    assert clean(keys(body, 8, x=np.array([3], np.int32))).tensors["y"].tolist() == list(range(1, 25, 3))
+
+
+def test_an_integer_register_cannot_be_divided_by_zero():
+    def body(core, x, y):
+        core.store(y[0], 5 // core.load(x[0]))
+
+    [fault] = faults(keys(body, 8, x=np.array([0], np.int32)))
+    assert (fault.kind, fault.where) == ("bounds", (line(body, "//"),))
+
+
+@pytest.mark.parametrize(("index", "kinds"), [(65535, []), (65536, ["bounds"])])
+def test_a_gather_of_halves_reaches_only_so_far_on_the_950(index, kinds):
+    def body(core, y):
+        table, found, at = core.ub.alloc(66000, "fp16"), core.ub.alloc(16, "fp16"), core.ub.alloc(16, "int32")
+        core.fill(table, 1)
+        core.fill(at, index)
+        core.gather(found, table, at)
+
+    assert [each.kind for each in faults(keys(body, 8, hardware="ascend950pr"))] == kinds
+    assert not faults(keys(body, 8))

@@ -39,6 +39,43 @@ def test_an_address_as_an_integer(tmp_path):
         stored(tmp_path, body.replace("inttoptr %later", "inttoptr %c8"), 4)
 
 
+def test_an_argument_that_is_an_address_takes_a_tensor(tmp_path):
+    body = """%later = arith.addi %y, %c8 : i64
+        %p = pto.inttoptr %later : i64 -> !pto.ptr<i32> pto.store_scalar %i7, %p[%c1]"""
+    y = {"name": "y", "shape": [4], "init": "zeros"}
+    assert run_text(tmp_path, function("%y: i64", body), args=[y]).tensors["y"].tolist() == [0, 0, 0, 7]
+    offset = function(f"{OUT}, %at: i64", "%raw = pto.ptrtoint %y " + body.replace("%y, %c8", "%raw, %at"))
+    assert run_text(tmp_path, offset, args=[y, 4]).tensors["y"].tolist() == [0, 0, 7, 0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "steps", "expected"),
+    [
+        ("i32", 2**31 - 1, "%r = arith.addi %v, %i1 : i32", -(2**31)),
+        ("i32", -(2**31), "%d = arith.subi %v, %i1 : i32 %r = arith.cmpi sgt, %d, %i0 : i32", 1),
+        ("i32", 65537, "%p = arith.muli %v, %v : i32 %r = arith.divsi %p, %i2 : i32", 65536),
+        ("i8", 100, "%s = arith.addi %v, %v : i8 %r = arith.extsi %s : i8 to i32", -56),
+        ("i64", 2**32 - 5, "%r = arith.trunci %v : i64 to i32", -5),
+        ("i64", 2**32 + 5, "%x = arith.index_cast %v : i64 to index %r = arith.index_cast %x : index to i32", 5),
+        ("i32", 1, "%t = arith.cmpi eq, %v, %i1 : i32 %r = arith.extsi %t : i1 to i32", -1),
+        ("f32", 0.0, "%n = arith.divf %v, %v : f32 %r = arith.cmpf one, %n, %v : f32", 0),
+        ("f16", 2048.0, "%s = arith.addf %v, %f1 : f16 %r = arith.fptosi %s : f16 to i32", 2048),
+    ],
+)
+def test_arithmetic_on_a_loaded_value_keeps_to_its_type(tmp_path, kind, value, steps, expected):
+    body = f"""%k = arith.constant {value} : {kind} %t = pto.alloc_tile : !pto.tile_buf<vec, 1x32x{kind}>
+        pto.tsetval ins(%c0, %k) outs(%t) %v = pto.tgetval ins(%t, %c0) {steps} pto.store_scalar %r, %y[%c0]"""
+    assert stored(tmp_path, body, 1) == [expected]
+
+
+def test_row_plus_one_moves_only_a_window(tmp_path):
+    body = f"""{VIEWS} %t = pto.alloc_tile : {TILE[:-1]}, compact=2> pto.tload ins(%x_gm) outs(%t)
+        %w = pto.subview %t[%c0, %c8] sizes [4, 8] : !pto.tile_buf<vec, 4x8xf32> pto.tstore ins(%t) outs(%y_gm)"""
+    np.testing.assert_array_equal(result_of(tmp_path, body).tensors["y_ptr"], X)
+    (fault,) = run_text(tmp_path, function(XY, body.replace("%t[%c0", "%t[%c4"))).diagnostics
+    assert "4 elements late" in fault.message
+
+
 def test_arrays_on_the_stack(tmp_path):
     body = """%m = pto.declare_local_array -> !pto.local_array<2x3xi32> pto.local_array_set %m[%c1, %c2], %i9
         %v = pto.local_array_get %m[%c1, %c2] : !pto.local_array<2x3xi32> -> i32 pto.store_scalar %v, %y[%c0]"""

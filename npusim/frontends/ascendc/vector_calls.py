@@ -21,6 +21,8 @@ _OPERATIONS = _BINARY | _UNARY | _WITH_SCALAR | _THEN_RELU
 _RELATIONS = ("lt", "gt", "eq", "le", "ge", "ne")
 _ROUNDING = ("rint", "rint", "floor", "ceil", "round", "trunc", "odd")
 _BIT = TYPES["bit"]
+_ONLY_TAKE = dict.fromkeys(("And", "Or", "Not"), ("int16", "uint16")) | {"Select": ("fp16", "fp32")}
+"""The calls that refuse types which their instruction could take as bits."""
 
 BINARY_EXTENT, UNARY_EXTENT = "mask i32 BinaryRepeatParams", "mask i32 UnaryRepeatParams"
 
@@ -29,6 +31,8 @@ def parts(
     kernel: Kernel, operands: Sequence[Operand], extent: Sequence[Any], names: Sequence[str] = ()
 ) -> Iterable[Part]:
     """`extent` is the end of a call's arguments. `names` are the operands' in its struct of strides."""
+    if (types := _ONLY_TAKE.get(kernel.word)) and (dtype := operands[0].dtype).name not in types:
+        raise error("unsupported", f"{kernel.word} takes {' or '.join(types)}, but not {dtype}. Use ReinterpretCast")
     kernel.core.scalar_work("call")
     if len(extent) == 1:
         return counted(kernel, extent[0], operands)
@@ -53,6 +57,8 @@ def _apply(kernel: Kernel, operands: list[Operand], scalars: list[float], extent
 
 @call(" ".join(_BINARY | _THEN_RELU), "L L L i32", f"L L L {BINARY_EXTENT}")
 def binary(kernel: Kernel, dst: Operand, a: Operand, b: Operand, *extent: Any) -> None:
+    if kernel.word in ("And", "Or") and len(extent) == 1 and dst.dtype.name in ("int32", "uint32"):
+        dst, a, b = (each.of("int16") for each in (dst, a, b))  # and the count is of those, so it covers only half
     _apply(kernel, [dst, a, b], [], extent)
 
 

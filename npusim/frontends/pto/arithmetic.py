@@ -80,7 +80,7 @@ def evaluate(op: Op, operands: Sequence[Any]) -> Number:
         raise error("input", f"{op.name} takes {OPS[op.name][0]} scalar operands", op.site)
     kind = result_type(op, ScalarType).name
     if name in _UNSIGNED or name in _UNSIGNED_CASTS or (name == "cmpi" and "".join(op.words).startswith("u")):
-        operands = [operand % 2 ** _width(op.types[0]) for operand in operands]
+        operands = [operand % 2 ** width(op.types[0]) for operand in operands]
     if name in _SIGNED or name in _UNSIGNED:
         if not all(isinstance(operand, int) for operand in operands):
             raise error("input", f"{op.name} takes integers", op.site)
@@ -111,12 +111,13 @@ def convert(value: Number, kind: str) -> Number:
         return float(value if kind == "f64" else formats.round_to(np.float64(value), element_type(kind)))
     if not isfinite(value):
         raise error("bounds", f"{value} has no value as {kind}")
-    span = 2 ** _width(kind)
+    span = 2 ** width(kind)
     value = int(value) % span
     return value - span if 2 * value >= span > 2 and kind[0] != "u" else value
 
 
-def _width(kind: str) -> int:
+def width(kind: str) -> int:
+    """The bits of an integer type. Any other fills a register."""
     digits = kind.lstrip("sui")
     return min(int(digits), 64) if digits.isdigit() else 64
 

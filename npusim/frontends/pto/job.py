@@ -35,7 +35,16 @@ from npusim.frontends.pto.interpreter import Interpreter, Setup
 from npusim.frontends.pto.module import IDENTITIES, IDENTITY, Entry, Module, Parameter
 from npusim.frontends.pto.syntax import parse
 from npusim.frontends.pto.table import vet
-from npusim.frontends.pto.types import ArrayType, Pointer, PointerType, ScalarType, TileType, Window, WindowType
+from npusim.frontends.pto.types import (
+    AddressType,
+    ArrayType,
+    Pointer,
+    PointerType,
+    ScalarType,
+    TileType,
+    Window,
+    WindowType,
+)
 from npusim.frontends.table import Context
 from npusim.hardware.model import Hardware
 from npusim.isa.layouts import ceil_div
@@ -166,6 +175,8 @@ class PtoKernel:
         start = Pointer(view.tensor, view.offset, view.dtype)
         if view.tensor.layout != "row" or view.reshape(-1).strides != (1,):
             raise error("input", f"{name} is a pointer, so {view} must be contiguous and in row-major order")
+        if isinstance(kind, AddressType):
+            return view_ops.address_of(run, start)
         if not isinstance(kind, WindowType):
             return start
         given = (1,) * (len(kind.shape) - view.ndim) + view.shape

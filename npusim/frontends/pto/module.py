@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from npusim.errors import Site, error, suggest
 from npusim.frontends.pto.syntax import Op, walk
-from npusim.frontends.pto.types import Type, parse_type
+from npusim.frontends.pto.types import AddressType, PointerType, ScalarType, Type, parse_type, result_type
 
 Side = Literal["cube", "vector"]
 
@@ -123,5 +123,20 @@ def _function(op: Op, side: Side | None) -> Function:
     if len(op.types) < len(names):
         raise error("input", "each argument of a function needs a type", op.site)
     parameters = [Parameter(name, parse_type(text)) for name, text in zip(names, op.types, strict=False)]
+    addresses = _addresses(op.regions[0], {name for name, kind in parameters if kind == ScalarType("i64")})
+    parameters = [Parameter(name, addresses.get(name, kind)) for name, kind in parameters]
     marked = any(mark in op.attributes for mark in _ENTRY_MARKS)
     return Function(symbol(op), op.site, parameters, op.regions[0], side, marked, "private" in op.words)
+
+
+def _addresses(body: list[Op], integers: set[str]) -> dict[str, AddressType]:
+    """The arguments that `inttoptr` makes pointers of, alone or plus offsets that are not arguments."""
+    bases: dict[object, set[str]] = {name: {name} for name in integers}
+    found = {}
+    for op in walk(body) if integers else ():
+        terms = {base for operand in op.operands for base in bases.get(operand, ())}
+        if op.name == "pto.inttoptr" and len(terms) == 1 and terms <= integers:
+            found[terms.pop()] = AddressType(result_type(op, PointerType).dtype)
+        for result in op.results:
+            bases[result] = terms if op.name == "arith.addi" else {result} if op.name == "pto.ptrtoint" else set()
+    return found

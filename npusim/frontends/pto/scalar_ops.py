@@ -5,7 +5,7 @@ from npusim.frontends.pto import arithmetic
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.types import Array, ArrayType, Number, Pointer, Tile, Window, result_type
+from npusim.frontends.pto.types import Array, ArrayType, Number, Pointer, ScalarType, Tile, Window, result_type
 from npusim.isa.views import View
 from npusim.lang.scalars import Scalar
 
@@ -23,7 +23,13 @@ _ON_REGISTERS = {
     "sitofp": "float",
     "fptosi": "int",
 }
-_SAME_IN_A_REGISTER = ("index_cast", "extsi", "extf")
+"""What registers can do. Any other op needs its operands' values while the kernel is traced."""
+_RELATIONS = {"eq": "eq", "oeq": "eq", "ne": "ne", "une": "ne"} | {
+    sign + name: name for sign in "so" for name in ("lt", "le", "gt", "ge")
+}
+_NARROW = {"i8": "int8", "i16": "int16", "i32": "int32", "f16": "fp16", "bf16": "bf16"}
+_HELD = (*_NARROW, "index", "i64", "f32")
+_RESIZES = ("index_cast", "extsi", "trunci", "extf")
 
 
 @lowers("get_block_idx", "get_block_num", "get_subblock_idx", "get_subblock_num")
@@ -44,14 +50,16 @@ def calculate(run: Interpreter, op: Op) -> Number:
     name = op.name.partition(".")[2]
     if len(operands) != arithmetic.OPS[op.name][0] or not all(isinstance(operand, Number) for operand in operands):
         raise error("input", f"{op.name} takes {arithmetic.OPS[op.name][0]} scalar operands")
-    if name in _SAME_IN_A_REGISTER:
+    source, kind = op.types[0] if op.types else "", result_type(op, ScalarType).name
+    resizes = name in _RESIZES and source in _HELD
+    if resizes and arithmetic.width(kind) >= arithmetic.width(source):
         return operands[0]
-    relation = "".join(op.words) if name in ("cmpi", "cmpf") else "u"
-    operation = _ON_REGISTERS.get(name) if relation.startswith("u") else relation[-2:]
-    if not operation:
+    compares = name in ("cmpi", "cmpf")
+    operation = "int" if resizes else _RELATIONS.get("".join(op.words)) if compares else _ON_REGISTERS.get(name)
+    if not operation or not (kind in _HELD or compares or name in ("andi", "ori")):
         return arithmetic.evaluate(op, list(map(run.known, operands)))
     run.executed[op.site, op.name] += 1
-    return run.core.compute(operation, *operands)
+    return run.core.compute(operation, *operands, dtype=None if compares else _NARROW.get(kind))
 
 
 for _name, (_, _keywords) in arithmetic.OPS.items():

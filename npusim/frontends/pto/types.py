@@ -59,6 +59,11 @@ class PointerType:
 
 
 @dataclass(frozen=True)
+class AddressType(PointerType):
+    """An `i64` argument of which the kernel makes a pointer."""
+
+
+@dataclass(frozen=True)
 class WindowType:
     """A tensor in GM, or a part of one. An extent of None is known only at run time."""
 
@@ -79,6 +84,7 @@ class TileType:
     compact: bool
     count: int
     """How many such tiles lie side by side, in a multi-buffer."""
+    row_plus_one: bool = False
 
     @property
     def holds_mx_scales(self) -> bool:
@@ -157,17 +163,20 @@ def _tile_type(fields: list[str]) -> TileType:
     space = choose(SPACES, keys["loc"], "tile location")
     inner_layouts = choose(_LAYOUTS, keys.get("blayout", "row_major"), "blayout")
     choose(dict.fromkeys(("32", "512", "1024")), keys.get("fractal", "512"), "fractal size")
-    if keys.get("compact", "0") not in ("0", "1"):
-        raise error("input", f"compact={keys['compact']} is not supported: only 0 and 1 keep rows on 32-byte blocks")
+    layout, compact = choose(inner_layouts, keys.get("slayout", "none_box"), "slayout"), keys.get("compact", "0")
+    choose(dict.fromkeys("012"), compact, "compact mode")
+    if compact == "2" and (layout not in ("row", "col") or count > 1):
+        raise error("input", "npusim has compact=2 only for single tiles of plain rows or columns")
     return TileType(
         space,
         element_type(keys["dtype"]),
         (rows, cols),
         (_extent(keys.get("v_row", keys["rows"])), _extent(keys.get("v_col", keys["cols"]))),
-        choose(inner_layouts, keys.get("slayout", "none_box"), "slayout"),
+        layout,
         choose(_PADS, keys.get("pad", "0"), "pad"),
-        keys.get("compact") == "1",
+        compact == "1",
         count,
+        compact == "2",
     )
 
 
@@ -213,6 +222,8 @@ class Tile:
     pad: str | None = None
     compact: bool = False
     """Whether, in the Cube's buffers, its fractals are packed for its valid shape and not for all of `whole`."""
+    row_plus_one: bool = False
+    """Whether the compiler takes its lines as one element longer. The library's ops do not."""
 
     def __post_init__(self) -> None:
         self.resize(self.rows, self.columns)

@@ -3,7 +3,7 @@
 from operator import mul
 
 from npusim.dtypes import BLOCK
-from npusim.errors import error
+from npusim.errors import counted, error
 from npusim.frontends.pto.analysis import layout_of, slot_bytes
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
@@ -31,7 +31,11 @@ def advance(run: Interpreter, op: Op, pointer: Pointer, elements: int) -> Pointe
 
 
 @lowers("ptrtoint")
-def address_of(run: Interpreter, op: Op, pointer: Pointer) -> int:
+def pointer_to_integer(run: Interpreter, op: Op, pointer: Pointer) -> int:
+    return address_of(run, pointer)
+
+
+def address_of(run: Interpreter, pointer: Pointer) -> int:
     if pointer.tensor not in run.pointed_to:
         run.pointed_to.append(pointer.tensor)
     return (1 + run.pointed_to.index(pointer.tensor)) * _TENSOR_SPACING + pointer.offset
@@ -41,7 +45,7 @@ def address_of(run: Interpreter, op: Op, pointer: Pointer) -> int:
 def pointer_at(run: Interpreter, op: Op, address: int) -> Pointer:
     number = round(address / _TENSOR_SPACING)
     if not 1 <= number <= len(run.pointed_to):
-        raise error("bounds", f"{address:#x} lies in no argument. An address must come from ptrtoint")
+        raise error("bounds", f"{address:#x} lies in no argument. An address must be an argument or come from ptrtoint")
     return Pointer(run.pointed_to[number - 1], address - number * _TENSOR_SPACING, result_type(op, PointerType).dtype)
 
 
@@ -78,7 +82,10 @@ def subview(run: Interpreter, op: Op, source: Tile | Window, row: int = 0, colum
     stated = kind.valid if list(kind.shape) == sizes else (None, None)
     valid = run.clause(op, "valid", 2) if "valid" in op.clauses else stated
     rows, columns = (size if part is None else min(part, size) for part, size in zip(valid, sizes, strict=True))
-    return Tile(source.part(row, column, *sizes), rows, columns, source.pad)
+    if source.row_plus_one and (lines := column if source.by_columns else row):
+        fault = f"the compiler starts this window {counted(lines, 'element')} late"
+        run.report("alignment", f"{fault}: with compact=2 it lengthens each line of {source.whole}, but no op does")
+    return Tile(source.part(row, column, *sizes), rows, columns, source.pad, row_plus_one=source.row_plus_one)
 
 
 @lowers("alloc_tile", "alloc_multi_tile", keywords=("addr", "valid_row", "valid_col"))
@@ -96,7 +103,7 @@ def allocate(run: Interpreter, op: Op) -> Tile | Tiles | MxScales:
         for keyword, valid, size in zip(("valid_row", "valid_col"), kind.valid, kind.shape, strict=True)
     )
     if op.name == "pto.alloc_tile":
-        return Tile(run.storage(op, kind, addr), rows, columns, kind.pad, kind.compact)
+        return Tile(run.storage(op, kind, addr), rows, columns, kind.pad, kind.compact, kind.row_plus_one)
     step = slot_bytes(kind, run.core.chip)
     starts = range(addr, addr + min(kind.count * step, getattr(run.core, kind.space).size + 1), step)
     return Tiles([Tile(run.storage(op, kind, start), rows, columns, kind.pad, kind.compact) for start in starts])
@@ -145,4 +152,4 @@ def reshape(run: Interpreter, op: Op, tile: Tile) -> Tile:
         )
     current = (tile.rows, tile.columns) if kind.shape == tile.whole.shape else kind.shape
     rows, columns = (size if valid is None else valid for valid, size in zip(kind.valid, current, strict=True))
-    return Tile(whole, rows, columns, kind.pad, kind.compact)
+    return Tile(whole, rows, columns, kind.pad, kind.compact, kind.row_plus_one)

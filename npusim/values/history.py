@@ -132,7 +132,8 @@ class _Step:
 
     def _writes(self, space: str, home: object, bit: int) -> list[Write]:
         """Every write to a bit of a tensor in GM, or of a core's buffer, in order."""
-        launch, found = self._traced.addressed, []
+        launch = self._traced.addressed
+        found: list[Write] = []
         for op, each in enumerate(launch.instructions):
             for view in () if each.element_beside else (*each.writes, *each.spoils):
                 if view.space == "gm" and view.tensor is home:

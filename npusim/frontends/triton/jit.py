@@ -231,8 +231,8 @@ class _TritonMeaning(ast.NodeTransformer):
         match node:
             case ast.arg():
                 node.annotation = None
-            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple(elts=values)):
-                node.value.elts = [_helper("variable", value) for value in values]
+            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple() as values):
+                values.elts = [_helper("variable", value) for value in values.elts]
             case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
                 if "constexpr" not in ast.unparse(getattr(node, "annotation", ast.Pass())):
                     node.value = _helper("variable", value)

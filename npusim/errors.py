@@ -1,13 +1,16 @@
 """What npusim has to say about a program or an input, and the exceptions that carry it."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from typing import ClassVar, Literal, NamedTuple
 
 Kind = Literal[
     "race", "deadlock", "flag", "capacity", "bounds", "alignment", "uninitialised", "mismatch", "unsupported", "input"
 ]
+_ROWS = ("1234567890", "qwertyuiop", "asdfghjkl", "zxcvbnm")
+_KEYS = {key: complex(x, y) for y, row in enumerate(_ROWS) for x, key in enumerate(row)}
 
 
 class Site(NamedTuple):
@@ -78,8 +81,17 @@ def located(fault: NpusimError, site: Site | None) -> NpusimError:
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else all of them."""
     names = {option.lower(): option for option in valid}
-    nearest = get_close_matches(str(name).lower(), names, n=1)
+    typed = str(name).lower()
+    nearest = [option for option in get_close_matches(typed, names) if _is_slip(typed, option)]
     return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names.values())}."
+
+
+def _is_slip(typed: str, name: str) -> bool:
+    """Whether a similar name is a slip of the hand away: letters dropped, added or swapped, or a neighbouring key."""
+    extra, missing = list(Counter(typed) - Counter(name)), list(Counter(name) - Counter(typed))
+    if len(extra + missing) <= 1 or typed in name or name in typed or SequenceMatcher(None, typed, name).ratio() >= 0.8:
+        return True
+    return len(extra) == len(missing) == 1 and abs(_KEYS.get(extra[0], -9) - _KEYS.get(missing[0], -99)) < 1.5
 
 
 def counted(number: int, noun: str) -> str:

@@ -9,12 +9,13 @@ from itertools import islice
 from json import dumps
 from typing import Any, NamedTuple
 
-from npusim.analysis import metrics, rewrites
+from npusim.analysis import metrics, placement, reordering, rewrites, rings
 from npusim.analysis.delays import Stall
 from npusim.checks import check
 from npusim.errors import Diagnostic, NpusimError, Site
 from npusim.isa.program import Launch, Program
 from npusim.isa.sync import Barrier, Flag
+from npusim.lang.buffers import ring_stages
 from npusim.lang.job import Suggestion
 from npusim.runner import Plan, Record, execute
 from npusim.runner.execution import Progress
@@ -68,8 +69,14 @@ _Trial = tuple[str, Callable[[], _Change | None]]
 
 
 def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
-    """The quickest change of each topic that leaves the run right, the largest gain first."""
+    """The quickest change of each topic that leaves the run right, the largest gain first.
+
+    A ring that is overrun comes before any speed, and is the only advice that a run with errors can get.
+    """
     plan = rebuild({})
+    overruns = [] if all(step.built_in for step in plan.steps) else _overruns(record, rebuild)
+    if overruns or record.failed:
+        return overruns
     longest = _LongestStep(record, plan, rebuild)
     if suggestions := plan.steps[longest.number].job.suggestions:
         trials = [longest.suggested(each) for each in suggestions(longest.times.launch)]
@@ -98,6 +105,22 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
             if all(each.severity != "error" for each in found):
                 best[topic] = Advice(topic, plan.reword(change.words), cycles, 1 - cycles / record.cycles, found)
     return list(best.values())
+
+
+def _overruns(record: Record, rebuild: Rebuild) -> list[Advice]:
+    with suppress(NpusimError):  # the stages do not fit
+        if not (found := list(rings.overruns(record.program, lambda: rebuild({}).trace()))):
+            return []
+        with ring_stages({each.site: each.stages for each in found}):
+            mended = execute(rebuild({}), timing_only=record.timing_only)
+        words = [
+            f"{each.refill.site} fills '{each.slot.name}' again before it is read, so the ring at {each.site} "
+            f"needs {each.stages} stages, not {each.slot.stages}"
+            for each in found
+        ]
+        gain, new = 1 - mended.cycles / record.cycles, _new(mended.diagnostics, record)
+        return [] if mended.failed else [Advice("overrun ring", "; ".join(words), mended.cycles, gain, new)]
+    return []
 
 
 def _time(record: Record, rebuild: Rebuild, change: _Change) -> int:
@@ -143,6 +166,12 @@ class _LongestStep:
             if not any(name.endswith(endings) for endings in _TOPICS.values()):
                 for value in self.tunable_values(name, {k: v for k, v in given.items() if k != name}):
                     yield "parameters", partial(self.with_params, given | {name: value}, [name])
+        at_work, launched = metrics.cores_at_work(self.times)
+        for name, value in () if self.built_in or not 0 < 2 * at_work <= launched else resolved.items():
+            if type(value) is int:
+                most = (launched // at_work).bit_length() - 1
+                for smaller in {value >> halvings for halvings in (most, max(1, most - 1))} - {0}:
+                    yield "idle cores", partial(self.spread, given | {name: smaller}, name)
         for topic, cores, words in self.other_cores():
             yield topic, partial(_Change, words, {f"{self.prefix}cores": cores})
 
@@ -156,6 +185,18 @@ class _LongestStep:
         differing = [name for name in varied if after[name] != self.params[name]]
         settings = ", ".join(f"{name}={dumps(after[name], separators=(',', ':'), default=str)}" for name in differing)
         return _Change(f"set {settings}{self.in_step}", keys) if differing else None
+
+    def spread(self, params: dict[str, Any], name: str) -> _Change | None:
+        """A smaller value of a parameter counts if it gives more cores work, on the same tensors."""
+        keys, (before, launched) = {f"{self.prefix}params": params}, metrics.cores_at_work(self.times)
+        plans = self.rebuild({}), self.rebuild(keys)
+        old, new = ([tensor.shape for tensor in plan.tensors.values()] for plan in plans)
+        after = (
+            old == new and metrics.cores_at_work(execute(plans[1], timing_only=True).timing.launches[self.number])[0]
+        )
+        words = f"only {before} of the {launched} cores {'has' if before == 1 else 'have'} work"
+        words += f"; set {name}={params[name]}{self.in_step}, to give it to {after}"
+        return _Change(words, keys) if after > before else None
 
     def tunable_values(self, name: str, others: dict[str, Any]) -> list[Any]:
         """Other values that the kernel's `tunable` hook lists for one parameter, even if the run file fixes it."""
@@ -203,6 +244,7 @@ def _alternatives(name: str, value: Any) -> list[Any]:
 def _rewrite_trials(record: Record, plan: Plan, stalls: list[Stall]) -> Iterator[_Trial]:
     by_hand = [each for each, _ in executed(record.timing) if each.is_sync and not each.automatic]
     by_hand = [each for each in by_hand if each.word != "~TPipe"]  # which no line of the user's can remove
+    own = [launch for launch, step in zip(record.program.launches, plan.steps, strict=True) if not step.built_in]
     # A built-in kernel's user can set its stages, but cannot add to its buffers.
     if not all(step.built_in and any(name.endswith("stages") for name in step.job.params) for step in plan.steps):
         yield "double buffering", partial(_double_buffer, record)
@@ -216,7 +258,11 @@ def _rewrite_trials(record: Record, plan: Plan, stalls: list[Stall]) -> Iterator
     if any(isinstance(each, Flag) for each in by_hand):
         yield "flags", partial(_Change, "place the flags as `sync: auto` does", rewrite=rewrites.with_automatic_sync)
     if any(stall.cause == "bank conflict" for stall in stalls):
-        yield "bank conflicts", partial(_without_banks, record)
+        yield "bank conflicts", lambda: (own and _place_apart(own)) or _without_banks(record)
+    if own:
+        yield "repeated load", partial(_hoist, own)
+    if own and any(stall.what == "V->S" for stall in stalls):
+        yield from (("scalar wait", partial(_prefetch, own, doubles)) for doubles in (False, True))
 
 
 def _double_buffer(record: Record) -> _Change | None:
@@ -254,6 +300,53 @@ def _drop_barriers(record: Record, sites: list[Site]) -> _Change | None:
         if not _new(check(_rewritten(record, rewrite)), record):
             return _Change(words, rewrite=rewrite)
     return None
+
+
+def _hoist(launches: list[Launch]) -> _Change | None:
+    found = {site: name for launch in launches for site, name in reordering.repeated_loads(launch).items()}
+    loads = " and ".join(f"'{name}' at {site}" for site, name in found.items())
+    words = f"each pass loads the same bytes of {loads}; load them once, before the loop"
+    return _Change(words, rewrite=partial(reordering.hoisted, found)) if found else None
+
+
+def _prefetch(launches: list[Launch], doubles: bool) -> _Change | None:
+    """With `doubles`, a load that has no ring gets a second buffer to go to."""
+    for launch in launches:
+        if reordering.has_own_flags(launch) or launch.steered:
+            continue
+        ready = (rewrites.double_buffered(launch) if doubles else launch).addressed
+        for core, stream in ready.streams.items():
+            for held in islice(reordering.held_loads(ready, stream), 1):
+                load, read = (ready.at(core, position) for position in held)
+                target = load.writes[0].tensor.name
+                if doubles and any(each.name == target and each.stages > 1 for each in launch.tensors):
+                    return None
+                words = f"issue stops at {read.site}, where the Scalar unit waits for the vector unit; "
+                words += "give each tile a second copy, and " * doubles
+                words += f"move the next pass's load ({load.site}) above that line"
+                return _Change(words, rewrite=partial(_prefetched, doubles))
+    return None
+
+
+def _prefetched(doubles: bool, launch: Launch) -> Launch:
+    return reordering.prefetched(rewrites.double_buffered(launch) if doubles else launch)
+
+
+def _place_apart(launches: list[Launch]) -> _Change | None:
+    for found in filter(None, map(placement.placement, launches)):
+        addresses = {(tensor.name, tensor.site): addr for tensor, addr in found.addresses.items()}
+        moves = " and ".join(f"'{name}' to byte {addr}" for (name, _), addr in addresses.items())
+        first = next(iter(found.addresses))
+        words = f"'{first.name}' and '{found.other.name}' share UB's banks at {found.worst.site}; move {moves}"
+        return _Change(words, rewrite=partial(_moved, addresses))
+    return None
+
+
+def _moved(addresses: Mapping[tuple[str, Site | None], int], launch: Launch) -> Launch:
+    """By name, since the check traces new tensors."""
+    return placement.moved(
+        {t: addresses[key] for t in launch.tensors if (key := (t.name, t.site)) in addresses}, launch
+    )
 
 
 def _without_banks(record: Record) -> _Change:

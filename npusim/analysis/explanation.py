@@ -16,7 +16,7 @@ from npusim.runner.execution import Progress
 
 
 class Explanation:
-    """Why a run takes its time. With `rebuild` it has advice too, unless the run has errors to mend first."""
+    """Why a run takes its time. With `rebuild` it has advice too."""
 
     def __init__(self, record: Record, rebuild: Rebuild | None = None, progress: Progress | None = None) -> None:
         timing = record.timing
@@ -24,7 +24,7 @@ class Explanation:
         self.stalls, self.critical_path = stalls(timing), critical_path(timing)
         self.roofline, self.traffic = metrics.roofline(record), record.traffic
         self.bottleneck = bottleneck(record, self.critical_path, self.roofline)
-        self.advice = advise(record, rebuild, self.stalls, progress) if rebuild and not record.failed else []
+        self.advice = advise(record, rebuild, self.stalls, progress) if rebuild else []
         self.regions = metrics.regions(timing)
         self.shares = {
             "pipeline_efficiency": record.pipeline_efficiency,

@@ -25,12 +25,12 @@ def execute(args: argparse.Namespace) -> int:
     document = load_document(args, args.out, unnamed=[] if args.out else [out]).anchored()
     with start_workers(args, out) as journal, progress_bar() as progress:
         ((_, tuning),) = tune_each([document], journal, args.budget, args.timing_only, progress)
-        if tuning.best.ok:
+        if tuning.best.ok and tuning.candidates:
             tuning.save(out, named=bool(args.out))  # while the journal is still there, in case this fails
     if not tuning.best.ok:
         raise tuning.best.as_error()
     if args.json:
-        args.reply(tuning.to_dict() | {"file": str(out)})
+        args.reply(tuning.to_dict() | {"file": str(out) if tuning.candidates else None})
     else:
-        print(f"{tuning.summary()} Wrote {out}.")
+        print(tuning.summary(), f"Wrote {out}." if tuning.candidates else "No file was written.")
     return 0

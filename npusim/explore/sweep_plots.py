@@ -50,6 +50,10 @@ def plot_lines(rows: Rows, over: list[str], name: str, column: Column, ax: Axes 
     for number, (label, line) in enumerate(lines.items()):
         style: dict[str, Any] = {} if label in named else {"color": "0.85", "zorder": 1}
         if numeric:
+            # A curve that runs along earlier ones is dashed, with hollow and larger marks, so that they show through.
+            below = sum(_coincide(line, lines[other]) for other in list(lines)[:number] if {other, label} <= {*named})
+            if below:
+                style = {"dashes": (3, 3 * below), "markersize": 6 + 3.5 * below, "markerfacecolor": "none"}
             (drawn,) = axes.plot(*zip(*sorted(line), strict=True), marker="o", **style)
             colour = drawn.get_color()
         else:
@@ -141,6 +145,12 @@ def plot_front(rows: Rows, over: list[str], name: str, x: Column, y: Column, ax:
         pictures.legend_below(axes, handles, title=f"named by {', '.join(map(_short, varied))}" if varied else None)
     pictures.tidy(axes)
     return _titled(axes, rows, "Pareto front", ax)
+
+
+def _coincide(one: list[tuple[float, float]], other: list[tuple[float, float]]) -> bool:
+    """Whether two curves share a stretch, or their only point, to within 1%."""
+    heights = dict(other)
+    return sum(abs(y - heights.get(x, nan)) <= 0.01 * abs(y) for x, y in one) >= min(2, len(one))
 
 
 def _places(rows: Rows, x: Column, y: Column) -> tuple[list[float], list[float]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from operator import index
 from typing import Any
 
@@ -17,6 +19,17 @@ from npusim.isa.views import Tensor, View, as_shape, show_shape
 MAX_STAGES = 256
 _MOST_LISTED = 256
 """A buffer that overflows with more tensors than this is refused at once, since they may never end."""
+_RING_STAGES = ContextVar[Mapping[Site, int] | None]("ring_stages", default=None)
+
+
+@contextmanager
+def ring_stages(stages: Mapping[Site, int]) -> Iterator[None]:
+    """Traces that start within give the rings of these lines at least so many stages, so that advice can try them."""
+    token = _RING_STAGES.set(stages)
+    try:
+        yield
+    finally:
+        _RING_STAGES.reset(token)
 
 
 class TensorPool:
@@ -24,6 +37,7 @@ class TensorPool:
 
     def __init__(self, spread: bool) -> None:
         self.spread = spread  # whether UB tensors may be padded apart, to start in different bank groups
+        self.least_stages = _RING_STAGES.get() or {}
         self.known: dict[tuple[Any, ...], Tensor] = {}
         self._taken, self._uses = set[str](), Counter[str]()
 
@@ -72,8 +86,12 @@ class Buffer:
         site, variable = self._locate()
         name, turn = name or variable or self.space, self._rings
         self._rings += 1
+        stages = max(stages, self._tensors.least_stages.get(site, 0))
         names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]
-        return Ring([self._place(slot, shape, dtype, layout, None, site, turn) for slot in names])
+        slots = [self._place(slot, shape, dtype, layout, None, site, turn) for slot in names]
+        for slot in slots:
+            slot.tensor.stages = stages
+        return Ring(slots)
 
     def _place(
         self, name: str, shape: Any, dtype: object, layout: str | None, addr: int | None, site: Site, turn: int

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from textwrap import indent, wrap
 from typing import Any
 
+from npusim.analysis.advice import Advice
 from npusim.analysis.delays import by_pipe
 from npusim.analysis.explanation import Comparison, Difference, Explanation
 from npusim.analysis.sensitivity import Sensitivity
@@ -41,7 +42,7 @@ def explanation_text(why: Explanation, sensitivity: Sequence[Sensitivity] = ()) 
 
 
 def _advice(why: Explanation) -> list[str]:
-    if why.record.failed:
+    if why.record.failed and not why.advice:
         return ["No change was tried, since the run has errors. They are listed at the end."]
     if not why.advice:
         tunable = any(step.params for step in why.record.steps)
@@ -50,11 +51,13 @@ def _advice(why: Explanation) -> list[str]:
     how = "simulated on its own, and not checked" if why.record.timing_only else "simulated and checked on its own"
     lines = [f"advice, each {how}"]
     for rank, each in enumerate(why.advice, 1):
-        lines.append(
-            f"  {rank}. {each.topic}: {each.change}. That takes {each.cycles:,} cycles, {each.gain:.1%} fewer."
-        )
+        lines.append(f"  {rank}. {each.topic}: {each.change}. {outcome(each)}")
         lines += [indent(str(warning), " " * 5) for warning in each.warnings]
     return lines
+
+
+def outcome(advice: Advice) -> str:
+    return f"That takes {advice.cycles:,} cycles, {abs(advice.gain):.1%} {'more' if advice.gain < 0 else 'fewer'}."
 
 
 def _sensitivity(record: Record, found: Sequence[Sensitivity]) -> list[str]:

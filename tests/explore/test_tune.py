@@ -114,7 +114,8 @@ def test_the_summary(tmp_path, capsys):
     assert "Of 15 candidates" in text and "(was 1)" in text and "not been compared with measurements" in text
     assert text.endswith("Its values are right, with no race. Wrote double.tuned.yaml.\n")
     assert main(["tune", "double.tuned.yaml"]) == 0
-    assert capsys.readouterr().out.startswith("Nothing to search")
+    text = capsys.readouterr().out
+    assert text.startswith("Nothing to search") and "`tunable`" in text and not list(tmp_path.glob("*.tuned.tuned.*"))
 
 
 def test_each_step_of_a_chain_is_tuned(tmp_path, capsys):

@@ -1,0 +1,145 @@
+"""Each slow kernel gets its advice, and the same change by hand gains within five points of what was promised."""
+
+import re
+
+import numpy as np
+import pytest
+
+import npusim as npu
+from npusim.errors import suggest
+
+WIDTH = 2048
+
+
+def of_rows(body, rows=16):
+    kernel, shape = npu.kernel(body), (rows, WIDTH)
+    kernel.tensors(lambda: {"x": npu.Input(shape, "fp32"), "y": npu.Output(shape, "fp32")})
+    return kernel
+
+
+@of_rows
+def weigh(core, x, y, mended=False):
+    tiles, weights = core.ub.ring(2, WIDTH, "fp32"), core.ub.alloc(WIDTH, "fp32")
+    for row in range(len(x)):
+        if row == 0 or not mended:
+            core.copy(weights, x[0])  # again
+        tile = tiles.next()
+        core.copy(tile, x[row])
+        core.mul(tile, tile, weights)
+        core.copy(y[row], tile)
+
+
+@of_rows
+def scale(core, x, y, mended=False, slots=2):
+    tiles, results = core.ub.ring(slots, WIDTH, "fp32"), core.ub.ring(slots, WIDTH, "fp32")
+    top, scratch = core.ub.alloc(8, "fp32"), core.ub.alloc(WIDTH, "fp32")
+    for row in range(len(x)):
+        tile, result = tiles[row % slots], results[row % slots]
+        if row == 0 or not mended:
+            core.copy(tile, x[row])
+        core.exp(result, tile)
+        core.reduce_max(top[:1], result, scratch)
+        if mended and row + 1 < len(x):
+            core.copy(tiles[(row + 1) % slots], x[row + 1])
+        factor = core.load(top[0])  # waits
+        core.mul(result, result, 1 / factor)
+        core.copy(y[row], result)
+
+
+@of_rows
+def clash(core, x, y, a_at=0, b_at=8192, c_at=16384):
+    a = core.ub.alloc(WIDTH, "fp32", addr=a_at)
+    b = core.ub.alloc(WIDTH, "fp32", addr=b_at)
+    c = core.ub.alloc(WIDTH, "fp32", addr=c_at)
+    core.copy(a, x[0])
+    core.copy(b, x[1])
+    for row in range(len(y)):
+        for _ in range(20):
+            core.add(c, a, b)  # clashes
+        core.copy(y[row], c)
+
+
+def few(core, x, y, rows=16):
+    tile = core.ub.alloc((rows, WIDTH), "fp32")
+    for part in core.my_tiles(len(x), rows):
+        core.copy(tile, x[part])
+        for _ in range(10):
+            core.abs(tile, tile)
+        core.copy(y[part], tile)
+
+
+@of_rows
+def ahead(core, x, y, slots=2):
+    ring, waiting = core.ub.ring(slots, WIDTH, "fp32"), []
+    for row in range(len(x) + 3):
+        if row < len(x):
+            waiting.append(ring.next())
+            core.copy(waiting[-1], x[row])  # overruns
+        if row >= 3:
+            core.copy(y[row - 3], waiting.pop(0))
+
+
+def line(mark):
+    with open(__file__) as source:
+        return (
+            f"test_own_kernels.py:{next(n for n, text in enumerate(source, 1) if text.endswith(f'# {mark}' + chr(10)))}"
+        )
+
+
+def advised(topic, run):
+    why = npu.explain(run)
+    (advice,) = [each for each in why.advice if each.topic == topic]
+
+    def gain_by_hand(**params):
+        mended = npu.run(run | {"params": params})
+        assert not mended.failed and np.array_equal(mended.tensors["y"], why.result.tensors["y"])
+        return pytest.approx(1 - mended.cycles / why.result.cycles, abs=0.05)
+
+    assert advice.gain > 0.1
+    return advice, gain_by_hand
+
+
+def alone(kernel, **params):
+    return {"kernel": kernel, "cores": 1, "l2": "running", "params": params}
+
+
+def test_a_load_of_the_same_bytes_on_every_pass():
+    advice, by_hand = advised("repeated load", alone(weigh))
+    assert f"'x' at {line('again')}" in advice.change and advice.gain == by_hand(mended=True)
+
+
+@pytest.mark.parametrize("slots", [2, 1])
+def test_a_scalar_wait_that_holds_up_the_next_load(slots):
+    advice, by_hand = advised("scalar wait", alone(scale, slots=slots))
+    assert line("waits") in advice.change and ("second copy" in advice.change) == (slots == 1)
+    assert advice.gain == by_hand(mended=True, slots=2)
+
+
+def test_bank_conflicts_name_two_tensors_and_an_address_that_ends_them():
+    advice, by_hand = advised("bank conflicts", alone(clash))
+    moves = {f"{name}_at": int(addr) for name, addr in re.findall(r"'(\w)' to byte (\d+)", advice.change)}
+    assert re.match(rf"'[abc]' and '[abc]' share UB's banks at {line('clashes')}", advice.change)
+    assert moves and advice.gain == by_hand(**moves)
+
+
+def test_idle_cores_get_work_from_a_smaller_parameter():
+    advice, by_hand = advised("idle cores", {"kernel": of_rows(few, rows=32), "l2": "running"})
+    rows = re.fullmatch(r"only 2 of the 48 cores have work; set rows=(\d), to give it to \d+", advice.change)[1]
+    assert advice.gain == by_hand(rows=int(rows))
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_an_overrun_ring_is_told_how_many_stages_it_needs(checked):
+    x = np.arange(16 * WIDTH, dtype=np.float32).reshape(16, WIDTH)
+    run = alone(ahead) | {"inputs": {"x": x}} | ({"expect": {"y": x}} if checked else {})
+    why, mended = npu.explain(run), npu.run(run | {"params": {"slots": 4}})
+    (advice,) = why.advice
+    assert why.result.failed == checked and advice.change in str(why)
+    assert advice.change.startswith(line("overruns")) and advice.change.endswith("needs 4 stages, not 2")
+    assert advice.cycles == mended.cycles and np.array_equal(mended.tensors["y"], x)
+
+
+def test_only_a_slip_of_the_hand_gets_a_suggestion():
+    names = ["sqrt", "min", "sub", "signal", "size"]
+    assert all(suggest(typed, names).startswith("Choose") for typed in ("sort", "sin", "sum", "sigmoid"))
+    assert all(suggest(typed, names).startswith("Did") for typed in ("sqtr", "sqr", "sise", "signals"))

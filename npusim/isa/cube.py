@@ -113,10 +113,18 @@ def _write_scales(memory: CoreState, operand: View, scales: View) -> None:
     memory.write_side(operand, codes[: operand.shape[0], : operand.shape[1]])
 
 
+@dataclass(eq=False)
 class LoadSparse(SideLoad):
-    """The kept half of 2-in-4 weights, and for each value two bits: its place in the first or last 3 of its 4."""
+    """The kept half of 2-in-4 weights, and for each value two bits that give its place among its four.
+
+    If `staggered`, as on Ascend, they give its place among three: the first three, or for a pair's second the last.
+    """
 
     op: ClassVar[str] = "load_sparse"
+    staggered: bool = False
+
+    def arguments(self) -> dict[str, Any]:
+        return super().arguments() | ({"staggered": True} if self.staggered else {})
 
     def bind(self, chip: Hardware, kind: str) -> None:
         require_space(self.dst, ("l0b",), "the target of load_sparse")
@@ -128,7 +136,12 @@ class LoadSparse(SideLoad):
     def execute(self, memory: CoreState) -> None:
         super().execute(memory)
         index = memory.read_codes(self.side)[:, None] >> np.arange(0, 8, 2, dtype=np.uint8)[:, None] & 3
-        memory.write_side(self.dst, index.reshape(-1, self.dst.shape[1])[: self.dst.shape[0]])
+        index = index.reshape(-1, self.dst.shape[1])[: self.dst.shape[0]]
+        if self.staggered:
+            if memory.read_codes(self.src)[index == 3].any():
+                raise error("bounds", f"{self.side} holds the place 3, but each is one of three: 0, 1 or 2", self.site)
+            index[1::2] += 1
+        memory.write_side(self.dst, index)
 
 
 def require_sparse(chip: Hardware, name: str) -> None:
@@ -147,7 +160,7 @@ def dense_values(memory: CoreState, view: View) -> np.ndarray:
     dense = np.zeros((2 * len(kept), kept.shape[1]), np.float32)
     fours, columns = np.arange(0, len(dense), 4)[:, None], np.arange(kept.shape[1])
     for which in (0, 1):
-        dense[fours + np.minimum(index[which::2] + which, 3), columns] += kept[which::2]
+        dense[fours + index[which::2], columns] += kept[which::2]
     return dense
 
 

@@ -279,8 +279,10 @@ def lower_mmad(chip: Hardware, dst: View, a: View, b: View, accumulate: bool, *o
     return [Mmad(dst, a, b, bool(accumulate), *options)] if a.size and b.size else []
 
 
-def lower_side_load(chip: Hardware, kind: type[SideLoad], dst: View, src: View, side: View) -> list[Instruction]:
-    return [kind(dst, src, side=side)]
+def lower_side_load(
+    chip: Hardware, kind: type[SideLoad], dst: View, src: View, side: View, *options: tuple[str, Any]
+) -> list[Instruction]:
+    return [kind(dst, src, side=side, **dict(options))]
 
 
 def lower_im2col(chip: Hardware, dst: View, src: View, *geometry: Any) -> list[Instruction]:

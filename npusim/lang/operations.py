@@ -200,9 +200,12 @@ class Operations:
         """The scales of `load_mx` alone, for an operand that a plain copy brings."""
         self._emit((_single, LoadScales, dst, scales))
 
-    def load_sparse(self, dst: View, src: View, index: View) -> None:
-        """Copy the kept values [k/2, n] of 2-in-4 weights from L1 to L0B, with their `index`, [k/8, n] uint8."""
-        self._emit((lowering.lower_side_load, LoadSparse, dst, src, index))
+    def load_sparse(self, dst: View, src: View, index: View, *, staggered: bool = False) -> None:
+        """Copy the kept values [k/2, n] of 2-in-4 weights from L1 to L0B, with their `index`, [k/8, n] uint8.
+
+        With `staggered`, the second place of each pair counts from the second of its four, as in Ascend C.
+        """
+        self._emit((lowering.lower_side_load, LoadSparse, dst, src, index, ("staggered", staggered)))
 
     def im2col(
         self,

@@ -16,6 +16,12 @@ RUNNING = {
     "DataCpy(t, g, 8);": ("unsupported", "lacks the Ascend C call DataCpy. Did you mean 'DataCopy'?"),
     "Add(t, g, 8);": ("unsupported", "Add(UB tensor of int32, GM tensor of int32, number)"),
     "DataCopy(t, g[60], 16);": ("bounds", "out of bounds for 'x'"),
+    "DataCopy(t, g, DataCopyParams(4096, 1, 0, 0));": ("bounds", "blockCount of DataCopyParams is 4,096"),
+    "DataCopy(t, g, Nd2NzParams(1, 16385, 8, 0, 8, 1, 1, 0));": ("bounds", "at most 16,384"),
+    "LoadData3DParamsV2<int> p; p.l1H = p.l1W = p.mExtension = p.kExtension = p.channelSize = 3; LoadData(t, t, p);": (
+        "unsupported",
+        "3 channels",
+    ),
     "Adds(t, t, 1, 72);": ("bounds", "out of bounds for 'buffer'"),
     "Adds(t, t, 1, 8, 256, {});": ("bounds", "256 repeats"),
     "Not(t, t, 8);": ("unsupported", "Not takes int16 or uint16, but not int32"),

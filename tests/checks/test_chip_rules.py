@@ -400,3 +400,28 @@ def test_streams_are_held_to_the_same_rules(fault, faulty, mended):
 
     assert fault in said(faulty)
     assert not mended or said(mended) == "[]"
+
+
+@pytest.mark.parametrize(
+    ("staggered", "byte", "rows"), [(False, 0xE4, "0123"), (True, 0x90, "0113"), (True, 0xE4, None)]
+)
+def test_the_places_of_sparse_weights(staggered, byte, rows):
+    """0xE4 holds the places 0, 1, 2 and 3, and 0x90 holds 0, 0, 1 and 2. As `a` is the identity, c shows them."""
+
+    def body(core, a, b, index, c):
+        left, right = core.l1.alloc((32, 32), "int8"), core.l1.alloc((16, 16), "int8")
+        places, result = core.l1.alloc((4, 16), "uint8"), core.l0c.alloc((32, 16), "int32")
+        x, y = core.l0a.alloc((32, 32), "int8"), core.l0b.alloc((16, 16), "int8")
+        for dst, src in ((left, a), (right, b), (places, index), (x, left)):
+            core.copy(dst, src)
+        core.load_sparse(y, right, places, staggered=staggered)
+        core.mmad(result, x, y, sparse=True)
+        core.copy(c, result)
+
+    kernel = npu.kernel(units="cube")(body)
+    inputs = {"a": np.eye(32, dtype="i1"), "b": np.ones((16, 16), "i1"), "index": np.full((4, 16), byte, "u1")}
+    operands = {name: npu.Input(x.shape, x.dtype) for name, x in inputs.items()} | {"c": npu.Output((32, 16), "int32")}
+    kernel.tensors(lambda: operands)
+    with nullcontext() if rows else pytest.raises(npu.ProgramError, match="the place 3"):
+        found = npu.run({"kernel": kernel, "cores": 1, "inputs": inputs}).tensors["c"]
+        assert np.flatnonzero(found[:8, 0]).tolist() == [int(row) + 4 * (n > 1) for n, row in enumerate(rows)]

@@ -40,6 +40,8 @@ def load_transposed(kernel: Kernel, dst: Operand, src: Operand, params: Params) 
     """Each repeat turns a square, which is one fractal or a few that follow each other."""
     width, size = src.dtype.per_block, FRACTAL * src.dtype.per_block
     side = max(FRACTAL, width)
+    if src.dtype.bits < 8 and dst.space == "l0a":
+        raise error("unsupported", f"LoadDataWithTranspose takes {src.dtype} only into L0B")
     if params.addrMode:
         raise lacks("LoadDataWithTranspose that walks its source backwards")
     if width == FRACTAL:
@@ -98,6 +100,10 @@ def load_image(kernel: Kernel, dst: Operand, src: Operand, params: Params) -> No
     if not (height and width and params.channelSize and rows and columns):
         return
     turned = dst.space == "l0b" or params.enTranspose
+    if turned and src.dtype.bits <= 8:
+        raise error("unsupported", f"LoadData of windows takes {src.dtype} only into L0A, and cannot transpose it")
+    if params.channelSize % block not in (0, 4, 8, 16, 32) or params.channelSize % block * src.dtype.bits == 16:
+        raise error("unsupported", f"LoadData of windows cannot take {params.channelSize} channels of {src.dtype}")
     repeats, stride, along_k = kernel.get("image_repeat", (1, 0, 0))
     for number in range(repeats):
         first_row = params.mStartPt + number * stride * FRACTAL * (not along_k)
@@ -153,7 +159,10 @@ def load_sparse(kernel: Kernel, dst: Operand, src: Operand, index: Operand, para
     size = depth * FRACTAL
     places = index.of("uint8").view((depth // 4, columns), (1, depth // 4))
     kernel.core.load_sparse(
-        matrix(dst, depth, columns, "zn"), matrix(src.past(params.startIndex * size), depth, columns, "zn"), places
+        matrix(dst, depth, columns, "zn"),
+        matrix(src.past(params.startIndex * size), depth, columns, "zn"),
+        places,
+        staggered=True,
     )
 
 

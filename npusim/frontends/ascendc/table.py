@@ -81,6 +81,13 @@ def call(names: str, *signatures: str, live: bool = False) -> Callable[[Handler]
 
 
 _MISFIT = object()
+_LARGEST = {
+    "DataCopyParams": {"blockCount": 4095},
+    "DataCopyExtParams": {"blockCount": 4095, "blockLen": 2**21 - 1},
+    "Nd2NzParams": {"ndNum": 4095, "nValue": 16384, "dstNzC0Stride": 16384, "dstNzNStride": 16384},
+    "LoadData3DParamsV2": {"l1H": 32767, "l1W": 32767, "strideW": 63, "strideH": 63},
+}
+"""The fields that are narrower in the instruction than in their struct."""
 
 
 def _fit(kind: str, value: Any) -> Any:
@@ -131,11 +138,19 @@ def choose(name: str, args: Sequence[Any]) -> tuple[Form, list[Any]]:
     """The first form that takes these arguments, and the arguments as it takes them."""
     for form in CALLS.get(name, ()):
         if (taken := _match(form.kinds, args)) is not None:
+            for each in taken:
+                _require_in_range(each)
             return form, taken
     if name in CALLS:
         raise lacks(f"{name}({', '.join(map(_describe, args))})")
     advice = suggest(name, CALLS)
     raise error("unsupported", f"npusim lacks the Ascend C call {name}" + f". {advice}" * advice.startswith("Did"))
+
+
+def _require_in_range(value: Any) -> None:
+    for field, largest in _LARGEST.get(getattr(value, "struct", ""), {}).items():
+        if (given := getattr(value, field)) > largest:
+            raise error("bounds", f"the {field} of {value.struct} is {given:,}, but the chip takes at most {largest:,}")
 
 
 def _describe(value: Any) -> str:

@@ -173,11 +173,10 @@ def _check_sparse(b: np.ndarray) -> None:
 
 
 def _compress(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two values of every four, and an index. An index byte has four positions, low bits first; second ones less 1."""
+    """Two values of every four, and an index. An index byte has four positions, low bits first."""
     fours = columns.reshape(len(columns), -1, 4)
     positions = np.sort(np.argsort(fours == 0, axis=-1, kind="stable")[..., :2], axis=-1)
-    positions_in_byte = (positions - np.arange(2)).reshape(len(columns), -1, 4)
-    index = np.left_shift(positions_in_byte, np.arange(0, 8, 2)).sum(axis=-1)
+    index = np.left_shift(positions.reshape(len(columns), -1, 4), np.arange(0, 8, 2)).sum(axis=-1)
     return np.take_along_axis(fours, positions, axis=-1).reshape(len(columns), -1), index.astype(np.uint8)
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import npusim as npu
+from npusim.kernels.llm.indices import runs
 from npusim.runner.tensors import Host
 
 CHIPS = "ascend910b2", "ascend950pr"
@@ -45,6 +46,24 @@ def rope(size, dtype):
         return {"y": np.stack([turned.real, turned.imag], -1 if params["interleaved"] else -2).reshape(x.shape)}
 
     return params | {"max_positions": size(99)}, {}, expected
+
+
+def kv_append(size, dtype):
+    tokens, block, blocks = size(60), size(9), size(20)
+    order = np.random.default_rng(size(1000)).permutation(blocks * block + tokens)[:tokens]
+    slots = np.where(order < blocks * block, np.sort(order) if size(3) == 1 else order, -1)
+    slots[slots >= blocks * block] = -1
+    shape = blocks, block, size(5), size(3000 if size(3) == 1 else 130)
+    cache = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+
+    def expected(k, v):
+        caches = {"k_cache": cache.copy(), "v_cache": -cache}
+        for token in np.flatnonzero(slots >= 0):
+            place = divmod(slots[token], block)
+            caches["k_cache"][place], caches["v_cache"][place] = k[token], v[token]
+        return caches
+
+    return {}, {"slots": slots, "k_cache": cache, "v_cache": -cache}, expected
 
 
 def top_k(size, dtype):
@@ -112,11 +131,11 @@ def check_case(case, hardware, seed):
     names = expected.__code__.co_varnames[: expected.__code__.co_argcount]
     given = (tensors[name].astype(float if tensors[name].dtype.kind == "f" else int) for name in names)
     for name, values in expected(*given).items():
-        share = 0 if case is top_k else 0.02 if "bf16" in (dtype, params.get("out_dtype")) else 0.003
+        share = 0 if case in (top_k, kv_append) else 0.02 if "bf16" in (dtype, params.get("out_dtype")) else 0.003
         assert np.abs(tensors[name] - values).max() <= share * np.abs(values).max(), name
 
 
-CASES = add_rmsnorm, swiglu, cast, rope, top_k, paged_attention, moe
+CASES = add_rmsnorm, swiglu, cast, rope, kv_append, top_k, paged_attention, moe
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -136,6 +155,12 @@ def test_kv_append_changes_only_its_slots(hardware):
         expected = cache.copy()
         expected[1, 3], expected[2, 0], expected[2, 1], expected[0, 0] = new[[0, 1, 3, 4]]
         assert np.array_equal(tensors[name], expected)
+
+
+def test_evenly_rising_slots_share_a_copy():
+    slots = [0, 1, 2, 9, 30, 4, -1, 5, 8, 11, 10]
+    found = [(rows.start, rows.stop, list(range(32)[targets])) for rows, targets in runs(slots)]
+    assert found == [(0, 3, [0, 1, 2]), (3, 5, [9, 30]), (5, 6, [4]), (7, 10, [5, 8, 11]), (10, 11, [10])]
 
 
 def test_top_k_breaks_ties_downward_across_cores_and_keeps_infinities():

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error
-from npusim.kernels.llm.indices import IndexReader, require_within
+from npusim.kernels.llm.indices import IndexReader, require_within, runs
 from npusim.kernels.rows import RowParams, RowTiles, RowWork, choose_tiles
 from npusim.kernels.tiles import Count
 
@@ -42,17 +42,6 @@ def _require_distinct(slots: np.ndarray) -> None:
         raise error("input", f"slots[{first}] and slots[{second}] are both {slots[first]}, but a slot holds one token")
 
 
-def _runs(slots: Iterator[int]) -> Iterator[tuple[slice, slice]]:
-    """Rows whose slots follow each other, and those slots. One copy serves them all."""
-    first = start = count = 0
-    for row, slot in enumerate([*slots, _SKIP]):
-        if count and slot != start + count:
-            yield slice(first, row), slice(start, start + count)
-            count = 0
-        if slot != _SKIP:
-            first, start, count = (first, start, count + 1) if count else (row, slot, 1)
-
-
 @npu.kernel(params=AppendParams)
 def kv_append(
     core: npu.Core, k: npu.View, v: npu.View, slots: npu.View, k_cache: npu.View, v_cache: npu.View, params: Any
@@ -70,7 +59,7 @@ def kv_append(
         return reader.fetch(slots[place[0]]), tiles.load(k[place]), tiles.load(v[place], 1)
 
     for (_, columns), (indices, *loaded) in tiles.ahead(tiles.mine(), load):
-        for rows, targets in _runs(indices):
+        for rows, targets in runs(indices):
             for cache, tile in zip(caches, loaded, strict=True):
                 core.copy(cache[targets, columns], tile[rows])
 

@@ -1,6 +1,7 @@
 """Tensors of indices that steer a kernel's copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,21 @@ def require_within(name: str, values: np.ndarray, least: int, most: int, meaning
         place = np.unravel_index(bad.argmax(), bad.shape)
         element = f"{name}[{', '.join(map(str, place))}]"
         raise error("input", f"{element} is {values[place]}, but must be from {least} to {most}: {meaning}")
+
+
+def runs(indices: Iterable[int]) -> Iterator[tuple[slice, slice]]:
+    """Neighbouring rows whose indices rise evenly, as any two rising ones do, and those indices: one strided copy.
+
+    Rows with a negative index are left out.
+    """
+    run: list[int] = []
+    for row, index in enumerate(chain(indices, [-1])):
+        step = run[1] - run[0] if len(run) > 1 else None
+        if run and (index <= run[-1] or step not in (None, index - run[-1])):
+            yield slice(row - len(run), row), slice(run[0], run[-1] + 1, step)
+            run = []
+        if index >= 0:
+            run.append(index)
 
 
 class IndexReader:

@@ -9,7 +9,7 @@ from pydantic import Field
 import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
-from npusim.kernels.llm.indices import IndexReader, require_within
+from npusim.kernels.llm.indices import IndexReader, require_within, runs
 from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
 from npusim.kernels.tiles import FP32, Count, matrix
 
@@ -132,9 +132,9 @@ def rope(
         source = cut(x, tokens, columns)
         slot, rows = tiles.slot((source.size // pairs.width, pairs.width)), [ring.next(tokens) for ring in tables]
         core.copy(_heads(slot, len(source)), source, bypass=tiles.bypass, pad=0)
-        for token, position in enumerate(indices):
-            core.copy(rows[0][token], cos[position])
-            core.copy(rows[1][token], sin[position])
+        for some, wanted in runs(indices):
+            core.copy(rows[0][some], cos[wanted])
+            core.copy(rows[1][some], sin[wanted])
         return [slot, *rows]
 
     steps = core.prefetch(tiles.mine(), lambda place: reader.fetch(positions[place[0]]))

@@ -100,12 +100,12 @@ class Lines:
         """Whether a row's even and odd blocks are worked on apart. Its statistic then has a bank group to itself."""
         return self.alternates(chip, tile) and tile[1] % (2 * repeat_lanes(chip)) == 0
 
-    def folds_to_a_block(self, chip: Hardware, columns: int) -> bool:
-        """Whether short rows are halved down to a block each, because reducing a whole repeat for each is slower."""
+    def reduces_by_block(self, chip: Hardware, columns: int) -> bool:
+        """Whether short rows first become a block of partial results each, because reducing a repeat is slower."""
         slow, quick = (chip.vector.ops.get(name) for name in ("reduce_sum", "block_sum"))
         if self.by_column or not (slow and quick and BLOCK_LANES < columns < repeat_lanes(chip)):
             return False
-        return slow.cycles.get("fp32", 0) > quick.cycles.get("fp32", inf) + (columns // BLOCK_LANES).bit_length()
+        return slow.cycles.get("fp32", 0) > quick.cycles.get("fp32", inf) + 1
 
     def statistic_size(self, lines: int) -> int:
         return round_up(lines, BLOCK_LANES) if self.by_column else lines * BLOCK_LANES
@@ -120,8 +120,7 @@ class Lines:
         pitch = self.pitch(chip, columns)
         if self.by_column:
             return rows * pitch
-        halves = (pitch // 2 + BLOCK_LANES) * self.folds_to_a_block(chip, columns)
-        return rows * max(reduction_room(chip, columns) + halves, pitch * self.alternates(chip, tile))
+        return rows * max(reduction_room(chip, columns), pitch * self.alternates(chip, tile))
 
     def rest_of_bank(self, chip: Hardware, tile: Tile) -> int:
         """The fp32 elements that the tile leaves free in UB's first bank, with its scratch unless the two alternate."""

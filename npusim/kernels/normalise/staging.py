@@ -1,6 +1,7 @@
 """A normalisation's buffers in UB: tiles on their way through, and a few statistics of each line."""
 
 from collections.abc import Callable, Sequence
+from math import inf
 from typing import Any
 
 import npusim as npu
@@ -83,27 +84,14 @@ class Staging:
     def reduce(self, function: str, values: npu.View, scratch: npu.View | None = None) -> npu.View:
         """The `sum` or `max` of each line, packed. It lasts until the next reduction."""
         packed, axis = self._packed[:, : self.lines], 0 if self.problem.by_column else -1
-        if values.shape[1] == self.tile[1] and self.problem.folds_to_a_block(self.core.chip, self.tile[1]):
-            blocks = self._fold(self.core.add if function == "sum" else self.core.max, values, scratch or self.scratch)
+        if (columns := values.shape[1]) == self.tile[1] and self.problem.reduces_by_block(self.core.chip, columns):
+            blocks = matrix(scratch or self.scratch, len(values), BLOCK_LANES)
+            self.core.fill(blocks, 0 if function == "sum" else -inf)
+            getattr(self.core, f"block_{function}")(blocks[:, : ceil_div(columns, BLOCK_LANES)], values)
             getattr(self.core, f"reduce_{function}")(packed, blocks)
         else:
             getattr(self.core, f"reduce_{function}")(packed, values, scratch or self.scratch, axis)
         return packed
-
-    def _fold(self, combine: Callable[..., None], values: npu.View, scratch: npu.View) -> npu.View:
-        """Halve the rows until each is one block. Those lie packed at the start of `scratch`."""
-        rows, folded = len(values), None
-        while (width := values.shape[1]) > BLOCK_LANES:
-            half = round_up(ceil_div(width, 2), BLOCK_LANES)
-            in_place, rest = folded is not None and half > BLOCK_LANES, width - half
-            start = rows * BLOCK_LANES * (half > BLOCK_LANES)
-            folded = values[:, :half] if in_place else matrix(scratch[start:], rows, half)
-            if not in_place and rest < half:
-                kept = slice(rest - rest % BLOCK_LANES, half)
-                self.core.copy(folded[:, kept], values[:, kept])
-            combine(folded[:, :rest], values[:, :rest], values[:, half:])
-            values = folded
-        return values
 
     def sum_of_squares(self, values: npu.View) -> npu.View:
         """The two halves of a long row are squared onto each other, which spares a second tile in fp32."""

@@ -1,11 +1,12 @@
 """Holds the built-in kernels' defaults to their targets, over seeded shapes on A2 and the 950.
 
-python benchmarks/defaults.py [tune] [hardware] [cost] [--shapes 60] [--seed 0]
+python benchmarks/defaults.py [tune] [hardware] [cost] [--shapes 60] [--seed 0] [--budget 60] [--doublings 9]
 """
 
 import argparse
 import random
 import sys
+from itertools import cycle, islice
 from statistics import median
 from time import process_time
 from typing import Any
@@ -87,12 +88,12 @@ def against_tune(runs: list[Run], workers: int | None, budget: int) -> bool:
     return met
 
 
-def with_more_hardware(runs: list[Run]) -> bool:
-    """More cores are compared on a chip whose launch does not grow with them."""
-    losses = []
+def with_more_hardware(runs: list[Run], doublings: int) -> bool:
+    """The shapes take the keys in turn. More cores are compared on a chip whose launch does not grow with them."""
+    losses, keys = [], cycle(DOUBLED)
     for each in runs:
         chip, known = load_hardware(each["hardware"]).model_dump(), dict[bool, int]()
-        for key in DOUBLED:
+        for key in islice(keys, doublings):
             section, _, name = key.rpartition(".")
             base = {"base": each["hardware"]}
             if by_cores := key == "cube_cores":
@@ -133,6 +134,7 @@ def main() -> int:
     parser.add_argument("parts", nargs="*", default=["cost", "tune", "hardware"], help="cost, tune or hardware")
     parser.add_argument("--shapes", type=int, default=60)
     parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET, help="simulations for each search")
+    parser.add_argument("--doublings", type=int, default=len(DOUBLED), help="keys to double for each shape")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workers", type=int, help="local processes for tune (default: one for each core)")
     args = parser.parse_args()
@@ -140,7 +142,7 @@ def main() -> int:
     parts = {
         "cost": cost_of_choosing,
         "tune": lambda: against_tune(runs, args.workers, args.budget),
-        "hardware": lambda: with_more_hardware(runs),
+        "hardware": lambda: with_more_hardware(runs, args.doublings),
     }
     met = [parts[name]() for name in args.parts]
     return 0 if all(met) else 1

@@ -79,20 +79,24 @@ def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int,
 
     cache = 0 if repacked else dtype.nbytes(2 * work.batch * work.kv_heads * work.seq_kv * dim)
     sharers = min(busy, work.tile_count / (work.batch * work.kv_heads)) ** 0.5
-    load = sketch.copy(
-        *("gm", "l1", dtype.nbytes(dims), columns),
-        pitch=pitch,
-        times=2 * across * (deep + dim / dims) / 2,
-        distinct=cache,
-        weight=work.seq_kv > work.seq,
-        sharers=sharers,
-        fractals=True,
-    )
+    loads = [
+        sketch.copy(
+            *("gm", "l1", dtype.nbytes(part), columns),
+            pitch=pitch,
+            times=2 * across * count,
+            distinct=cache * part * count / dim,
+            weight=work.seq_kv > work.seq,
+            sharers=sharers,
+            fractals=True,
+        )
+        for part, count in ((dims, dim // dims), (dim % dims, 1))
+        if part
+    ]
     to_a = sketch.copy("l1", "l0a", dtype.nbytes(round_up(rows, 16) * dim // deep), times=2 * tiles)
     to_b = sketch.copy("l1", "l0b", dtype.nbytes(columns * dim // deep), times=2 * tiles)
     mmad = sketch.mmad(rows, columns, dim / deep, dtype, times=2 * tiles, batch=2 * tiles)
     sketch.ring(2, to_a, to_b, mmad, turns=2 * tiles)
-    sketch.ring(L1_STAGES, load, to_b, turns=2 * tiles)
+    sketch.ring(L1_STAGES, *loads, to_b, turns=2 * tiles)
 
     target, across_gm = "ub" if direct else "gm", FP32.nbytes(work.block_kv)
     scores = sketch.copy(
@@ -129,8 +133,8 @@ def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int,
 
     if work.kv_splits > 1:
         sketch.loop(work.tile_count, cores=busy)
-        loads = sketch.copy("gm", "ub", FP32.nbytes(dim) // 3, share, times=3 * work.kv_splits, distinct=0)
+        parts = sketch.copy("gm", "ub", FP32.nbytes(dim) // 3, share, times=3 * work.kv_splits, distinct=0)
         sketch.ring(
-            1, loads, sketch.vector(FP32.nbytes(dim) * share * 3, 16, times=work.kv_splits), turns=work.kv_splits
+            1, parts, sketch.vector(FP32.nbytes(dim) * share * 3, 16, times=work.kv_splits), turns=work.kv_splits
         )
         sketch.copy("ub", "gm", dtype.nbytes(dim), share)

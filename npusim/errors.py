@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import InitVar, dataclass, replace
 from difflib import SequenceMatcher, get_close_matches
 from typing import ClassVar, Literal, NamedTuple
 
@@ -26,6 +26,14 @@ class Site(NamedTuple):
         return f"{name}:{self.line}" if self.line else name
 
 
+class Spot(NamedTuple):
+    """One run of an instruction: the names of its launch and its core, and its position in that core's stream."""
+
+    launch: str
+    core: str
+    position: int
+
+
 @dataclass(frozen=True)
 class Diagnostic:
     """One finding. `where` holds `file:line` strings, and `count` says how often it occurred."""
@@ -35,10 +43,19 @@ class Diagnostic:
     where: tuple[str, ...] = ()
     severity: Literal["error", "warning"] = "error"
     count: int = 1
+    _spots: InitVar[tuple[Spot, ...]] = ()  # for the report to mark; not a field, so that JSON and equality omit it
+
+    def __post_init__(self, _spots: tuple[Spot, ...]) -> None:
+        object.__setattr__(self, "_spots", _spots)
 
     def __str__(self) -> str:
         unnamed = [place for place in self.where if place not in self.message]
         return ": ".join([self.severity, *unnamed[:1], self.message])
+
+
+def spots_of(diagnostic: Diagnostic) -> tuple[Spot, ...]:
+    """The instructions of its first occurrence, where those are known."""
+    return vars(diagnostic)["_spots"]
 
 
 class NpusimError(Exception):

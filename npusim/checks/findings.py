@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, StaleRead
-from npusim.errors import Diagnostic, Kind, Site
+from npusim.errors import Diagnostic, Kind, Site, Spot
 from npusim.hardware.model import Hardware
 from npusim.isa.cells import Cells, run_starts
 from npusim.isa.instruction import Instruction
@@ -26,6 +26,7 @@ class Text(NamedTuple):
     kind: Kind
     lines: list[str]
     where: list[Site | None]
+    spots: tuple[Spot, ...] = ()
 
 
 @dataclass
@@ -36,11 +37,11 @@ class _Fault:
     cores: dict[CoreId, None] = field(default_factory=dict)
 
     def diagnostic(self) -> Diagnostic:
-        kind, lines, where = self.describe()
+        kind, lines, where, spots = self.describe()
         if self.count > 1:
             lines.append(f"This happens {self.count:,} times, on {list_cores(sorted(self.cores))}.")
         places = tuple(dict.fromkeys(str(site) for site in where if site))
-        return Diagnostic(kind, "\n  ".join(lines), places, self.severity, self.count)
+        return Diagnostic(kind, "\n  ".join(lines), places, self.severity, self.count, spots)
 
 
 class Findings:
@@ -125,7 +126,8 @@ class Messages:
             callers = f" (called from {', '.join(map(str, instruction.callers))})" if instruction.callers else ""
             head = f"{instruction.site!s:{site_width}}  {instruction.name:{op_width}}"
             lines.append(f"{head}  {pipe} {says}{iteration}{callers}")
-        return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions])
+        spots = tuple(Spot(self._launch.name, str(core), int(position)) for core, position, _ in rows)
+        return Text(kind, [*lines, *advice], [instruction.site for instruction in instructions], spots)
 
     def race(self, earlier: Access, later: Access) -> Text:
         atomic = "them atomically ({})"

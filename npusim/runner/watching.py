@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from npusim.errors import Diagnostic, error, suggest
+from npusim.errors import Diagnostic, Spot, error, suggest
 from npusim.isa.program import Launch
 from npusim.isa.views import Tensor
 from npusim.runner.compare import Mismatch
@@ -64,12 +64,13 @@ def watch(plan: Plan, record: Record, tensor: Tensor, index: Index) -> list[Watc
 def with_lines(plan: Plan, launches: Sequence[Launch], name: str, mismatch: Mismatch) -> Diagnostic:
     """A mismatch with the line that stored its first bad element, and those that made it NaN or infinite."""
     follower, lines, where = _follower(plan, launches), [mismatch.message], list(mismatch.where)
-    history = follower.history
+    history, spots = follower.history, []
 
     def tell(event: Event, does: str) -> None:
         each = history.instruction(event)
         lines.append(f"{each.site}  {each.name}  {does}, on {event.core}{_occasion(history, event)}")
         where.append(str(each.site))
+        spots.append(Spot(launches[event.step].name, str(event.core), event.position))
 
     if write := name in plan.tensors and history.writer(None, plan.tensors[name].view, mismatch.element):
         tell(write.event, "stored it")
@@ -78,7 +79,7 @@ def with_lines(plan: Plan, launches: Sequence[Launch], name: str, mismatch: Mism
         lines.append(f"To follow it back, run with --watch '{name}{list(mismatch.element)}'.")
     else:
         lines.append("No instruction stored it.")
-    return Diagnostic("mismatch", "\n  ".join(lines), tuple(dict.fromkeys(where)))
+    return Diagnostic("mismatch", "\n  ".join(lines), tuple(dict.fromkeys(where)), "error", 1, tuple(spots))
 
 
 def _follower(plan: Plan, launches: Sequence[Launch]) -> Follower:

@@ -31,8 +31,13 @@ class Timer:
         self._chip, self._memory, self._l2, self._now = chip, SharedMemory(chip, upcoming, l2), l2, 0
         self._launches = 0
 
-    def run(self, launch: Launch, progress: Callable[[int], None] | None = None) -> LaunchTiming:
-        """A deadlock raises ProgramError. `progress` is told of each batch of instructions."""
+    def run(
+        self, launch: Launch, progress: Callable[[int], None] | None = None, may_hang: bool = False
+    ) -> LaunchTiming:
+        """A deadlock raises ProgramError, or with `may_hang` leaves negative times for what never happens.
+
+        `progress` is told of each batch of instructions.
+        """
         chip, memory, links, begin = self._chip, self._memory, launch.links, self._now
         memory.prepare([launch])
         costs = [Cost(*map(on_tick, instruction.cost(chip))) for instruction in launch.instructions]
@@ -59,7 +64,7 @@ class Timer:
         else:
             env.run()
         times = {units.core: units.times() for units in cores}
-        if any(process.is_alive for units in cores for process in units.processes):
+        if not may_hang and any(process.is_alive for units in cores for process in units.processes):
             raise _deadlock(launch, times)
         self._now = ceil(max((core.finish for core in times.values()), default=started))
         read, written = (after - before for after, before in zip(memory.hbm_bytes, traffic, strict=True))

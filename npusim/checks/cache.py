@@ -132,7 +132,10 @@ class CacheCheck:
                 "undo the other. Put the value into the tile in UB, or into a line that no copy writes."
             )
             store = next(iter(stay.stores.values()))
-            self._shared_line("a scalar store and a copy share", store, copy, advice, "warning")
+            # Taking turns ought to be safe, but has failed on the chip.
+            earlier = copy.position < stay.fetch.position if copy.core == store.core else self._before(copy, stay.fetch)
+            in_turn = earlier or self._cleaned_before(stay, copy)
+            self._shared_line("a scalar store and a copy share", store, copy, advice, "warning" if in_turn else "error")
         for load in _within(stay.loads, starts, width):
             if self._before(copy, load) and not self._before(copy, stay.fetch):
                 self._stale(copy, load, cached=True)
@@ -143,7 +146,7 @@ class CacheCheck:
 
         start = store.place.address // self._size * self._size
         title = f"{who} the cache line at GM bytes {start}..{start + self._size - 1} (tensor {store.place.tensor.name})"
-        key = ("line", *(self._launch.at(each.core, each.position).site for each in (store, other)))
+        key = ("line", severity, *(self._launch.at(each.core, each.position).site for each in (store, other)))
         self._findings.add(
             key, severity, lambda: self._messages.text("race", title, rows(), advice), [other.core, store.core]
         )

@@ -184,6 +184,22 @@ def test_a_scalar_store_and_a_copy_should_not_share_a_line(element, warnings):
 
 
 @pytest.mark.parametrize(
+    ("steps", "severity"),
+    [("store copy", "error"), ("load copy store", "error"), ("store clean copy", "warning"), ("copy store", "warning")],
+)
+def test_a_changed_line_goes_back_over_a_copy_that_it_missed(steps, severity):
+    def body(core, w):
+        t = core.ub.alloc(8, "int32")
+        core.fill(t, 7)
+        calls = {"store": (core.store, w[9], 1), "load": (core.load, w[9]), "copy": (core.copy, w[:8], t)}
+        for call, *operands in (calls.get(step, [core.clean_cache]) for step in steps.split()):
+            core.barrier("all")
+            call(*operands)
+
+    assert [each.severity for each in run(body, WORDS, sync="manual").diagnostics] == [severity]
+
+
+@pytest.mark.parametrize(
     ("chip", "m", "k", "n", "rows", "loose"),
     [
         (A2, 32, 64, 64, 32, None),

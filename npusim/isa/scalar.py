@@ -85,7 +85,7 @@ class Load(Instruction):
 
 @dataclass(eq=False)
 class Store(Instruction):
-    """A register or a constant into one element. In GM it goes through a cache that other cores do not see."""
+    """A register or a constant into one element, where an integer keeps its low bits. GM is reached through a cache."""
 
     op: ClassVar[str] = "store"
     reads = ()
@@ -104,7 +104,8 @@ class Store(Instruction):
         return _access_cost(self.dst, chip)
 
     def execute(self, memory: CoreState) -> None:
-        memory.write(self.dst, memory.scalar(self.value))
+        value = memory.scalar(self.value)
+        memory.write(self.dst, value, saturate=False if isinstance(value, np.integer) else None)
 
 
 @dataclass(eq=False)

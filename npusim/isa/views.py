@@ -148,7 +148,8 @@ class View:
 
     def __getitem__(self, index: Any) -> View:
         if index.__class__ is not tuple and index.__class__ is not slice and self.shape and hasattr(index, "__index__"):
-            return self._item(as_index(index))
+            at = as_index(index)
+            return self._item(at) if at >= 0 else self._cut(index)
         # Kernels cut the same few windows in their inner loops, so remember them. Slices cannot be dictionary keys.
         try:
             if index.__class__ is tuple:
@@ -207,10 +208,10 @@ class View:
             stop = extent if item.stop is None else as_index(item.stop)
             step = 1 if item.step is None else as_index(item.step)
             shown, stop = f"{start}:{stop}", stop + extent * (stop < 0)
-            start += extent * (start < 0)
+            start += extent * (start < 0 and (item.stop is None or not _is_register(item.start)))
         else:
             start = as_index(item)
-            shown, start = str(start), start + extent * (start < 0)
+            shown, start = str(start), start + extent * (start < 0 and not _is_register(item))
             stop, step = start + 1, 1
         if step < 1:
             raise error("input", f"a slice of {self} needs a positive step, not {step}")
@@ -293,3 +294,8 @@ class View:
 
 def _swap_last(values: Shape) -> Shape:
     return (*values[:-2], *values[:-3:-1])
+
+
+def _is_register(index: object) -> bool:
+    """A negative index that a kernel has computed lies before its table, and does not count from the end."""
+    return hasattr(index, "register")

@@ -476,3 +476,23 @@ def test_a_gather_of_halves_reaches_only_so_far_on_the_950(index, kinds):
 
     assert [each.kind for each in faults(keys(body, 8, hardware="ascend950pr"))] == kinds
     assert not faults(keys(body, 8))
+
+
+@pytest.mark.parametrize(
+    ("cut", "kinds"),
+    [(lambda x, n: x[n], ["bounds"]), (lambda x, n: x[n : n + 1], ["bounds"]), (lambda x, n: x[n:][0], [])],
+)
+def test_a_negative_register_is_no_place_in_a_table(cut, kinds):
+    def body(core, x, y):
+        core.load(cut(x, core.load(x[0])))
+
+    assert [each.kind for each in faults(keys(body, 8, x=np.array([-2, 5, 6], np.int32)))] == kinds
+
+
+def test_a_store_keeps_the_low_bits_of_a_register():
+    def body(core, x, y):
+        word = core.ub.alloc(1, "int32")
+        core.store(word[0], core.load(x[0]) * 2**16 + 7)
+        core.store(y[0], core.load(word[0]))
+
+    assert npu.run(keys(body, 1, x=np.array([2**16], np.int32))).tensors["y"].tolist() == [7]

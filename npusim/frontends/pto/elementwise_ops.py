@@ -11,7 +11,7 @@ from npusim.errors import error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.transfer_ops import byte_pair, fill, store_wrapped
+from npusim.frontends.pto.transfer_ops import byte_pair, fill
 from npusim.frontends.pto.types import Number, Tile, share_bytes
 from npusim.isa.vector import RELATIONS
 from npusim.isa.views import View
@@ -161,11 +161,7 @@ def _scalar_loop(run: Interpreter, operation: str, dst: View, sources: list[Any]
     run.order("v", "s")
     for at in np.ndindex(*dst.shape):
         operands = [run.core.load(each[at]) if isinstance(each, View) else each for each in sources]
-        value = run.core.compute(operation, *operands)
-        if operation == "shl":
-            store_wrapped(run, dst[at], value)
-        else:
-            run.core.store(dst[at], value)
+        run.core.store(dst[at], run.core.compute(operation, *operands))
     run.order("s", "v")
 
 

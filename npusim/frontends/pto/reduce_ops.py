@@ -9,7 +9,7 @@ from npusim.errors import error
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
 from npusim.frontends.pto.table import lowers
-from npusim.frontends.pto.transfer_ops import fill, move, store_wrapped
+from npusim.frontends.pto.transfer_ops import fill, move
 from npusim.frontends.pto.types import Tile, extreme
 from npusim.isa.layouts import ceil_div, round_up
 from npusim.isa.vector import lanes
@@ -48,7 +48,7 @@ def _fold_rows(run: Interpreter, function: str, dst: View, src: View, scratch: T
         src = blocks
     run.order("v", "s")
     for element, row in zip(dst, src, strict=True):
-        store_wrapped(run, element, reduce(partial(run.core.compute, function), map(run.core.load, row)))
+        run.core.store(element, reduce(partial(run.core.compute, function), map(run.core.load, row)))
     run.order("s", "v")
 
 

@@ -150,15 +150,6 @@ def _fractal_pieces(run: Interpreter, op: Op, tile: Tile, window: Window) -> Ite
             yield on_chip[:, block * shape[4] : (block + 1) * shape[4]], in_gm
 
 
-def store_wrapped(run: Interpreter, element: View, value: Number) -> None:
-    """Store a register as C does, which keeps the low bits of an integer."""
-    dtype = element.dtype
-    if dtype.is_float or dtype.bits == 64:
-        run.core.store(element, value)
-    else:
-        run.core.store(element.reinterpret(f"uint{dtype.bits}"), run.core.compute("and", value, 2**dtype.bits - 1))
-
-
 def _on_blocks(view: View) -> bool:
     """Whether each run of a matrix starts on a block, as the vector unit needs."""
     steps = [stride for extent, stride in zip(view.shape, view.strides, strict=True) if extent > 1 and stride > 1]

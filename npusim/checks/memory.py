@@ -235,7 +235,7 @@ class MemoryCheck:
             else:
                 describe = partial(self._messages.overlap, read, writer, stale.overwritten)
                 other = writer.use.view.tensor
-                exact = (tensor.addr, tensor.nbytes) == (other.addr, other.nbytes)
+                exact = (tensor.addr, tensor.nbytes, tensor.may_alias) == (other.addr, other.nbytes, other.may_alias)
                 on_purpose = exact if tensor.may_alias == "exact" else tensor.may_alias
                 # Where the allocator chose both places, what another tensor left is as good as unwritten.
                 is_error = not on_purpose if stale.overwritten else not (tensor.hand_placed or other.hand_placed)

@@ -136,3 +136,29 @@ def test_division_in_place_goes_through_a_rounded_reciprocal(tmp_path):
 def test_a_scalar_converts_to_its_tiles_type_as_in_c(tmp_path, constant, expected):
     body = f"%value = arith.constant {constant} pto.texpands ins(%value) outs(%d)"
     run_tiles(tmp_path, body, {}, {"d": Tile(np.full((1, 16), expected))})
+
+
+@pytest.mark.parametrize(
+    ("statement", "result"),
+    [
+        ("tsel ins(%m, %s, %s, %t)", "16x16xf32"),
+        ("tsels ins(%m, %s, %t, %f1)", "16x16xf32"),
+        ("trsqrt ins(%s, %t)", "16x16xf32"),
+        ("ttrans ins(%s, %t)", "16x16xf32"),
+        ("tcvt ins(%s, %t)", "16x16xi16"),
+        ("tci ins(%i1, %t)", "1x16xi32"),
+    ],
+)
+def test_a_scratch_tile_on_a_tile_that_is_still_needed(tmp_path, statement, result):
+    def faults(addr):
+        tiles = {"a": (0, "16x16xf32"), "s": (1024, "16x16xf32"), "m": (2048, "16x32xui8"), "d": (3072, result)}
+        lines = [
+            f"%{name} = pto.alloc_tile addr = %c{at} : !pto.tile_buf<vec, {kind}>"
+            for name, (at, kind) in (tiles | {"t": (addr, "16x16xf32")}).items()
+        ]
+        body = f"""{" ".join(lines)} pto.texpands ins(%f1) outs(%a) pto.texpands ins(%f1) outs(%s)
+            pto.tcmps ins(%s, %f1) outs(%m) pto.{statement} outs(%d)
+            {window("y", (16, 16))} pto.tstore ins(%a) outs(%y_gm)"""
+        return [each[:2] for each in findings(tmp_path, body, "%y_ptr: !pto.ptr<f32>")]
+
+    assert (faults(0), faults(4096)) == ([("error", "uninitialised")], [])

@@ -61,6 +61,8 @@ _MAY_WRAP = {
     ("int64", "int32"),
 }
 """The only casts to integers in which the a2a3 library obeys `satmode` when it has no scratch tile."""
+_THROUGH_INT32 = (("fp32", "int16"), ("fp16", "int16"), ("fp16", "int8"))
+"""The casts that it makes in its scratch tile, unless they saturate."""
 
 
 class _Step(NamedTuple):
@@ -134,6 +136,7 @@ def _elementwise(run: Interpreter, op: Op, dst: Tile, *operands: Tile | Number, 
         raise error("unsupported", f"npusim has {op.name} only for floats, not for {dst.whole}")
     if name == "trsqrt" and (scratch or run.on_registers):
         formula = _ACCURATE_RSQRT
+        run.spoil(scratch)
     elif name.startswith("trem") and dtype.name.startswith("u"):
         formula = _TRUNCATED
     elif (
@@ -214,6 +217,8 @@ def convert(run: Interpreter, op: Op, dst: Tile, src: Tile, scratch: Tile | None
     obeys = run.on_registers or scratch or result.dtype.is_float or (source.dtype.name, result.dtype.name) in _MAY_WRAP
     widens = not (source.dtype.is_float or result.dtype.is_float) and source.dtype.bits < result.dtype.bits
     run.core.cast(result, source, mode, op.attributes.get("satmode") == "ON" or widens or not obeys)
+    if op.attributes.get("satmode") != "ON" and (source.dtype.name, result.dtype.name) in _THROUGH_INT32:
+        run.spoil(scratch, after=dst)
 
 
 def _bits(mask: Tile, data: Tile) -> View:
@@ -236,6 +241,7 @@ def compare(run: Interpreter, op: Op, mask: Tile, a: Tile, b: Tile | Number) -> 
 
 @lowers("tsel")
 def select(run: Interpreter, op: Op, dst: Tile, mask: Tile, a: Tile, b: Tile, scratch: Tile | None = None) -> None:
+    run.spoil(scratch)
     run.core.select(dst.valid, _bits(mask, dst), a.under(dst), b.under(dst))
 
 
@@ -246,4 +252,5 @@ def select_scalar(
     other = spare_or_b if b is None else b
     if isinstance(other, Tile):
         raise error("input", f"{op.name} needs a number to choose where the mask is clear")
+    run.spoil(spare_or_b if isinstance(spare_or_b, Tile) else None)
     run.core.select(dst.valid, _bits(mask, dst), a.under(dst), other)

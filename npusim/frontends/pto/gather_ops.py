@@ -44,6 +44,7 @@ def gather(
     if indices:
         table = src.valid if src.rows == 1 else src.whole[: src.rows]
         run.core.gather(result[: dst.rows, : dst.columns], table, indices.under(dst))
+        run.spoil(scratch if table.dtype.bits == 16 else None, after=dst)
     elif pattern and (kept := len(range(pattern.index(1), src.columns, len(pattern)))) * src.rows:
         packed = result[: src.rows, :kept] if dst.rows == src.rows else overlay(result, (src.rows * kept,))
         run.core.gather_mask(packed, src.valid, pattern)
@@ -175,6 +176,7 @@ def sort(run: Interpreter, op: Op, dst: Tile, src: Tile, indices: Tile, scratch:
     run.settle()
     kept = max(tail * width, min(GROUP * width, dst.whole.shape[1] - whole * width))
     move(run, dst.part(0, whole * width, rows, kept), records[:, :kept])
+    run.spoil(scratch, after=dst)
 
 
 @lowers("tmrgsort", keywords=("no_tmp",), exhausted=bool)

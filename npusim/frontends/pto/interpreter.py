@@ -201,7 +201,7 @@ class Interpreter:
         if offered and offered.whole.space == "ub" and offered.whole.pattern.width >= self._offered_used + nbytes:
             start = offered.whole.tensor.window(offered.whole.offset + self._offered_used, (0,), (1,))
             self._offered_used += nbytes
-            return overlay(start, shape, dtype)
+            return overlay(start if self.on_registers else self.unnamed_bytes(start.address, nbytes), shape, dtype)
         used, floor = self._spare_used, self.setup.scratch
         self._spare_used += nbytes
         addr = max(0, self.core.ub.size - self._spare_used) if floor is None else floor + used
@@ -209,6 +209,19 @@ class Interpreter:
             self.settle()  # the previous op may still be reading it
         self._spare[addr, nbytes] = spare = self.unnamed_bytes(addr, nbytes)
         return overlay(spare, shape, dtype)
+
+    def spoil(self, scratch: Tile | None, after: Tile | None = None) -> None:
+        """Write the first block of a scratch tile that the a2a3 library uses, and this lowering does not need.
+
+        Where the library can work with its scratch on a source, that comes `after` the result is made.
+        """
+        if not scratch or self.on_registers or (after and share_bytes(scratch.whole, after.whole)):
+            return
+        if after:
+            self.settle()
+        self.core.fill(self.unnamed_bytes(scratch.whole.address, BLOCK).reinterpret("uint16"), 0xFFFF)
+        if not after:
+            self.settle()
 
     def unnamed_bytes(self, addr: int, nbytes: int) -> View:
         """Bytes of UB that an op uses though the file does not name them."""

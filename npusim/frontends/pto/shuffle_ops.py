@@ -145,6 +145,7 @@ def count(run: Interpreter, op: Op, dst: Tile, start: Number, scratch: Tile | No
         run.report("unsupported", f"the library compiles {op.name} only for a tile of one row, unlike {dst.whole}")
     line = dst.valid[0]
     if scratch or run.on_registers:
+        run.spoil(scratch)
         run.core.iota(line.reinterpret(line.dtype.name.removeprefix("u")), start, step)
         return
     for column, element in enumerate(line):

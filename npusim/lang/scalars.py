@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from functools import cache
 from math import isinf
@@ -85,7 +86,7 @@ class Scalar:
         return base ** self.item()
 
     def __mul__(self, other: Any) -> Any:
-        return other * self.item() if isinstance(other, Sequence) else self._compute("mul", self, other)
+        return operator.mul(other, self.item()) if isinstance(other, Sequence) else self._compute("mul", self, other)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)

@@ -276,7 +276,7 @@ def assemble(
             return host.declare(spec) | thin.workspaces(spec)
         first, *others = (host.workspaces(plan) for _, plan in plans_of(params, chip, cores))
         for name, other in others[-1].items() if others else ():  # a narrower last panel may be cut into more parts
-            kept: npu.Workspace = first.setdefault(name, other)
+            kept: Any = first.setdefault(name, other)
             kept.shape = tuple(map(max, kept.shape, other.shape))
         return host.declare(spec) | first
 

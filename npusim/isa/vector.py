@@ -253,7 +253,7 @@ class Elementwise(VectorInstruction):
     @property
     def overlap_rule(self) -> str:
         wide = any(map(self._widens, self.tensors))
-        return "A result must lie apart from a source of a narrower type" if wide else TRAILING_RULE
+        return "A narrower source must lie apart from the result, or at its end" if wide else TRAILING_RULE
 
     def is_in_place(self, source: View) -> bool:
         return same_elements(source, self.dst)
@@ -272,7 +272,11 @@ class Elementwise(VectorInstruction):
             gap = view.address - dst.address + repeat * (next(steps) - next(steps))
             alike = whole and (view.dtype.bits > dst.dtype.bits or view.strides[1:-1] == dst.strides[1:-1])
             rereads = number == 1 and view is self._reread
-            sources.append(Traversal(view, repeat, chosen, not self._widens(view), (gap == 0) & alike, rereads))
+            in_step = (gap == 0) & alike
+            if self._widens(view):  # the vendor's operators widen in place, from the result's far end
+                in_step = whole and view.address + view.pattern.span >= dst.address + dst.pattern.span
+            may_overlap = bool(in_step) if self._widens(view) else True
+            sources.append(Traversal(view, repeat, chosen, may_overlap, in_step, rereads))
         return sources, [Traversal(dst, repeat_numbers(dst, per_repeat), chosen)]
 
     @property

@@ -39,6 +39,8 @@ OVERLAPS = {
     "masked and leading": (False, lambda core, t, n: core.add(t[64 : n + 64], t[:n], 1, lanes=5)),
     "narrowing": (True, lambda core, t, n: core.cast(halves(t, n), t[:n])),
     "widening": (False, lambda core, t, n: core.cast(t[:n], halves(t, n))),
+    "widening from its upper half": (True, lambda core, t, n: core.cast(t[:n], halves(t, 2 * n)[n:])),
+    "widening from its middle": (False, lambda core, t, n: core.cast(t[:n], halves(t, 2 * n)[n - 16 : 2 * n - 16])),
     "a mask on its source": (True, lambda core, t, n: core.compare(t.reinterpret("bit")[:n], t[:n], 0, "lt")),
     "sums at the start": (True, lambda core, t, n: core.reduce_sum(t[: n // 64], t[:n].reshape(-1, 64))),
     "sums on the last row": (False, lambda core, t, n: core.reduce_sum(t[n - 8 :][: n // 64], t[:n].reshape(-1, 64))),

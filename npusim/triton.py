@@ -53,8 +53,8 @@ class _Launcher:
     def __init__(self, settings: Document, report: Callable[[Result], None]) -> None:
         self.settings, self._report, self.times_us = settings, report, list[float]()
 
-    def __call__(self, kernel: Launchable, grid: Any, args: tuple[Any, ...], named: dict[str, Any]) -> None:
-        """Of an autotuned kernel's configurations, the first that fits UB is taken."""
+    def __call__(self, kernel: Launchable, grid: Any, args: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """Of an autotuned kernel's configurations, the first that fits UB is taken. It gives all the arguments."""
         given = job.bind(kernel, args, named)
         configs = job.configurations(kernel, given)
         for config in configs:
@@ -62,7 +62,7 @@ class _Launcher:
             if config.pre_hook:
                 config.pre_hook(arguments)
             if not prod(shape := job.grid_shape(grid, arguments)):
-                return
+                return arguments | options
             memory = _Memory(arguments)
             launch = job.ScriptLaunch(kernel.function, memory.arguments | options, memory.addresses)
             keys = {"kernel": launch, "grid": shape, "args": list(memory.entries())}
@@ -78,6 +78,7 @@ class _Launcher:
         memory.write_back(result)
         self.times_us.append(result.time_us)
         self._report(result)
+        return arguments | options
 
 
 def _launching_line() -> Site:

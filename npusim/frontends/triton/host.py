@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 from unittest.mock import patch
 from weakref import WeakValueDictionary
@@ -122,6 +123,9 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
             name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
             if func is torch.device:
                 return _DEVICE if any(map(_names_device, (*args, *kwargs.values()))) else func(*args, **kwargs)
+            if name == "_parse_to" and any(map(_names_device, (*args, *kwargs.values()))):  # of a Module's `to`
+                args, kwargs = ["cpu" if _names_device(x) else x for x in args], {key: "cpu" if _names_device(x) else x for key, x in kwargs.items()}
+                return _DEVICE, *func(*args, **kwargs)[1:]
             if name == "cuda":
                 name, func, args, kwargs = "to", torch.Tensor.to, (args[0], "npu"), {}
             if name == "__get__":
@@ -153,7 +157,7 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
 
     extras: dict[str, Any] = {"npu": lambda self, *args, **named: self.to("npu"), "is_npu": property(on_chip)}
     stack.enter_context(patch.multiple(torch.Tensor, create=True, **extras))
-    stack.enter_context(patch.object(torch.nn.Module, "npu", lambda self, device=None: self, create=True))
+    stack.enter_context(patch.object(torch.nn.Module, "npu", extras["npu"], create=True))
     stack.enter_context(patch.multiple(torch, create=True, npu=modules.NPU, set_default_device=set_default_device))
     stack.enter_context(patch.object(torch, "Generator", Generator))
     stack.enter_context(Device())
@@ -194,8 +198,22 @@ def stand_ins() -> Iterator[None]:
             patch_what_is_loaded()
         return module
 
+    def by_name(real: Callable[..., Any], answer: Callable[[Any], Any]) -> Callable[..., Any]:
+        """Libraries choose their backend by looking for a module, and then import it by its name."""
+
+        def look_up(name: str, package: str | None = None) -> Any:
+            caller = sys._getframe(1).f_globals
+            if modules.is_replaced(name) and _importer(caller) not in _LIBRARIES:
+                served.add(caller.get("__name__", ""))
+                return answer(modules.stand_in(name))
+            return real(name, package)
+
+        return look_up
+
     with stack:
         stack.enter_context(patch.object(builtins, "__import__", our_import))
+        stack.enter_context(patch("importlib.import_module", by_name(import_module, lambda module: module)))
+        stack.enter_context(patch("importlib.util.find_spec", by_name(find_spec, lambda module: module.__spec__)))
         patch_what_is_loaded()
         try:
             yield

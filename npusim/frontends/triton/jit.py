@@ -5,11 +5,14 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import cached_property, partial, reduce, update_wrapper
+from hashlib import sha256
+from textwrap import dedent
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -40,9 +43,7 @@ class Launchable:
         launcher = LAUNCHER.get(None)
         if launcher is None:
             raise error("input", "a kernel can only be launched inside npusim.triton.simulate()")
-        if not warmup:
-            launcher(self, grid, args, named)
-        return _CompiledKernel(self)
+        return _CompiledKernel(self, named if warmup else launcher(self, grid, args, named))
 
     def warmup(self, *args: Any, grid: Any, **named: Any) -> Any:
         return _CompiledKernel(self, named)
@@ -62,7 +63,7 @@ class Launchable:
         assert isinstance(innermost, JitFunction)
         return innermost
 
-    @property
+    @cached_property
     def arg_names(self) -> list[str]:
         return list(self.function.signature.parameters)
 
@@ -70,8 +71,10 @@ class Launchable:
 class _CompiledKernel:
     """What a launch returns. Scripts ask it about registers, and launch it again."""
 
-    def __init__(self, kernel: Launchable, constants: Mapping[str, Any] | None = None) -> None:
-        self._kernel, self._constants = kernel, dict(constants or {})
+    def __init__(self, kernel: Launchable, arguments: Mapping[str, Any]) -> None:
+        self._kernel, function = kernel, kernel.function
+        self._variables = [name for name in kernel.arg_names if not function.is_constant(name)]
+        self._constants = {name: value for name, value in arguments.items() if name not in self._variables}
         self.n_regs, self.n_spills, self.asm, self.metadata = 1, 0, dict[str, str](), SimpleNamespace(shared=1)
 
     def _init_handles(self) -> None:
@@ -79,8 +82,9 @@ class _CompiledKernel:
 
     def __getitem__(self, grid: Any) -> Callable[..., Any]:
         def launch(*args: Any, **named: Any) -> Any:
-            given = self._kernel.arg_names[: len(args)]
-            return self._kernel[grid](*args, **{k: v for k, v in self._constants.items() if k not in given} | named)
+            """Releases of Triton differ in whether the constants are passed again."""
+            names = self._variables if len(args) == len(self._variables) else self._kernel.arg_names
+            return self._kernel[grid](**self._constants | dict(zip(names, args, strict=False)) | named)
 
         return launch
 
@@ -91,24 +95,29 @@ class Config:
     ) -> None:
         self.kwargs, self.num_warps, self.num_stages = dict(kwargs), num_warps, num_stages
         self.pre_hook = options.pop("pre_hook", None)
-        self.options = options
+        self.options, self.num_ctas, self.maxnreg = options, 1, None
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{name}: {value}" for name, value in self.all_kwargs().items())
 
     def all_kwargs(self) -> dict[str, Any]:
         return self.kwargs | {name: value for name, value in self.options.items() if name == "multibuffer"}
 
 
 class Autotuner(Launchable):
-    def __init__(
-        self, fn: Any, configs: Any, key: Any = (), prune_configs_by: Any = None, *more: Any, **options: Any
-    ) -> None:
+    def __init__(self, fn: Any, arg_names: Any, configs: Any, key: Any = (), *more: Any, **options: Any) -> None:
         self.fn, self.configs, self.keys = fn, list(configs or [Config({})]), key
-        self.prune = (prune_configs_by or {}).get("early_config_prune")
-        self.reset_to_zero = options.get("reset_to_zero")
-        self.best_config = self.configs[0]
+        pruning = options.get("prune_configs_by") or next((each for each in more if isinstance(each, dict)), {})
+        self.prune, self.best_config = pruning.get("early_config_prune"), self.configs[0]
+        self.base_fn, self.cache = self.function.fn, dict[Any, Config]()
+
+    def __init_subclass__(cls) -> None:
+        """A library's own tuner would time every configuration, and store what it found for a real card."""
+        cls.run = Launchable.run  # type: ignore[method-assign]
 
 
 class Heuristics(Launchable):
-    def __init__(self, fn: Any, values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
+    def __init__(self, fn: Any, arg_names: Any, values: Mapping[str, Callable[[dict[str, Any]], Any]]) -> None:
         self.fn, self.values = fn, values
 
 
@@ -117,11 +126,11 @@ def jit(fn: Any = None, **hints: Any) -> Any:
 
 
 def autotune(configs: Any = None, *args: Any, **options: Any) -> Callable[[Any], Autotuner]:
-    return lambda fn: Autotuner(fn, configs, *args, **options)
+    return lambda fn: Autotuner(fn, None, configs, *args, **options)
 
 
 def heuristics(values: Mapping[str, Any]) -> Callable[[Any], Heuristics]:
-    return partial(Heuristics, values=values)
+    return partial(Heuristics, arg_names=None, values=values)
 
 
 class JitFunction(Launchable):
@@ -129,7 +138,7 @@ class JitFunction(Launchable):
 
     def __init__(self, fn: FunctionType, translate: Callable[[Any], Any] | None = None) -> None:
         update_wrapper(self, fn, updated=())
-        self.fn, self.name, self._translate = fn, fn.__name__, translate
+        self.fn, self.name, self.__globals__, self._translate = fn, fn.__name__, fn.__globals__, translate
         self.signature = inspect.signature(fn)
         self.site = Site(fn.__code__.co_filename, fn.__code__.co_firstlineno)
 
@@ -155,6 +164,24 @@ class JitFunction(Launchable):
 
     def is_constant(self, parameter: str) -> bool:
         return "constexpr" in self.annotations.get(parameter, "")
+
+    @cached_property
+    def params(self) -> list[SimpleNamespace]:
+        """This and the next two are for the libraries that generate kernels, or cache compiled ones."""
+        return [
+            SimpleNamespace(
+                num=at, name=name, default=each.default, is_constexpr=self.is_constant(name), do_not_specialize=False
+            )
+            for at, (name, each) in enumerate(self.signature.parameters.items())
+        ]
+
+    @cached_property
+    def src(self) -> str:
+        return re.sub(r"(?ms)\A.*?^(?=def )", "", dedent(inspect.getsource(self.fn)))
+
+    @cached_property
+    def cache_key(self) -> str:
+        return sha256(self.src.encode()).hexdigest()
 
     def _outer_names(self) -> dict[str, Any]:
         """The globals and the free variables that it mentions."""

@@ -8,7 +8,9 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from operator import index
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
@@ -86,7 +88,8 @@ def device_properties(device: Any = None) -> dict[str, int]:
 def _torch_properties(device: Any = None) -> SimpleNamespace:
     chip = CHIP.get()
     counts = dict.fromkeys(("vector_core_num", "multi_processor_count"), chip.vector_cores)
-    return SimpleNamespace(name=chip.name, cube_core_num=chip.cube_cores, L2_cache_size=chip.memory.l2_size, **counts)
+    sizes = {"L2_cache_size": chip.memory.l2_size, "total_memory": chip.memory.hbm_size}
+    return SimpleNamespace(name=chip.name, cube_core_num=chip.cube_cores, **sizes, **counts)
 
 
 class _Event(Inert):
@@ -110,6 +113,7 @@ class _Device(Inert):
     current_device = staticmethod(lambda: 0)
     is_current_stream_capturing = staticmethod(lambda: False)
     get_device_name = staticmethod(lambda device=None: CHIP.get().name)
+    get_device_capability = staticmethod(lambda device=None: (0, 0))
     get_device_properties = staticmethod(_torch_properties)
     Event = _Event
 
@@ -161,7 +165,8 @@ _TRITON = {
 _SUBMODULES = ("core", "standard", "random", "math", "extra", "libdevice")
 _BY_PATH: dict[str, dict[str, Any]] = {
     **dict.fromkeys(("triton", "triton.runtime.jit", "triton.runtime.autotuner"), _TRITON),
-    **{f"triton.language{part}": names.NAMES for part in ("", ".core", ".standard", ".random")},
+    **{f"triton.language{part}": names.NAMES for part in ("", ".core", ".random")},
+    "triton.language.standard": names.NAMES | {"_log2": lambda n: index(n).bit_length() - 1},
     "triton.runtime": {name: value for name, value in _TRITON.items() if name != "jit"},
     "triton.runtime.driver": {"active": _ACTIVE, "driver": SimpleNamespace(active=_ACTIVE)},
     "triton.runtime.libentry": {"libentry": Inert()},
@@ -203,7 +208,7 @@ def _names(path: str) -> dict[str, Any] | None:
 @cache
 def stand_in(path: str) -> StandIn:
     module = StandIn(path)
-    vars(module).update(_names(path) or {})
+    vars(module).update(_names(path) or {}, __spec__=ModuleSpec(path, None))
     return module
 
 
@@ -253,9 +258,9 @@ def adopt(value: Any) -> Any:
             return types.ELEMENT_TYPES[value.name]
         case "Autotuner":
             configs = [jit.Config(each.kwargs, pre_hook=each.pre_hook) for each in value.configs]
-            return jit.Autotuner(adopt(value.fn), configs)
+            return jit.Autotuner(adopt(value.fn), None, configs)
         case "Heuristics":
-            return jit.Heuristics(adopt(value.fn), value.values)
+            return jit.Heuristics(adopt(value.fn), None, value.values)
         case "JITFunction" | "InterpretedFunction":
             return _adopted(value.fn)
         case "TensorDescriptor":

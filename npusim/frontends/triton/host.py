@@ -124,8 +124,8 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
             if func is torch.device:
                 return _DEVICE if any(map(_names_device, (*args, *kwargs.values()))) else func(*args, **kwargs)
             if name == "_parse_to" and any(map(_names_device, (*args, *kwargs.values()))):  # of a Module's `to`
-                args, kwargs = ["cpu" if _names_device(x) else x for x in args], {key: "cpu" if _names_device(x) else x for key, x in kwargs.items()}
-                return _DEVICE, *func(*args, **kwargs)[1:]
+                kwargs.pop("device", None)
+                return _DEVICE, *func("cpu", *(x for x in args if not _names_device(x)), **kwargs)[1:]
             if name == "cuda":
                 name, func, args, kwargs = "to", torch.Tensor.to, (args[0], "npu"), {}
             if name == "__get__":

@@ -1,7 +1,7 @@
 """The run-file keys that front ends share, and the one reader of `args`."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from os import PathLike, fspath
 from typing import Annotated, Any, Literal
 
@@ -129,6 +129,19 @@ class Undeclared(Input):
         return (Output if is_output else Input)(self.shape, self.dtype)
 
 
+class Reserved(Workspace):
+    """Scratch space that the vendor's runtime would supply. It is no part of the result."""
+
+
+def tensors_in(entry: Any, *key: str | int) -> Iterator[tuple[tuple[str | int, ...], TensorArgument]]:
+    """The tensors of what `read_args` gives, which may stand in lists, with their keys."""
+    if isinstance(entry, TensorArgument):
+        yield key, entry
+    elif isinstance(entry, list | dict):
+        for at, item in entry.items() if isinstance(entry, dict) else enumerate(entry):
+            yield from tensors_in(item, *key, at)
+
+
 def read_args(entries: list[Any], named: Mapping[str, Any], where: Locate) -> tuple[list[Any], dict[str, Any]]:
     """The entries of `args` and of `params`, each tensor as a TensorArgument. The rest are the front end's to check."""
     names: set[str] = set()
@@ -139,6 +152,8 @@ def read_args(entries: list[Any], named: Mapping[str, Any], where: Locate) -> tu
             if entry.name in names:
                 raise error("input", f"two arguments are named '{entry.name}'", where(*key))
             names.add(entry.name)
+        elif isinstance(entry, list):
+            entry = [read(item, *key, at) for at, item in enumerate(entry)]
         return entry
 
     args = [read(entry, "args", position) for position, entry in enumerate(entries)]

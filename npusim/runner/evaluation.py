@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import Diagnostic, NpusimError, Site, error, suggest
+from npusim.frontends.args import Reserved
 from npusim.frontends.user_code import guarded
 from npusim.isa.formats import epsilon
 from npusim.isa.layouts import spans
@@ -41,8 +42,9 @@ class Evaluation:
     def __init__(self, plan: Plan, memory: RunMemory) -> None:
         self.plan, self.machine, self._memory = plan, memory.machine, memory
         self._lifetimes = enumerate(lifetimes(plan))
+        shown = {name: each for name, each in plan.shared.items() if not isinstance(each.operand, Reserved)}
         # Saving a chain reads every tensor, and must not gather those that were freed.
-        self.tensors = LazyArrays(plan.shared, partial(_load, plan, self.machine), 3 if plan.file.steps else None)
+        self.tensors = LazyArrays(shown, partial(_load, plan, self.machine), 3 if plan.file.steps else None)
         self.written: dict[str, list[int]] = {}
         self._by_reference: dict[tuple[int, str], Verdict] = {}
         self._by_expect: dict[str, tuple[int, Verdict]] = {}

@@ -17,7 +17,7 @@ from npusim.kernels import KERNELS
 
 _KEYWORD = {"file": None}
 """A parameter may be a tensor, but one that is plain text is no path."""
-_LAUNCH: dict[str, Any] = {"kernel": None, "args": {"*": {"file": None}}, "params": {"*": _KEYWORD}}
+_LAUNCH: dict[str, Any] = {"kernel": None, "args": {"*": {"file": None, "*": _KEYWORD}}, "params": {"*": _KEYWORD}}
 _LAUNCH |= {key: {"*": None} for row in FRONT_ENDS for key in row.paths}
 _PLACES: dict[str, Any] = {
     **_LAUNCH,

@@ -13,7 +13,7 @@ from typing import Any
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Document, load_yaml
 from npusim.files.schema import Key, describe
-from npusim.frontends.args import TensorArgument, TensorEntry, Undeclared, read_args, split_kernel
+from npusim.frontends.args import TensorEntry, Undeclared, read_args, split_kernel, tensors_in
 from npusim.frontends.streams import operand_names
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
@@ -274,9 +274,8 @@ class Plan:
         written = (keys.bind or {}) if isinstance(keys, StepKeys) else {}
         binds = {**{local: Bind(tensor=local) for local in outer if local not in (keys.tensors or {})}, **written}
         args, named = read_args(keys.args or [], (keys.params or {}) if keys.grid is not None else {}, where)
-        keyed: list[tuple[tuple[Key, ...], Any]] = [(("args", position), arg) for position, arg in enumerate(args)]
-        for key, arg in keyed + [(("params", keyword), arg) for keyword, arg in named.items()]:
-            if isinstance(arg, TensorArgument) and arg.file is not None:
+        for key, arg in tensors_in({"args": args, "params": named}):
+            if arg.file is not None:
                 values = read_values(arg.name, arg.file, self.document.folder, where(*key, "file"))
                 tensor = binds[arg.name].tensor if arg.name in binds else prefix + arg.name
                 given.setdefault(tensor, values)

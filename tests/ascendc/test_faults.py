@@ -15,7 +15,7 @@ X = result("x", [64], "int32")
 RUNNING = {
     "DataCpy(t, g, 8);": ("unsupported", "lacks the Ascend C call DataCpy. Did you mean 'DataCopy'?"),
     "Add(t, g, 8);": ("unsupported", "Add(UB tensor of int32, GM tensor of int32, number)"),
-    "DataCopy(t, g[60], 16);": ("bounds", "out of bounds for 'x'"),
+    "DataCopy(t, g[64], 16);": ("bounds", "out of bounds for 'x'"),
     "DataCopy(t, g, DataCopyParams(4096, 1, 0, 0));": ("bounds", "blockCount of DataCopyParams is 4,096"),
     "DataCopy(t, g, Nd2NzParams(1, 16385, 8, 0, 8, 1, 1, 0));": ("bounds", "at most 16,384"),
     "LoadData3DParamsV2<int> p; p.l1H = p.l1W = p.mExtension = p.kExtension = p.channelSize = 3; LoadData(t, t, p);": (

@@ -141,3 +141,34 @@ def test_a_load_may_end_a_little_past_its_tensor_and_int64_stays_whole(tmp_path)
     assert (done.tensors["y"] == np.arange(6) << 40).all()
     [warning] = done.diagnostics
     assert (warning.severity, warning.kind, warning.where) == ("warning", "bounds", ("k.cpp:7",))
+
+
+def test_a_store_that_ends_a_little_past_its_tensor_is_an_error_and_the_run_goes_on(tmp_path):
+    source = """__global__ __aicore__ void k(__gm__ float* y, int rows, int blocks) {
+        GlobalTensor<float> Y;
+        Y.SetGlobalBuffer(y);
+        LocalTensor<float> t(TPosition::VECIN, 0, 64);
+        Duplicate(t, 3, 64), PipeBarrier<PIPE_ALL>();
+        DataCopy(Y, t, {rows, blocks, 0, 0});
+    }"""
+    for rows, blocks in ((1, 4), (2, 2)):
+        done = run(tmp_path, source, [result("y", [20]), rows, blocks])
+        [fault] = done.diagnostics
+        assert (fault.severity, fault.kind, fault.where) == ("error", "bounds", ("k.cpp:8",))
+        assert "writes 48 bytes past the end" in fault.message and "give it 32 elements" in fault.message
+        assert done.failed and (done.tensors["y"] == 3).all()
+
+
+def test_a_list_of_tensors(tmp_path):
+    source = """__global__ __aicore__ void k(GM_ADDR xs, __gm__ int* y, GM_ADDR workspace) {
+        ListTensorDesc list(xs);
+        TensorDesc<int> each;
+        for (int i = 0; i < list.GetSize(); i++)
+            list.GetDesc(each, i), y[i] = each.GetDataPtr()[each.GetShape(0) * each.GetShape(1) - 1];
+        auto words = (__gm__ uint64_t*)xs;
+        y[2] = *(__gm__ int*)words[words[0] / 8 + 1];
+    }"""
+    xs = [given("a", np.int32([[1, 2], [3, 4]])), given("b", np.int32([[5, 6, 7]]))]
+    done = run(tmp_path, source, [xs, result("y", [3], "int32"), None])
+    assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [4, 7, 5])
+    assert "workspace" not in done.tensors

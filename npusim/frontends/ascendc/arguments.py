@@ -12,7 +12,7 @@ from npusim.dtypes import as_dtype
 from npusim.errors import NpusimError, Site, error
 from npusim.files.documents import Locate
 from npusim.files.schema import Model, describe, validate
-from npusim.frontends.args import TensorArgument
+from npusim.frontends.args import Reserved, TensorArgument, tensors_in
 from npusim.frontends.ascendc.kernel import Program, child, element_type
 from npusim.frontends.ascendc.unit import StructArgument, Unit
 from npusim.frontends.table import Context
@@ -133,11 +133,11 @@ class Arguments:
         if isinstance(given, TensorArgument) and (parameter.is_pointer or parameter.type == "void"):
             self._add_tensor(parameter, given, site)
         elif isinstance(given, bytes) and parameter.is_pointer:
-            name = self._unused(name)
-            self._constants[name] = np.frombuffer(given + bytes(-len(given) % 32), np.uint8)
-            self._point_to(name, Prepared(self._constants[name].shape, "uint8"), f"c {len(given)} {given.hex()}")
+            self._add_constant(name, given)
+        elif parameter.is_pointer and isinstance(given, list) and {*map(type, given)} == {TensorArgument}:
+            self._add_list(parameter, given, site)
         elif given is None and parameter.is_pointer and "workspace" in name.lower():
-            self._point_to(self._unused(name), Workspace(self._spare, "uint8"), f"w {self._spare}")
+            self._point_to(self._unused(name), Reserved(self._spare, "uint8"), f"w {self._spare}")
         elif parameter.is_pointer:
             if given is not None and given != 0:
                 example = f"{{name: {name}, file: {name}.npy}}"
@@ -155,6 +155,21 @@ class Arguments:
             self._parts.append(
                 f"v 0 {_encode({} if isinstance(given, bytes) else given, parameter.type, name, site).hex()}"
             )
+
+    def _add_constant(self, name: str, data: bytes) -> None:
+        name = self._unused(name)
+        self._constants[name] = np.frombuffer(data + bytes(-len(data) % 32), np.uint8)
+        self._point_to(name, Prepared(self._constants[name].shape, "uint8"), f"c {len(data)} {data.hex()}")
+
+    def _add_list(self, parameter: Parameter, members: list[TensorArgument], site: Site) -> None:
+        """A dynamic input: where its pointers start, each tensor's rank and shape, and then room for the pointers."""
+        self._parts.append(f"l {len(members)}")
+        for each in members:
+            self._add_tensor(parameter._replace(type="void"), each, site)
+        shapes = [self.tensors[each.name].shape for each in members]
+        rank = max(map(len, shapes))
+        words = [word for shape in shapes for word in (len(shapes) << 32 | rank, *[1] * (rank - len(shape)), *shape)]
+        self._add_constant(parameter.name, np.array([8 + 8 * len(words), *words, *[0] * len(shapes)], "<u8").tobytes())
 
     def _add_tensor(self, parameter: Parameter, given: TensorArgument, site: Site) -> None:
         spec, is_workspace = self._context.known.get(given.name), "workspace" in (parameter.name + given.name).lower()
@@ -186,7 +201,7 @@ class Arguments:
             )
 
     def _unused(self, name: str) -> str:
-        taken = {each.name for each in self._context.args if isinstance(each, TensorArgument)} | self.tensors.keys()
+        taken = {each.name for _, each in tensors_in(self._context.args)} | self.tensors.keys()
         return self._unused(f"{name}_") if name in taken else name
 
     def _point_to(self, name: str, operand: Operand, part: str) -> None:

@@ -15,6 +15,8 @@ from npusim.isa.views import View
 
 _UNITS = {"bt": 64, "fb": 128}
 """The bytes that a length counts in these buffers. Elsewhere it counts blocks."""
+_ALLOCATED_IN = 512
+"""torch_npu rounds each tensor's bytes up to this. Kernels count on it, so a run goes on after a shorter overrun."""
 
 
 @call("SetAtomicAdd SetAtomicMax SetAtomicMin SetAtomicType")
@@ -49,15 +51,18 @@ def _bursts(
         src = src.of("uint8") if plain else src
         dst = dst.of(src.dtype)
     width = size * 8 // src.dtype.bits
-    if (count, src.space, dst.space) == (1, "gm", "ub") and 0 < width - src.room < min(width, src.dtype.per_block):
-        kernel.note_overrun(src.tensor, src.dtype.nbytes(width - src.room))
-        width, options = src.room, {}
+    steps = [pitch * 8 // each.dtype.bits for each, pitch in zip((dst, src), pitches, strict=True)]
+    lasts = [each.past((count - 1) * step) for each, step in zip((dst, src), steps, strict=True)]
+    far = lasts[src.space == "gm"]
+    excess = far.dtype.nbytes(width - far.room)
+    if overruns := count and {dst.space, src.space} == {"gm", "ub"} and far.room > 0 and 0 < excess < _ALLOCATED_IN:
+        lasts[dst.space == "gm"].flat(width)  # it must still fit in UB
+        kernel.note_overrun(far.tensor, excess, stores=dst.space == "gm")
+        count -= 1
     if count and width:
-        target, source = (
-            each.rows(count, width, pitch * 8 // each.dtype.bits)
-            for each, pitch in zip((dst, src), pitches, strict=True)
-        )
-        move(kernel, target, source, (dst, src), **options)
+        move(kernel, dst.rows(count, width, steps[0]), src.rows(count, width, steps[1]), (dst, src), **options)
+    if overruns:
+        move(kernel, lasts[0].flat(far.room), lasts[1].flat(far.room), (dst, src))
 
 
 @call("DataCopy", "L X u32", "G L u32")

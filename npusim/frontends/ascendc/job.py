@@ -6,7 +6,7 @@ from pathlib import Path
 
 from npusim.errors import Diagnostic, NpusimError, Site, error, located
 from npusim.files.reading import open_input
-from npusim.frontends.args import split_kernel
+from npusim.frontends.args import Reserved, split_kernel
 from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the table)
     Keys,
     copy_calls,
@@ -28,7 +28,6 @@ from npusim.isa.program import ASCEND_C
 from npusim.isa.views import Tensor, View
 from npusim.lang.core import Core
 from npusim.lang.job import Job
-from npusim.lang.operands import Workspace
 from npusim.lang.trace import launch_cores
 
 MAX_BLOCKS = 65535
@@ -88,7 +87,7 @@ def _load(keys: Keys, context: Context) -> Job:
             "Matmul follows its tiling in npusim's own schedule, so the vendor's library may take other cycles"
         )
         if is_mixed:
-            tensors[_MAIL] = Workspace(groups * chip.vector_cores_per_cube * matmul.MAIL_BYTES, "uint8")
+            tensors[_MAIL] = Reserved(groups * chip.vector_cores_per_cube * matmul.MAIL_BYTES, "uint8")
     launches: list[Shared] = []
     findings: dict[Site, Diagnostic] = {}
 

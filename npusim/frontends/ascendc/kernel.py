@@ -159,11 +159,15 @@ class Kernel:
 
         return repeat
 
-    def note_overrun(self, tensor: Tensor, size: int) -> None:
-        """A load's last block ends past its tensor. The runtime pads each allocation, so the chip allows it."""
-        message = f"{self.word} reads {size} bytes past the end of '{tensor.name}'. They hold no value"
-        warning = Diagnostic("bounds", f"{message}. DataCopyPad reads an exact length", (str(self.site),), "warning")
-        self.shared.findings.setdefault(self.site, warning)
+    def note_overrun(self, tensor: Tensor, size: int, stores: bool) -> None:
+        """A copy ends a little past its tensor. Only a load of the rest of the last block can do no harm."""
+        padded = (tensor.nbytes + size) * 8 // tensor.dtype.bits
+        message = f"{self.word} is out of bounds for '{tensor.name}': it {'writes' if stores else 'reads'} {size} bytes"
+        message += f" past the end. Move the exact length with DataCopyPad. If '{tensor.name}' is allocated with room"
+        message += f" to spare, give it {padded:,} elements"
+        if stores or size >= BLOCK:
+            self.shared.findings[self.site] = Diagnostic("bounds", message, (str(self.site),))
+        self.shared.findings.setdefault(self.site, Diagnostic("bounds", message, (str(self.site),), "warning"))
         self._overran = True
 
     def begin(self, name: str, site: Site) -> None:

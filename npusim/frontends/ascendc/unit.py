@@ -22,7 +22,6 @@ _REFUSED = {
     "the template library ATVOSS": "ATVOSS Atvoss ATVC",
     "the Tensor API": "Te",
     "communication between chips (HCCL)": "Hccl GetHcclContext",
-    "lists of tensors": "ListTensorDesc",
     "Matmul with sparse weights": "SparseMatmulType",
     "the obsolete tik2 dialect": "tik2",
 }

@@ -36,6 +36,8 @@
 #define __in_pipe__(...)
 #define __out_pipe__(...)
 #define __inout_pipe__(...)
+#define __bf16 bfloat16_t
+#define __fp16 half
 #define GM_ADDR uint8_t*
 #define UB_ADDR uint8_t*
 #define likely(x) __builtin_expect(!!(x), 1)
@@ -52,6 +54,7 @@
 #define ASSERT(...)
 #define ASCENDC_ASSERT(...)
 #define ASCENDC_DEBUG_ASSERT(...)
+#define ASSERT_MSG(...)
 #define KERNEL_LOG(...)
 #define DEBUG_CODE(...)
 #define PRELOAD(...)
@@ -116,4 +119,8 @@
 #define FORMAT_NHWC 1
 #define FORMAT_ND 2
 #define FORMAT_NC1HWC0 3
+#define FORMAT_FRACTAL_Z 4
 #define FORMAT_FRACTAL_NZ 29
+#define FORMAT_NCDHW 30
+#define FORMAT_NDC1HWC0 32
+#define FORMAT_FRACTAL_Z_3D 33

@@ -317,6 +317,13 @@ void read_argument(void* bytes, size_t size) {
     if (scanf(" %c %llu", &kind, &count) != 2) _exit(1);
     if (kind == 'v') return read_bytes(bytes, size);
     uint64_t pointer = origin + (SPACES + tensors) * SPAN + SPAN / 2;
+    if (kind == 'l') {  // so many tensors, and then a table that ends with their addresses
+        uint64_t members[MOST_TENSORS];
+        for (uint64_t at = 0; at < count; at++) read_argument(members + at, sizeof pointer);
+        read_argument(&pointer, sizeof pointer);
+        memcpy((char*)pointer + tensor_bytes[tensors - 1] - count * sizeof pointer, members, count * sizeof pointer);
+        return void(memcpy(bytes, &pointer, sizeof pointer));
+    }
     open_span(pointer, count);
     if (kind == 'c') read_bytes((void*)pointer, count);
     if (kind == 'w') launch.workspace = (uint8_t*)pointer;

@@ -27,6 +27,10 @@ template <class From, class To, RoundMode mode> To ScalarCast(From value) {
 }
 template <class From, class To, RoundMode mode> To Cast(From value) { return ScalarCast<From, To, mode>(value); }
 template <class T, class Bits> constexpr T GetScalarBitcodeToHalf(Bits bits) { return npusim::from_bits<T>(bits); }
+template <class T, class Bits = uint64_t> Bits GetScalarBitcodeValue(T value) {
+    uint64_t bits = 0;
+    return *(T*)&bits = value, npusim::from_bits<Bits>(bits);
+}
 template <int bit> int64_t GetBitCount(uint64_t value) { return __builtin_popcountll(bit ? value : ~value); }
 template <int bit> int64_t ScalarGetCountOfValue(uint64_t value) { return GetBitCount<bit>(value); }
 template <int bit> int64_t GetSFFValue(uint64_t value) { return __builtin_ffsll(bit ? value : ~value) - 1; }
@@ -58,6 +62,39 @@ void GatherMask(npusim::Arg dst, npusim::Arg src, npusim::Arg pattern, bool coun
 
 // On this chip, scores are sorted as they are.
 template <class T> void Concat(LocalTensor<T>& joined, const LocalTensor<T>& scores, const LocalTensor<T>&, int32_t) { joined = scores; }
+
+template <class T> struct TensorDesc {
+    const uint64_t* shape = nullptr;
+    uint64_t rank = 0, index = 0, *copy = nullptr;
+    T* data = nullptr;
+
+    void SetShapeAddr(uint64_t* room) { copy = room; }
+    uint64_t GetDim() const { return rank; }
+    uint64_t GetIndex() const { return index; }
+    uint64_t GetShape(uint32_t axis) const { return shape[axis]; }
+    T* GetDataPtr() const { return data; }
+    GlobalTensor<T> GetDataObj() const {
+        GlobalTensor<T> tensor;
+        return tensor.SetGlobalBuffer(data), tensor;
+    }
+};
+
+// arguments.py lays out the table.
+class ListTensorDesc {
+    const uint64_t* table = nullptr;
+
+public:
+    ListTensorDesc() = default;
+    ListTensorDesc(void* data, uint32_t = 0, uint32_t = 0) { Init(data); }
+    void Init(void* data, uint32_t = 0, uint32_t = 0) { table = (const uint64_t*)data; }
+    uint32_t GetSize() const { return table[1] >> 32; }
+    template <class T> T* GetDataPtr(uint32_t index) const { return (T*)table[table[0] / 8 + index]; }
+    template <class T> void GetDesc(TensorDesc<T>& it, uint32_t index) const {
+        it.rank = uint32_t(table[1]), it.index = index, it.data = GetDataPtr<T>(index);
+        it.shape = table + 2 + index * (it.rank + 1);
+        for (uint64_t axis = 0; it.copy && axis < it.rank; axis++) it.copy[axis] = it.shape[axis];
+    }
+};
 
 struct AscendCUtils {
     static constexpr int32_t GetC0Size() { return 32; }

@@ -27,7 +27,7 @@ COMMANDS = {
     "mirror": "Run the simulator and the Triton mirror side by side",
     "validate": "Compare the presets with measured chips",
     "calibrate": "Fit a hardware file to measurements",
-    "list": "Show presets, kernels and examples",
+    "list": "Show presets, kernels and examples, or the keys that files take",
     "copy": "Copy an example or a preset out to edit",
     "schema": "Print the JSON Schema of run files or hardware files",
 }

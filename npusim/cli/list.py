@@ -4,7 +4,7 @@ import argparse
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
@@ -12,7 +12,9 @@ from pydantic_core import to_jsonable_python
 from npusim.cli import options
 from npusim.cli.copy import examples, headline
 from npusim.errors import error, suggest
-from npusim.hardware import DEFAULT_PRESET, preset_names, presets
+from npusim.files.schema import Model
+from npusim.frontends.streams.job import operations
+from npusim.hardware import DEFAULT_PRESET, Hardware, preset_names, presets
 from npusim.kernels import KERNELS, builtin
 
 WIDTH = 120
@@ -21,7 +23,10 @@ Section = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "topic", nargs="?", metavar="WHAT", help="presets, kernels, examples, or a kernel to describe its parameters"
+        "topic",
+        nargs="?",
+        metavar="WHAT",
+        help="presets, kernels or examples; a kernel, for its parameters; keys, of a hardware file; ops, of a stream",
     )
     options.add_json(parser)
 
@@ -32,15 +37,16 @@ def execute(args: argparse.Namespace) -> int:
         "kernels": (_kernels, _show_kernels),
         "examples": (_examples, _show_examples),
     }
+    references = {"keys": (lambda: dict(_keys(Hardware)), _show_keys), "ops": (_ops, _show_ops)}
     topic = args.topic and args.topic.lower()
     if topic in KERNELS:
         sections = {"kernels": (lambda: {topic: _kernel(topic)}, _show_parameters)}
-    elif topic in sections:
-        sections = {topic: sections[topic]}
+    elif topic in (every := sections | references):
+        sections = {topic: every[topic]}
     elif topic and topic in (*preset_names(), *examples()):
         raise error("input", f"'{topic}' is described by its own file, which 'npusim copy {topic}' writes out")
     elif topic:
-        raise error("input", f"cannot list '{args.topic}'. {suggest(topic, [*sections, *KERNELS])}")
+        raise error("input", f"cannot list '{args.topic}'. {suggest(topic, [*every, *KERNELS])}")
     if args.json:
         args.reply({name: gather() for name, (gather, _) in sections.items()})
     else:
@@ -71,6 +77,20 @@ def _parameter(field: FieldInfo) -> Section:
     return {"required": field.is_required(), "default": to_jsonable_python(default), "description": field.description}
 
 
+def _keys(model: type[Model], prefix: str = "") -> Iterator[tuple[str, Section]]:
+    """Every dotted key. NAME stands for an entry of a table, such as a path."""
+    for key, field in model.model_fields.items():
+        if field.description:
+            yield prefix + key, _parameter(field)
+        for part in (field.annotation, *get_args(field.annotation)):
+            if isinstance(part, type) and issubclass(part, Model):
+                yield from _keys(part, f"{prefix}{key}." + "NAME." * (get_origin(field.annotation) is dict))
+
+
+def _ops() -> Section:
+    return {op: {key: {"required": each.required} for key, each in keys.items()} for op, keys in operations().items()}
+
+
 def _examples() -> Section:
     return {name: {"description": headline(path), "path": str(path)} for name, path in examples().items()}
 
@@ -97,12 +117,29 @@ def _show_kernels(kernels: Section) -> Iterator[str]:
 def _show_parameters(kernels: Section) -> Iterator[str]:
     for name, kernel in kernels.items():
         yield f"{name}: {kernel['description']}\n"
-        rows = [("parameter", "default", "")]
-        for key, parameter in kernel["parameters"].items():
-            default = "-" if parameter["default"] is None else json.dumps(parameter["default"]).strip('"')
-            rows.append((key, "required" if parameter["required"] else default, parameter["description"] or ""))
-        yield from _table(rows)
+        yield from _with_defaults("parameter", kernel["parameters"], unset="-")
         yield "\nA default of - follows from the inputs, the other parameters and the chip."
+
+
+def _show_keys(keys: Section) -> Iterator[str]:
+    yield "The keys of a hardware file. Times are cycles, sizes are bytes, and gbps is 10⁹ bytes a second.\n"
+    yield from _with_defaults("key", keys, unset="null")
+    yield "\nDefaults are for a file with no base. 'npusim copy PRESET' writes out a preset's figures."
+
+
+def _with_defaults(heading: str, entries: Section, unset: str) -> Iterator[str]:
+    rows = [(heading, "default", "")]
+    for key, entry in entries.items():
+        default = unset if entry["default"] is None else json.dumps(entry["default"]).strip('"')
+        rows.append((key, "required" if entry["required"] else default, entry["description"] or ""))
+    return _table(rows)
+
+
+def _show_ops(ops: Section) -> Iterator[str]:
+    yield "The ops of an instruction stream, and their keys. Those in brackets are optional."
+    yield from _table(
+        [(op, " ".join(key if keys[key]["required"] else f"[{key}]" for key in keys)) for op, keys in ops.items()]
+    )
 
 
 def _show_examples(found: Section) -> Iterator[str]:

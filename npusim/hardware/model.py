@@ -64,11 +64,13 @@ Space = Literal["l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"]
 class Path(Model):
     """A route for copies, named like `gm_to_l1`."""
 
-    pipe: Pipe
-    bytes_per_cycle: Positive
+    pipe: Pipe = Field(description="The pipe that runs its copies")
+    bytes_per_cycle: Positive = Field(description="One core's rate")
     startup: NonNegative = Field(0, description="Cycles for which each instruction holds the pipe besides its data")
     latency: NonNegative = Field(0, description="Cycles until the data lands, which later instructions overlap")
-    outstanding: Positive | None = Field(None, description="Requests to GM in flight; null hides all latency")
+    outstanding: Positive | None = Field(
+        None, description="Requests to GM in flight: each holds the pipe for its latency over this; null hides latency"
+    )
     bypass_conflict: NonNegative = Field(
         0, description="Extra HBM time, as a share, when a load past L2 meets another of the same bytes"
     )
@@ -80,21 +82,25 @@ class Path(Model):
 class Memory(Model):
     """What the cores share. A bandwidth of null is unlimited."""
 
-    l2_size: Size = 0
-    l2_gbps: Positive | None = None
-    hbm_gbps: Positive | None = None
+    l2_size: Size = Field(0, description="0 for no L2")
+    l2_gbps: Positive | None = Field(
+        None, description="Shared by all cores and spent by every transfer, even past L2; null is unlimited"
+    )
+    hbm_gbps: Positive | None = Field(None, description="Shared by all cores; null is unlimited")
     hbm_size: Size | None = Field(None, description="Only says whether a model fits")
-    clock_mhz: Positive | None = Field(None, description="Also counts GM paths and launch; null: the cores'")
+    clock_mhz: Positive | None = Field(
+        None, description="Counts the cycles of memory, of paths to and from GM, and of launch; null: the cores'"
+    )
     hbm_latency: NonNegative = Field(0, description="What a miss adds to a path's latency")
     hbm_page: Size = Field(0, description="Bursts this far apart each open a page of HBM; 0 for never")
     hbm_page_latency: NonNegative = Field(0, description="What opening a page adds to a miss")
     line: Size = Field(1, gt=0, description="A miss fetches a multiple of these bytes")
     max_request: Size = Field(0, description="The most bytes that one request moves, if that is more than a line")
     min_request: Size = Field(0, description="A request costs a path, and HBM past L2, at least these bytes")
-    same_address_latency: NonNegative = Field(0, description="Added for each other load of the same bytes")
+    same_address_latency: NonNegative = Field(0, description="Added for each other load of the same bytes under way")
     straddle_cost: NonNegative = Field(0, description="In lines, for each extra line that unaligned bursts touch")
     written_share: float = Field(
-        1, ge=0, description="A full L2 evicts written data first while it fills more than this"
+        1, ge=0, description="A full L2 evicts written data first while it fills over this share; 1 is plain LRU"
     )
     l2_queueing: NonNegative = Field(0, description="What full load adds to latency; it grows as load squared")
     hbm_queueing: NonNegative = Field(0, description="The same for a miss")
@@ -113,19 +119,23 @@ class Cube(Model):
 
     m: int = Field(16, ge=1, le=4096, description="Rows of the result in a step. Fractals in memory keep 16")
     n: int = Field(16, ge=1, le=4096, description="Columns of the result in a step")
-    k_per_cycle: dict[TypeName, PositiveInt] = Field(description="By input type; a type that is absent is refused")
+    k_per_cycle: dict[TypeName, PositiveInt] = Field(
+        description="The k of a step, by input type; a type that is absent is refused"
+    )
     a_layout: Literal["zz", "nz"] = Field("zz", description="The layout of L0A")
     max_extent: PositiveInt = Field(4095, description="The largest m, n or k of one instruction")
-    startup: NonNegative = 0
-    latency: NonNegative = 0
+    startup: NonNegative = Field(0, description="Cycles for which each product holds the Cube besides its steps")
+    latency: NonNegative = Field(0, description="Cycles to drain, which later products overlap")
     barrier_below: NonNegativeInt = Field(0, description="Accumulating into fewer fractals than this needs a barrier")
-    unit_flag: bool = False
+    unit_flag: bool = Field(False, description="Whether FixPipe can drain a tile while the Cube writes it")
     unpacked_types: list[TypeName] = Field([], description="Sub-byte types that take a whole byte on chip")
     unpack_alignment: PositiveInt = Field(1, description="A load that unpacks starts at a multiple of these bytes")
     unpack_row_multiple: PositiveInt = Field(1, description="Its rows lie a multiple of these elements apart")
     scale_bytes_per_cycle: Positive | None = Field(None, description="MX scales from L1; by default as the data")
     sparse_types: list[TypeName] = Field([], description="Types whose weights may be 2-in-4 sparse")
-    fills: list[Literal["l1", "l0a", "l0b"]] = Field([], description="The buffers that fill can set, besides UB")
+    fills: list[Literal["l1", "l0a", "l0b"]] = Field(
+        [], description="What fill can set besides UB, on the pipe and at the rate of the path that loads it"
+    )
     vector_mode: bool = Field(False, description="Whether A may be one plain row, not padded to a fractal")
     bias_types: list[TypeName] | None = Field(None, description="What a copy into the bias table takes; null for any")
     dense_operands: bool = Field(False, description="Whether mmad lacks strides, so that m, k and n fix every pitch")
@@ -135,9 +145,9 @@ class Cube(Model):
 class FixPipe(Model):
     """Conversions on the way out of L0C, by accumulator type."""
 
-    elements_per_cycle: Positive | None = None
-    casts: dict[TypeName, list[TypeName]]
-    scaled_casts: dict[TypeName, list[TypeName]] = Field({})
+    elements_per_cycle: Positive | None = Field(None, description="A limit besides the path's rate; null for none")
+    casts: dict[TypeName, list[TypeName]] = Field(description="By accumulator type: what a copy out of L0C can write")
+    scaled_casts: dict[TypeName, list[TypeName]] = Field({}, description="The same, with a scale")
     scale_fraction_bits: int = Field(23, ge=0, le=23, description="Lower bits of a scale are dropped")
     scale_bytes: int = Field(4, ge=4, le=64, description="What a column's scale takes of FB")
 
@@ -145,7 +155,9 @@ class FixPipe(Model):
 class VectorOp(Model):
     """A vector operation."""
 
-    cycles: dict[TypeNameOrAny, Positive] = Field(description="Per repeat, by type; a type that is absent is refused")
+    cycles: dict[TypeNameOrAny, Positive] = Field(
+        description="For a repeat (32 records of sort or merge), by type or for any; other types are refused"
+    )
     latency: NonNegative = Field(0, description="Added to the unit's own")
     error: float = Field(0, ge=0, le=0.5, description="The largest relative error, if the chip only approximates it")
 
@@ -153,25 +165,28 @@ class VectorOp(Model):
 class Banks(Model):
     """UB banks. Consecutive 32-byte blocks fall in consecutive groups."""
 
-    groups: PositiveInt
-    banks_per_group: PositiveInt
+    groups: PositiveInt = Field(description="Consecutive 32-byte blocks fall in consecutive groups")
+    banks_per_group: PositiveInt = Field(description="Banks in each group")
     bank_stride: Size = Field(description="Bytes after which addresses move to a group's next bank")
     reads_per_group: PositiveInt = Field(1, description="Blocks that a group reads in a cycle, from different banks")
     read_write_cycles: NonNegative = Field(0, description="What a read and a write in one bank add to a repeat")
-    shuffles: bool = Field(False, description="Whether reductions, gather, scatter and broadcast meet conflicts too")
+    shuffles: bool = Field(
+        False,
+        description="Whether reductions, gather, scatter and broadcast meet conflicts too, their indexed places aside",
+    )
 
 
 class Vector(Model):
     """The vector unit."""
 
-    bytes_per_repeat: PositiveInt = Field(multiple_of=32)
-    max_repeats: PositiveInt = 255
-    startup: NonNegative = 0
+    bytes_per_repeat: PositiveInt = Field(multiple_of=32, description="The width of the unit")
+    max_repeats: PositiveInt = Field(255, description="In one instruction")
+    startup: NonNegative = Field(0, description="Cycles for which each instruction holds the unit besides its repeats")
     latency: NonNegative = Field(0, description="Cycles to drain, which independent instructions overlap")
-    ops: dict[OpName, VectorOp]
-    casts: dict[TypeName, list[TypeName]]
+    ops: dict[OpName, VectorOp] = Field(description="The operations that the chip has")
+    casts: dict[TypeName, list[TypeName]] = Field(description="By source type: the types that it converts to")
     cast_modes: dict[TypeNameOrAny, dict[TypeNameOrAny, list[RoundMode]]] = Field(
-        {}, description="By source and target; a pair with no entry has every mode"
+        {}, description="Rounding modes by source and target, or any; a pair with no entry has them all"
     )
     relations: dict[TypeName, list[Relation]] = Field({}, description="For the types that compare in only some ways")
     scalar_only: list[OpName] = Field([], description="Operations whose last operand cannot be a tensor")
@@ -180,22 +195,24 @@ class Vector(Model):
         None, description="The elements of 8 or 16 bits that a gather reaches"
     )
     fills_masked_groups: bool = Field(False, description="Whether a block or pair with no active lane gets a result")
-    banks: Banks | None = None
+    banks: Banks | None = Field(None, description="UB's banks; null for no conflicts")
 
 
 class ScalarUnit(Model):
     """The unit that issues every instruction, in order."""
 
-    issue_cycles: NonNegative = 0
+    issue_cycles: NonNegative = Field(0, description="To issue an instruction")
     sync_issue_cycles: NonNegative = Field(0, description="To issue a flag or a barrier")
-    arithmetic_cycles: NonNegative = 0
-    ub_access_cycles: NonNegative = 0
-    gm_access_cycles: NonNegative = 0
+    arithmetic_cycles: NonNegative = Field(0, description="An operation on registers")
+    ub_access_cycles: NonNegative = Field(0, description="A load or store of one element in UB")
+    gm_access_cycles: NonNegative = Field(0, description="The same in GM")
     work: dict[WorkKind, NonNegative] = Field(
         {}, description="Cycles of its own work, by kind. A pipe's entry is spent on each instruction for that pipe"
     )
-    queue_depth: PositiveInt = 32
-    cache_line: PositiveInt = 64
+    queue_depth: PositiveInt = Field(
+        32, description="Instructions that can wait for each pipe. One full queue stalls all issue"
+    )
+    cache_line: PositiveInt = Field(64, description="Bytes in a line of the scalar data cache")
 
 
 class Sync(Model):
@@ -203,34 +220,40 @@ class Sync(Model):
 
     flag_ids: int = Field(ge=2, description="For each ordered pair of pipes")
     reserved_flag_ids: NonNegativeInt = Field(0, description="The highest ids, which automatic sync leaves alone")
-    flag_cycles: NonNegative = 0
-    barrier_cycles: NonNegative = 0
+    flag_cycles: NonNegative = Field(0, description="From a set to its wait")
+    barrier_cycles: NonNegative = Field(0, description="The cost of a pipe barrier")
     unordered_pipes: list[Pipe] = Field([], description="Pipes whose dependent instructions need a barrier")
     missing_cube_pairs: list[tuple[Pipe, Pipe]] = Field([], description="Pipes of a cube core with no flags between")
-    cross_core_ids: PositiveInt = 16
+    cross_core_ids: PositiveInt = Field(16, description="How many cross-core flags there are")
     cross_core_limit: PositiveInt = Field(15, description="The largest count that a cross-core flag holds")
-    cross_core_cycles: NonNegative = 0
-    cross_core_wait: Literal["scalar", "pipe"] = Field("scalar", description="What a cross-core wait blocks")
-    cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
-    scalar_signals: Literal["any", "peer", "none"] = Field("any", description="To whom the pipe S can signal")
-    barrier_ids: dict[Literal["cube", "vector", "both"], list[NonNegativeInt]] = Field(
-        {}, description="The cross-core ids that sync_all uses itself, by the kind of its cores"
+    cross_core_cycles: NonNegative = Field(0, description="From a signal to its wait")
+    cross_core_wait: Literal["scalar", "pipe"] = Field(
+        "scalar", description="What a cross-core wait blocks: scalar, or one pipe"
     )
-    all_core_barrier: Literal["tree", "centralised"] = "tree"
-    tree_level_cycles: NonNegative = 0
-    centralised_core_cycles: NonNegative = 0
+    cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
+    scalar_signals: Literal["any", "peer", "none"] = Field(
+        "any", description="To whom the pipe S can signal: any, one peer, or none"
+    )
+    barrier_ids: dict[Literal["cube", "vector", "both"], list[NonNegativeInt]] = Field(
+        {}, description="The cross-core ids that sync_all uses among cube cores, vector cores or both"
+    )
+    all_core_barrier: Literal["tree", "centralised"] = Field(
+        "tree", description="How sync_all is timed: tree or centralised"
+    )
+    tree_level_cycles: NonNegative = Field(0, description="For each level of the tree")
+    centralised_core_cycles: NonNegative = Field(0, description="For each core at a centralised barrier")
 
 
 class LaunchCosts(Model):
     """What passes before a core's first instruction."""
 
-    cycles: NonNegative = 0
-    cycles_per_core: NonNegative = 0
+    cycles: NonNegative = Field(0, description="The fixed part of every launch")
+    cycles_per_core: NonNegative = Field(0, description="For each core that is launched")
     mixed_cycles: NonNegative = Field(0, description="If both cube and vector cores are launched")
     cold_cycles: NonNegative = Field(
         0, description="For the first launch of a cold run: code and page tables are fetched"
     )
-    cold_cycles_per_core: NonNegative = 0
+    cold_cycles_per_core: NonNegative = Field(0, description="The same, for each core")
 
 
 class Link(Model):
@@ -244,15 +267,19 @@ class Link(Model):
 class Energy(Model):
     """Coefficients for an estimate of a run's energy."""
 
-    mac_pj: dict[TypeNameOrAny, NonNegative] = Field(description="By input type; `any` stands for the others")
+    mac_pj: dict[TypeNameOrAny, NonNegative] = Field(
+        description="A multiply-add, padding included, by input type; any stands for the others"
+    )
     vector_pj_per_byte: NonNegative = Field(0, description="For each byte of lanes in use, in each cycle")
-    instruction_pj: NonNegative = 0
+    instruction_pj: NonNegative = Field(0, description="For each instruction")
     sram_pj_per_byte: NonNegative = Field(0, description="To read or write a buffer of `sram_size`")
-    sram_size: Size = Field(1, gt=0)
+    sram_size: Size = Field(1, gt=0, description="The size at which that figure holds; L2 is a buffer too")
     sram_exponent: float = Field(0, ge=0, le=2, description="That energy grows as this power of a buffer's size")
     network_pj_per_byte: NonNegative = Field(0, description="Between a core and GM")
-    hbm_pj_per_byte: NonNegative = 0
-    idle_w_per_mm2: NonNegative = 0
+    hbm_pj_per_byte: NonNegative = Field(0, description="For each byte that reaches HBM")
+    idle_w_per_mm2: NonNegative = Field(
+        0, description="Drawn all the time, so area takes energy too. It needs the section area"
+    )
     clock_mhz: Positive = Field(1, description="The clock at which the cores' coefficients hold")
     clock_exponent: float = Field(0, ge=0, le=4, description="They grow as this power of the clock, with its voltage")
 
@@ -267,40 +294,50 @@ class Energy(Model):
 class Area(Model):
     """Coefficients for an estimate of the chip's area."""
 
-    mac_um2: NonNegative = Field(description="A 16-bit multiply-add. The widest type sizes the array")
+    mac_um2: NonNegative = Field(
+        description="A 16-bit multiply-add. A type needs m × n × k × bits / 16; the largest need counts whole"
+    )
     extra_type: NonNegative = Field(0, description="What each other type adds, as a share of an array of its own")
-    vector_um2_per_byte: NonNegative = 0
-    scalar_um2: NonNegative = 0
+    vector_um2_per_byte: NonNegative = Field(0, description="For each byte of vector.bytes_per_repeat")
+    scalar_um2: NonNegative = Field(0, description="Each core's Scalar unit")
     queue_um2: NonNegative = Field(0, description="For each unit of a core's queue depth")
-    sram_mm2_per_mb: NonNegative = 0
-    port_um2_per_byte: NonNegative = Field(0, description="For each byte a cycle of a path")
-    network_mm2_per_tbps: NonNegative = Field(0, description="For each 1,000 of memory.l2_gbps")
-    hbm_mm2_per_tbps: NonNegative = Field(0, description="For each 1,000 of memory.hbm_gbps")
+    sram_mm2_per_mb: NonNegative = Field(
+        0, description="The buffers, L2, and the bytes that paths to GM keep in flight"
+    )
+    port_um2_per_byte: NonNegative = Field(
+        0, description="For each byte a cycle of a path, and 4 for each of fixpipe.elements_per_cycle"
+    )
+    network_mm2_per_tbps: NonNegative = Field(
+        0, description="For each 1,000 of memory.l2_gbps, or if unlimited of what the paths can carry"
+    )
+    hbm_mm2_per_tbps: NonNegative = Field(0, description="The same for memory.hbm_gbps")
     rest_mm2: NonNegative = Field(0, description="Whatever else the die holds")
 
 
 class Hardware(Model):
     """A chip."""
 
-    format_version: Literal[1] = 1
-    name: str
-    description: str = ""
+    format_version: Literal[1] = Field(1, description="The version of this format")
+    name: str = Field(description="Shown in summaries. A file that leaves it out takes its own name")
+    description: str = Field("", description="Shown in lists")
     measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
     unmeasured: list[TypeName | Literal["atomics", "sync_all", "sparse", "vector"]] = Field(
-        [], description="The Cube's types, and the features, that those timings leave out"
+        [], description="What those timings leave out: the Cube's types, sparse, vector, atomics or sync_all"
     )
-    clock_mhz: Positive
-    cube_cores: PositiveInt = Field(le=1024)
+    clock_mhz: Positive = Field(description="The cores' clock")
+    cube_cores: PositiveInt = Field(le=1024, description="Cores with a Cube")
     vector_cores_per_cube: NonNegativeInt = Field(le=16, description="0 for coupled cores, which hold both units")
-    buffers: dict[Space, Size]
+    buffers: dict[Space, Size] = Field(
+        description="Bytes in each core of l1, l0a, l0b, l0c, ub, bt and fb; 0 leaves out bt or fb"
+    )
     spare_buffers: dict[Space, Annotated[Size, Field(le=2**30)]] = Field(
         {}, description="Further bytes, which the compiler keeps unless told not to. Using them gives a warning"
     )
-    alignment: dict[Space, PositiveInt]
-    paths: dict[PathName, Path]
-    atomic_types: list[TypeName] = Field([])
-    atomic_ops: list[Literal["add", "max", "min"]] = Field([])
-    pto_library: Literal["a2a3", "a5"] = Field("a2a3", description="Which form of the PTO library `.pto` ops follow")
+    alignment: dict[Space, PositiveInt] = Field(description="Of addresses, in bytes, for the same buffers")
+    paths: dict[PathName, Path] = Field(description="The routes for copies, such as gm_to_l1")
+    atomic_types: list[TypeName] = Field([], description="What a store to GM can combine")
+    atomic_ops: list[Literal["add", "max", "min"]] = Field([], description="And how: add, max or min")
+    pto_library: Literal["a2a3", "a5"] = Field("a2a3", description="Whose rules .pto ops follow: a2a3 or a5")
     memory: Memory
     cube: Cube
     fixpipe: FixPipe

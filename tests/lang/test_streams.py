@@ -1,9 +1,12 @@
 """Hand-written instruction streams."""
 
+import re
+
 import numpy as np
 import pytest
 
 import npusim
+from npusim.cli import main
 from npusim.errors import NpusimError
 from npusim.files.reading import PROGRAMS
 from npusim.frontends.streams.job import _KINDS, operations
@@ -125,6 +128,9 @@ def test_every_key_of_every_op_can_be_written():
     assert [name for name, parameter in keys.items() if not parameter.kinds & _KINDS.keys()] == []
 
 
-def test_every_op_is_in_the_manual():
-    page = (PROGRAMS.parent / "docs" / "streams.md").read_text(encoding="utf-8")
-    assert [op for op in operations() if f"`{op}`" not in page] == []
+def test_every_op_is_in_the_manual_and_listed_with_its_keys(capsys):
+    page = (PROGRAMS.parent / "docs" / "language.md").read_text(encoding="utf-8")
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", page))))
+    assert [op for op in operations() if op not in words] == []
+    assert main(["list", "ops"]) == 0
+    assert re.search(r"set_flag +from to id\n", capsys.readouterr().out)

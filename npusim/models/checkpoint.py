@@ -14,7 +14,7 @@ from npusim.errors import NpusimError, Site, error
 from npusim.files.reading import open_input
 from npusim.isa.formats import largest
 from npusim.models.config import Architecture, read_json
-from npusim.models.network import Network, Stored, Weight
+from npusim.models.network import HEAD, Network, Stored, Weight
 
 _FLOATS = ("BF16", "F16", "F32", "F64")
 _MIXTRAL = {".block_sparse_moe.": ".mlp.", ".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
@@ -31,6 +31,14 @@ class _Entry(NamedTuple):
     shape: tuple[int, ...]
     part: tuple[slice, ...] = ()
 
+    def require_floats(self) -> None:
+        if (stored := self.file.get_slice(self.name).get_dtype()) not in _FLOATS:
+            raise self.refuse(f"is {stored}, and npusim reads only {', '.join(_FLOATS)}")
+
+    def read(self) -> np.ndarray:
+        self.require_floats()
+        return self.file.get_slice(self.name)[self.part][0] if self.part else self.file.get_tensor(self.name)
+
     def refuse(self, problem: str) -> NpusimError:
         return error("input", f"tensor '{self.name}' {problem}", self.path.name)
 
@@ -43,7 +51,12 @@ class Checkpoint:
         self._listing, shards = _shards(folder)
         for path in shards:
             self._add(path)
+        head = self._entries.pop(HEAD, None) if network.model.tied else None
+        table = self._entries.setdefault(network.embedding.name, head) if head else None
         self._check(network.model, network.weights())
+        if head and table and head is not table and not np.array_equal(head.read(), table.read()):
+            # Version 4 of transformers would use the embedding, and version 5 the head.
+            raise head.refuse(f"differs from '{table.name}', but config.json has tie_word_embeddings")
 
     def _add(self, path: Path) -> None:
         with open_input(path, Site(str(self._listing), 0)):
@@ -81,16 +94,14 @@ class Checkpoint:
                 raise error("input", f"tensor '{name}' is missing", self._listing.name)
             if entry.shape != shape:
                 raise entry.refuse(f"has shape {list(entry.shape)}, but config.json calls for {list(shape)}")
-            if (stored := entry.file.get_slice(entry.name).get_dtype()) not in _FLOATS:
-                raise entry.refuse(f"is {stored}, and npusim reads only {', '.join(_FLOATS)}")
-        for name in sorted(self._entries.keys() - wanted.keys() - {"lm_head.weight"}):
+            entry.require_floats()
+        for name in sorted(self._entries.keys() - wanted.keys()):
             if not name.endswith(".inv_freq"):
                 raise self._entries[name].refuse("has no place in the model that config.json describes")
 
     def part(self, stored: Stored, rank: int, layer: int = 0, expert: int = 0) -> np.ndarray:
         """A chip's part of a tensor, in the file's own type. The last part of a vocabulary is padded with zeros."""
-        entry = self._entries[stored.name.format(layer=layer, expert=expert)]
-        whole = entry.file.get_slice(entry.name)[entry.part][0] if entry.part else entry.file.get_tensor(entry.name)
+        whole = self._entries[stored.name.format(layer=layer, expert=expert)].read()
         size = stored.part_shape[stored.axis]
         first = rank * stored.parts // self._tp * size
         own = whole[first : first + size] if stored.axis == 0 else whole[:, first : first + size]

@@ -53,7 +53,7 @@ FAMILIES = {
     "mixtral": Family(
         "MixtralForCausalLM",
         ("experts",),
-        {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "norm_topk_prob": True},
+        {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     ),
 }
 _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
@@ -62,7 +62,7 @@ _ONLY_VALUES: dict[str, tuple[Any, ...]] = {
     "is_causal": (True,),
     **dict.fromkeys(("rope_interleaved", "attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"), (False,)),
     **dict.fromkeys(("shared_expert_intermediate_size", "n_shared_experts", "attention_chunk_size"), (0,)),
-    **dict.fromkeys(("dual_chunk_attention_config", "compression_config", "quantization_config"), ()),
+    "dual_chunk_attention_config": (),
 }
 """Keys that would change the mathematics, with the values besides null that leave it as it is."""
 
@@ -130,7 +130,10 @@ class Experts(NamedTuple):
 
 @dataclass(frozen=True)
 class Architecture:
-    """`biases` names the projections that have one. Past `window` tokens, some layers would forget the first ones."""
+    """`biases` names the projections that have one. Past `window` tokens, some layers would forget the first ones.
+
+    `quantized_by` is the key that says so, if the checkpoint's weights are already quantized.
+    """
 
     source: Document
     family: str
@@ -150,6 +153,7 @@ class Architecture:
     window: int | None
     max_positions: int | None
     experts: Experts | None
+    quantized_by: str | None
 
     def is_sparse(self, layer: int) -> bool:
         return bool(self.experts and layer in self.experts.layers)
@@ -259,14 +263,14 @@ def read_config(path: Path) -> Architecture:
         window=_window(name, keys),
         max_positions=keys.max_position_embeddings,
         experts=_experts(source, family, keys),
+        quantized_by=next((key for key in ("quantization_config", "compression_config") if data.get(key)), None),
     )
 
 
 def _refuse_other_mathematics(source: Document, data: Mapping[str, Any], *within: str) -> None:
     for key, harmless in _ONLY_VALUES.items():
         if data.get(key) is not None and data[key] not in harmless:
-            advice = ". Give the unquantized model, with --weights w8a8 or w4a16" * key.startswith(("quant", "compr"))
-            raise source.error(f"{key} is {describe(data[key])}, which npusim does not model{advice}", *within, key)
+            raise source.error(f"{key} is {describe(data[key])}, which npusim does not model", *within, key)
 
 
 def _rope(source: Document, keys: _Keys, data: Mapping[str, Any]) -> Rope:
@@ -277,7 +281,7 @@ def _rope(source: Document, keys: _Keys, data: Mapping[str, Any]) -> Rope:
     kind = given.setdefault("rope_type", given.pop("type", "default"))
     if kind not in ("default", "llama3"):
         raise source.error(f"{key} has rope_type {describe(kind)}, and npusim models only default and llama3", key)
-    if data.get("rope_theta") is not None:
+    if "rope_theta" in data:
         given.setdefault("rope_theta", data["rope_theta"])
     rope = validate(Rope, given, source.where, (key,) if key in data else ())
     if kind == "llama3":
@@ -305,6 +309,9 @@ def _experts(source: Document, family: Family, keys: _Keys) -> Experts | None:
     if keys.num_experts_per_tok > keys.experts:
         message = f"num_experts_per_tok is {keys.num_experts_per_tok}, but there are only {keys.experts} experts"
         raise source.error(message, "num_experts_per_tok")
+    if family is FAMILIES["mixtral"]:  # transformers reads no other key of its experts
+        layers = frozenset(range(keys.num_hidden_layers))
+        return Experts(keys.experts, keys.num_experts_per_tok, keys.intermediate_size, True, layers)
     step, width = keys.decoder_sparse_step, keys.moe_intermediate_size or keys.intermediate_size
     layers = frozenset(range(step - 1, keys.num_hidden_layers, step)) - set(keys.mlp_only_layers or ())
     return Experts(keys.experts, keys.num_experts_per_tok, width, keys.norm_topk_prob, layers) if layers else None

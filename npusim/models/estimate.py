@@ -17,7 +17,11 @@ from npusim.runner.execution import Progress, execute
 from npusim.runner.plan import Plan
 from npusim.runner.pool import Failure, open_pool_for
 from npusim.runner.record import StepResult, unmeasured_features
+from npusim.runner.runfile import Limits
 from npusim.timing.work import Work
+
+_LAUNCH_SCORES = 2**28
+"""Attention with twice as many scores or more is timed in equal launches, each of some heads and at least so many."""
 
 
 @dataclass(frozen=True)
@@ -84,13 +88,12 @@ class Phase:
 
 def estimate(request: Request, workers: int | None = None, progress: Progress | None = None) -> dict[str, Phase]:
     """Each phase that is asked for. The operators are simulated in this process, unless `workers` asks for more."""
-    chip, batch = request.chip, request.options.batch
     counted = {phase: _counted(request, phase) for phase in request.phases}
-    runs = _time_all([operator for each in counted.values() for operator, _ in each], chip, workers, progress)
+    runs = _time_all([operator for each in counted.values() for operator, _ in each], request, workers, progress)
     return {
         phase: Phase(
             [replace(runs[operator.key], name=operator.name, count=count) for operator, count in operators],
-            tokens=batch * (request.prompt if phase == "prefill" else 1),
+            tokens=request.options.batch * (request.prompt if phase == "prefill" else 1),
             chips=request.options.tp,
         )
         for phase, operators in counted.items()
@@ -100,19 +103,32 @@ def estimate(request: Request, workers: int | None = None, progress: Progress | 
 def _counted(request: Request, phase: str) -> list[tuple[Operator, int]]:
     operators, counts = dict[tuple[str, str], Operator](), Counter[tuple[str, str]]()
     for step, runs in request.passes(phase):
-        for operator, count in request.network.counted(step):
+        for whole, count in request.network.counted(step):
+            operator, launches = _in_launches(whole)
             operators[operator.name, operator.key] = operator
-            counts[operator.name, operator.key] += runs * count
+            counts[operator.name, operator.key] += runs * count * launches
     return [(operator, counts[key]) for key, operator in operators.items()]
 
 
+def _in_launches(operator: Operator) -> tuple[Operator, int]:
+    """Heads do not meet, and a few of a long prompt's keep every core busy. So only those few need be simulated."""
+    if operator.kernel != "flash_attention":
+        return operator, 1
+    batch, heads, kv_heads, seq = map(operator.params.__getitem__, ("batch", "heads", "kv_heads", "seq"))
+    most = min(heads, max(1, batch * heads * seq**2 // _LAUNCH_SCORES))
+    parts = max(n for n in range(1, most + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0))
+    fewer = {"heads": heads // parts, "kv_heads": max(1, kv_heads // parts)}
+    return replace(operator, params=operator.params | fewer), parts
+
+
 def _time_all(
-    operators: list[Operator], chip: Hardware, workers: int | None, progress: Progress | None
+    operators: list[Operator], request: Request, workers: int | None, progress: Progress | None
 ) -> dict[str, Timed]:
+    chip, limits = request.chip, request.options.limits
     known = _remembered(chip.model_dump_json())
     new = sorted({each.key: each for each in operators if each.key not in known}.values(), key=_effort, reverse=True)
     with open_pool_for(chip, workers, None) as pool:
-        for done, (position, outcome) in enumerate(pool.run(partial(time_operator, chip=chip), new), 1):
+        for done, (position, outcome) in enumerate(pool.run(partial(time_operator, chip=chip, limits=limits), new), 1):
             if isinstance(outcome, Failure):
                 kind: Any = "input" if outcome.kind == "crash" else outcome.kind
                 raise error(kind, outcome.message, f"operator {new[position].name}")
@@ -134,16 +150,19 @@ def _effort(operator: Operator) -> tuple[bool, int]:
     return operator.kernel == "flash_attention", rows * sum(each.nbytes for each in operator.weights.values())
 
 
-def plan_operator(operator: Operator, chip: Hardware, inputs: Mapping[str, Any] | None = None) -> Plan:
+def plan_operator(
+    operator: Operator, chip: Hardware, inputs: Mapping[str, Any] | None = None, limits: Limits | None = None
+) -> Plan:
     run = {"hardware": chip, "l2": "running", "kernel": operator.kernel, "params": operator.params, "inputs": inputs}
+    run["limits"] = dict(limits or {})
     return Plan(Document(run, lines=Site(f"operator {operator.name}", 0)))
 
 
-def time_operator(operator: Operator, chip: Hardware) -> Timed:
+def time_operator(operator: Operator, chip: Hardware, limits: Limits | None = None) -> Timed:
     """The roofline is the longer of its products at the Cube's peak, and one reading of the weights that it uses."""
     if operator.kernel in COLLECTIVES:
         return _collective(operator, chip)
-    plan = plan_operator(operator, chip)
+    plan = plan_operator(operator, chip, limits=limits)
     record = execute(plan, timing_only=True)
     weights = sum(tensor.nbytes for tensor in plan.tensors.values() if tensor.is_weight)
     reading = min(weights, record.work.traffic["hbm_read"]) / chip.bytes_per_cycle(chip.memory.hbm_gbps)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from npusim.errors import Diagnostic, error
-from npusim.hardware import Hardware
 from npusim.isa.formats import round_to
 from npusim.isa.schedule import Run, execution_order
 from npusim.isa.views import Tensor
@@ -36,7 +35,7 @@ def generate(request: Request, progress: Progress | None = None) -> Generated:
     decoder, tokens, logits = _Decoder(request, progress), list[int](), []
     for _ in range(request.generate):
         found = decoder.advance(tokens[-1:] or request.tokens)
-        tokens.append(int(found["best"].item()))
+        tokens.append(int((found["best"] if request.network.samples else found["logits"].argmax()).item()))
         logits.append(found["logits"][0])
     return Generated(tokens, np.stack(logits), list(decoder.diagnostics))
 
@@ -44,8 +43,8 @@ def generate(request: Request, progress: Progress | None = None) -> Generated:
 class _CheckedLaunch:
     """An operator that has run once with all checks. Equal indices give equal instructions, unless values steer it."""
 
-    def __init__(self, operator: Operator, chip: Hardware, inputs: Arrays) -> None:
-        plan = plan_operator(operator, chip, inputs)
+    def __init__(self, operator: Operator, request: Request, inputs: Arrays) -> None:
+        plan = plan_operator(operator, request.chip, inputs, request.options.limits)
         record = execute(plan)
         self.launch, self.diagnostics = record.program.launches[0], record.diagnostics
         self.outputs = {local: record.tensors[local] for local in operator.outputs}
@@ -75,7 +74,7 @@ class _Decoder:
     """One sequence on all the chips. The host only looks up embeddings, keeps the tables and passes tensors on."""
 
     def __init__(self, request: Request, progress: Progress | None) -> None:
-        self._network, self._chip, self._progress = request.network, request.chip, progress
+        self._request, self._network, self._progress = request, request.network, progress
         self._checkpoint = Checkpoint(request.config.parent, self._network)
         self._launches: dict[str, _CheckedLaunch] = {}
         self.diagnostics: dict[Diagnostic, None] = {}
@@ -141,7 +140,7 @@ class _Decoder:
         if known and known.serves(inputs):
             outputs = known.compute(inputs)
         else:
-            self._launches[operator.key] = known = _CheckedLaunch(replace(operator, name=place), self._chip, inputs)
+            known = self._launches[operator.key] = _CheckedLaunch(replace(operator, name=place), self._request, inputs)
             self.diagnostics |= dict.fromkeys(known.diagnostics)
             outputs = known.outputs
         if not all(np.isfinite(values).all() for values in outputs.values()):

@@ -16,6 +16,7 @@ GROUP_SIZE = 128
 """Weights along K that share a scale in w4a16."""
 COLLECTIVES = {"all_reduce": 2, "all_gather": 1}
 """With the exchanges that each takes: a sum is scattered among the chips, and then gathered."""
+HEAD = "lm_head.weight"
 _LAYER = "model.layers.{layer}."
 
 
@@ -116,12 +117,14 @@ class Network:
     """A model in `dtype`, with its projections under a `scheme` of quantization, and divided among `tp` chips.
 
     A layer takes `x` and `residual`, whose sum is the hidden state, and leaves `next_x` and `next_residual`.
+    Unless the chip `samples`, the host picks the best of the logits.
     """
 
     model: Architecture
     dtype: str
     scheme: str | None = None
     tp: int = 1
+    samples: bool = True
 
     @property
     def kv_parts(self) -> int:
@@ -177,16 +180,15 @@ class Network:
     def head(self, step: Pass) -> list[Operator]:
         """From the last token of each sequence to `logits`, and the best of them."""
         rows, table = step.sequences, self.embedding
-        output = table if self.model.tied else table._replace(name="lm_head.weight")
+        output = table if self.model.tied else table._replace(name=HEAD)
         shape = [rows, self.model.vocabulary]
         gather = {"size": prod(shape), "dtype": "fp32", "ranks": self.tp}
+        best = {"shape": shape, "k": 1, "dtype": "fp32"}
         return [
             self._norm("final_norm", "model.norm.weight", rows, "x", "residual", "normed", "hidden"),
             self._matmul("lm_head", rows, (output,), "normed", "logits", "fp32"),
             *[_operator("logits_all_gather", "all_gather", gather, {"x": "logits"}, {"y": "logits"})] * (self.tp > 1),
-            _operator(
-                "sample", "top_k", {"shape": shape, "k": 1, "dtype": "fp32"}, {"x": "logits"}, {"indices": "best"}
-            ),
+            *[_operator("sample", "top_k", best, {"x": "logits"}, {"indices": "best"})] * self.samples,
         ]
 
     def _attention(self, step: Pass) -> Iterator[Operator]:

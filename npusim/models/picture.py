@@ -18,12 +18,11 @@ _COLOURS = {bound: f"C{number}" for number, bound in enumerate(BOUNDS)}
 _LINK = "0.75"
 
 
-def plot_operators(phases: Mapping[str, Phase], name: str, chip: Hardware, ax: Axes | None) -> Figure:
+def plot_operators(phases: Mapping[str, Phase], name: str, setting: str, ax: Axes | None) -> Figure:
     if ax is None:
         height = 1.8 + 0.22 * max(len(phase.operators) for phase in phases.values())
         picture = pictures.Picture(figsize=(5 * len(phases), height), layout="constrained")
-        title = f"{pictures.label(name, 40)} on {pictures.label(chip.name, 40)}" + " (unmeasured)" * (not chip.measured)
-        picture.suptitle(title, parse_math=False)
+        picture.suptitle(f"{pictures.label(name, 40)} {pictures.label(setting, 60)}", parse_math=False, wrap=True)
     panels = picture.subplots(1, len(phases), squeeze=False)[0] if ax is None else [ax]
     for axes, (title, phase) in zip(panels, phases.items(), strict=True):
         operators, rows = phase.operators, range(len(phase.operators))
@@ -40,5 +39,7 @@ def plot_operators(phases: Mapping[str, Phase], name: str, chip: Hardware, ax: A
     return pictures.figure_of(panels[0])
 
 
-def plot_kernels(phase: Phase, chip: Hardware, ax: Axes | None) -> Figure:
-    return plot_roofline(chip, [replace(each.step, name=each.name) for each in phase.operators if each.step], ax)
+def plot_kernels(phase: Phase, name: str, chip: Hardware, ax: Axes | None) -> Figure:
+    picture = plot_roofline(chip, [replace(each.step, name=each.name) for each in phase.operators if each.step], ax)
+    (ax or picture.axes[0]).set_title(name, loc="right")
+    return picture

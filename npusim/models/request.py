@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from os import PathLike
+from os.path import abspath
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from npusim.isa.layouts import ceil_div
 from npusim.models.config import find_config, read_config
 from npusim.models.network import Network, Pass
 from npusim.runner.paths import files_of
+from npusim.runner.runfile import Limits
 
 PHASES = ("prefill", "decode")
 DEFAULT_PROMPT = 512
@@ -34,6 +36,7 @@ class Options(Model):
     phase: Literal["prefill", "decode", "both"] = "both"
     tokens: list[int] | None = Field(None, min_length=1)
     generate: Length | None = None
+    limits: Limits = Field(default_factory=Limits)
 
 
 def model_document(
@@ -64,13 +67,18 @@ class Request:
         self.phases = PHASES if options.phase == "both" else (options.phase,)
         self.longest = max(self.prompt * ("prefill" in self.phases), self.context * ("decode" in self.phases))
         self._check_tokens()
+        self._check_quantization()
         self._check_length(max(self.longest, len(self.tokens) + self.generate - 1))
         self._check_division()
-        self.network = Network(self.model, self._dtype(), self._scheme(), options.tp)
+        self.network = Network(self.model, self._dtype(), self._scheme(), options.tp, self._samples())
 
     @property
     def name(self) -> str:
-        return self.config.absolute().parent.name if self.config.name == "config.json" else self.config.stem
+        """Hugging Face's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`."""
+        if self.config.name != "config.json":
+            return self.config.stem
+        folder = Path(abspath(self.config)).parent
+        return folder.parents[1].name.rpartition("--")[2] if folder.parent.name == "snapshots" else folder.name
 
     @property
     def files(self) -> list[Path]:
@@ -96,6 +104,15 @@ class Request:
             if not 0 <= token < self.model.vocabulary:
                 message = f"token {token} is outside the vocabulary, whose ids are 0 to {self.model.vocabulary - 1}"
                 raise self.model.source.error(message, "vocab_size")
+
+    def _check_quantization(self) -> None:
+        if not (key := self.model.quantized_by):
+            return
+        if self.tokens or not self.options.weights:
+            advice = "--tokens needs the unquantized checkpoint"
+            advice = advice if self.tokens else "To time the model in a like scheme, add --weights w8a8 or w4a16"
+            raise self.model.source.error(f"{key} is set, which npusim does not model. {advice}", key)
+        self.notes.append(f"the weights are timed as {self.options.weights}, whatever {key} says")
 
     def _check_length(self, length: int) -> None:
         model = self.model
@@ -136,10 +153,14 @@ class Request:
             return stored
         return "fp16"
 
+    def _samples(self) -> bool:
+        if not (sorts := "sort" in self.chip.vector.ops):
+            self.notes.append(f"{self.chip.name} has no vector sort, so the host picks each token from the logits")
+        return sorts
+
     def _scheme(self) -> str | None:
         scheme = self.options.weights if self.options.weights in ("w8a8", "w4a16") else None
         if scheme and self.model.experts:
-            raise self.document.error(
-                f"the moe kernel takes only fp16 and bf16, so experts cannot be {scheme}", "weights"
-            )
+            message = f"the moe kernel takes only fp16 and bf16, so experts cannot be {scheme}"
+            raise self.document.error(message, "weights")
         return scheme

@@ -88,11 +88,8 @@ def sweep_point(document: Document, timing_only: bool) -> dict[str, Any]:
     """A model's answer as a row of a sweep. Its time and energy are those of its phases together."""
     result = answer(Request(document))
     runs = [(each.count, each.work) for phase in result.phases.values() for each in phase.operators]
-    cycles, chip, area = (
-        sum(count * work.cycles for count, work in runs),
-        result.hardware,
-        area_by_part(result.hardware),
-    )
+    chip, cycles = result.hardware, sum(count * work.cycles for count, work in runs)
+    area = area_by_part(chip)
     last = list(result.phases.values())[-1]
     each_token = last.energy_per_token_uj
     energy = each_token and sum(count * (work.energy_uj or 0) for count, work in runs) * last.chips
@@ -211,14 +208,10 @@ class ModelResult(Displayed):
         )
 
     def summary(self) -> str:
-        request, chip, network = self.request, self.hardware, self.request.network
-        chips = f"{network.tp} × " * (network.tp > 1) + chip.name + " (unmeasured)" * (not chip.measured)
+        request, network = self.request, self.request.network
         kind = f"{request.model.family}, {counted(request.model.layers, 'layer')}, {network.scheme or network.dtype}"
         changes = ", ".join(f"{key}={yaml_value(value)}" for key, value in self.hardware_changes.items())
-        head = [
-            f"{request.name} ({kind}) on {chips}, batch {request.options.batch:,}",
-            *[f"with {changes}"] * bool(changes),
-        ]
+        head = [f"{request.name} ({kind}) {self._setting()}", *[f"with {changes}"] * bool(changes)]
         titles = {
             "prefill": f"first token, after a prompt of {request.prompt:,}",
             "decode": f"each further token, with {request.context:,} cached",
@@ -229,10 +222,16 @@ class ModelResult(Displayed):
             times = map(figure, (phase.time_ms, phase.roofline_ms, phase.tokens_per_s))
             totals.append([titles[name], *times, energy, phase.bound])
         ending = [*map(str, self.diagnostics), *(f"note: {note}" for note in self.notes)]
-        verdict = "a kernel's check failed" if self.diagnostics else "no hazard was found"
+        verdict = "see the warnings below" if self.diagnostics else "no hazard was found"
+        verdict = "a kernel's check failed" if self.failed else verdict
         tokens = [f"generated {','.join(map(str, self.tokens))}; {verdict}"] if self.tokens else []
         operators = [_operator_table(name, phase) for name, phase in self.phases.items()]
         return paragraphs([head, table(totals, "<>>>><"), [self._memory_line(), *tokens], *operators, ending])
+
+    def _setting(self) -> str:
+        options, chip = self.request.options, self.hardware
+        chips = f"{options.tp} × " * (options.tp > 1) + chip.name + " (unmeasured)" * (not chip.measured)
+        return f"on {chips}, batch {options.batch:,}"
 
     def _memory_line(self) -> str:
         memory = self.memory
@@ -248,13 +247,13 @@ class ModelResult(Displayed):
         from npusim.models.picture import plot_operators
 
         names = list(self.phases) if phase is None and ax is None else [self._phase(phase)]
-        return plot_operators({name: self.phases[name] for name in names}, self.request.name, self.hardware, ax)
+        return plot_operators({name: self.phases[name] for name in names}, self.request.name, self._setting(), ax)
 
     def roofline(self, phase: str | None = None, ax: "Axes | None" = None) -> "Figure":
         """A point for each kernel of a phase, by default the last."""
         from npusim.models.picture import plot_kernels
 
-        return plot_kernels(self.phases[self._phase(phase)], self.hardware, ax)
+        return plot_kernels(self.phases[name := self._phase(phase)], name, self.hardware, ax)
 
     def _phase(self, name: str | None) -> str:
         if name is not None and name not in self.phases:

@@ -6,6 +6,7 @@ import pytest
 
 import npusim as npu
 from npusim.cli import main
+from npusim.models.estimate import _counted
 from npusim.models.request import Request, model_document
 
 EXPERTS = {"model_type": "mixtral", "num_local_experts": 4}
@@ -60,6 +61,27 @@ def test_collectives_follow_the_links(config):
 def test_a_large_batch_of_prompts_goes_in_passes(config):
     passes = Request(model_document(config(), {"batch": 10, "prompt": 2000})).passes("prefill")
     assert [(step.sequences, runs) for step, runs in passes] == [(4, 1), (3, 2)]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "heads", "kv_heads", "count"), [(2048, 28, 4, 2), (8192, 7, 1, 8), (32768, 1, 1, 56)]
+)
+def test_a_long_prompts_attention_goes_a_few_heads_at_a_time(config, prompt, heads, kv_heads, count):
+    request = Request(model_document(config(num_attention_heads=28, num_key_value_heads=4), {"prompt": prompt}))
+    ((params, runs),) = ((each.params, runs) for each, runs in _counted(request, "prefill") if "seq" in each.params)
+    assert (params["heads"], params["kv_heads"], params["seq"], runs) == (heads, kv_heads, prompt, count)
+
+
+def test_a_chip_that_cannot_sort_leaves_the_choice_to_the_host(config):
+    result = npu.model(config(), hardware="ascend910", context=4, phase="decode")
+    assert result.decode.operators[-1].name == "lm_head"
+    assert "the host picks each token" in str(result)
+
+
+def test_a_model_in_the_hubs_cache_has_its_name(config, tmp_path):
+    (folder := tmp_path / "models--Owner--Small-1B/snapshots/12fd25").mkdir(parents=True)
+    (config() / "config.json").rename(folder / "config.json")
+    assert Request(model_document(folder, {})).name == "Small-1B"
 
 
 @pytest.mark.parametrize(("changes", "weights"), [({"model_type": "qwen3"}, "w8a8"), (EXPERTS, None)])

@@ -108,7 +108,10 @@ def _load_file(path: str | PathLike[str]) -> Document:
         from npusim.runner.layers import load_layers
 
         return load_layers(path)
-    return load_yaml(path)
+    document = load_yaml(path)
+    if "model_type" in document.data:
+        raise error("input", f"'{path}' is a model's config, and no run file. Time it with `npusim model`")
+    return document
 
 
 def _run_body(step: Step, views: dict[str, View], core: Core) -> None:

@@ -35,7 +35,7 @@ _SHORT_NAMES = {"i": "int", "u": "uint", "fp": "float", "bf": "bfloat"}
 
 
 class Pointer(NamedTuple):
-    """An argument that points into a GM tensor: from its byte `offset`, for `length` bytes or else to its end."""
+    """An argument that points into a GM tensor: from its byte `offset`, for `length` bytes or else anywhere."""
 
     tensor: str
     dtype: ElementType
@@ -99,7 +99,9 @@ class Grid:
         def passed(name: str, value: Any) -> Any:
             if isinstance(value, Pointer):
                 buffer = buffers[value.tensor]
-                span = range(value.offset, buffer.nbytes if value.length is None else value.offset + value.length)
+                span = (
+                    range(buffer.nbytes) if value.length is None else range(value.offset, value.offset + value.length)
+                )
                 other = spans.get(value.tensor, span)
                 buffer.span = spans[value.tensor] = range(min(span.start, other.start), max(span.stop, other.stop))
                 first = value.offset // value.dtype.itemsize

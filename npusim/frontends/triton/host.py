@@ -37,7 +37,7 @@ class HostTensor(NamedTuple):
     dtype: ElementType
     shape: tuple[int, ...]
     offset: int
-    length: int
+    length: int | None
 
     @property
     def address(self) -> int:
@@ -59,23 +59,36 @@ def as_host_tensor(value: Any) -> HostTensor | None:
         offset = value.ctypes.data - owner.ctypes.data
         if not (owner.flags.forc and min(strides, default=0) >= 0):
             raise error("input", "a kernel cannot take an array whose strides are negative, or that NumPy does not own")
+    elif hasattr(value, "data_ptr") and hasattr(value, "dtype"):  # which is all that Triton asks of a tensor
+        address = value.data_ptr()
+        if (whole := next(_holding(np.int64(address)), None)) is None:
+            raise error("input", f"this {type(value).__name__} points into no torch tensor")
+        return HostTensor(whole.memory, _element_type(value.dtype), (), address - whole.address, None)
     else:
         return None
-    if (dtype := _TYPES.get(str(value.dtype).removeprefix("torch."))) is None or dtype.stored is None:
-        raise error("unsupported", f"the chip has no {value.dtype}")
     shape = tuple(value.shape)
     length = size + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
-    return HostTensor(memory, dtype, shape, offset, length * all(shape))
+    return HostTensor(memory, _element_type(value.dtype), shape, offset, length * all(shape))
+
+
+def _element_type(given: Any) -> ElementType:
+    dtype = given if isinstance(given, ElementType) else _TYPES.get(str(given).removeprefix("torch."))
+    if dtype is None or dtype.stored is None:
+        raise error("unsupported", f"the chip has no {given}")
+    return dtype
 
 
 def pointed_to(table: HostTensor) -> Iterator[HostTensor]:
     """The tensors whose addresses an argument holds."""
-    if table.dtype.itemsize == 8 and _ADDRESSED:
-        addresses = table.memory[table.offset : table.offset + table.length].view(np.int64)
-        for start, storage in list(_ADDRESSED.items()):
-            if ((addresses >= start) & (addresses < start + storage.nbytes())).any():
-                torch = sys.modules["torch"]
-                yield from filter(None, [as_host_tensor(torch.empty(0, dtype=torch.uint8).set_(storage))])
+    if table.dtype.itemsize == 8 and table.length:
+        yield from _holding(table.memory[table.offset : table.offset + table.length].view(np.int64))
+
+
+def _holding(addresses: Any) -> Iterator[HostTensor]:
+    for start, storage in list(_ADDRESSED.items()):
+        if ((addresses >= start) & (addresses < start + storage.nbytes())).any():
+            torch = sys.modules["torch"]
+            yield from filter(None, [as_host_tensor(torch.empty(0, dtype=torch.uint8).set_(storage))])
 
 
 class _DeviceName(str):
@@ -113,6 +126,7 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
         return result
 
     default: list[Any] = [None]
+    named = set[str]()  # a script that is written for a GPU asks whether its tensors are there
     constructors = import_module("torch.utils._device")._device_constructors()
 
     def set_default_device(device: Any) -> None:
@@ -121,14 +135,16 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
     class Device(torch.overrides.TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+            named.update(x.partition(":")[0] for x in (name, *args, kwargs.get("device")) if _names_device(x))
             if func is torch.device:
                 return _DEVICE if any(map(_names_device, (*args, *kwargs.values()))) else func(*args, **kwargs)
             if name == "_parse_to" and any(map(_names_device, (*args, *kwargs.values()))):  # of a Module's `to`
-                kwargs.pop("device", None)
-                return _DEVICE, *func("cpu", *(x for x in args if not _names_device(x)), **kwargs)[1:]
+                return _DEVICE, *_on_cpu(func)(*args, **kwargs)[1:]
             if name == "cuda":
                 name, func, args, kwargs = "to", torch.Tensor.to, (args[0], "npu"), {}
             if name == "__get__":
+                if func.__self__ is torch._C.TensorBase.is_cuda and _importer(sys._getframe(1).f_globals) != "torch":
+                    return "cuda" in named and on_chip(args[0])
                 asks = func.__self__ is torch._C.TensorBase.device and on_chip(args[0])
                 return _DEVICE if asks and _importer(sys._getframe(1).f_globals) != "torch" else func(*args)
             if name == "data_ptr":
@@ -160,7 +176,31 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
     stack.enter_context(patch.object(torch.nn.Module, "npu", extras["npu"], create=True))
     stack.enter_context(patch.multiple(torch, create=True, npu=modules.NPU, set_default_device=set_default_device))
     stack.enter_context(patch.object(torch, "Generator", Generator))
+    for owner, name in ((torch, "get_autocast_dtype"), (torch, "is_autocast_enabled"), (torch.autocast, "__init__")):
+        stack.enter_context(patch.object(owner, name, _on_cpu(getattr(owner, name))))
+    queries = ("synchronize", "current_device", "get_device_name", "get_device_properties")
+    stack.enter_context(patch.multiple(torch.cuda, **{name: getattr(modules.NPU, name) for name in queries}))
+    backward = torch.autograd.function.BackwardCFunction
+    stack.enter_context(patch.object(backward, "apply", _within(Device, backward.apply)))
     stack.enter_context(Device())
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def renamed(*args: Any, **named: Any) -> Any:
+        named = {name: "cpu" if _names_device(x) else x for name, x in named.items()}
+        return function(*("cpu" if _names_device(x) else x for x in args), **named)
+
+    return renamed
+
+
+def _within(mode: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """torch leaves a mode while it handles a call, such as the `backward` that then runs a user's function."""
+
+    def entered(*args: Any) -> Any:
+        with mode():
+            return function(*args)
+
+    return entered
 
 
 def _take_over_launches(real_jit: Any, stack: ExitStack) -> None:

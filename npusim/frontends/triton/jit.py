@@ -109,7 +109,9 @@ class Autotuner(Launchable):
         self.fn, self.configs, self.keys = fn, list(configs or [Config({})]), key
         pruning = options.get("prune_configs_by") or next((each for each in more if isinstance(each, dict)), {})
         self.prune, self.best_config = pruning.get("early_config_prune"), self.configs[0]
+        # What a library's subclass looks at. A launch runs once here, so nothing needs resetting.
         self.base_fn, self.cache = self.function.fn, dict[Any, Config]()
+        self.reset_to_zero = self.restore_value = self.user_defined_pre_hook = self.user_defined_post_hook = ()
 
     def __init_subclass__(cls) -> None:
         """A library's own tuner would time every configuration, and store what it found for a real card."""

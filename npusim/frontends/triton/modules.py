@@ -160,6 +160,7 @@ _TRITON = {
     "Heuristics": jit.Heuristics,
     "constexpr_function": Inert(),
     "set_allocator": Inert(),
+    "reinterpret": lambda tensor, dtype: SimpleNamespace(base=tensor, dtype=dtype, data_ptr=tensor.data_ptr),
     "__version__": TRITON_VERSION,
 }
 _SUBMODULES = ("core", "standard", "random", "math", "extra", "libdevice")

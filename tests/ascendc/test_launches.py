@@ -172,3 +172,23 @@ def test_a_list_of_tensors(tmp_path):
     done = run(tmp_path, source, [xs, result("y", [3], "int32"), None])
     assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [4, 7, 5])
     assert "workspace" not in done.tensors
+
+
+def test_raw_intrinsics_and_names_that_a_kernel_takes_for_itself(tmp_path):
+    source = """constexpr int INT_MAX = 2;
+    __global__ __aicore__ void vadd(__gm__ half* x, __gm__ float* y) {
+        LocalTensor<float> t(TPosition::VECIN, 0, 512);
+        auto a = (__ubuf__ float*)t.GetPhyAddr(), b = a + 128, c = a + 256;
+        copy_gm_to_ubuf(c, x, 0, 1, 8, 0, 0);
+        pipe_barrier(PIPE_ALL);
+        vconv_f162f32(a, (__ubuf__ half*)c, 2, 1, 1, 8, 4);
+        vector_dup(b, 3.f, 1, 1, 1, 8, 8);
+        vsub(a, a, b, 2, 1, 1, 1, 8, 8, 0);
+        vmuls(a, a, INT_MAX, 2, 1, 1, 8, 8);
+        set_vector_mask(0, 15);
+        vcadd(b, a, 2, 1, 1, 8, false);
+        pipe_barrier(PIPE_ALL);
+        copy_ubuf_to_gm_align_b32(y, b, 0, 1, 8, 0, 0, 0, 0);
+    }"""
+    done = run(tmp_path, source, [given("x", np.arange(128, dtype=np.float16)), result("y", [2])])
+    assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [2 * (6 - 12), 2 * (4 * 64 + 6 - 12)])

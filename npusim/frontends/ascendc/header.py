@@ -30,13 +30,14 @@ _STANDARD_HEADERS = {
     "type_traits": r".*",
 }
 _C_MATHS = re.compile(r"(f?abs|sqrt|exp|log|log2|pow|ceil|floor|round|rint|fmax|fmin|tanh|sin|cos|erf)f?|isnan|isinf")
+_OF_MACRO = re.compile(r"[A-Z][A-Z0-9_]*")
 _OF_MATMUL = re.compile(
     r"Matmul(Impl|Type|Config|ApiStaticTiling|ShapeParams)?|CFG_(NORM|MDL)|GetMmDstType|Get(MM|Normal|MDL|Basic)Config"
 )
 
 
-def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection[str] = ()) -> str:
-    """For a kernel with these tokens. The `lacking` calls are declared too, to be refused only if they run."""
+def header(words: list[str], is_cube: bool, cube_only: bool, own: Collection[str], lacking: Collection[str]) -> str:
+    """For a kernel with these tokens and `own` names. The `lacking` calls are refused only if they run."""
     triples = list(zip(words, words[1:], words[2:], strict=False))
     standard = {name for space, colons, name in triples if space in ("std", "Std") and colons == "::"}
     headers = {next(h for h, names in _STANDARD_HEADERS.items() if re.fullmatch(names, name)) for name in standard}
@@ -53,7 +54,7 @@ def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection
             declared.insert(0, text)
     calls = sorted(name for name in called & CALLS.keys() | {*lacking} if not _C_MATHS.fullmatch(name))
     tilings = [name for name in DECLARATIONS if name in named and name.endswith("Tiling")]
-    everywhere = [name for name in calls if name.islower() or name == "PRINTF" or name in lacking]
+    everywhere = [name for name in calls if (name.islower() and name not in own) or name == "PRINTF" or name in lacking]
     lines = [
         *(f"#include <{name}>" for name in sorted(headers)),
         f"#define NPUSIM_IS_CUBE {int(is_cube)}\n#define NPUSIM_CUBE_ONLY {int(cube_only)}",
@@ -64,6 +65,8 @@ def header(words: list[str], is_cube: bool, cube_only: bool, lacking: Collection
         f"namespace tiling {{ {' '.join(f'using AscendC::{name};' for name in tilings)} }}\n}}",
         *(f"using AscendC::{name};" for name in tilings + everywhere),
         *['#include "matmul.h"'] * uses_matmul,
+        # C's headers have macros, such as INT_MAX, that a kernel may define for itself.
+        *sorted({f"#undef {name}" for _, name, after in triples if after == "=" and _OF_MACRO.fullmatch(name)}),
     ]
     return "\n".join(lines) + "\n"
 

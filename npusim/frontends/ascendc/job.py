@@ -11,6 +11,7 @@ from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the 
     Keys,
     copy_calls,
     cube_calls,
+    intrinsics,
     library_calls,
     matmul,
     reduce_calls,

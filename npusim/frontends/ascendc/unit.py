@@ -212,7 +212,7 @@ class Unit:
         lacking, first = set[str](), None
         while True:
             try:
-                return build(header(words, self.kind == "cube", self.cube_only, sorted(lacking)) + text)
+                return build(header(words, self.kind == "cube", self.cube_only, own, sorted(lacking)) + text)
             except CompileError as failure:
                 missing = [_undeclared(message) for message, _ in failure.faults]
                 more = {name for name in missing if name and name in called and name not in own} - lacking

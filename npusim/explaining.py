@@ -8,6 +8,7 @@ from npusim.analysis.explanation import Comparison, Explanation
 from npusim.analysis.sensitivity import Sensitivity
 from npusim.analysis.sensitivity import sensitivity as find_sensitivity
 from npusim.errors import error
+from npusim.files.documents import Document
 from npusim.report.explanation import comparison_text, explanation_text
 from npusim.report.text import Displayed
 from npusim.result import Result, run
@@ -28,7 +29,13 @@ def explain(
     if isinstance(source, Result):
         raise error("input", "explain runs a program again with changes, so give it the run file or dict, not a Result")
     document = load_document(source, overrides)
-    result, rebuild = run(document, timing_only=timing_only, progress=progress), partial(load_plan, document)
+    return explained(run(document, timing_only=timing_only, progress=progress), document, advice, sensitivity, progress)
+
+
+def explained(
+    result: Result, document: Document, advice: bool, sensitivity: bool, progress: Progress | None
+) -> "Explained":
+    rebuild = partial(load_plan, document)
     why = Explained(result, rebuild if advice else None, progress)
     if sensitivity:
         why.sensitivity = [] if result.failed else find_sensitivity(result, rebuild, progress)

@@ -1,6 +1,6 @@
 """What held each instruction up: the critical path of a run, and the cause of every stalled cycle."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from npusim.errors import Site
-from npusim.isa.instruction import PIPES, Instruction
+from npusim.isa.instruction import PIPES, SCALAR, Instruction
 from npusim.isa.program import NEVER, CoreId
 from npusim.isa.scalar import VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag, drains_core
@@ -201,37 +201,57 @@ class _Walk:
 class Stall(NamedTuple):
     """Cycles that `pipe` stalled at `site`, as a mean over the cores that use it.
 
-    `what` names the flag, barrier or queue, and `behind` is the instruction that it waited for, if there is one.
+    `what` names the flag, barrier or queue. It waited for the instruction `awaited` at `awaited_site`, if for any.
     """
 
     pipe: str
     cause: str
     site: Site
     what: str
-    behind: str
+    awaited: str
+    awaited_site: Site | None
     cycles: float
+
+    @property
+    def behind(self) -> str:
+        return self.awaited and f"{self.awaited} at {self.awaited_site}"
 
 
 def stalls(timing: Timing) -> list[Stall]:
     """Largest first. For each pipe they add up to its stalled cycles."""
-    totals: dict[tuple[str, str, Site, str, str], float] = defaultdict(float)
-    users: dict[str, set[CoreId]] = defaultdict(set)
+    totals: dict[tuple[str, str, Site, str, str, Site | None], float] = defaultdict(float)
     for launch in timing.launches:
         instructions = launch.launch.instructions
         for core in launch.cores:
-            for pipe in launch.core_pipes(core):
-                users[f"{core.kind}.{pipe}"].add(core)
-            for cause, op, behind, cycles in _charges(_CoreLog(launch, core)):
+            for cause, op, behind, cycles in _charges(launch, core):
                 this = instructions[op]
                 pipe = "s" if cause == "full queue" else this.pipe
-                cause = cause or _CAUSES.get(type(this), "unit flag")
-                other = "" if behind == NEVER else f"{instructions[behind].name} at {instructions[behind].site}"
-                totals[f"{core.kind}.{pipe}", cause, this.site, _what(cause, this), other] += cycles
-    found = [Stall(*key, cycles / len(users[key[0]])) for key, cycles in totals.items()]
+                cause = cause or cause_of(this)
+                name, site = ("", None) if behind == NEVER else (instructions[behind].name, instructions[behind].site)
+                totals[f"{core.kind}.{pipe}", cause, this.site, waits_at(cause, this), name, site] += cycles
+    users = pipe_users(timing)
+    found = [Stall(*key, cycles / users[key[0]]) for key, cycles in totals.items()]
     return sorted(found, key=lambda stall: -stall.cycles)
 
 
-def _what(cause: str, instruction: Instruction) -> str:
+def pipe_users(timing: Timing) -> Counter[str]:
+    """How many cores use each pipe, by names such as `cube.mte2`."""
+    used = {
+        (core, PIPES[pipe])
+        for launch in timing.program.launches
+        for core, stream in launch.streams.items()
+        if len(stream)
+        for pipe in (SCALAR, *np.flatnonzero(np.bincount(launch.pipe_index[stream.ids])))
+    }
+    return Counter(f"{core.kind}.{pipe}" for core, pipe in used)
+
+
+def cause_of(stalled: Instruction) -> str:
+    return _CAUSES.get(type(stalled), "unit flag")
+
+
+def waits_at(cause: str, instruction: Instruction) -> str:
+    """The name of the flag, barrier or queue."""
     if cause == "full queue":
         return f"{instruction.pipe.upper()} queue"
     if isinstance(instruction, WaitFlag):
@@ -245,29 +265,45 @@ def _what(cause: str, instruction: Instruction) -> str:
     return "between cores" if isinstance(instruction, SyncAll) else "L0C"
 
 
-def _charges(log: _CoreLog) -> Iterator[tuple[str, int, int, float]]:
-    """(cause, the stalled instruction's id, the id of the one behind it, cycles). No cause: the wait's own kind."""
-    ids = log.ids
-    if not len(ids):
-        return
-    full = log.launch.queue_stalls(log.core)
-    yield from _by_instruction("full queue", ids, np.full(len(ids), NEVER), full)
+class Waits(NamedTuple):
+    """The stalls of a core's pipes, at these `positions`: their `cycles`, and the id of the instruction `behind` each.
 
-    stalled = log.launch.spent(log.core)[1]
-    at = np.flatnonzero(stalled)
-    cycles, behind = stalled[at], _behind(log, at)
-    behind_ids = np.where(behind == NEVER, NEVER, ids[behind])
-    launch = log.launch
-    for position, meeting in launch.links.meetings[log.core].items():
-        if meeting.flag is not None and stalled[position]:
+    `senders` has its core, by position, if that is another. `slowed` has the cycles that each cause added to it.
+    """
+
+    positions: np.ndarray
+    cycles: np.ndarray
+    behind: np.ndarray
+    senders: dict[int, CoreId]
+    slowed: dict[str, np.ndarray]
+
+
+def waits(launch: LaunchTiming, core: CoreId) -> Waits:
+    log, stalled = _CoreLog(launch, core), launch.spent(core)[1]
+    at = np.flatnonzero(stalled > 0)
+    left, behind = stalled[at], _behind(log, at)
+    found = Waits(at, left, np.where(behind == NEVER, NEVER, log.ids[behind]), {}, {})
+    for position, meeting in launch.links.meetings[core].items():
+        if meeting.flag is not None and meeting.sent and stalled[position] > 0:
             last, sent = max(meeting.sent.items(), key=lambda sender: launch.cores[sender[0]].end[sender[1]])
-            behind_ids[np.searchsorted(at, position)] = launch.launch.streams[last].ops[sent]
+            found.behind[np.searchsorted(at, position)] = launch.launch.streams[last].ops[sent]
+            found.senders[position] = last
     # Where the awaited instruction was itself slowed, that much of the stall goes to what slowed it.
     for cause, delays in (("shared bandwidth", log.contended), ("bank conflict", log.bank_conflicts)):
-        share = np.minimum(cycles, np.where(behind == NEVER, 0, delays[behind]))
-        yield from _by_instruction(cause, ids[at], behind_ids, share)
-        cycles = cycles - share
-    yield from _by_instruction("", ids[at], behind_ids, cycles)
+        found.slowed[cause] = np.minimum(left, np.where(behind == NEVER, 0, delays[behind]))
+        left = left - found.slowed[cause]
+    return found
+
+
+def _charges(launch: LaunchTiming, core: CoreId) -> Iterator[tuple[str, int, int, float]]:
+    """(cause, the stalled instruction's id, the id of the one behind it, cycles). No cause: the wait's own kind."""
+    ids = launch.launch.streams[core].ids
+    if not len(ids):
+        return
+    yield from _by_instruction("full queue", ids, np.full(len(ids), NEVER), launch.queue_stalls(core))
+    found = waits(launch, core)
+    for cause, cycles in (*found.slowed.items(), ("", found.cycles - sum(found.slowed.values()))):
+        yield from _by_instruction(cause, ids[found.positions], found.behind, cycles)
 
 
 def _behind(log: _CoreLog, at: np.ndarray) -> np.ndarray:

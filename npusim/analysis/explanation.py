@@ -54,7 +54,8 @@ class Explanation:
 
 
 def _with_where(row: PathPart | Stall) -> dict[str, Any]:
-    return {key: value for key, value in row._asdict().items() if key != "site"} | {"where": row.site and str(row.site)}
+    named = {key: value for key, value in row._asdict().items() if key not in ("site", "awaited", "awaited_site")}
+    return named | ({"behind": row.behind} if isinstance(row, Stall) else {}) | {"where": row.site and str(row.site)}
 
 
 class Difference(NamedTuple):

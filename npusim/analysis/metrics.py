@@ -5,11 +5,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from npusim.analysis.delays import pipe_users
+from npusim.errors import Site
 from npusim.isa.cells import Cells
 from npusim.isa.cube import Mmad
+from npusim.isa.instruction import SPACES_OF
 from npusim.isa.program import CoreId
 from npusim.isa.transfer import Transfer
 from npusim.isa.vector import VectorInstruction
+from npusim.isa.views import Tensor
 from npusim.runner.record import Record, executed
 from npusim.timing import LaunchTiming, Timing
 
@@ -140,30 +144,69 @@ def regions(timing: Timing) -> dict[str, float]:
     return {name: float(np.mean(list(cores.values()))) for name, cores in spans.items()}
 
 
-def buffer_pressure(launch: LaunchTiming, core: CoreId) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-    """For each buffer, times and the live bytes from then on: from the start of a write to the end of its last read."""
+def line_cycles(timing: Timing) -> dict[tuple[Site, ...], dict[str, np.ndarray]]:
+    """For each line, with its callers: the busy and the stalled cycles of each pipe, as a mean over its cores."""
+    found: dict[tuple[Site, ...], dict[str, np.ndarray]] = defaultdict(lambda: defaultdict(lambda: np.zeros(2)))
+    users = pipe_users(timing)
+    for launch in timing.launches:
+        table = launch.launch.instructions
+        totals = {core.kind: np.zeros((4, len(table))) for core in launch.cores}
+        for core, stream in launch.launch.streams.items():
+            issuing = launch.issue_cycles[stream.ids] * (launch.cores[core].issued >= 0)
+            for row, cycles in enumerate((*launch.spent(core), issuing, launch.queue_stalls(core))):
+                totals[core.kind][row] += np.bincount(stream.ids, np.nan_to_num(cycles), len(table))
+        for kind, spent in totals.items():
+            for op in np.flatnonzero(spent.any(axis=0)).tolist():
+                each = table[op]
+                for pipe, cycles in ((f"{kind}.{each.pipe}", spent[:2, op]), (f"{kind}.s", spent[2:, op])):
+                    found[each.site, *each.callers][pipe] += cycles / users[pipe]
+    return found
+
+
+class BufferLives(NamedTuple):
+    """When each tensor of a buffer holds live bytes, as rows of start and end; and the most that are live at once."""
+
+    spans: dict[Tensor, np.ndarray]
+    peak: int
+
+
+def buffer_lives(launch: LaunchTiming, core: CoreId) -> dict[str, BufferLives]:
+    """A byte is live from the start of its write, or of its first read if another core wrote it, to its last read."""
     code = launch.launch.addressed
-    instructions, stream, times = code.instructions, code.streams[core], launch.cores[core]
-    used = {op: instructions[op] for op in set(stream.ops)}
-    cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space != "gm")
-    space_of = {cell: view.space for view, some in cells.of.items() for cell in some}
+    stream, times = code.streams[core], launch.cores[core]
+    used = {op: code.instructions[op] for op in set(stream.ops)}
+    own = set(SPACES_OF[core.kind]) - {"gm"}
+    cells = Cells(view for each in used.values() for view in (*each.reads, *each.writes) if view.space in own)
     footprints = {
-        op: [{cell for view in views for cell in cells.of.get(view, ())} for views in (each.reads, each.writes)]
-        for op, each in used.items()
+        op: [{cell: view.tensor for view in views for cell in cells.of.get(view, ())} for views in (i.reads, i.writes)]
+        for op, i in used.items()
     }
     alive: dict[int, list[float]] = {}
-    lives: dict[str, list[tuple[list[float], int]]] = defaultdict(list)
+    lives: dict[Tensor, list[list[float]]] = defaultdict(list)
     for op, start, end in zip(stream.ops, times.start.tolist(), times.end.tolist(), strict=True):
-        reads, writes = footprints[op]
-        for cell in reads & alive.keys():
-            alive[cell][1] = max(alive[cell][1], end)
-        for cell in writes - reads:
+        reads, writes = footprints[op] if end >= 0 else ({}, {})
+        for cell, tensor in reads.items():
+            if cell not in alive:
+                lives[tensor].append(alive.setdefault(cell, [start, end, cells.sizes[cell]]))
+            elif alive[cell][1] < end:
+                alive[cell][1] = end
+        for cell in writes.keys() - reads.keys():
             if cell in alive:  # under the unit flag, or in a race, the old value lives on into the write
-                alive[cell][1] = min(alive[cell][1], start)
-            alive[cell] = [start, end]
-            lives[space_of[cell]].append((alive[cell], cells.sizes[cell]))
-    pressure = {}
-    for space, found in lives.items():
-        edges, inverse = np.unique([edge for life, _ in found for edge in (life[0], max(life))], return_inverse=True)
-        pressure[space] = edges, np.cumsum(np.bincount(inverse, [s * size for _, size in found for s in (1, -1)]))
-    return pressure
+                alive[cell][1] = max(alive[cell][0], min(alive[cell][1], start))
+            alive[cell] = [start, end, cells.sizes[cell]]
+            lives[writes[cell]].append(alive[cell])
+    found = {}
+    for space in dict.fromkeys(tensor.space for tensor in lives):
+        arrays = {tensor: np.array(rows) for tensor, rows in lives.items() if tensor.space == space}
+        start, end, size = np.concatenate(list(arrays.values())).T
+        edges = np.unique([start, end], return_inverse=True)[1].ravel()
+        peak = np.cumsum(np.bincount(edges, np.concatenate([size, -size]))).max()
+        found[space] = BufferLives({tensor: _joined(rows[:, :2]) for tensor, rows in arrays.items()}, int(peak))
+    return found
+
+
+def _joined(spans: np.ndarray) -> np.ndarray:
+    """The same times, in spans that do not overlap."""
+    start, end = spans[np.argsort(spans[:, 0])].T
+    firsts = np.flatnonzero(np.concatenate([[True], start[1:] >= np.maximum.accumulate(end)[:-1]]))
+    return np.column_stack([start[firsts], np.maximum.reduceat(end, firsts)])

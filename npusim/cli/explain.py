@@ -1,13 +1,19 @@
 """`npusim explain`."""
 
 import argparse
+from contextlib import nullcontext
 from pathlib import Path
 
 from npusim.analysis.dataflow import dependence_graph
 from npusim.cli import options
-from npusim.cli.output import progress_bar
-from npusim.explaining import explain
+from npusim.cli.output import as_error, progress_bar
+from npusim.errors import NpusimError
+from npusim.explaining import explained
+from npusim.files.documents import Document
 from npusim.files.writing import atomic_write
+from npusim.lang.source import library_callers
+from npusim.result import run
+from npusim.runner.plan import load_plan, source_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +30,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> int:
     document = options.load_document(args, args.html, args.graph)
-    asked = {"timing_only": args.timing_only, "advice": not args.no_advice, "sensitivity": args.sensitivity}
-    with progress_bar() as progress:
-        why = explain(document, progress=progress, **asked)
+    try:
+        with progress_bar() as progress:
+            with library_callers() if args.html else nullcontext():
+                result = run(document, timing_only=args.timing_only, progress=progress)
+            why = explained(result, document, not args.no_advice, args.sensitivity, progress)
+    except Exception as cause:
+        if args.html:  # so that no earlier verdict stands
+            _write_failure(args.html, document, as_error(cause))
+        raise
     try:  # files first, since a reader such as `head` may stop the printing
         if args.graph:
             with atomic_write(args.graph) as file:
@@ -35,10 +47,22 @@ def execute(args: argparse.Namespace) -> int:
             from npusim.report.page import page
 
             with atomic_write(args.html) as file:
-                file.write(page(why))
+                file.write(page(why, why.sensitivity or ()))
     finally:
         if args.json:
             args.reply(why.to_dict())
         else:
             print(why)
     return int(why.result.failed)
+
+
+def _write_failure(path: Path, document: Document, failure: NpusimError) -> None:
+    from npusim.analysis.hangs import until_hang
+    from npusim.report.page import failure_page
+
+    hang = until_hang(load_plan(document)) if any(each.kind == "deadlock" for each in failure.diagnostics) else None
+    try:
+        with atomic_write(path) as file:
+            file.write(failure_page(Path(source_name(document, "the run")).name, failure.diagnostics, hang))
+    except NpusimError as unsaved:
+        raise type(failure)(*failure.diagnostics, *unsaved.diagnostics) from None

@@ -3,7 +3,8 @@
 import ast
 import linecache
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
@@ -33,6 +34,19 @@ class _Owners(dict[str, int]):
 
 
 OWNERS = _Owners()
+
+
+@contextmanager
+def library_callers() -> Iterator[None]:
+    """Meanwhile the lines of built-in kernels have their callers listed too, which slows tracing."""
+    folder = _PACKAGE + "kernels" + os.sep
+    try:
+        _FOLDERS[folder] = USER
+        OWNERS.clear()
+        yield
+    finally:
+        _FOLDERS[folder] = LIBRARY
+        OWNERS.clear()
 
 
 def calling_frames(frame: FrameType | None) -> list[FrameType]:

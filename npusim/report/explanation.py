@@ -1,7 +1,7 @@
 """An explanation, or a comparison of two runs, as text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from textwrap import indent, wrap
 from typing import Any
 
@@ -9,8 +9,9 @@ from npusim.analysis.advice import Advice
 from npusim.analysis.delays import by_pipe
 from npusim.analysis.explanation import Comparison, Difference, Explanation
 from npusim.analysis.sensitivity import Sensitivity
+from npusim.errors import Site
 from npusim.report.summary import remarks, title, verdict
-from npusim.report.text import paragraphs, table, yaml_value
+from npusim.report.text import Table, paragraphs, table, yaml_value
 from npusim.runner import Record
 
 _ROWS = 8
@@ -23,7 +24,7 @@ _SHARE_NAMES = {
     "l2_hit_rate": "L2 hit rate",
     "balance": "balance across cores",
 }
-_ROOFS = {"cube": "the Cube", "vector": "the vector unit", "hbm": "HBM", "l2": "L2"}
+ROOFS = {"cube": "the Cube", "vector": "the vector unit", "hbm": "HBM", "l2": "L2"}
 _TITLES = {"critical_path": "critical path", "busy": "busy", "stalls": "stalled", "traffic": "bytes"}
 
 
@@ -32,24 +33,28 @@ def explanation_text(why: Explanation, sensitivity: Sequence[Sensitivity] = ()) 
     head = [f"{title(record)}: {record.cycles:,} cycles, {record.time_us:,.3f} µs", *wrap(why.bottleneck, _WIDTH)]
     sections = [
         _advice(why) if why.advises else [],
-        _sensitivity(record, sensitivity),
-        _path(why),
-        _stalls(why),
-        _figures(why),
+        sensitivity_table(record, sensitivity).lines(),
+        path_table(why).lines(),
+        stalls_table(why).lines() + more_stalls(why),
+        figures_table(why).lines(),
     ]
     closing = [f"check: {verdict(record)}", *remarks(record)]
     return paragraphs([head, *sections * bool(why.critical_path), closing])
 
 
+def advice_heading(why: Explanation) -> str:
+    """How the advice was tried, or why there is none."""
+    if why.advice:
+        how = "simulated on its own, and not checked" if why.record.timing_only else "simulated and checked on its own"
+        return f"advice, each {how}"
+    if why.record.failed:
+        return "No change was tried, since the run has errors."
+    further = " `npusim tune` searches all that a kernel marks as tunable." * any(s.params for s in why.record.steps)
+    return f"None of the changes that were tried gains 2% or more.{further}"
+
+
 def _advice(why: Explanation) -> list[str]:
-    if why.record.failed and not why.advice:
-        return ["No change was tried, since the run has errors. They are listed at the end."]
-    if not why.advice:
-        tunable = any(step.params for step in why.record.steps)
-        further = " `npusim tune` searches all that a kernel marks as tunable." * tunable
-        return [f"None of the changes that were tried gains 2% or more.{further}"]
-    how = "simulated on its own, and not checked" if why.record.timing_only else "simulated and checked on its own"
-    lines = [f"advice, each {how}"]
+    lines = [advice_heading(why) + " They are listed at the end." * (why.record.failed and not why.advice)]
     for rank, each in enumerate(why.advice, 1):
         lines.append(f"  {rank}. {each.topic}: {each.change}. {outcome(each)}")
         lines += [indent(str(warning), " " * 5) for warning in each.warnings]
@@ -60,7 +65,7 @@ def outcome(advice: Advice) -> str:
     return f"That takes {advice.cycles:,} cycles, {abs(advice.gain):.1%} {'more' if advice.gain < 0 else 'fewer'}."
 
 
-def _sensitivity(record: Record, found: Sequence[Sensitivity]) -> list[str]:
+def sensitivity_table(record: Record, found: Sequence[Sensitivity]) -> Table:
     def change(new: float | None, old: float | None) -> str:
         return f"{new / old - 1:+.1%}" if new is not None and old else ""
 
@@ -73,40 +78,42 @@ def _sensitivity(record: Record, found: Sequence[Sensitivity]) -> list[str]:
         )
         for each in found
     ]
-    return table([("doubling", "saves time", "area", "energy"), *rows], "<>>>") if rows else []
+    return Table([("doubling", "saves time", "area", "energy"), *rows] if rows else [], "<>>>")
 
 
-def _path(why: Explanation) -> list[str]:
+def path_table(why: Explanation, place: Callable[[Site], str] = str) -> Table:
     total = max(1, why.record.cycles)
     rows = [("critical path", "", "cycles", "share")]
     for pipe, cycles in by_pipe(why.critical_path).items():
         rows.append((f"  {pipe}", "", f"{cycles:,.0f}", f"{cycles / total:.1%}"))
-        parts = [
-            part for part in why.critical_path[:_ROWS] if part.pipe == pipe and part.site and part.cycles > total / 200
-        ]
-        rows += [(f"    {part.site}", part.op, f"{part.cycles:,.0f}", "") for part in parts]
+        parts = [part for part in why.critical_path[:_ROWS] if part.pipe == pipe and part.cycles > total / 200]
+        rows += [(f"    {place(part.site)}", part.op, f"{part.cycles:,.0f}", "") for part in parts if part.site]
     roof, least = why.roofline.roof
-    bounds = {"data dependences alone": why.dependence_bound, f"roofline, set by {_ROOFS[roof]}": least}
+    bounds = {"data dependences alone": why.dependence_bound, f"roofline, set by {ROOFS[roof]}": least}
     rows += [(f"bound: {name}", "", f"{cycles:,.0f}", f"{cycles / total:.1%}") for name, cycles in bounds.items()]
-    return table(rows, "<<>>")
+    return Table(rows, "<<>>")
 
 
-def _stalls(why: Explanation) -> list[str]:
-    rows = [("stalled pipe", "cycles", "cause", "at", "waiting for")]
-    rows += [
-        (f"  {stall.pipe}", f"{stall.cycles:,.0f}", f"{stall.cause} ({stall.what})", str(stall.site), stall.behind)
-        for stall in why.stalls[:_ROWS]
-    ]
+def stalls_table(why: Explanation, place: Callable[[Site], str] = str) -> Table:
+    rows = [("stalled pipe", "cycles", "cause", "at", "waiting for")] * bool(why.stalls)
+    for stall in why.stalls[:_ROWS]:
+        behind = f"{stall.awaited} at {place(stall.awaited_site)}" if stall.awaited_site else ""
+        cause = f"{stall.cause} ({stall.what})"
+        rows.append((f"  {stall.pipe}", f"{stall.cycles:,.0f}", cause, place(stall.site), behind))
+    return Table(rows, "<><<<")
+
+
+def more_stalls(why: Explanation) -> list[str]:
     rest = len(why.stalls) - _ROWS
-    return table(rows, "<><<<") + [f"  and {rest} smaller; --json lists all"] * (rest > 0) if why.stalls else []
+    return [f"  and {rest} smaller; --json lists all"] * (rest > 0)
 
 
-def _figures(why: Explanation) -> list[str]:
+def figures_table(why: Explanation) -> Table:
     rows = [(_SHARE_NAMES[name], f"{share:.2%}", "") for name, share in why.shares.items() if share is not None]
     for path, size in why.traffic.items():
         rows += [(_path_name(path), f"{size:,}", "bytes")] * (size > 0)
     rows += [(f"region {name}", f"{cycles:,.0f}", "cycles") for name, cycles in why.regions.items()]
-    return table(rows, "<><")
+    return Table(rows, "<><")
 
 
 def _path_name(path: str) -> str:

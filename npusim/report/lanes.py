@@ -1,11 +1,12 @@
 """A run as lanes of intervals that do not overlap, one lane for each pipe of a core. Pictures and traces draw these."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from npusim.errors import error, suggest
+from npusim.hardware import Hardware
 from npusim.isa.instruction import PIPES
 from npusim.isa.program import CoreId
 from npusim.timing import LaunchTiming, Timing
@@ -25,14 +26,15 @@ STALLED = "#DDDDDD"
 
 
 class Lane(NamedTuple):
-    """Intervals in order of time, each busy or stalled, and each with its instruction."""
+    """Intervals in order of time, each busy or stalled: at an instruction's `position`, or else in `issuing` it."""
 
     core: CoreId
     pipe: str
     start: np.ndarray
     end: np.ndarray
     busy: np.ndarray
-    instruction: np.ndarray
+    position: np.ndarray
+    issuing: np.ndarray
 
     @property
     def label(self) -> str:
@@ -52,15 +54,22 @@ def choose_cores(timing: Timing, names: Iterable[str] | str | None = None) -> li
             if name.lower() not in known:
                 raise error("input", f"no core '{name}' takes part in this run. {suggest(name, known)}")
         return [known[name.lower()] for name in wanted]
-    times = timing.launches[0].cores
     # In a chain only the first group is sure to take part in every launch.
-    last = max(times, key=lambda core: times[core].finish) if len(timing.launches) == 1 else cores[0]
-    if all(core.kind == last.kind for core in cores):
-        return [last]
-    return [core for core in cores if core.group(chip) == last.group(chip)]
+    return with_group(last_core(timing.launches[0]) if len(timing.launches) == 1 else cores[0], cores, chip)
 
 
-def _launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
+def last_core(launch: LaunchTiming) -> CoreId:
+    return max(launch.cores, key=lambda core: launch.cores[core].finish)
+
+
+def with_group(core: CoreId, cores: Collection[CoreId], chip: Hardware) -> list[CoreId]:
+    """The cores of its group, unless all are of its kind."""
+    if all(other.kind == core.kind for other in cores):
+        return [core]
+    return [other for other in cores if other.group(chip) == core.group(chip)]
+
+
+def launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
     ids, times = launch.launch.streams[core].ids, launch.cores[core]
     pipes = launch.launch.pipe_index[ids]
     busy, stalled = launch.spent(core)
@@ -73,12 +82,12 @@ def _launch_lanes(launch: LaunchTiming, core: CoreId) -> list[Lane]:
     ]
     pipe, end, length = (np.concatenate([piece[field] for piece in pieces]) for field in range(3))
     is_busy = np.repeat([piece[3] for piece in pieces], len(ids))
-    lanes, ran = [], np.tile(np.fromiter(launch.launch.instructions, object)[ids], len(pieces))
+    lanes = []
     for name in FLOW_ORDER:
-        at = np.flatnonzero((pipe == PIPES.index(name)) & (length > 0))
+        at = np.flatnonzero((pipe == PIPES.index(name)) & (length > 0) & (end >= 0))
         if len(at):
             at = at[np.argsort(end[at], kind="stable")]
-            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], ran[at]))
+            lanes.append(Lane(core, name, end[at] - length[at], end[at], is_busy[at], at % len(ids), at < 2 * len(ids)))
     return lanes
 
 
@@ -86,7 +95,7 @@ def lanes_of(timing: Timing, cores: list[CoreId]) -> list[Lane]:
     """Over all launches."""
     joined = []
     for core in cores:
-        parts = [lane for each in timing.launches if core in each.cores for lane in _launch_lanes(each, core)]
+        parts = [lane for each in timing.launches if core in each.cores for lane in launch_lanes(each, core)]
         for pipe in FLOW_ORDER:
             if own := [lane[2:] for lane in parts if lane.pipe == pipe]:
                 joined.append(Lane(core, pipe, *map(np.concatenate, zip(*own, strict=True))))

@@ -1,139 +1,206 @@
-"""One self-contained HTML report, drawn with Plotly."""
+"""The HTML report: one file, with any error and then the answer first, and a timeline that is linked to the source."""
 
-import linecache
-from collections import defaultdict
-from functools import cache
-from html import escape
-from math import ceil
+from base64 import b64encode
+from collections.abc import Collection, Sequence
+from hashlib import sha256
+from pathlib import Path
 
-import numpy as np
-import plotly.graph_objects as go
-
-from npusim.analysis import metrics
 from npusim.analysis.explanation import Explanation
-from npusim.isa.instruction import Instruction
-from npusim.report.explanation import explanation_text
-from npusim.report.lanes import PIPE_COLOURS, STALLED, Lane, choose_cores, lanes_of
-from npusim.report.summary import summarise, title
-from npusim.report.trace import operands
+from npusim.analysis.hangs import Hang
+from npusim.analysis.metrics import first_issue
+from npusim.analysis.sensitivity import Sensitivity
+from npusim.errors import Diagnostic, Spot, counted, spots_of
+from npusim.isa.program import Program
+from npusim.report import explanation as words
+from npusim.report.chart import Chart
+from npusim.report.lanes import last_core
+from npusim.report.listing import listing
+from npusim.report.markup import Content, Html, Places, tag
+from npusim.report.summary import notes, title, verdict
+from npusim.report.text import Table, yaml_value
 from npusim.runner.record import Record
+from npusim.timing import Timing
 
-MOST_BARS = 40_000
-"""A browser slows down beyond this, so the timeline of a longer run shows its start."""
-_PRESSURE_POINTS = 1500
-_LAUNCH_SHADE = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "layer": "below", "line_width": 0}
-_LAUNCH_SHADE |= {"fillcolor": "#F6F1E7", "label": {"text": "launch", "font_color": "#777"}}
-_CONFIG = {"displaylogo": False, "showSendToCloud": False}
-_POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:; "
-    "form-action 'none'; base-uri 'none'"
-)
-"""The page holds the kernel's source, so the browser is told to let it neither fetch nor post anything."""
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
-pre { background: #f6f6f6; padding: 1em; overflow-x: auto; font-size: 13px }
-h2 { margin: 1.5em 0 0 } p { margin: .3em 0 }
-"""
+_POLICY = "default-src 'none'; script-src 'sha256-{}'; style-src 'unsafe-inline'; form-action 'none'; base-uri 'none'"
+"""The page holds the kernel's source, so the browser is told to let it fetch and post nothing, and run one script."""
+_MOST_TENSORS = 8
+_OPEN_ERRORS = 2
 
 
-def page(why: Explanation) -> str:
-    result = why.record
-    lanes = [
-        lane
-        for lane in lanes_of(result.timing, choose_cores(result.timing))
-        if lane.pipe != "s" or lane.busy.size < 2000
+def page(why: Explanation, sensitivity: Sequence[Sensitivity] = ()) -> str:
+    record = why.record
+    places = _places(record.program)
+    chart = Chart(record.timing, places)
+    errors = [each for each in record.diagnostics if each.severity == "error"]
+    top = [_errors(errors, places, chart), _answer(why, places)]
+    everyone = chart.add_cores()  # before the warnings add views, since the page opens on the first
+    warnings = [_fault(each, places, chart) for each in record.diagnostics if each.severity != "error"]
+    remarks = [warnings, (tag("p.remark", "Note: ", places.linked(note)) for note in notes(record))]
+    body = [
+        top,
+        tag("p", tag("a", counted(len(warnings), "warning"), href="#remarks"), " below.") if warnings else None,
+        _timeline(chart, everyone),
+        _steps(record) if len(record.steps) > 1 else None,
+        _source(record.timing, places, errors),
+        _accounts(why, sensitivity, places) if why.critical_path else None,
+        _section("remarks", "Warnings and notes", remarks) if warnings or notes(record) else None,
     ]
-    ends = np.sort(np.concatenate([lane.end for lane in lanes] or [np.zeros(1)]))
-    until = float(ends[MOST_BARS]) if len(ends) > MOST_BARS else result.cycles
-    shown = "" if until == result.cycles else f" It shows the first {until:,.0f} of {result.cycles:,} cycles."
-    charts = {
-        "timeline": (
-            "Timeline",
-            f"Colour is busy, and grey is stalled. Drag to zoom, and point at a bar for its line.{shown}",
-            _timeline(result, lanes, until),
-        ),
-        "pressure": (
-            "Buffer pressure",
-            "The share of each buffer that holds data still to be read.",
-            _pressure(result),
-        ),
-        "roofline": ("Roofline", "The cycles that each resource needs at its peak rate.", _roofline(why)),
+    return _document("Failed: " * record.failed + title(record), body)
+
+
+def failure_page(name: str, diagnostics: Sequence[Diagnostic], hang: Hang | None) -> str:
+    """For a run that stopped. A deadlock has its timeline, as far as the run got."""
+    heading = f"{name} did not run to its end"
+    if not hang:
+        return _document(heading, [_errors(diagnostics, Places(()), None), tag("h1", heading)])
+    places, launch = _places(hang.timing.program), hang.timing.program.launches[-1]
+    chart, cores = Chart(hang.timing, places, hang.stuck), {str(core): core for core in launch.streams}
+    # The first line of the message is the wait at fault. Show the first core that stops there.
+    at_fault = (s for s in hang.stuck if str(launch.at(cores[s.core], s.position).site) in diagnostics[0].where[:1])
+    core = next(at_fault, hang.stuck[0]).core
+    errors = _errors(diagnostics, places, chart, [spot for spot in hang.stuck if spot.core == core])
+    body = [errors, tag("h1", heading), _timeline(chart, chart.add_cores()), _source(hang.timing, places, diagnostics)]
+    return _document(heading, body)
+
+
+def _document(heading: str, body: Content) -> str:
+    script, style = (Path(__file__).with_suffix(kind).read_text("utf-8") for kind in (".js", ".css"))
+    policy = _POLICY.format(b64encode(sha256(script.encode()).digest()).decode())
+    head = [
+        tag("meta", charset="utf-8"),
+        Html(f'<meta http-equiv="Content-Security-Policy" content="{policy}">'),
+        tag("meta", name="viewport", content="width=device-width"),
+        tag("title", heading),
+        tag("style", Html(style)),
+    ]
+    html = tag("html", tag("head", head), tag("body", body, tag("script", Html(script), type="module")), lang="en")
+    return f"<!doctype html>\n{html}\n".encode(errors="replace").decode()  # a file's name need not be Unicode
+
+
+def _places(program: Program) -> Places:
+    ran = (i for launch in program.launches for i, n in zip(launch.instructions, launch.counts, strict=True) if n)
+    return Places(site for each in ran for site in (each.site, *each.callers))
+
+
+def _section(name: str, heading: str, *content: Content) -> Html:
+    return tag("section", tag("h2", heading), content, id=name)
+
+
+def _errors(errors: Sequence[Diagnostic], places: Places, chart: Chart | None, stuck: Sequence[Spot] = ()) -> Html:
+    boxes = [_fault(each, places, chart, stuck) for each in errors]
+    rest = boxes[_OPEN_ERRORS:]
+    more = tag("details", tag("summary", counted(len(rest), "more error")), rest) if rest else None
+    return tag("section", boxes[:_OPEN_ERRORS], more, id="errors") if boxes else Html()
+
+
+def _fault(fault: Diagnostic, places: Places, chart: Chart | None, stuck: Sequence[Spot] = ()) -> Html:
+    first, *rest = str(fault).splitlines()
+    mark = chart.mark(stuck or spots_of(fault), first, fault.severity) if chart else None
+    show = None if mark is None else tag("button", "Show in the timeline", data_mark=mark)
+    details = tag("pre", places.linked("\n".join(line.removeprefix("  ") for line in rest))) if rest else None
+    return tag(f"div.fault.{fault.severity}", show, tag("strong", places.linked(first)), details)
+
+
+def _answer(why: Explanation, places: Places) -> Html:
+    """What ran, how long it took, what limits it and what to change."""
+    record = why.record
+    launching = sum(first_issue(launch) - launch.begin for launch in record.timing.launches)
+    cores = max(len(launch.cores) for launch in record.timing.launches)
+    errors = sum(each.severity == "error" for each in record.diagnostics)
+    figures = {
+        "time": f"{record.time_us:,.3f} µs",
+        "cycles": f"{record.cycles:,}",
+        "of which launch": f"{launching:,.0f}",
+        "cores": f"{'up to ' * (len(record.steps) > 1)}{cores}",
+        "L2": record.l2,
+        "check": f"{counted(errors, 'error')}; values: {verdict(record)}" if errors else verdict(record),
     }
-    parts = [f"<h1>{escape(title(result))}</h1>", f"<p>{escape(why.bottleneck)}</p>"]
-    for name, (heading, caption, figure) in charts.items():
-        figure.update_layout(template="plotly_white", margin={"t": 30, "b": 40, "l": 10, "r": 10})
-        chart = figure.to_html(full_html=False, include_plotlyjs=name == "timeline", div_id=name, config=_CONFIG)
-        parts += [f"<h2>{heading}</h2>", f"<p>{caption}</p>", chart]
-    for heading, text in (("Where the cycles go", explanation_text(why)), ("Summary", summarise(result))):
-        parts += [f"<h2>{heading}</h2>", f"<pre>{escape(text)}</pre>"]
-    head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-    head += f"<title>{escape(title(result))}</title><style>{_STYLE}</style>"
-    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
-
-
-def _timeline(result: Record, lanes: list[Lane], until: float) -> go.Figure:
-    """One trace of thick lines for each source line of a lane, since a browser draws that far quicker than bars."""
-    figure, hover = go.Figure(), cache(_hover_text)
-    for row, lane in enumerate(lanes):
-        bars: dict[tuple[bool, str], list[int]] = defaultdict(list)
-        for bar in np.flatnonzero(lane.end <= until).tolist():
-            busy = bool(lane.busy[bar])
-            bars[busy, hover(lane.instruction[bar], lane.pipe, busy)].append(bar)
-        for (busy, text), at in sorted(bars.items()):
-            start, end = lane.start[at], lane.end[at]
-            # Each stops just short, so that neighbours can be told apart.
-            x = np.column_stack([start, (start + end) / 2, end - (end - start) / 50, np.full(len(start), np.nan)])
-            figure.add_scatter(
-                x=x.ravel(),
-                y=np.full(x.size, row, np.int8),
-                mode="lines",
-                line={"width": 22, "color": PIPE_COLOURS[lane.pipe] if busy else STALLED, "simplify": False},
-                hovertext=text,
-                hoverinfo="text",
-            )
-    spans = [(launch.begin, metrics.first_issue(launch)) for launch in result.timing.launches]
-    figure.update_layout(shapes=[{"x0": begin, "x1": end, **_LAUNCH_SHADE} for begin, end in spans if begin < end])
-    figure.update_layout(height=110 + 34 * len(lanes), showlegend=False, hovermode="closest", hoverdistance=200)
-    figure.update_xaxes(title="cycles", range=[0, max(1, until)], tickformat=",.0f")
-    names = [lane.label for lane in lanes]
-    figure.update_yaxes(tickvals=list(range(len(lanes))), ticktext=names, range=[len(lanes) - 0.5, -0.5])
-    return figure.update_yaxes(fixedrange=True, zeroline=False, showgrid=False)
-
-
-def _hover_text(each: Instruction, pipe: str, busy: bool) -> str:
-    what = f"{'' if busy else 'stalled at '}{'issuing ' * (pipe != each.pipe)}{each.name} {operands(each)}"
-    lines = [what, str(each.site), linecache.getline(*each.site).strip()[:120]]
-    return "<br>".join(escape(line, quote=False) for line in lines)
-
-
-def _pressure(result: Record) -> go.Figure:
-    timing, curves = result.timing, dict[tuple[str, str], list[tuple[np.ndarray, np.ndarray]]]()
-    for core in choose_cores(timing):
-        for launch in (launch for launch in timing.launches if core in launch.cores):
-            for space, curve in metrics.buffer_pressure(launch, core).items():
-                curves.setdefault((str(core), space), []).append(curve)
-    figure = go.Figure()
-    for (core_name, space), parts in curves.items():
-        times, live = map(np.concatenate, zip(*parts, strict=True))
-        firsts = np.arange(0, len(times), ceil(len(times) / _PRESSURE_POINTS))
-        share = np.maximum.reduceat(live, firsts) / result.hardware.buffers[space]  # type: ignore[index]
-        figure.add_scatter(
-            x=times[firsts],
-            y=share,
-            name=f"{core_name} {space.upper()}",
-            mode="lines",
-            line={"shape": "hv", "width": 1.2},
+    tensors = [each for each in record.program.tensors if each.role != "workspace"] or record.program.tensors
+    shapes = [tag("span", tag("b", t.name), f" {list(t.shape)} {t.dtype}") for t in tensors[:_MOST_TENSORS]]
+    shapes += [tag("span", f"and {len(tensors) - len(shapes)} more")] * (len(tensors) > len(shapes))
+    params = [tag("span", f"{name}={yaml_value(value)}") for name, value in record.params.items() if value is not None]
+    advice = [
+        tag(
+            "li",
+            tag("b", f"{each.topic[:1].upper()}{each.topic[1:]}: "),
+            places.linked(f"{each.change}. {words.outcome(each)}"),
+            (_fault(warning, places, None) for warning in each.warnings),
         )
-    figure.update_xaxes(title="cycles", range=[0, max(1, result.cycles)], tickformat=",.0f")
-    return figure.update_yaxes(tickformat=".0%", range=[0, 1.03]).update_layout(height=280, showlegend=True)
+        for each in why.advice
+    ]
+    heading = words.advice_heading(why) if why.advises else "No advice was asked for."
+    return tag(
+        "header",
+        tag("h1", title(record)),
+        tag("p.items", shapes, id="shapes"),
+        tag("p.items.remark", params) if params else None,
+        tag("dl", (tag("div", tag("dt", name), tag("dd", value)) for name, value in figures.items()), id="time"),
+        tag("p", tag("b", "Limit: "), places.linked(why.bottleneck), id="limit"),
+        tag("div", tag("p", heading[0].upper() + heading[1:] + ":" * bool(advice)), tag("ol", advice), id="advice"),
+    )
 
 
-def _roofline(why: Explanation) -> go.Figure:
-    roofs = why.roofline
-    bars = {"Cube": roofs.cube, "Vector": roofs.vector, "L2": roofs.l2, "HBM": roofs.hbm}
-    bars = {name: cycles for name, cycles in bars.items() if cycles}
-    bars |= {"data dependences": why.dependence_bound, "this run": why.record.cycles}
-    colours = [PIPE_COLOURS["mte2"]] * (len(bars) - 1) + [PIPE_COLOURS["m"]]
-    chart = go.Bar(x=list(bars.values()), y=list(bars), orientation="h", marker_color=colours, texttemplate="%{x:,.0f}")
-    figure = go.Figure(chart).update_layout(height=110 + 34 * len(bars))
-    return figure.update_xaxes(title="cycles", tickformat=",.0f").update_yaxes(autorange="reversed")
+def _timeline(chart: Chart, everyone: bool) -> Html:
+    views = (tag("option", name) for name in chart.views.values())
+    controls = [
+        tag("label", "Cores ", tag("select", views, id="view")),
+        tag("label", "Cycles ", tag("input", id="from", type="number", step="any")),
+        tag("label", "to ", tag("input", id="to", type="number", step="any")),
+        tag("button", "The work", id="work"),
+        tag("button", "Whole run", id="whole"),
+        tag("span", id="selected"),
+    ]
+    guide = "Colour is busy, grey is stalled and white is idle. Drag or Ctrl-scroll to zoom, and Shift-drag to move. "
+    guide += "Click a bar for its source." + " Further cores are left out, to keep the page small." * (not everyone)
+    return _section(
+        "timeline",
+        "Timeline",
+        tag("div.controls", controls),
+        tag("p.remark", guide, " ", tag("span", id="caveats")),
+        tag("div", id="rows"),
+        tag("div", id="tensors"),
+        tag("div", id="tooltip", role="tooltip", hidden=""),
+        tag("script", chart.data(), type="application/json", id="data"),
+    )
+
+
+def _steps(record: Record) -> Html:
+    names = "step", "kernel", "last core", "bound"
+    head = tag("tr", (tag("th", name) for name in names), (tag("th.number", n) for n in ("launch", "work", "share")))
+    rows = []
+    for number, (step, launch) in enumerate(zip(record.steps, record.timing.launches, strict=True)):
+        launching = round(first_issue(launch) - launch.begin)
+        texts = tag("button", step.name, data_step=number), step.kernel, str(last_core(launch)), step.bound
+        figures = f"{launching:,}", f"{step.cycles - launching:,}", f"{step.cycles / max(1, record.cycles):.1%}"
+        rows.append(tag("tr", (tag("td", text) for text in texts), (tag("td.number", text) for text in figures)))
+    return _section("steps", "Steps", tag("table", head, rows))
+
+
+def _source(timing: Timing, places: Places, errors: Collection[Diagnostic]) -> Html:
+    faulty = {site for each in errors for place in each.where if (site := places.find(place))}
+    guide = "Each line's cycles, summed over its pipes, as a mean over the cores. Figures in italics include what the "
+    guide += "line calls. Click a line to see it in the timeline."
+    files = listing(timing, places, faulty)
+    return _section("source", "Source", tag("p.remark", guide), tag("div.files", files)) if files else Html()
+
+
+def _accounts(why: Explanation, sensitivity: Sequence[Sensitivity], places: Places) -> Html:
+    record, total = why.record, max(1, why.record.cycles)
+    pipes = [(name, *(f"{cycles / total:.1%}" for cycles in pipe)) for name, pipe in record.pipes.items()]
+    roofs = [(words.ROOFS[name], cycles) for name, cycles in why.roofline._asdict().items() if cycles]
+    peaks = [(name, f"{cycles:,.0f}", f"{cycles / total:.1%}") for name, cycles in roofs]
+    figures = words.figures_table(why)
+    tables = [
+        words.path_table(why, places.label),
+        Table([("pipe", "busy", "stalled", "idle"), *pipes], "<>>>"),
+        Table([("roofline: at its peak", "needs cycles", "share"), *peaks], "<>>"),
+        figures._replace(rows=[("figures", "", ""), *figures.rows]),
+        words.sensitivity_table(record, sensitivity),
+    ]
+    return _section(
+        "accounts",
+        "Where the cycles go",
+        tag("div.tables", (places.table(table) for table in tables if table.rows)),
+        places.table(words.stalls_table(why, places.label)),
+        (tag("p.remark", line) for line in words.more_stalls(why)),
+    )

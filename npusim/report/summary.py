@@ -101,6 +101,10 @@ def _usage(result: Record) -> list[str]:
 
 def remarks(result: Record) -> list[str]:
     """The notes and diagnostics that go with any text about a run."""
+    return [*(f"note: {note}" for note in notes(result)), *map(str, result.diagnostics)]
+
+
+def notes(result: Record) -> list[str]:
     notes, name, changes = list(result.notes), result.hardware.name, result.hardware_changes
     if changes:
         shown = [f"{key}={yaml_value(value)}" for key, value in changes.items()][:_MOST_CHANGES]
@@ -109,7 +113,7 @@ def remarks(result: Record) -> list[str]:
         name = f"this variant of {name}" if name == result.hardware_base else name
     if not result.measured:
         notes.append(f"{name} has not been compared with measurements of a real chip")
-    return [*(f"note: {note}" for note in notes), *map(str, result.diagnostics)]
+    return notes
 
 
 def verdict(result: Record) -> str:

@@ -4,7 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
 
 def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
@@ -14,6 +14,16 @@ def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
         "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)).rstrip()
         for row in rows
     ]
+
+
+class Table(NamedTuple):
+    """Rows for the terminal or for the page."""
+
+    rows: Sequence[Sequence[str]]
+    alignments: str
+
+    def lines(self) -> list[str]:
+        return table(self.rows, self.alignments)
 
 
 def paragraphs(sections: Iterable[list[str]]) -> str:

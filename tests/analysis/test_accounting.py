@@ -58,7 +58,7 @@ def test_the_dependence_bound_lets_independent_loads_overlap():
     assert waits.behind == f"exp at test_accounting.py:{first + 6}"
 
 
-def test_buffer_pressure_follows_each_value_from_its_write_to_its_last_read():
+def test_a_value_is_live_from_its_write_to_its_last_read():
     def two_hops(core, x, y):
         a, b = core.ub.alloc(1024, "fp32"), core.ub.alloc(1024, "fp32")
         core.copy(a, x)  # cycles 0 to 64
@@ -66,8 +66,9 @@ def test_buffer_pressure_follows_each_value_from_its_write_to_its_last_read():
         core.copy(y, b)  # 68 to 132
 
     timing = textbook(two_hops, x=npu.Input(1024, "fp32"), y=npu.Output(1024, "fp32")).timing
-    times, live = metrics.buffer_pressure(timing.launches[0], next(iter(timing.launches[0].cores)))["ub"]
-    assert dict(zip(times, live, strict=True)) == {0: 4096, 64: 8192, 68: 4096, 132: 0}
+    spans, peak = metrics.buffer_lives(timing.launches[0], next(iter(timing.launches[0].cores)))["ub"]
+    assert {tensor.name: rows.tolist() for tensor, rows in spans.items()} == {"a": [[0, 68]], "b": [[64, 132]]}
+    assert peak == 8192
 
 
 def test_100_cubed_runs_as_112_cubed():

@@ -172,5 +172,4 @@ def test_no_written_file_holds_an_absolute_path_and_the_report_can_send_nothing(
         for folder in (tmp_path, ROOT):
             assert not re.search(str(folder).replace("/", r"(/|\\u002f)").encode(), path.read_bytes()), path
     page = (out / "report.html").read_text(encoding="utf-8")
-    assert page.count('"showSendToCloud": false') == 3
     assert page.index("Content-Security-Policy\" content=\"default-src 'none'") < page.index("<script")

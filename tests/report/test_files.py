@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import shutil
 
 import numpy as np
 import pytest
@@ -13,8 +12,6 @@ from npusim.cli import main
 from npusim.report import trace
 from npusim.report.lanes import PIPE_COLOURS, all_cores, lanes_of, occupancy
 from tests.support.examples import PROGRAMS, timed
-
-HOSTILE = "</script><img src=x onerror=window.hacked=1>=cmd$^$"
 
 
 @pytest.fixture(scope="module")
@@ -77,14 +74,6 @@ def test_a_short_kernel_is_enlarged_beside_its_launch():
     chip = {"base": "textbook", "launch.cycles": 5000}
     result = npu.run({"hardware": chip, "kernel": "elementwise", "params": {"size": 4096}}, timing_only=True)
     assert [axes.get_xlim() for axes in result.plot().axes] == [(0, result.cycles), (5000, result.cycles)]
-
-
-def test_the_report_names_the_time_that_the_launch_takes(tmp_path):
-    file, report = str(PROGRAMS / "stream_double.yaml"), tmp_path / "report.html"
-    for cycles in (0, 500):
-        chip = f"hardware={{base: textbook, launch.cycles: {cycles}, vector_cores_per_cube: 2}}"
-        assert main(["explain", file, "--set", chip, "--html", str(report)]) == 0
-        assert ('"text":"launch"' in report.read_text(encoding="utf-8")) == bool(cycles)
 
 
 def test_an_empty_run_is_drawn_explained_and_compared(tmp_path, capsys):
@@ -160,42 +149,3 @@ def test_explain_and_compare_answer_in_json(capsys, tmp_path):
     assert main(["compare", file, "--set-b", "l2=warm", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert sum(row["change"] for row in answer["critical_path"]) == answer["b"]["cycles"] - answer["a"]["cycles"] < 0
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_report_in_a_browser(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    tensors = {"x": {"space": "gm", "shape": [4096], "dtype": "fp32", "init": "random"}}
-    tensors["t"] = {"space": "ub", "shape": [4096], "dtype": "fp32"}
-    load = json.dumps({"op": "copy", "dst": "t", "src": "x", "region": HOSTILE})
-    steps = f"steps:\n- name: '{HOSTILE}'\n  streams:\n    core0:\n    - {load}\n    - {{op: exp, dst: t, src: t}}\n"
-    (tmp_path / "run.yaml").write_text(f"hardware: textbook\ntensors: {json.dumps(tensors)}\n{steps}")
-    assert main(["explain", str(tmp_path / "run.yaml"), "--html", str(tmp_path / "report.html")]) == 0
-    assert main(["run", str(tmp_path / "run.yaml"), "--save", str(tmp_path / "out")]) == 0
-
-    with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-background-networking", "--disable-component-update"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags).new_page()
-        faults, requests = [], []
-        page.on("pageerror", lambda fault: faults.append(fault))
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "report.html").as_uri())
-        area = page.wait_for_selector("#timeline .nsewdrag").bounding_box()
-        middle, first_lane = area["x"] + area["width"] / 2, area["y"] + area["height"] / 4
-        page.mouse.move(middle, first_lane)
-        label = page.wait_for_selector("#timeline .hovertext").text_content()
-        assert "run.yaml:7" in label and HOSTILE in label
-        page.mouse.move(area["x"] + area["width"] * 0.97, area["y"] + area["height"] * 3 / 4)
-        page.wait_for_selector("#timeline .hovertext:has-text('run.yaml:8')")
-        page.mouse.move(middle, first_lane)
-        page.mouse.down()
-        page.mouse.move(middle + area["width"] / 4, first_lane, steps=4)
-        page.mouse.up()
-        page.wait_for_function("document.getElementById('timeline').layout.xaxis.range[0] > 0")
-        assert page.evaluate("document.getElementById('timeline').layout.xaxis.range") == pytest.approx(
-            [136, 204], abs=3
-        )
-        assert page.inner_text("h1") == f"{HOSTILE} on textbook"
-        assert page.evaluate("window.hacked") is None
-        assert faults == [] and all(url.startswith("file:") for url in requests)

@@ -113,7 +113,7 @@ def test_values(table, number, tmp_path):
     done = run(tmp_path, on_vectors(table), [given("x", X), given("y", Y), result("z", [512]), number])
     wanted = np.ravel(list(table.values())[number]).astype(np.float32)
     found = np.array(done.tensors["z"])
-    assert done.diagnostics == []
+    assert [each.kind for each in done.diagnostics] == ["alignment"] * (list(table)[number] == "DataCopy(z, X, 15)")
     np.testing.assert_allclose(found[: wanted.size], wanted, rtol=2e-5, atol=2e-6)
     is_index = np.abs(wanted) < 1e-38
     assert (found[: wanted.size][is_index] == wanted[is_index]).all()

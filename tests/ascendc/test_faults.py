@@ -6,7 +6,7 @@ import pytest
 
 import npusim
 from npusim.frontends.ascendc import compiler, kernel
-from tests.support.ascendc import needs_compiler, refusal, result, run
+from tests.support.ascendc import needs_compiler, on_vectors, refusal, result, run
 
 pytestmark = needs_compiler
 ENTRY = "__global__ __aicore__ void k(__gm__ int* x, int n) {\n"
@@ -113,3 +113,25 @@ def test_without_a_compiler(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "find_spec", lambda name: None)
     with pytest.raises(npusim.InputError, match=r"pip install 'npusim\[ascendc\]'"):
         run(tmp_path, ENTRY + "}", [X, 1])
+
+
+SILENT_ON_THE_CHIP = {
+    "DataCopy(z, X, 250)": ("warning", "only 248 of these 250 elements"),
+    "CompareScalar(w.ReinterpretCast<uint8_t>(), x, 0, CMPMODE::GT, 100)": ("warning", "skips the last 36"),
+    "DataCopy(w.ReinterpretCast<half>(), X.ReinterpretCast<half>(), 16)": ("warning", "takes it as fp16"),
+    "Cast(w.ReinterpretCast<bfloat16_t>(), x, RoundMode::CAST_NONE, 8)": ("error", "needs a rounding mode"),
+    "Cast(w.ReinterpretCast<int>(), x, RoundMode::CAST_NONE, 8)": ("error", "needs a rounding mode"),
+    "Cast(w, x.ReinterpretCast<half>(), RoundMode::CAST_RINT, 8)": ("error", "takes only CAST_NONE"),
+    "DataCopy(w.ReinterpretCast<half>(), X, 16)": ("error", "needs one type"),
+}
+
+
+@pytest.mark.parametrize("number", range(len(SILENT_ON_THE_CHIP)), ids=list(SILENT_ON_THE_CHIP))
+def test_a_call_that_does_less_than_it_says(number, tmp_path):
+    args = [*(result(name, [512]) for name in "xyz"), number]
+    try:
+        [found] = run(tmp_path, on_vectors(SILENT_ON_THE_CHIP), args).diagnostics
+    except npusim.InputError as refused:
+        [found] = refused.diagnostics
+    severity, words = list(SILENT_ON_THE_CHIP.values())[number]
+    assert (found.severity, found.where) == (severity, (f"k.cpp:{12 + number}",)) and words in found.message

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from npusim.dtypes import BLOCK
+from npusim.errors import error
 from npusim.frontends.ascendc.formulas import scratch
 from npusim.frontends.ascendc.kernel import Kernel, element_type
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
@@ -41,11 +42,25 @@ def move(kernel: Kernel, dst: View, src: View, operands: tuple[Operand, Operand]
     kernel.core.copy(dst, src, bypass=any(each.bypass for each in operands), **options)
 
 
+def _check_types(kernel: Kernel, far: Operand, near: Operand) -> None:
+    """Nothing but the kernel's own cast says what a GM_ADDR points to."""
+    given = far.tensor.dtype
+    if far.dtype is not near.dtype:
+        problem = (
+            f"{kernel.word} needs one type, but its GlobalTensor is of {far.dtype} and its LocalTensor of {near.dtype}"
+        )
+        raise error("input", f"{problem}. Copy it as it is, and then Cast")
+    if given.is_float and far.dtype.is_float and given.bits != far.dtype.bits:
+        kernel.note("input", f"'{far.tensor.name}' is given as {given}, but the kernel takes it as {far.dtype}")
+
+
 def _bursts(
     kernel: Kernel, dst: Operand, src: Operand, count: int, size: int, pitches: tuple[int, int], **options: Any
 ) -> None:
     """So many runs of `size` bytes of the source, which start these bytes apart in the result and in the source."""
     kernel.core.scalar_work("call")
+    if "gm" in (dst.space, src.space):
+        _check_types(kernel, *((dst, src) if dst.space == "gm" else (src, dst)))
     if dst.space != "bt" or dst.dtype.bits != 2 * src.dtype.bits:
         plain = src.dtype.bits % 8 or any(length * 8 % src.dtype.bits for length in (size, *pitches))
         src = src.of("uint8") if plain else src
@@ -69,6 +84,9 @@ def _bursts(
 def copy_count(kernel: Kernel, dst: Operand, src: Operand, count: int) -> None:
     """The count is rounded down to whole blocks."""
     size = count * src.dtype.bits // 8 // BLOCK * BLOCK
+    if (moved := size * 8 // src.dtype.bits) < count:
+        message = f"DataCopy moves whole blocks of {BLOCK} bytes, so only {moved:,} of these {count:,} elements"
+        kernel.note("alignment", f"{message}. DataCopyPad moves an exact length")
     _bursts(kernel, dst, src, 1, size, (size, size), blocks=True)
 
 

@@ -1,7 +1,7 @@
 """A `.cpp` kernel and the `args` of a run file become a Job."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 
 from npusim.errors import Diagnostic, NpusimError, Site, error, located
@@ -90,7 +90,7 @@ def _load(keys: Keys, context: Context) -> Job:
         if is_mixed:
             tensors[_MAIL] = Reserved(groups * chip.vector_cores_per_cube * matmul.MAIL_BYTES, "uint8")
     launches: list[Shared] = []
-    findings: dict[Site, Diagnostic] = {}
+    findings: dict[Hashable, Diagnostic] = {}
 
     def body(core: Core, views: Mapping[str, View]) -> None:
         builder = core.builder

@@ -7,7 +7,7 @@ import linecache
 import re
 import subprocess
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from npusim.dtypes import BLOCK, TYPES, DType
-from npusim.errors import Diagnostic, NpusimError, Site, error
+from npusim.errors import Diagnostic, Kind, NpusimError, Site, error
 from npusim.frontends.ascendc.compiler import line_of_code
 from npusim.frontends.ascendc.declarations import STRUCTS
 from npusim.frontends.ascendc.table import Form, Operand, Params, as_struct, choose
@@ -69,7 +69,7 @@ class Shared:
     is_mixed: bool
     mail: Tensor | None
     """Where Matmul passes data between a cube core and its vector cores."""
-    findings: dict[Site, Diagnostic]
+    findings: dict[Hashable, Diagnostic]
     steps: dict[tuple[str, Registers], dict[bytes, Step]] = field(default_factory=lambda: defaultdict(dict))
     kernels: dict[Any, Kernel] = field(default_factory=dict)
 
@@ -159,15 +159,18 @@ class Kernel:
 
         return repeat
 
+    def note(self, kind: Kind, message: str, is_error: bool = False) -> None:
+        """A fault after which the run goes on. Each line tells the first of its kind."""
+        found = Diagnostic(kind, message, (str(self.site),), "error" if is_error else "warning")
+        self.shared.findings.setdefault((self.site, kind, is_error), found)
+
     def note_overrun(self, tensor: Tensor, size: int, stores: bool) -> None:
         """A copy ends a little past its tensor. Only a load of the rest of the last block can do no harm."""
         padded = (tensor.nbytes + size) * 8 // tensor.dtype.bits
         message = f"{self.word} is out of bounds for '{tensor.name}': it {'writes' if stores else 'reads'} {size} bytes"
         message += f" past the end. Move the exact length with DataCopyPad. If '{tensor.name}' is allocated with room"
         message += f" to spare, give it {padded:,} elements"
-        if stores or size >= BLOCK:
-            self.shared.findings[self.site] = Diagnostic("bounds", message, (str(self.site),))
-        self.shared.findings.setdefault(self.site, Diagnostic("bounds", message, (str(self.site),), "warning"))
+        self.note("bounds", message, is_error=stores or size >= BLOCK)
         self._overran = True
 
     def begin(self, name: str, site: Site) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from npusim.dtypes import BLOCK, TYPES
+from npusim.dtypes import BLOCK, TYPES, DType
 from npusim.errors import error
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated
@@ -113,11 +113,22 @@ def set_deq_scale(kernel: Kernel, scale: float) -> None:
     kernel.set(deq_scale=scale)
 
 
+def _check_rounding(kernel: Kernel, source: DType, target: DType, mode: int) -> None:
+    """With a mode that the pair of types lacks, the vendor's Cast compiles and does nothing."""
+    is_exact = target.bits > source.bits if target.is_float else not source.is_float
+    has_default = target.name in ("fp16", "int8", "uint8", "int4") or (source.name, target.name) == ("int32", "fp32")
+    if is_exact if mode else not (is_exact or has_default):
+        advice = "takes only CAST_NONE" if is_exact else "needs a rounding mode, such as CAST_RINT"
+        kernel.note("unsupported", f"Cast from {source} to {target} {advice}. On the chip this call does nothing", True)
+
+
 @call("Cast", "L L n i32", f"L L n {UNARY_EXTENT}")
 def cast(kernel: Kernel, dst: Operand, src: Operand, mode: int, *extent: Any) -> None:
     scales = (src.dtype.name, dst.dtype.name) == ("int32", "fp16")
     if scales and kernel.get("deq_scale") is None:
         raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
+    if not scales:
+        _check_rounding(kernel, src.dtype, dst.dtype, mode)
     for (result, source), lanes, _ in parts(kernel, [dst, src], extent):
         if scales:
             kernel.core.dequantize(result, source, kernel.get("deq_scale"), lanes=lanes)
@@ -162,6 +173,9 @@ def compare(kernel: Kernel, dst: Operand, a: Operand, b: Operand | float, relati
     sources, lanes = [a, b] if isinstance(b, Operand) else [a], per_repeat(a)
     if len(extent) == 1:
         views = [each.flat(extent[0] // lanes * lanes) for each in sources]
+        if extent[0] % lanes:
+            message = f"{kernel.word} takes whole repeats of {lanes} elements, so it skips the last {extent[0] % lanes}"
+            kernel.note("alignment", f"{message}. Round the count up")
     else:
         strided = _strided(sources, extent[2], ("src0", "src1") if isinstance(b, Operand) else ("src",))
         repeats = -(-(kernel.registers.mask % 2**64) // lanes) if kernel.registers.counts else extent[1] % 256

@@ -104,6 +104,8 @@ struct AscendCUtils {
     template <class T> static void SetMask(npusim::Arg first, const npusim::Arg& second = npusim::absent, NPUSIM_HERE) {
         npusim::send("SetVectorMask", site, {npusim::name_of<T>}, {first, second});
     }
+    template <class T> static void SetMaskCount(NPUSIM_HERE) { npusim::send("SetMaskCount", site, {}, {}); }
+    template <class T> static void SetMaskNorm(NPUSIM_HERE) { npusim::send("SetMaskNorm", site, {}, {}); }
     static void SetOverflow(uint64_t) {}
 };
 

@@ -99,7 +99,7 @@ class Transfer(Instruction):
         for view in self.aligned:
             if view.space != "gm":
                 require_alignment(view, chip.alignment.get(view.space, BLOCK), "a copy")  # type: ignore[call-overload]
-        if self.atomic is None and overlaps_itself(self.dst):
+        if overlaps_itself(self.dst):
             raise error("race", f"the rows of {self.dst} overlap each other, and a copy writes them in no fixed order")
         if self.atomic is not None:
             require_space(self.dst, ("gm",), "the target of an atomic copy")

@@ -332,6 +332,8 @@ class Elementwise(VectorInstruction):
             raise lacking(chip, f"cast from {source} to {target}", lambda c: target in c.vector.casts.get(source, ()))
 
         def modes(other: Hardware) -> Sequence[str]:
+            if target not in other.vector.casts.get(source, ()):
+                return ()
             table = other.vector.cast_modes
             listed = (table.get(first, {}).get(second) for first in (source, "any") for second in (target, "any"))
             return next(filter(None, listed), tuple(formats.ROUND_MODES))

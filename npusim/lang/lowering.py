@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from functools import wraps
 from itertools import product
+from math import inf
 from typing import Any
 
 from npusim.dtypes import BLOCK
@@ -12,7 +13,7 @@ from npusim.isa.cube import Mmad, SideLoad
 from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_scalar, require_space
 from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
 from npusim.isa.masks import Lanes, active
-from npusim.isa.overlap import require_legal_overlap
+from npusim.isa.overlap import overlaps_itself, require_legal_overlap
 from npusim.isa.shuffle import Broadcast, Iota, Transpose, transpose_block
 from npusim.isa.sync import Barrier
 from npusim.isa.transfer import Copy, Drain, ImageToColumns
@@ -229,7 +230,10 @@ def lower_copy(chip: Hardware, dst: View, src: View, *options: tuple[str, Any]) 
         return
     pieces = _bursts(dst, src) if dst.layout == src.layout == "nd" else _matrices(dst, src)
     for target, source in pieces:
-        yield kind(target, source, **settings)
+        # The chip's stride is a gap, so atomic rows that overlap each take an instruction.
+        by_rows = settings.get("atomic") and target.ndim == 2 and source.layout == "nd" and overlaps_itself(target)
+        for operands in zip(target, source, strict=True) if by_rows else [(target, source)]:
+            yield kind(*operands, **settings)
 
 
 def _same_shape(dst: View, src: View) -> tuple[View, View]:
@@ -246,7 +250,7 @@ def _same_shape(dst: View, src: View) -> tuple[View, View]:
 
 
 def _bursts(dst: View, src: View) -> Iterator[tuple[View, View]]:
-    order = sorted(range(dst.ndim), key=lambda axis: -dst.strides[axis])
+    order = sorted(range(dst.ndim), key=lambda axis: -(dst.strides[axis] or inf))
     dst, src = dst.transpose(*order), src.transpose(*order)
     shape, (dst_strides, src_strides) = merge_axes(dst.shape, [dst.strides, src.strides])
     dst, src = dst.as_strided(shape, dst_strides), src.as_strided(shape, src_strides)

@@ -443,3 +443,14 @@ def test_the_places_of_sparse_weights(staggered, byte, rows):
     with nullcontext() if rows else pytest.raises(npu.ProgramError, match="the place 3"):
         found = npu.run({"kernel": kernel, "cores": 1, "inputs": inputs}).tensors["c"]
         assert np.flatnonzero(found[:8, 0]).tolist() == [int(row) + 4 * (n > 1) for n, row in enumerate(rows)]
+
+
+@pytest.mark.parametrize(("pitch", "sums"), [(8, [1, 2, 2, 1]), (0, [3, 3, 0, 0])])
+def test_atomic_rows_that_overlap_all_count(pitch, sums):
+    def body(core, w):
+        ones = core.ub.alloc((3, 16), "int32")
+        core.fill(ones, 1)
+        core.copy(w.as_strided((3, 16), (pitch, 1)), ones, atomic="add")
+
+    found = run(body, WORDS, sync="auto")
+    assert (found.tensors["w"][::8].tolist(), found.diagnostics) == (sums, [])

@@ -205,6 +205,7 @@ HEADS = {"kv_heads": 1, "dim": 16, "blocks": 2, "block_size": 4}
         ("rope", {"heads": 1, "dim": 4, "max_positions": 5}, {"positions": [0, 5]}, r"positions\[1\] is 5"),
         ("rope", {"heads": 1, "dim": 4}, {"positions": [-1]}, r"positions\[0\] is -1"),
         ("kv_append", HEADS, {"slots": [0, -1, 8]}, r"slots\[2\] is 8"),
+        ("kv_append", HEADS | {"tokens": 9}, {}, "9 tokens do not fit"),
         ("kv_append", HEADS, {"slots": [3, -1, -1, 3]}, r"slots\[0\] and slots\[3\] are both 3"),
         ("paged_attention", HEADS, {"block_table": [[0, 2]], "lengths": [5]}, r"block_table\[0, 1\] is 2"),
         ("paged_attention", HEADS, {"block_table": [[0, 1]], "lengths": [9]}, r"lengths\[0\] is 9"),

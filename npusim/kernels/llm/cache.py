@@ -78,11 +78,13 @@ def _tensors(tokens: int, kv_heads: int, dim: int, blocks: int | None, block_siz
 
     def any_slots(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         """As an engine gives them: runs in scattered blocks, or single tokens if there is a block for each."""
-        run = min(block_size, ceil_div(tokens, blocks))
-        owners = rng.choice(blocks, min(blocks, ceil_div(tokens, run)), replace=False)
+        if (run := ceil_div(tokens, blocks)) > block_size:
+            raise error(
+                "input", f"{tokens} tokens do not fit the caches' {blocks * block_size} slots. Give more blocks"
+            )
+        owners = rng.choice(blocks, ceil_div(tokens, run), replace=False)
         starts = owners * block_size + rng.integers(0, block_size - run + 1, len(owners))
-        chosen = np.add.outer(starts, np.arange(run)).reshape(-1)[:tokens]
-        return np.pad(chosen, (0, tokens - len(chosen)), constant_values=_SKIP)
+        return np.add.outer(starts, np.arange(run)).reshape(-1)[:tokens]
 
     new, cache = (tokens, kv_heads, dim), (blocks, block_size, kv_heads, dim)
     return {

@@ -10,7 +10,7 @@ import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 from npusim.kernels.llm.indices import IndexReader, require_within, runs
-from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
+from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, apart, choose_tiles
 from npusim.kernels.tiles import FP32, Count, matrix
 
 _USUAL_BASE = 10_000.0
@@ -68,7 +68,7 @@ class Neighbours:
     def __init__(self, tiles: RowTiles, params: RopeParams) -> None:
         self.tiles, self.width, core = tiles, params.dim, tiles.core
         size, pitch = tiles.work.size(tiles.tile), _pitch(params)
-        self._angles = [core.ub.alloc((tiles.tile[0], pitch), FP32, name="angles") for _ in range(2)]
+        self._angles = [apart(core, wide, tiles.tile[0] * pitch, "angles").reshape(-1, pitch) for wide in tiles.wide]
         self._doubled, self._signs = core.ub.alloc(self._angles[0].shape, "int32"), core.ub.alloc((1, pitch), FP32)
         self._partners = partners = core.ub.alloc(size, "int32")
         odd = tiles.wide[1].reinterpret("int32")
@@ -97,9 +97,8 @@ class Neighbours:
             core.shift_right(words, words, 16)
             core.bit_or(words, words, high)
             swapped = tiles.widen(slot, 1)
-        for each, table in zip((values, swapped), angles, strict=True):
-            core.mul(_heads(each, tokens), _heads(each, tokens), table[:, None])
-        core.add(values, values, swapped)
+        core.mul(_heads(swapped, tokens), _heads(swapped, tokens), angles[1][:, None])
+        core.mul_add(_heads(values, tokens), angles[0][:, None], _heads(swapped, tokens))
         return values
 
 

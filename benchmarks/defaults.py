@@ -17,7 +17,7 @@ from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
 from npusim.hardware import load_hardware
 from npusim.runner import execute, load_plan
-from npusim.runner.pool import open_pool
+from npusim.runner.pool import open_pool_for
 
 CHIPS = "ascend910b2", "ascend950pr"
 MEDIAN_GAP, WORST_GAP, WORST_LOSS, MOST_COST = 0.05, 0.15, 0.05, 0.25
@@ -79,10 +79,12 @@ def label(each: Run) -> str:
 
 def against_tune(runs: list[Run], workers: int | None, budget: int) -> bool:
     gaps = []
-    with open_pool(workers) as pool:
+    with open_pool_for(runs, workers, None) as pool:
         for position, tuning in tune_each([Document(each) for each in runs], Journal(pool), budget, timing_only=True):
             gaps.append(tuning.baseline.cycles / tuning.best.cycles - 1)
             print(f"{gaps[-1]:+6.1%}  {label(runs[position])}", flush=True)
+            if gaps[-1] > MEDIAN_GAP:
+                print(*(line for line in tuning.summary().splitlines() if "(was" in line), flush=True)
     met = median(gaps) <= MEDIAN_GAP and max(gaps) <= WORST_GAP
     print(f"Behind tune: median {median(gaps):.1%} (at most {MEDIAN_GAP:.0%}), worst {max(gaps):.1%} ({WORST_GAP:.0%})")
     return met
@@ -136,7 +138,7 @@ def main() -> int:
     parser.add_argument("--budget", type=int, default=DEFAULT_BUDGET, help="simulations for each search")
     parser.add_argument("--doublings", type=int, default=len(DOUBLED), help="keys to double for each shape")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--workers", type=int, help="local processes for tune (default: one for each core)")
+    parser.add_argument("--workers", type=int, help="local processes for tune (default: this one)")
     args = parser.parse_args()
     runs = shapes(args.shapes, args.seed)
     parts = {

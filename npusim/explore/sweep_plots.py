@@ -126,8 +126,8 @@ def plot_front(rows: Rows, over: list[str], name: str, x: Column, y: Column, ax:
         own = sorted((row for row in shown if row.get("file") == file), key=lambda row: row[x[0]])
         front, rest = ([row for row in own if row["pareto"] == on] for on in (True, False))
         (line,) = axes.plot(*_places(front, x, y), marker="o", drawstyle="steps-post")
-        axes.plot(*_places(rest, x, y), ls="", marker="o", mfc="none", color=line.get_color(), alpha=0.45)
-        handles[_label(Path(file or name).name)] = line
+        (beaten,) = axes.plot(*_places(rest, x, y), ls="", marker="o", mfc="none", color=line.get_color(), alpha=0.45)
+        handles |= {_label(Path(file).name): line} if file else {"on the front": line, "beaten": beaten}
         fronts += front
     for axis, set_scale, column in ((axes.xaxis, axes.set_xscale, x), (axes.yaxis, axes.set_yscale, y)):
         if _is_wide([row[column[0]] for row in shown]):
@@ -144,7 +144,7 @@ def plot_front(rows: Rows, over: list[str], name: str, x: Column, y: Column, ax:
     if handles:
         pictures.legend_below(axes, handles, title=f"named by {', '.join(map(_short, varied))}" if varied else None)
     pictures.tidy(axes)
-    return _titled(axes, rows, "Pareto front", ax)
+    return _titled(axes, rows, name, ax)
 
 
 def _coincide(one: list[tuple[float, float]], other: list[tuple[float, float]]) -> bool:

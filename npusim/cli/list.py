@@ -4,7 +4,8 @@ import argparse
 import json
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args, get_origin
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
@@ -74,7 +75,14 @@ def _kernel(name: str) -> Section:
 
 def _parameter(field: FieldInfo) -> Section:
     default = None if field.is_required() else field.get_default(call_default_factory=True)
-    return {"required": field.is_required(), "default": to_jsonable_python(default), "description": field.description}
+    is_union = get_origin(field.annotation) in (Union, UnionType)
+    kinds = get_args(field.annotation) if is_union else [field.annotation]
+    return {
+        "required": field.is_required(),
+        "default": to_jsonable_python(default),
+        "description": field.description,
+        "choices": [choice for kind in kinds if get_origin(kind) is Literal for choice in get_args(kind)],
+    }
 
 
 def _keys(model: type[Model], prefix: str = "") -> Iterator[tuple[str, Section]]:
@@ -131,7 +139,8 @@ def _with_defaults(heading: str, entries: Section, unset: str) -> Iterator[str]:
     rows = [(heading, "default", "")]
     for key, entry in entries.items():
         default = unset if entry["default"] is None else json.dumps(entry["default"]).strip('"')
-        rows.append((key, "required" if entry["required"] else default, entry["description"] or ""))
+        choices = f" ({', '.join(map(str, entry['choices']))})" if entry["choices"] else ""
+        rows.append((key, "required" if entry["required"] else default, (entry["description"] or "") + choices))
     return _table(rows)
 
 

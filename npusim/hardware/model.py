@@ -227,19 +227,13 @@ class Sync(Model):
     cross_core_ids: PositiveInt = Field(16, description="How many cross-core flags there are")
     cross_core_limit: PositiveInt = Field(15, description="The largest count that a cross-core flag holds")
     cross_core_cycles: NonNegative = Field(0, description="From a signal to its wait")
-    cross_core_wait: Literal["scalar", "pipe"] = Field(
-        "scalar", description="What a cross-core wait blocks: scalar, or one pipe"
-    )
+    cross_core_wait: Literal["scalar", "pipe"] = Field("scalar", description="What a cross-core wait blocks")
     cross_core_peers: bool = Field(False, description="Whether a cube core can signal one vector core alone")
-    scalar_signals: Literal["any", "peer", "none"] = Field(
-        "any", description="To whom the pipe S can signal: any, one peer, or none"
-    )
+    scalar_signals: Literal["any", "peer", "none"] = Field("any", description="To whom the pipe S can signal")
     barrier_ids: dict[Literal["cube", "vector", "both"], list[NonNegativeInt]] = Field(
         {}, description="The cross-core ids that sync_all uses among cube cores, vector cores or both"
     )
-    all_core_barrier: Literal["tree", "centralised"] = Field(
-        "tree", description="How sync_all is timed: tree or centralised"
-    )
+    all_core_barrier: Literal["tree", "centralised"] = Field("tree", description="How sync_all is timed")
     tree_level_cycles: NonNegative = Field(0, description="For each level of the tree")
     centralised_core_cycles: NonNegative = Field(0, description="For each core at a centralised barrier")
 
@@ -337,7 +331,7 @@ class Hardware(Model):
     paths: dict[PathName, Path] = Field(description="The routes for copies, such as gm_to_l1")
     atomic_types: list[TypeName] = Field([], description="What a store to GM can combine")
     atomic_ops: list[Literal["add", "max", "min"]] = Field([], description="And how: add, max or min")
-    pto_library: Literal["a2a3", "a5"] = Field("a2a3", description="Whose rules .pto ops follow: a2a3 or a5")
+    pto_library: Literal["a2a3", "a5"] = Field("a2a3", description="Whose rules .pto ops follow")
     memory: Memory
     cube: Cube
     fixpipe: FixPipe

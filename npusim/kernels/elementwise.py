@@ -64,7 +64,7 @@ OPERATIONS = {
 
 
 class ElementwiseParams(TiledParams):
-    op: Literal[tuple(OPERATIONS)] = Field("add", description=", ".join(OPERATIONS))  # type: ignore[valid-type]
+    op: Literal[tuple(OPERATIONS)] = Field("add", description="The operation")  # type: ignore[valid-type]
     size: Count | None = Field(None, description="Elements in each tensor")
     shape: npu.Shape | None = Field(None, description="In place of size")
     dtype: npu.TypeName = Field("fp16", description="Of x, y and z")

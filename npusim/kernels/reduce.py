@@ -25,7 +25,7 @@ _IDENTITY = {"sum": 0.0, "max": -inf, "min": inf}
 
 
 class ReduceParams(TiledParams):
-    op: Literal["sum", "max", "min"] = Field("sum", description="sum, max or min")
+    op: Literal["sum", "max", "min"] = Field("sum", description="The reduction")
     method: Literal["gather", "tree", "atomic"] = Field("gather", description="How the cores combine their results")
     shape: npu.Shape = Field(description="Of x")
     dtype: FloatType = "fp16"

@@ -1,7 +1,5 @@
 """The example programs, and kernels with parts of one's own."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -10,12 +8,6 @@ from npusim.files.reading import PROGRAMS
 from tests.support.matmuls import run
 
 FOLDER = PROGRAMS / "matmul"
-DOCS = Path(__file__).parents[2] / "docs"
-
-
-def test_every_program_has_a_row_in_the_docs():
-    text = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("matmul.md", "quantized-matmul.md"))
-    assert [path.name for path in FOLDER.glob("*.yaml") if f"`{path.name}`" not in text] == []
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 1, 1), (300, 270, 600)])

@@ -60,9 +60,16 @@ class PaddingOverflow(Exception):
 class Buffer:
     """One of a core's buffers, such as `core.ub`. `size` and `free` are in bytes."""
 
-    def __init__(self, space: str, chip: Hardware, tensors: TensorPool, locate: Callable[[], tuple[Site, str]]) -> None:
+    def __init__(
+        self,
+        space: str,
+        chip: Hardware,
+        tensors: TensorPool,
+        locate: Callable[[], tuple[Site, str]],
+        rings: dict[View, Ring],
+    ) -> None:
         self.space, self.size = space, chip.buffers.get(space, 0)  # type: ignore[call-overload]
-        self._chip, self._tensors, self._locate = chip, tensors, locate
+        self._chip, self._tensors, self._locate, self._all_rings = chip, tensors, locate, rings
         self._live: list[Tensor] = []
         self._rings = self._padding = self._top = 0
 
@@ -91,7 +98,8 @@ class Buffer:
         slots = [self._place(slot, shape, dtype, layout, None, site, turn) for slot in names]
         for slot in slots:
             slot.tensor.stages = stages
-        return Ring(slots)
+        self._all_rings[slots[0]] = ring = Ring(slots)
+        return ring
 
     def _place(
         self, name: str, shape: Any, dtype: object, layout: str | None, addr: int | None, site: Site, turn: int
@@ -175,6 +183,7 @@ class Ring:
 
     def __init__(self, slots: list[View]) -> None:
         self._slots, self._fitted, self.slot = slots, [dict[Any, View]() for _ in slots], -1
+        self.turns = 0
 
     def __repr__(self) -> str:
         return "a whole ring (take a slot with next())"
@@ -188,6 +197,7 @@ class Ring:
     def next(self, *part: int | slice | View) -> View:
         """The next slot: whole, or cut to the given extents, the given slices' lengths, or a view's shape."""
         slot = self.slot = (self.slot + 1) % len(self._slots)
+        self.turns += 1
         try:
             return self._fitted[slot][part]
         except (KeyError, TypeError):

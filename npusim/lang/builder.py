@@ -3,7 +3,7 @@
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from itertools import count
@@ -19,14 +19,10 @@ from npusim.isa.sync import Flag
 from npusim.isa.views import Tensor, View
 from npusim.lang.autosync import synchronise
 from npusim.lang.budget import Amount, Budget
-from npusim.lang.buffers import Buffer, TensorPool
+from npusim.lang.buffers import Buffer, Ring, TensorPool
 from npusim.lang.scalars import Scalar
 from npusim.lang.source import LIBRARY, OWNERS, assigned_names, calling_frames
 from npusim.lang.steering import LaunchMemory, Steering, Values
-
-Call = tuple[array, list[tuple[View, dict[int, View]]], int]
-"""What a call became: instruction ids, each one's GM operand for a call at offset 0 with its known moves, and how many
-of them take the call's numbers."""
 
 _CHECK_EVERY = 1024
 _MOST_GROWTH = 8
@@ -41,6 +37,41 @@ class Origin(NamedTuple):
     site: Site
     callers: tuple[Site, ...] = ()
     word: str | None = None
+
+
+class Places(dict[int, View]):
+    """An instruction's GM operand at each byte offset, checked when it is first asked for."""
+
+    __slots__ = "_all", "_chip", "_instruction"
+
+    def __init__(self, launch: "LaunchState", instruction: Instruction) -> None:
+        self._chip, self._all, self._instruction = launch.chip, launch.places, instruction
+
+    def __missing__(self, offset: int) -> View:
+        place = self._instruction.gm.at(offset)  # type: ignore[union-attr]
+        self._instruction.check_place(self._chip, place)
+        self._all.add(place)
+        self[offset] = place
+        return place
+
+
+Call = tuple[array, list[tuple[Places, int]], int]
+"""What a call became: instruction ids, each one's GM operand with its offset from the call's, and how many of them take
+the call's numbers."""
+
+
+@dataclass(eq=False)
+class Excerpt(Stream):
+    """A piece of a stream that can be emitted again. `movers` can put each of its places elsewhere."""
+
+    movers: list[Places] = field(default_factory=list)
+
+    def moved(self, shift: int | Mapping[Tensor, int]) -> list[View]:
+        """Its places so many bytes further on: all alike, or by their tensor."""
+        pairs = zip(self.movers, self.places, strict=True)
+        if isinstance(shift, Mapping):
+            return [places[place.offset + shift.get(place.tensor, 0)] for places, place in pairs]
+        return [places[place.offset + shift] for places, place in pairs]
 
 
 @dataclass
@@ -62,6 +93,7 @@ class LaunchState:
     has_flags: bool = False
     peeked: bool = False
     places: set[View] = field(default_factory=set)
+    movers: dict[int, Places] = field(default_factory=dict)  # by instruction id
     calls: dict[str, dict[Hashable, Call]] = field(default_factory=lambda: defaultdict(dict))  # by kind of core
     lowered: dict[Hashable, list[tuple[Instruction, View | None]]] = field(default_factory=dict)  # whatever the line
     names: dict[tuple[CodeType, int], list[str]] = field(default_factory=dict)
@@ -100,7 +132,9 @@ class Builder:
         self.region: str | None = None
         self.c_casts = False  # whether a number that its operand's type cannot hold is cast as in C, and not refused
         spaces = ("l1", "l0a", "l0b", "l0c", "ub", "bt", "fb")
-        self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site) for space in spaces]
+        self.rings: dict[View, Ring] = {}  # by their first slot
+        self.buffers = [Buffer(space, self.chip, launch.tensors, self._allocation_site, self.rings) for space in spaces]
+        self.effects = 0  # counts what the stream does not show, such as allocations and requests for values
         self._calls, self._runs = launch.calls[core.kind], defaultdict[object, Iterator[int]](count)
         self._statement_start = self._spent = self._next_check = 0
         self._allocated = False  # since the last request for values
@@ -122,6 +156,13 @@ class Builder:
             frame = frame.f_back
         return Site(frame.f_code.co_filename, frame.f_lineno)
 
+    def callers(self) -> tuple[object, ...]:
+        """All that an instruction emitted below the kernel's current line would remember of the way there."""
+        if self.origin:
+            return (self.origin,)
+        frames = calling_frames(sys._getframe(1))
+        return tuple([(each.f_code, each.f_lasti) for each in frames])
+
     def pause(self) -> None:
         """Let the other cores trace on, and come back."""
         self.count()
@@ -135,6 +176,7 @@ class Builder:
 
     def catch_up(self, site: Site) -> Values:
         """The launch's values, once this core's instructions so far have run."""
+        self.effects += 1
         if self._allocated:  # values are computed in buffers of the chip's size
             self.require_fit()
             self._allocated = False
@@ -177,13 +219,8 @@ class Builder:
         stream.ops += ops
         if takers:
             stream.immediates += [numbers] * takers
-        for operand, moves in operands:
-            place = moves.get(gm_offset)
-            if place is None:
-                place = moves[gm_offset] = operand.at(operand.offset + gm_offset)
-                self.launch.instructions[ops[0]].check_place(self.chip, place)
-                self.launch.places.add(place)
-            stream.places.append(place)
+        for places, offset in operands:
+            stream.places.append(places[offset + gm_offset])
         self._spent += len(ops) or 1
         if self._spent > self._next_check:
             self._check_budget()
@@ -192,19 +229,29 @@ class Builder:
         stream = self.stream
         return len(stream.ops), len(stream.places), len(stream.elements), len(stream.immediates)
 
-    def since(self, mark: tuple[int, ...]) -> Stream:
+    def since(self, mark: tuple[int, ...]) -> Excerpt:
         """What has been emitted since the mark, for `repeat`."""
-        stream, (ops, places, elements, immediates) = self.stream, mark
-        return Stream(
-            stream.ops[ops:], stream.places[places:], stream.elements[elements:], stream.immediates[immediates:]
-        )
+        ops, places, elements, immediates = self._since(mark)
+        movers = [mover for mover in map(self.launch.movers.get, ops) if mover is not None]
+        return Excerpt(ops, places, elements, immediates, movers)
 
-    def repeat(self, statement: Stream, origin: Origin | None, gm_shift: int) -> None:
-        """Run a statement of this kind of core again, with its places in GM so many bytes further on."""
+    def _since(self, mark: tuple[int, ...]) -> tuple[Any, ...]:
+        stream, (ops, places, elements, immediates) = self.stream, mark
+        return stream.ops[ops:], stream.places[places:], stream.elements[elements:], stream.immediates[immediates:]
+
+    def has_emitted(self, mark: tuple[int, ...], excerpt: Excerpt, gm_shift: Mapping[Tensor, int]) -> bool:
+        """Whether what came since the mark is what `repeat` would have given."""
+        ops, places, elements, immediates = self._since(mark)
+        if (ops, elements, immediates) != (excerpt.ops, excerpt.elements, excerpt.immediates):
+            return False
+        pairs = zip(places, excerpt.places, strict=True)
+        return all(new.offset - old.offset == gm_shift.get(old.tensor, 0) for new, old in pairs)
+
+    def repeat(self, statement: Excerpt, origin: Origin | None, gm_shift: int | Mapping[Tensor, int]) -> None:
+        """Run an excerpt of this kind of core again, with its places in GM so many bytes further on."""
         stream, self.origin = self.stream, origin
-        for place in statement.places:
-            stream.places.append(moved := place.at(place.offset + gm_shift))
-            self.launch.places.add(moved)
+        if statement.places:
+            stream.places += statement.moved(gm_shift)
         stream.ops += statement.ops
         stream.elements += statement.elements
         stream.immediates += statement.immediates
@@ -228,7 +275,8 @@ class Builder:
             instruction.site, instruction.callers, instruction.word = origin
             instruction.region, instruction.part = self.region, part
             if operand is not None:
-                operands.append((operand, dict[int, View]()))
+                launch.movers[len(launch.instructions)] = places = Places(launch, instruction)
+                operands.append((places, operand.offset))
             ops.append(len(launch.instructions))
             launch.instructions.append(instruction)
         return ops, operands, sum(lowered.has_immediates for lowered, _ in launch.lowered[key])
@@ -251,7 +299,7 @@ class Builder:
     def _allocation_site(self) -> tuple[Site, str]:
         """The line of an allocation, and the variable that takes it, so that messages speak as the kernel does."""
         self._spent += 1
-        self._allocated = True
+        self._allocated, self.effects = True, self.effects + 1
         self._check_budget()
         if self.origin:
             return self.origin.site, ""

@@ -15,6 +15,7 @@ from npusim.isa.layouts import Shape, ceil_div, spans
 from npusim.isa.views import View, as_shape
 from npusim.lang.builder import Builder
 from npusim.lang.operations import Operations
+from npusim.lang.repeats import Repeats
 from npusim.lang.scalars import Scalar
 
 _SAMPLED_TASKS = (2, 64, 4096)
@@ -27,8 +28,9 @@ class Core(Operations):
     together they are `group` of `groups`, and `lane` tells the vector cores apart. `chip` is the hardware.
     """
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Builder, repeats: Repeats) -> None:
         super().__init__(builder)
+        self._repeats = repeats
         core, cores, chip = builder.core, builder.launch.cores, builder.chip
         self.chip, self.index, self.count = chip, core.index, sum(other.kind == core.kind for other in cores)
         self.has_cube, self.has_vector = core.kind != "vector", core.kind != "cube"
@@ -77,6 +79,14 @@ class Core(Operations):
                 yield loaded.popleft()
         yield from loaded
 
+    def repeat(self, function: Callable[..., Any], *arguments: Any, key: Any = ()) -> Any:
+        """Call `function(*arguments)`, or emit again what a call like this one emitted, and return what it returned.
+
+        Calls are alike if their arguments and `key` are equal but for where their views lie in GM, and the rings that
+        they turn stand at the same slots. The function must depend on nothing else, not even on which core runs it.
+        """
+        return self._repeats.call(self.builder, function, arguments, key)
+
     def expect_instructions(self, count: int) -> None:
         """Say that the launch has at least so many instructions, so that one past the limit is refused at once."""
         self.builder.launch.budget.require(self.builder.launch.size(count))
@@ -96,11 +106,13 @@ class Core(Operations):
         if src.space != "gm" or launch.memory is None:
             raise error("unsupported", f"peek reads GM, so it cannot read {src}. Use load, or print to see it")
         launch.peeked = True
+        self.builder.effects += 1
         return launch.memory.peek(src)
 
     def print(self, *things: object) -> None:
         """Print views, registers and anything else, with their values at this point. It takes no cycles."""
         launch, core = self.builder.launch, self.builder.core
+        self.builder.effects += 1
         if not launch.prints:
             return
         site, words = self.builder.site(), []

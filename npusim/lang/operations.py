@@ -331,7 +331,7 @@ class Operations:
         """Pack the elements of src that a `bit` mask chooses, or a repeating pattern such as (1, 0), into dst."""
         before = len(self.builder)
         self._emit((shuffles.lower_gather_mask, dst, src, mask if isinstance(mask, View) else _bits(mask)))
-        self._counts = int(len(self.builder) == before + 1)
+        self._leave_counts(int(len(self.builder) == before + 1))
 
     def sort(self, dst: View, src: View, indices: View) -> None:
         """Sort each 32 scores of src, the largest first, into records of 8 bytes: a score and its index."""
@@ -343,7 +343,7 @@ class Operations:
         """Merge sorted lists of records. `until_empty` stops once one of them is used up."""
         lists, before = (a, b, *(view for view in (c, d) if view is not None)), len(self.builder)
         self._emit((shuffles.lower_merge, dst, lists, bool(until_empty)))
-        self._counts = len(COUNTS) if until_empty and len(self.builder) > before else 0
+        self._leave_counts(len(COUNTS) if until_empty and len(self.builder) > before else 0)
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
@@ -353,7 +353,12 @@ class Operations:
             for steps in {0, min(1, dst.size - 1), dst.size - 1}:  # from a register, only a fraction can be seen
                 fitted(numbers[0] + steps * numbers[1] if len(numbers) == 2 else numbers[0] % 1, dst.dtype)
 
+    def _leave_counts(self, counts: int) -> None:
+        self._counts = counts
+        self.builder.effects += 1
+
     def _result(self, into: Register | None) -> Scalar:
+        self.builder.effects += 1
         if into is not None:
             return Scalar(self.compute, self.builder.follow, into, [])
         free = self._free_registers

@@ -41,7 +41,9 @@ class Values(Protocol):
 
 
 class LaunchMemory(Protocol):
-    """GM as it is when a launch starts."""
+    """GM as it is when a launch starts. It is `sparing` in a run that computes no more values than a trace asks for."""
+
+    sparing: bool
 
     def peek(self, view: View) -> np.ndarray: ...
 

@@ -14,6 +14,7 @@ from npusim.lang.budget import MAX_INSTRUCTIONS, Amount, Budget
 from npusim.lang.buffers import PaddingOverflow, TensorPool
 from npusim.lang.builder import Builder, LaunchState
 from npusim.lang.core import Core
+from npusim.lang.repeats import Repeats
 from npusim.lang.source import innermost_site
 from npusim.lang.steering import LaunchMemory
 
@@ -91,12 +92,12 @@ class Tracer:
         shared: dict[tuple[object, ...], array[int]] = {}
         lengths: list[int] = []
         faults: list[Exception] = []
-        steering = state.steering
+        steering, repeats = state.steering, Repeats(trusting=self.memory is None or self.memory.sparing)
 
         def trace_core(identity: CoreId) -> None:
             builder = Builder(state, identity)
             try:
-                body(core := Core(builder))
+                body(core := Core(builder, repeats))
                 builder.require_fit()
             except NpusimError as fault:
                 site = builder.origin.site if builder.origin else innermost_site(walk_tb(fault.__traceback__))

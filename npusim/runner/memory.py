@@ -31,7 +31,7 @@ class RunMemory:
 
     def __init__(self, chip: Hardware, host: Host, sparing: bool = True) -> None:
         self.launches: list[Launch] = []
-        self._chip, self._host, self._sparing = chip, host, sparing
+        self._chip, self._host, self.sparing = chip, host, sparing
         self._pending: dict[int, None] = {}  # the launches that are not computed
         self._last_writer: dict[Tensor, int] = {}  # of those that were computed out of turn
         self._current = set[Tensor]()  # known to have no pending writer
@@ -49,7 +49,7 @@ class RunMemory:
     def start(self, instructions: list[Instruction], streams: Mapping[CoreId, Stream]) -> Draft:
         from npusim.values.draft import Draft
 
-        self._draft = Draft(self._chip, instructions, streams, self._bytes_of, self._sparing)
+        self._draft = Draft(self._chip, instructions, streams, self._bytes_of, self.sparing)
         return self._draft
 
     def add(self, launch: Launch, rest: Callable[[], list[Run] | None] | None = None) -> None:
@@ -58,7 +58,7 @@ class RunMemory:
         self.launches.append(launch)
         self._current.clear()
         self._stores.clear()
-        self._rest = rest() if rest and self._draft and not self._sparing else None
+        self._rest = rest() if rest and self._draft and not self.sparing else None
         if self._rest is None:
             self._draft = None
 

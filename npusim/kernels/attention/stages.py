@@ -5,7 +5,7 @@ Each has a slot for every step in flight. None needs a flag to free it, because 
 a flag that followed its last read.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from typing import Any
 
@@ -48,6 +48,11 @@ class ThroughGm(_Flags):
             self._strips = core.ub.ring(2, sizes.strip * sizes.pitch, FP32, name="strip")
             self.landing = core.ub.alloc(sizes.out_size, FP32)
 
+    def slot_of(self, step: KeyBlock) -> tuple[object, ...]:
+        """All that a step's number decides here."""
+        slot = step.number % self.sizes.slots
+        return self._scores[slot], self._probabilities[slot], self._weighted[slot]
+
     def put_scores(self, step: KeyBlock, columns: slice, tile: npu.View, top: int = 0) -> None:
         self.core.copy(self._scores[step.number % self.sizes.slots][top : top + len(tile), columns], tile)
 
@@ -84,6 +89,9 @@ class Direct(_Flags):
         self._scores = core.ub.ring(sizes.slots, sizes.share * sizes.pitch, FP32, name="scores")
         self.landing = core.ub.alloc(sizes.out_size, FP32)
         self._probabilities = core.l1.ring(sizes.slots, (sizes.rows, sizes.keys), sizes.dtype, name="p")
+
+    def slot_of(self, step: KeyBlock) -> tuple[object, ...]:
+        return step.number % self.sizes.slots, step.number == 0
 
     def put_scores(self, step: KeyBlock, columns: slice, tile: npu.View) -> None:
         self._deal(self._scores[step.number % self.sizes.slots], step.width, columns, tile)
@@ -146,7 +154,11 @@ class CubeSide:
 
     def score(self, step: KeyBlock) -> None:
         """q @ k.T"""
-        queries = self.take_queries(step)
+        self.take_queries(step)
+        self.repeat(self._score, step, self.k, self.queries)
+
+    def _score(self, step: KeyBlock) -> None:
+        queries = step.task.queries
         for columns in spans(step.width, self.side):
             result = self.product.start(queries.rows, columns.stop - columns.start)
             for dims in self.dims:
@@ -156,6 +168,9 @@ class CubeSide:
 
     def weigh(self, step: KeyBlock) -> None:
         """probabilities @ v"""
+        self.repeat(self._weigh, step, self.v)
+
+    def _weigh(self, step: KeyBlock) -> None:
         queries = step.task.queries
         self.channel.wait(PROBABILITIES, self.channel.departure)
         for dims in self.dims:
@@ -164,6 +179,12 @@ class CubeSide:
                 self.product.add(self.channel.get_probabilities(step, columns), self.fetch(self.v, step, columns, dims))
             self.channel.put_weighted(step, dims, result)
         self.channel.signal(WEIGHTED, "fix")
+
+    def repeat(self, stage: Callable[[KeyBlock], None], step: KeyBlock, cache: npu.View, *more: npu.View) -> None:
+        """Steps of one size differ only in where their keys and values lie."""
+        queries = step.task.queries
+        key = stage.__name__, queries.rows, cache[queries.batch, queries.kv_head][step.keys], self.channel.slot_of(step)
+        self.core.repeat(lambda: stage(step), key=(key, more))
 
     def fetch(self, cache: npu.View, step: KeyBlock, columns: slice, dims: slice) -> npu.View:
         """Load a tile of the step's keys or values into L1."""
@@ -217,6 +238,12 @@ class VectorSide:
         self.core.exp(dst, dst)
 
     def softmax(self, step: KeyBlock) -> None:
+        queries, slot = step.task.queries, step.number % self.channel.sizes.slots
+        mask = (min(self._diagonal(step), step.width), len(queries.heads)) if self.params.causal else None
+        key = self.core.lane, queries.rows, step.width, step.first, mask, slot, self.channel.slot_of(step)
+        self.core.repeat(lambda: self._softmax(step), key=key)
+
+    def _softmax(self, step: KeyBlock) -> None:
         core, channel, (rows, count) = self.core, self.channel, self._rows(step.task.queries)
         if not count:  # it still answers, since the cube core counts a signal from each of its vector cores
             core.barrier("all")  # or these would overtake the last task's, which are still queued on other pipes
@@ -244,11 +271,14 @@ class VectorSide:
         if not step.first:
             self._exp_from(self.decays[slot][:count], old_peak[:count], peak[:count])
 
+    def _diagonal(self, step: KeyBlock) -> int:
+        """The last of the step's keys that the tile's first row sees."""
+        return int(step.task.queries.positions.start + self.params.seq_kv - self.params.seq - step.keys.start)
+
     def _hide_later_keys(self, step: KeyBlock, first_row: int, scores: npu.View) -> None:
         """Only the band that the diagonal crosses needs a mask. All to its right is hidden."""
         core, queries, (count, width) = self.core, step.task.queries, scores.shape
-        heads = len(queries.heads)
-        diagonal = queries.positions.start + self.params.seq_kv - self.params.seq - step.keys.start  # row 0's last key
+        heads, diagonal = len(queries.heads), self._diagonal(step)
         start = max(0, diagonal + first_row // heads + 1)
         if start >= width:
             return

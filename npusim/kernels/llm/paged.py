@@ -1,6 +1,6 @@
 """Attention of one new token of each sequence to a paged cache. The stages are flash attention's."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -77,6 +77,9 @@ class PagedCubeSide(CubeSide):
         self._table, self._blocks = (table := tensors["block_table"]), core.peek(table)
         self._per_line = max(1, core.chip.scalar.cache_line // table.dtype.nbytes(1))
         self._lines: set[tuple[int, int]] = set()
+
+    def repeat(self, stage: Callable[[KeyBlock], None], step: KeyBlock, cache: npu.View, *more: npu.View) -> None:
+        stage(step)  # each step's pages lie in another pattern
 
     def fetch(self, cache: npu.View, step: KeyBlock, columns: slice, dims: slice) -> npu.View:
         queries, size = step.task.queries, cache.shape[1]

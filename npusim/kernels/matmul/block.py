@@ -1,10 +1,10 @@
 """One cube core's work: loads from GM into L1, MMADs through L0, and the policies that order the two."""
 
 from bisect import bisect_left
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
-from itertools import pairwise, tee
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import npusim as npu
@@ -133,6 +133,10 @@ class BandWaiter:
             self._core.wait(BAND_READY, "mte2")
             self._passed += 1
 
+    @property
+    def is_done(self) -> bool:
+        return self._passed >= len(self._ends)
+
     def close(self) -> None:
         """Takes the signals of the bands that this core never read."""
         self.wait_for(0, self._ends[-1])
@@ -195,14 +199,12 @@ class Block:
         self._routes: dict[tuple[int, int, int], list[tuple[slice, list[tuple[L1Queue, slice]]]]] = {}
         self._operands: dict[tuple[object, ...], list[MmadOperands]] = {}
         self._accumulators: list[Accumulator] = []
+        self._waiting = deque[KStep]()  # the steps that `run_ahead` has begun to load, and has yet to compute
 
-    def steps(self, task: Task, start: int = 0) -> Iterator[KStep]:
-        """The task's steps, beginning with its L1 tile number `start` along K and wrapping round."""
-        key = task.depth.start, task.depth.stop, start
-        if key not in self._routes:
-            self._routes[key] = list(self._route(task.depth, start))
-        route, tile = self._routes[key], task.tile
-        for number, (depth, fetches) in enumerate(route, start=1):
+    def steps(self, task: Task, start: int = 0, skip: int = 0) -> Iterator[KStep]:
+        """The task's steps, beginning with its L1 tile number `start` along K and wrapping round, less `skip`."""
+        route, tile = self._route_of(task, start), task.tile
+        for number, (depth, fetches) in enumerate(route[skip:], start=skip + 1):
             loads = []
             for queue, k in fetches:
                 source = queue.source(tile, k)
@@ -247,6 +249,65 @@ class Block:
             mmad(accumulators[part].values, a, b, goes_on or not first, bias=start, unit_flag=final if last else keep)
         if step.last:
             self._store(step.task, self._with_scales(accumulators) if self._scales else accumulators)
+
+    def run_ahead(self, tasks: Sequence[Task], start: int, reach: float) -> None:
+        """Run the tasks, with each operand's loads as far ahead as its buffers allow, up to `reach`."""
+        waiting = self._waiting
+        for task in tasks:
+            count = len(self._route_of(task, start))
+            for done, step in enumerate(self.steps(task, start), start=1):
+                self._advance(step, reach)
+                # From here on this task alone is at work, and it does what most others do, elsewhere in GM.
+                if len(waiting) <= done < count - 1 and (not self._bands or self._bands.is_done):
+                    self._repeat_rest(task, start, done, reach)
+                    break
+        while waiting:
+            self.compute(waiting.popleft())
+
+    def _advance(self, step: KStep, reach: float) -> None:
+        """Load a step. Earlier ones are computed first, as far as that takes."""
+        waiting = self._waiting
+        waiting.append(step)
+        for load in step.loads:
+            queue = load.queue
+            while len(queue.loaded) - self._is_due(queue) >= min(reach, len(queue.ring) - 1):
+                self.compute(waiting.popleft())
+            self.load(load)
+
+    def _is_due(self, queue: L1Queue) -> bool:
+        """Whether the next step to be computed takes a new tile from the queue."""
+        return queue in [load.queue for load in self._waiting[0].loads]
+
+    def _progress(self) -> tuple[Any, ...]:
+        """All that the steps to come take over from those before."""
+        held = [
+            (tuple(queue.loaded), None if self._is_due(queue) else queue.current) for queue in self._queues.values()
+        ]
+        return len(self._waiting), None if self._waiting[0].first else self._accumulators, held
+
+    def _repeat_rest(self, task: Task, start: int, done: int, reach: float) -> None:
+        """Advance through the task's steps after the first `done`. The last of them is never computed here."""
+
+        def rest() -> tuple[Any, ...]:
+            for step in self.steps(task, start, done):
+                self._advance(step, reach)
+            return self._progress()
+
+        route, earlier = self._route_of(task, start), list(self._waiting)
+        sources = [queue.source(task.tile, task.depth) for queue in self._queues.values()]
+        key = self._plan, reach, task.depth, route[0][0].start, done, sources, self._progress()
+        count, accumulators, held = self.core.repeat(rest, key=key)
+        self._waiting.clear()
+        self._waiting += [*earlier, *self.steps(task, start, max(done, len(route) - count))][-count:]
+        self._accumulators = accumulators or []
+        for queue, (loaded, current) in zip(self._queues.values(), held, strict=True):
+            queue.loaded, queue.current = deque(loaded), current or queue.current
+
+    def _route_of(self, task: Task, start: int) -> list[tuple[slice, list[tuple[L1Queue, slice]]]]:
+        key = task.depth.start, task.depth.stop, start
+        if key not in self._routes:
+            self._routes[key] = list(self._route(task.depth, start))
+        return self._routes[key]
 
     def _route(self, depth: slice, start: int) -> Iterator[tuple[slice, list[tuple[L1Queue, slice]]]]:
         """Each range of K in turn, with the range that each tensor fetches on reaching it."""
@@ -308,16 +369,5 @@ def pingpong(block: Block, tasks: Sequence[Task]) -> None:
 def preload(block: Block, tasks: Sequence[Task]) -> None:
     """Loads run ahead as far as their buffers and `preload_steps` allow, across tiles and groups."""
     params = block.params
-    start = block.core.index if params.shuffle_k else 0
     reach = params.preload_steps if params.preload_steps is not None else float("inf")
-    steps, coming = tee(step for task in tasks for step in block.steps(task, start))
-    loads = (load for step in coming for load in step.loads)
-    load, ahead = next(loads, None), defaultdict[L1Queue, int](int)
-    for step in steps:
-        for needed in step.loads:
-            ahead[needed.queue] -= 1
-        while load and ahead[load.queue] < min(reach, len(load.queue.ring) - 1):
-            block.load(load)
-            ahead[load.queue] += 1
-            load = next(loads, None)
-        block.compute(step)
+    block.run_ahead(tasks, block.core.index if params.shuffle_k else 0, reach)

@@ -7,27 +7,28 @@ directly after its producer, so that buffers keep overlapping, and a wait direct
 from __future__ import annotations
 
 from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from npusim.hardware.model import Hardware
-from npusim.isa.cells import Cells
-from npusim.isa.instruction import PIPES, SCALAR, SPACES_OF, Instruction
+from npusim.isa.instruction import PIPES, SCALAR, Instruction
 from npusim.isa.program import CoreId, Stream
-from npusim.isa.scalar import CleanCache, Load, Store, landings
+from npusim.isa.scalar import CleanCache, Load, Store
 from npusim.isa.sync import Barrier, Flag, SetFlag, WaitFlag, drains_core, has_flags
-from npusim.isa.views import View
+from npusim.lang.dependences import NONE, Dependences
 
-Needs = list[tuple[int, int]]
-"""(position, pipe) of the last instruction on each pipe that must be complete first, latest first."""
-GmNeeds = tuple[tuple[int, tuple[tuple[int, int], ...]], ...]
-Clock = tuple[int, ...]
+Clock = list[int]
 """For each pipe, the last position known to be complete."""
+_BARRIER = len(PIPES)
+"""In place of a need's pipe: the instruction is a barrier."""
+_MOST_AT_ONCE = 2**14
+"""Needs that are held as Python's numbers."""
 
 
 def synchronise(
@@ -61,7 +62,7 @@ def add_compiler_sync(
     through_gm = any(isinstance(each, Load | Store) and each.gm for each in instructions)
     done: dict[tuple[Any, ...], array[int]] = {}
     for core, stream in ours.items():
-        if (key := (id(stream.ops), dependences.through_gm(stream) if through_gm else ())) not in done:
+        if (key := (id(stream.ops), dependences.through_gm(stream) if through_gm else b"")) not in done:
             needs = dependences.within(stream, core.kind, key[1])
             planner = _CompilerPlanner(chip, core.kind, instructions, stream.ops, needs, set())
             planner.plan()
@@ -109,125 +110,6 @@ def _serving(new: Instruction, served: Instruction) -> Instruction:
     return new
 
 
-class _Access(NamedTuple):
-    pipe: int
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
-    handed_over: bool = False  # the unit flag orders it against the other pipe's accesses to L0C
-    atomic: object = None  # atomics of one operation and type may run in any order
-
-
-def _scan(accesses: Iterable[tuple[int, _Access]], landed: dict[int, int]) -> Iterable[tuple[int, Needs]]:
-    """Each cell remembers its last write, and each pipe's last read since, with the unit flag and without."""
-    written: dict[int, tuple[int, _Access]] = {}
-    read: dict[int, dict[int, tuple[int, _Access]]] = {}
-    for entry in accesses:
-        position, this = entry
-        earlier = [written[cell] for cell in this.reads if cell in written]
-        for cell in this.writes:
-            if cell in written:
-                earlier.append(written[cell])
-            if cell in read:
-                earlier += read.pop(cell).values()
-            written[cell] = entry
-        reader = 2 * this.pipe + this.handed_over
-        for cell in this.reads:
-            if cell in read:
-                read[cell][reader] = entry
-            else:
-                read[cell] = {reader: entry}
-        last: dict[int, int] = {}
-        for at, other in earlier:
-            pipe = other.pipe
-            if at > last.get(pipe, -1) and (pipe != SCALAR or (this.pipe != SCALAR and landed[at] > position)):
-                if pipe == this.pipe:
-                    if not this.atomic or this.atomic != other.atomic:
-                        last[pipe] = at
-                elif not (this.handed_over and other.handed_over):
-                    last[pipe] = at
-        yield position, sorted(zip(last.values(), last, strict=True), reverse=True)
-
-
-class Dependences:
-    """For the streams of one launch."""
-
-    def __init__(self, instructions: list[Instruction], streams: dict[CoreId, Stream]) -> None:
-        distinct = {id(stream.ops): stream for stream in streams.values()}.values()
-        used = sorted({op for stream in distinct for op in np.flatnonzero(np.bincount(stream.ids)).tolist()})
-        touched = {op: (instructions[op].reads, instructions[op].writes + instructions[op].spoils) for op in used}
-        self._instructions, self._touched = instructions, touched
-        # Scalar accesses need no order among themselves, so they do not cut cells: each takes those that it falls in.
-        views = (view for op in used if not instructions[op].element_beside for both in touched[op] for view in both)
-        self._on_chip = Cells(view for view in views if view.space != "gm")
-        self._accesses: dict[tuple[int, str], _Access] = {}
-        self._landed = {id(stream.ops): landings(instructions, stream.ids) for stream in distinct}
-
-        stored = {view.tensor for _, writes in touched.values() for view in writes if view.space == "gm"}
-        self._in_gm = Cells(place for s in streams.values() for place in s.places if place.tensor in stored)
-        self._gm_role = np.zeros(len(instructions), np.int8)  # 0: none, 1: an input, 2: reads, 3: writes
-        for op, (reads, writes) in touched.items():
-            if (operand := instructions[op].gm) is not None:
-                self._gm_role[op] = 3 if operand in writes else 2 if reads and operand.tensor in stored else 1
-
-    def through_gm(self, stream: Stream) -> GmNeeds:
-        """These alone depend on where the GM operands lie. Streams that agree in them are synchronised once."""
-        roles = self._gm_role[stream.ids]
-        positions = np.flatnonzero(roles)
-        accesses = []
-        for number in np.flatnonzero(roles[positions] > 1).tolist():
-            position = int(positions[number])
-            instruction, place = self._instructions[stream.ops[position]], stream.places[number]
-            cells = self._in_gm.of[place]
-            reads, writes = ((), cells) if roles[position] == 3 else (cells, ())
-            atomic = (operation := instruction.atomic) and (operation, place.dtype)
-            accesses.append((position, _Access(PIPES.index(instruction.pipe), reads, writes, atomic=atomic)))
-        return tuple((at, tuple(needs)) for at, needs in _scan(accesses, self._landed[id(stream.ops)]) if needs)
-
-    def within(self, stream: Stream, kind: str, through_gm: GmNeeds) -> list[Needs]:
-        """What each instruction of a stream needs, on the chip and through GM."""
-        table = {op: self._access(op, kind) for op in set(stream.ops) if not self._instructions[op].element_beside}
-        elements = iter(stream.elements)
-        accesses = (table.get(op) or self._scalar_access(op, next(elements)) for op in stream.ops)
-        needs = [found for _, found in _scan(enumerate(accesses), self._landed[id(stream.ops)])]
-        for position, more in through_gm:
-            last = {pipe: at for at, pipe in sorted([*needs[position], *more])}
-            needs[position] = sorted(zip(last.values(), last, strict=True), reverse=True)
-        return needs
-
-    def _scalar_access(self, op: int, element: View) -> _Access:
-        cells = self._on_chip.under(element)
-        return _Access(SCALAR, cells, ()) if self._touched[op][0] else _Access(SCALAR, (), cells)
-
-    def _access(self, op: int, kind: str) -> _Access:
-        if (op, kind) not in self._accesses:
-            instruction, cells = self._instructions[op], self._on_chip
-            # A buffer of another core is another memory, whose cells are numbered after this core's own.
-            theirs = len(cells.sizes) * (1 + (instruction.peer or 0))
-            reads, writes = (
-                {
-                    cell if view.space in SPACES_OF[kind] else cell + theirs
-                    for view in views
-                    if view.space != "gm"
-                    for cell in cells.of[view]
-                }
-                for views in self._touched[op]
-            )
-            pipe = PIPES.index(instruction.pipe)
-            self._accesses[op, kind] = _Access(pipe, tuple(reads - writes), tuple(writes), bool(instruction.unit_flag))
-        return self._accesses[op, kind]
-
-
-@dataclass(slots=True)
-class _Edge:
-    """A set after the instruction at `producer`, and its wait before the one at `consumer`."""
-
-    source: int
-    target: int
-    id: int
-    producer: int
-    consumer: int
-
-
 @dataclass
 class _Planner:
     """Places the flags of one stream.
@@ -240,120 +122,197 @@ class _Planner:
     kind: str
     instructions: list[Instruction]
     ops: array[int]
-    needs: list[Needs]
+    needs: np.ndarray
     scarce: set[tuple[int, int]]
 
     def __post_init__(self) -> None:
-        chip, kind = self.chip, self.kind
-        self.ids = max(2, chip.sync.flag_ids - chip.sync.reserved_flag_ids)
-        self.linked = [[has_flags(chip, kind, source, target) for target in PIPES] for source in PIPES]
-        self.clocks: list[Clock] = [(-1,) * len(PIPES)] * len(PIPES)
-        self.clock_at: list[Clock] = []  # what each instruction's pipe knew when it started
-        self.last_on = [-1] * len(PIPES)
-        self.edges: list[_Edge] = []
-        self.holders: dict[tuple[int, int], list[_Edge]] = defaultdict(list)  # the latest user of each id
-        self.latest: dict[tuple[int, int], _Edge] = {}
-        self.extra: dict[int, list[tuple[Any, ...]]] = defaultdict(list)  # barriers and handshakes, before a position
+        self.ids = max(2, self.chip.sync.flag_ids - self.chip.sync.reserved_flag_ids)
+        self.op_at = np.frombuffer(self.ops, np.intc)
+        self.used = {op: self.instructions[op] for op in np.flatnonzero(np.bincount(self.op_at)).tolist()}
+        self.pipe_at = self._by_position(lambda each: PIPES.index(each.pipe))
+        self.positions = {pipe: at for pipe in range(len(PIPES)) if len(at := np.flatnonzero(self.pipe_at == pipe))}
+        self.others = [[pipe for pipe in self.positions if pipe != source] for source in range(len(PIPES))]
+        # Each pipe's clock, and those that it had from each earlier position on. Its own entry alone changes in place.
+        self.clocks: list[Clock] = [[NONE] * len(PIPES) for _ in PIPES]
+        self.history = [([NONE], [clock]) for clock in self.clocks]
+        self.edges = array("i")  # in threes: a set's producer, its wait's consumer, and their id
+        self.recipes: dict[tuple[Any, ...], int] = {}
+        self.extra = array("i")  # in twos: a position, and the recipe of a barrier or a handshake's flag before it
+
+    def _by_position(self, figure: Callable[[Instruction], int]) -> np.ndarray:
+        by_op = np.zeros(len(self.instructions), np.int8)
+        by_op[list(self.used)] = list(map(figure, self.used.values()))
+        return by_op[self.op_at]
+
+    def _in_order(self, needs: np.ndarray, barriers: np.ndarray) -> Iterator[tuple[int, int, int, int]]:
+        """Each need as its position, that one's pipe, and the pipe and position that it waits for.
+
+        An instruction's latest producers come first, then its own pipe, and then whether it is a barrier.
+        """
+        consumer, source = np.nonzero(np.column_stack([needs != NONE, barriers]))
+        target = self.pipe_at[consumer]
+        producer = np.where(source == _BARRIER, len(needs), needs[consumer, source % _BARRIER])
+        rank = np.where(source == _BARRIER, -2, np.where(source == target, -1, producer))
+        table = np.stack([consumer, target, source, producer])[:, np.argsort(consumer * (len(needs) + 3) - rank)]
+        parts = (table[:, start : start + _MOST_AT_ONCE].tolist() for start in range(0, len(consumer), _MOST_AT_ONCE))
+        return chain.from_iterable(zip(*part, strict=True) for part in parts)
+
+    def _news(self) -> np.ndarray:
+        """The needs, less those that a pipe meets by its own order or has plainly met before."""
+        needs, in_order = self.needs.copy(), self._by_position(lambda each: not each.needs_barrier(self.chip)) > 0
+        needs[in_order, self.pipe_at[in_order]] = NONE
+        for at in self.positions.values():
+            ours = needs[at]
+            ours[1:][ours[1:] <= np.maximum.accumulate(ours)[:-1]] = NONE
+            needs[at] = ours
+        return needs
 
     def plan(self) -> bool:
         """False if a pair of pipes has just run out of ids."""
-        clocks, clock_at, last_on = self.clocks, self.clock_at, self.last_on
-        pipe_of = {op: PIPES.index(self.instructions[op].pipe) for op in set(self.ops)}
-        barriers = {
-            op for op in pipe_of if isinstance(self.instructions[op], Barrier) or drains_core(self.instructions[op])
-        }
-        unordered = {op for op in pipe_of if self.instructions[op].needs_barrier(self.chip)}
-        run_start, previous = 0, SCALAR
-        for position, (op, needs) in enumerate(zip(self.ops, self.needs, strict=True)):
-            pipe = pipe_of[op]
-            if pipe != previous:
-                run_start, previous = position, pipe
-            own = -1
-            for producer, source in needs:
-                if source == pipe:
-                    own = producer
-                elif producer > clocks[pipe][source] and not self._order(source, pipe, producer, position, run_start):
-                    return False
-            if own > clocks[pipe][pipe] and op in unordered:
-                self.extra[position].append((Barrier, PIPES[pipe]))
-                self._drain(pipe, position)
-            elif op in barriers:
-                self._drain(pipe, position)
-            clock_at.append(clocks[pipe])
-            last_on[pipe] = position
+        clocks, history, others, edges, pipes = self.clocks, self.history, self.others, self.edges, range(len(PIPES))
+        barriers = self._by_position(lambda each: isinstance(each, Barrier) or drains_core(each)) > 0
+        own_barrier = [self._recipe(Barrier, pipe) for pipe in PIPES]
+        # For each pair with flags: the latest consumer of each id, and how many ids it may use.
+        pairs = [
+            [
+                ([], self.ids - ((source, target) in self.scarce))
+                if has_flags(self.chip, self.kind, PIPES[source], PIPES[target])
+                else None
+                for target in pipes
+            ]
+            for source in pipes
+        ]
+        latest: dict[tuple[int, int], int] = {}  # where a scarce pair's last edge lies in `edges`
+        for position, target, source, producer in self._in_order(self._news(), barriers):
+            clock = clocks[target]
+            if source == _BARRIER:
+                self._drain(target, position)
+                continue
+            if producer <= clock[source]:
+                continue
+            if source == target:
+                self.extra.extend((position, own_barrier[target]))
+                clock[target] = position - 1
+                continue
+            if (pair := pairs[source][target]) is None:
+                self._add(position, Barrier, "all")
+                self._drain(SCALAR, position)
+                continue
+            holders, most = pair
+            since, earlier = history[source]
+            known = earlier[bisect_right(since, producer) - 1]
+            scarce = most != self.ids
+            if not (scarce and self._shares_flag(latest.get((source, target)), producer, position)):
+                # An id is free again once its last wait is ordered before the new set.
+                passed, free = known[target] if target != SCALAR else producer, 0
+                for consumer in holders:
+                    if consumer <= passed:
+                        holders[free] = position
+                        break
+                    free += 1
+                else:
+                    if free == most:
+                        self.scarce |= {(source, target), (target, source)}
+                        if not scarce:
+                            return False
+                        self._handshake(source, target, position)
+                        holders.clear()
+                        latest.pop((source, target), None)
+                        continue
+                    holders.append(position)
+                if scarce:
+                    latest[source, target] = len(edges)
+                edges.fromlist([producer, position, free])
+            if target == SCALAR:
+                self._learn(target, source, known, producer, position)
+                continue
+            clocks[target] = clock = clock[:]  # `_learn`, without the call
+            for other in others[source]:
+                if known[other] > clock[other]:
+                    clock[other] = known[other]
+            clock[source] = producer
+            since, earlier = history[target]
+            since.append(position)
+            earlier.append(clock)
         return True
+
+    def _shares_flag(self, edge: int | None, producer: int, consumer: int) -> bool:
+        """Move an edge's set on to this producer, if its wait lies after it and in the consumer's run on one pipe."""
+        if edge is None or producer >= (first := self.edges[edge + 1]):
+            return False
+        if self._runs[first] != self._runs[consumer]:
+            return False
+        self.edges[edge] = producer
+        return True
+
+    @cached_property
+    def _runs(self) -> list[int]:
+        return np.cumsum(np.diff(self.pipe_at, prepend=0) != 0).tolist()
+
+    def _recipe(self, *recipe: Any) -> int:
+        return self.recipes.setdefault(recipe, len(self.recipes))
+
+    def _add(self, position: int, *recipe: Any) -> None:
+        self.extra.extend((position, self._recipe(*recipe)))
+
+    def _set_clock(self, pipe: int, clock: Clock, position: int) -> None:
+        since, earlier = self.history[pipe]
+        self.clocks[pipe] = clock
+        since.append(position)
+        earlier.append(clock)
 
     def _drain(self, pipe: int, position: int) -> None:
         """A barrier just before `position`. On the Scalar unit it is one for all pipes."""
-        if pipe == SCALAR:
-            self.clocks[:] = [(position - 1,) * len(PIPES)] * len(PIPES)
-        else:
-            clock = self.clocks[pipe]
-            self.clocks[pipe] = (*clock[:pipe], position - 1, *clock[pipe + 1 :])
+        if pipe != SCALAR:
+            self.clocks[pipe][pipe] = position - 1
+            return
+        for each in self.positions:
+            self._set_clock(each, [position - 1] * len(PIPES), position)
 
-    def _learn(self, target: int, source: int, known: Clock, producer: int) -> None:
-        known = (*known[:source], producer, *known[source + 1 :])
+    def _learn(self, target: int, source: int, known: Clock, producer: int, position: int) -> None:
+        known = [*known[:source], producer, *known[source + 1 :]]
         # What the Scalar unit has waited for comes before all that it issues afterwards.
-        for pipe in range(len(PIPES)) if target == SCALAR else (target,):
-            self.clocks[pipe] = tuple(map(max, self.clocks[pipe], known))
+        for pipe in self.positions if target == SCALAR else (target,):
+            self._set_clock(pipe, [a if a > b else b for a, b in zip(self.clocks[pipe], known, strict=True)], position)
 
-    def _order(self, source: int, target: int, producer: int, consumer: int, run_start: int) -> bool:
-        pair = (source, target)
-        if not self.linked[source][target]:
-            self.extra[consumer].append((Barrier, "all"))
-            self._drain(SCALAR, consumer)
-            return True
-        scarce, latest, holders = pair in self.scarce, self.latest.get(pair), self.holders[pair]
-        known = self.clock_at[producer]
-        if scarce and latest and latest.consumer >= run_start and producer < latest.consumer:
-            latest.producer = producer
-        else:
-            # An id is free again once its last wait is ordered before the new set.
-            passed = producer if target == SCALAR else known[target]
-            free = next((edge.id for edge in holders if edge.consumer <= passed), len(holders))
-            if free == self.ids - scarce:
-                self.scarce |= {pair, pair[::-1]}
-                return scarce and self._handshake(source, target, consumer)
-            self.latest[pair] = edge = _Edge(source, target, free, producer, consumer)
-            holders[free : free + 1] = [edge]
-            self.edges.append(edge)
-        self._learn(target, source, known, producer)
-        return True
-
-    def _handshake(self, source: int, target: int, position: int) -> bool:
+    def _handshake(self, source: int, target: int, position: int) -> None:
         """A reverse flag and then a forward one: both pipes meet here, so every id of the pair is free."""
         for first, second in ((target, source), (source, target)):
-            flag = (PIPES[first], PIPES[second], self.ids - 1)
-            self.extra[position] += [(SetFlag, *flag), (WaitFlag, *flag)]
-            self._learn(second, first, self.clocks[first], self.last_on[first])
-        self.holders[source, target].clear()
-        self.latest.pop((source, target), None)
-        return True
-
-    def _insertions(self) -> Iterator[tuple[int, int, tuple[Any, ...]]]:
-        """(sort key, the instruction served, what to insert). Position p sorts as 4p + 2."""
-        for edge in self.edges:
-            flag = (PIPES[edge.source], PIPES[edge.target], edge.id)
-            yield 4 * edge.producer + 3, edge.producer, (SetFlag, *flag)
-            yield 4 * edge.consumer, edge.consumer, (WaitFlag, *flag)
-        for position, extras in self.extra.items():
-            yield from ((4 * position + 1, position, extra) for extra in extras)
+            for kind in (SetFlag, WaitFlag):
+                self._add(position, kind, PIPES[first], PIPES[second], self.ids - 1)
+            earlier = self.positions[first][: self.positions[first].searchsorted(position)]
+            self._learn(second, first, self.clocks[first], int(earlier[-1]) if len(earlier) else NONE, position)
 
     def insert(self, interned: dict[tuple[Any, ...], int]) -> array[int]:
-        keys, added = [], []
-        for key, position, recipe in self._insertions():
-            served = self.instructions[self.ops[position]]
-            name = (recipe, served.site, served.callers, served.region, self.kind)
-            if name not in interned:
-                interned[name] = len(self.instructions)
-                new = recipe[0](*recipe[1:])
-                new.bind(self.chip, self.kind)
-                self.instructions.append(_serving(new, served))
-            keys.append(key)
-            added.append(interned[name])
-        order = np.argsort(np.concatenate([4 * np.arange(len(self.ops)) + 2, keys]), kind="stable")
-        merged = np.concatenate([np.frombuffer(self.ops, np.intc), np.array(added, np.intc)])
-        return array("i", merged[order].tobytes())
+        """The stream with all that was planned. Position p sorts as 4p + 2, between its waits and its sets."""
+        edges, extra = (np.array(self.edges, np.intp).reshape(-1, 3), np.array(self.extra, np.intp).reshape(-1, 2))
+        shape, ends = (len(PIPES), len(PIPES), self.ids, 2), edges[:, :2]
+        flags = np.ravel_multi_index((*self.pipe_at[ends].T, edges[:, 2], 0), shape)
+        recipes = list(self.recipes)
+        served = np.concatenate([ends.reshape(-1), extra[:, 0]])
+        numbers = np.concatenate([np.add.outer(flags, [0, 1]).reshape(-1) + len(recipes), extra[:, 1]])
+        kinds, firsts, kind_of = np.unique(numbers << 32 | self.op_at[served], return_index=True, return_inverse=True)
+        added = np.empty(len(kinds), np.intc)
+        for kind in np.argsort(firsts).tolist():
+            number, op = divmod(int(kinds[kind]), 2**32)
+            if number < len(recipes):
+                recipe = recipes[number]
+            else:
+                rest, is_wait = divmod(number - len(recipes), 2)
+                pair, flag = divmod(rest, self.ids)
+                recipe = (WaitFlag if is_wait else SetFlag, PIPES[pair // len(PIPES)], PIPES[pair % len(PIPES)], flag)
+            added[kind] = self._intern(recipe, self.instructions[op], interned)
+        keys = np.concatenate([4 * np.arange(len(self.ops)) + 2, (4 * ends + [3, 0]).reshape(-1), 4 * extra[:, 0] + 1])
+        return array("i", np.concatenate([self.op_at, added[kind_of]])[np.argsort(keys, kind="stable")].tobytes())
+
+    def _intern(self, recipe: tuple[Any, ...], served: Instruction, interned: dict[tuple[Any, ...], int]) -> int:
+        name = (recipe, served.site, served.callers, served.region, self.kind)
+        if name not in interned:
+            interned[name] = len(self.instructions)
+            new = recipe[0](*recipe[1:])
+            new.bind(self.chip, self.kind)
+            self.instructions.append(_serving(new, served))
+        return interned[name]
 
 
 class _CompilerPlanner(_Planner):
@@ -363,30 +322,29 @@ class _CompilerPlanner(_Planner):
     """
 
     def plan(self) -> bool:
-        table, clocks, vector = self.instructions, self.clocks, PIPES.index("v")
-        pipe_of = {op: PIPES.index(table[op].pipe) for op in set(self.ops)}
-        unseen = {op for op in pipe_of if (table[op].word or "").endswith("pointer")}
-        flags = {op: each.flag for op in pipe_of if isinstance(each := table[op], Flag)}
-        barriers = {op for op in pipe_of if isinstance(table[op], Barrier) or drains_core(table[op])}
+        table, clocks, vector = self.used, self.clocks, PIPES.index("v")
+        unseen = {op for op, each in table.items() if (each.word or "").endswith("pointer")}
+        flags = {op: each.flag for op, each in table.items() if isinstance(each, Flag)}
+        is_sync = self._by_position(lambda each: isinstance(each, Flag | Barrier) or drains_core(each)) > 0
         raised: dict[tuple[str, str, int], tuple[int, Clock, int]] = {}
-        for position, (op, needs) in enumerate(zip(self.ops, self.needs, strict=True)):
-            pipe = pipe_of[op]
-            if op in flags:
-                if isinstance(table[op], SetFlag):
+        for position, pipe, source, producer in self._in_order(self.needs, is_sync):
+            op = self.ops[position]
+            if source == _BARRIER:
+                if op not in flags:
+                    self._drain(pipe, position)
+                elif isinstance(table[op], SetFlag):
                     raised[flags[op]] = (pipe, clocks[pipe], position)
                 elif flags[op] in raised:
-                    self._learn(pipe, *raised.pop(flags[op]))
-            elif op in barriers:
+                    self._learn(pipe, *raised.pop(flags[op]), position)
+            elif producer <= clocks[pipe][source] or op in unseen or self.ops[producer] in unseen:
+                continue
+            elif source == pipe == vector and table[op].needs_barrier(self.chip):
+                self._add(position, Barrier, "v")
                 self._drain(pipe, position)
-            for producer, source in needs:
-                if producer <= clocks[pipe][source] or op in unseen or self.ops[producer] in unseen:
-                    continue
-                if source == pipe == vector and table[op].needs_barrier(self.chip):
-                    self.extra[position].append((Barrier, "v"))
-                    self._drain(pipe, position)
-                elif source != pipe and SCALAR in (source, pipe):
-                    pair = PIPES[source], PIPES[pipe]
-                    number = max((n for n in range(self.chip.sync.flag_ids) if (*pair, n) not in raised), default=0)
-                    self.extra[position] += [(SetFlag, *pair, number), (WaitFlag, *pair, number)]
-                    self._learn(pipe, source, clocks[source], position - 1)
+            elif source != pipe and SCALAR in (source, pipe):
+                pair = PIPES[source], PIPES[pipe]
+                number = max((n for n in range(self.chip.sync.flag_ids) if (*pair, n) not in raised), default=0)
+                for kind in (SetFlag, WaitFlag):
+                    self._add(position, kind, *pair, number)
+                self._learn(pipe, source, clocks[source], position - 1, position)
         return True

@@ -35,13 +35,13 @@ def textbook(body, **tensors):
 
 
 def diamond(core, x, y):
-    a, b, wide = (core.ub.alloc(shape, "fp32") for shape in (160, 160, (8, 256)))
+    a, b, wide, other = (core.ub.alloc(shape, "fp32") for shape in (160, 160, (8, 256), (8, 256)))
     core.copy(a, x)  # 10 cycles
     core.copy(b, x)  # 10
     with core.region("arithmetic"):
         core.add(wide[:5, :160], a, b)  # 5
-        core.exp(wide[:, :160], wide[4, :160])  # 8
-    core.copy(y, wide[:2, :120])  # 15
+        core.exp(other[:, :160], wide[4, :160])  # 8
+    core.copy(y, other[:2, :120])  # 15
 
 
 def test_the_dependence_bound_lets_independent_loads_overlap():

@@ -15,6 +15,7 @@ from npusim.checks import check
 from npusim.errors import Diagnostic, NpusimError, Site
 from npusim.isa.program import Launch, Program
 from npusim.isa.sync import Barrier, Flag
+from npusim.isa.views import Tensor
 from npusim.lang.buffers import ring_stages
 from npusim.lang.job import Suggestion
 from npusim.runner import Plan, Record, execute
@@ -80,6 +81,7 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
     longest = _LongestStep(record, plan, rebuild)
     if suggestions := plan.steps[longest.number].job.suggestions:
         trials = [longest.suggested(each) for each in suggestions(longest.times.launch)]
+        trials.append(("repeated load", partial(_hoist, [longest.times.launch])))
     else:
         trials = [*longest.trials(), *_rewrite_trials(record, plan, stalls)]
     quicker: list[tuple[int, str, _Change]] = []
@@ -274,7 +276,7 @@ def _double_buffer(record: Record) -> _Change | None:
             by_line[tensor.site, ring if slot.isdigit() else tensor.name][tensor.name] = None
     parts = [
         (f"{len(names)} more stages to the ring '{ring}'" if len(names) > 1 else f"a second copy of '{min(names)}'")
-        + (f" ({site})" if site else "")
+        + (f" ({site})" if site and site.line else "")
         for (site, ring), names in by_line.items()
     ]
     return _Change(f"add {', and '.join(parts)}, to use in turn", rewrite=rewrite) if parts else None
@@ -304,7 +306,8 @@ def _drop_barriers(record: Record, sites: list[Site]) -> _Change | None:
 
 def _hoist(launches: list[Launch]) -> _Change | None:
     found = {site: name for launch in launches for site, name in reordering.repeated_loads(launch).items()}
-    loads = " and ".join(f"'{name}' at {site}" for site, name in found.items())
+    first = {name: site for site, name in sorted(found.items(), reverse=True)}
+    loads = " and ".join(f"'{name}' at {site}" for name, site in reversed(first.items()))
     words = f"each pass loads the same bytes of {loads}; load them once, before the loop"
     return _Change(words, rewrite=partial(reordering.hoisted, found)) if found else None
 
@@ -312,7 +315,7 @@ def _hoist(launches: list[Launch]) -> _Change | None:
 def _prefetch(launches: list[Launch], doubles: bool) -> _Change | None:
     """With `doubles`, a load that has no ring gets a second buffer to go to."""
     for launch in launches:
-        if reordering.has_own_flags(launch) or launch.steered:
+        if doubles and reordering.has_own_flags(launch):
             continue
         ready = (rewrites.double_buffered(launch) if doubles else launch).addressed
         for core, stream in ready.streams.items():
@@ -335,11 +338,17 @@ def _prefetched(doubles: bool, launch: Launch) -> Launch:
 def _place_apart(launches: list[Launch]) -> _Change | None:
     for found in filter(None, map(placement.placement, launches)):
         addresses = {(tensor.name, tensor.site): addr for tensor, addr in found.addresses.items()}
-        moves = " and ".join(f"'{name}' to byte {addr}" for (name, _), addr in addresses.items())
-        first = next(iter(found.addresses))
+        moves = " and ".join(f"{_allocation(tensor)} to byte {addr}" for tensor, addr in found.chosen.items())
+        followers = len(found.addresses) > sum(max(1, tensor.stages) for tensor in found.chosen)
+        moves += ", with later tensors following" * followers
+        first = next(iter(found.chosen))
         words = f"'{first.name}' and '{found.other.name}' share UB's banks at {found.worst.site}; move {moves}"
         return _Change(words, rewrite=partial(_moved, addresses))
     return None
+
+
+def _allocation(tensor: Tensor) -> str:
+    return f"the ring '{tensor.name.removesuffix('_0')}'" if tensor.stages > 1 else f"'{tensor.name}'"
 
 
 def _moved(addresses: Mapping[tuple[str, Site | None], int], launch: Launch) -> Launch:

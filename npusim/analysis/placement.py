@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice, pairwise
 from typing import NamedTuple
 
 from npusim.dtypes import BLOCK
@@ -15,10 +16,14 @@ _MOST_INSTRUCTIONS = 24
 
 
 class Placement(NamedTuple):
-    """The instruction with the most conflicts, the tensor there that the first moved one met, and the new addresses."""
+    """The instruction with the most conflicts, the tensor that the first moved one met there, and `chosen` addresses.
+
+    `addresses` has those of the tensors that follow them too.
+    """
 
     worst: Instruction
     other: Tensor
+    chosen: dict[Tensor, int]
     addresses: dict[Tensor, int]
 
 
@@ -51,14 +56,14 @@ def placement(launch: Launch) -> Placement | None:
     costs = {(each, n): n * each.cost(chip).bank_conflicts for each, n in runs if n and each.pipe == "v"}
     judged = sorted(costs, key=lambda run: (-costs[run], -run[1]))[:_MOST_INSTRUCTIONS]
 
-    def conflicts(addresses: dict[Tensor, int]) -> list[float]:
-        twins = _twins(addresses)
+    def conflicts(chosen: dict[Tensor, int]) -> list[float]:
+        twins = _twins(_with_followers(launch, chosen))
         return [count * _in(twins, each).cost(chip).bank_conflicts for each, count in judged]
 
     found, left = dict[Tensor, int](), conflicts({})
     while any(left) and len(found) < _MOST_MOVES:
         tensors = [t for t in _tensors(judged[left.index(max(left))][0])[::-1] if t not in found]
-        options = [found | {t: addr} for t in tensors for addr in _free_addresses(launch, t, found)]
+        options = [option for tensor in tensors for option in _options(launch, tensor, found)]
         best = min(options, key=lambda option: sum(conflicts(option)), default=found)
         if sum(after := conflicts(best)) >= sum(left):
             break
@@ -66,24 +71,60 @@ def placement(launch: Launch) -> Placement | None:
     if not found or 2 * sum(left) > sum(conflicts({})):
         return None
     worst, first = judged[0][0], next(iter(found))
-    others = [t for t in _tensors(worst) if t is not first]
-    # Its partner is the one whose own move helps most.
-    helps = {
-        t: min((conflicts({t: a})[0] for a in _free_addresses(launch, t, {})), default=costs[judged[0]]) for t in others
-    }
-    return Placement(worst, min(helps, key=helps.__getitem__), found) if others else None
+
+    def without(tensor: Tensor) -> float:
+        """The least conflicts with this one in other banks. The partner is the one whose own move helps most."""
+        moves = (_twins({tensor: addr}) for addr in _addresses(launch, tensor.addr))
+        return min(_in(twins, worst).cost(chip).bank_conflicts for twins in moves)
+
+    others = [t for t in _tensors(worst) if t not in next(slots for slots in _allocations(launch) if first in slots)]
+    return Placement(worst, min(others, key=without), found, _with_followers(launch, found)) if others else None
 
 
-def _free_addresses(launch: Launch, tensor: Tensor, addresses: Mapping[Tensor, int]) -> Iterator[int]:
-    """Each bank group, near its place, above all the others, and in each later row of banks."""
-    banks, size = launch.hardware.vector.banks, launch.hardware.buffers["ub"]
-    starts = {t: addresses.get(t, t.addr) for t in launch.tensors if t.space == "ub" and t is not tensor}
+def _with_followers(launch: Launch, chosen: Mapping[Tensor, int]) -> dict[Tensor, int]:
+    """The new address of each tensor that moves. Those that an allocator places come after the one before them."""
+    addresses, shift = {}, 0
+    for first, *others in _allocations(launch):
+        if first in chosen:
+            addr = chosen[first]
+            for tensor in (first, *others):
+                addresses[tensor], shift, addr = addr, addr - tensor.addr, round_up(addr + tensor.nbytes, BLOCK)
+        elif first.follows and shift > 0:
+            shift = round_up(shift, first.follows)
+            addresses |= {tensor: tensor.addr + shift for tensor in (first, *others)}
+    return addresses
 
-    def is_free(addr: int) -> bool:
-        return all(addr + tensor.nbytes <= start or start + t.nbytes <= addr for t, start in starts.items())
 
-    if banks and is_free(tensor.addr):  # one that shares its bytes may mean to
-        top = round_up(max((start + t.nbytes for t, start in starts.items()), default=0), BLOCK)
-        for base in dict.fromkeys((tensor.addr, top, *range(banks.bank_stride, size, banks.bank_stride))):
-            near = range(base, min(base + banks.groups * BLOCK, size - tensor.nbytes + 1), BLOCK)
-            yield from filter(is_free, near)
+def _allocations(launch: Launch) -> Iterator[list[Tensor]]:
+    """In order of address: each tensor of UB, or each ring's slots."""
+    tensors = iter(sorted((t for t in launch.tensors if t.space == "ub"), key=lambda t: t.addr))
+    return ([first, *islice(tensors, max(0, first.stages - 1))] for first in tensors)
+
+
+def _addresses(launch: Launch, *bases: int) -> Iterator[int]:
+    """Each bank group, after each of these bytes and in each later row of banks."""
+    if banks := launch.hardware.vector.banks:
+        for base in dict.fromkeys(
+            (*bases, *range(banks.bank_stride, launch.hardware.buffers["ub"], banks.bank_stride))
+        ):
+            yield from range(base, base + banks.groups * BLOCK, BLOCK)
+
+
+def _options(launch: Launch, tensor: Tensor, chosen: dict[Tensor, int]) -> Iterator[dict[Tensor, int]]:
+    """The moves so far and one more, which fits and makes no overlap. A ring moves as a whole."""
+    tensors = [t for t in launch.tensors if t.space == "ub"]
+    tensor = next((slots[0] for slots in _allocations(launch) if tensor in slots), tensor)
+
+    def overlaps(addresses: Mapping[Tensor, int]) -> set[Tensor]:
+        spans = sorted(((addresses.get(t, t.addr), t) for t in tensors), key=lambda span: span[0])
+        pairs = ((t, u) for (start, t), (then, u) in pairwise(spans) if then < start + t.nbytes)
+        return {each for pair in pairs for each in pair}
+
+    now, shared, size = _with_followers(launch, chosen), overlaps({}), launch.hardware.buffers["ub"]
+    start, top = now.get(tensor, tensor.addr), max(now.get(t, t.addr) + t.nbytes for t in tensors)
+    if tensor in tensors and tensor not in shared and tensor not in chosen:  # one that shares its bytes may mean to
+        for addr in _addresses(launch, start, round_up(top, BLOCK)):
+            after = _with_followers(launch, option := chosen | {tensor: addr})
+            fits = all(at + t.nbytes <= size for t, at in after.items()) and overlaps(after) <= shared
+            if fits and (addr >= start or not tensor.follows):
+                yield option

@@ -1,7 +1,7 @@
 """Rewrites that drop or move loads, as a kernel's author would: hoisting one out of a loop, and issuing one early."""
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from functools import cache
@@ -11,10 +11,10 @@ import numpy as np
 
 from npusim.analysis.rewrites import with_automatic_sync
 from npusim.errors import Site
-from npusim.isa.instruction import Instruction
+from npusim.isa.instruction import PIPES, Instruction
 from npusim.isa.program import Launch, Stream
-from npusim.isa.scalar import Load
-from npusim.isa.sync import Flag
+from npusim.isa.scalar import Load, VectorCount
+from npusim.isa.sync import Barrier, Flag, WaitFlag
 from npusim.isa.transfer import Copy
 from npusim.isa.views import View
 
@@ -58,24 +58,26 @@ def _rearranged(launch: Launch, order: Callable[[Stream], np.ndarray]) -> Launch
 
 def _reloads(launch: Launch) -> Callable[[Stream], list[int]]:
     """Finds the positions of the loads whose target still holds the very bytes that they fetch."""
-    loads, table = _constant_loads(launch), launch.instructions
+    table, firsts = launch.instructions, dict[tuple[Any, ...], int]()
+    # Equal loads on different lines, as in an unrolled loop, count as the first of them.
+    loads = {op: firsts.setdefault(tuple(table[op].arguments().items()), op) for op in _constant_loads(launch)}
 
     @cache
     def overwritten_by(op: int) -> list[int]:
         written = (*table[op].writes, *table[op].spoils)
-        return [load for load in loads if any(_meet(view, table[load].writes[0]) for view in written)]
+        return [load for load in firsts.values() if any(_meet(view, table[load].writes[0]) for view in written)]
 
     def find(stream: Stream) -> list[int]:
         places = dict(zip(launch.gm_positions(stream).tolist(), stream.places, strict=True))
         held, found = dict[int, View](), []
         for position, op in enumerate(stream.ops):
-            if op in held and held[op] is places[position]:
+            if op in loads and held.get(loads[op]) is places[position] and not launch.takes_immediates[op]:
                 found.append(position)
                 continue
             for load in overwritten_by(op):
                 held.pop(load, None)
             if op in loads:
-                held[op] = places[position]
+                held[loads[op]] = places[position]
         return found
 
     return find
@@ -113,15 +115,18 @@ class HeldLoad(NamedTuple):
 
 
 def held_loads(launch: Launch, stream: Stream) -> Iterator[HeldLoad]:
-    """The loads that could go ahead of a read of the vector unit's results. `launch` is an addressed one."""
+    """The loads that could go ahead of a wait for the vector unit's results. `launch` is an addressed one."""
     table, loads = launch.instructions, _constant_loads(launch)
+    loads -= _irregular(launch, stream) if launch.steered else set()
     results = {view.tensor for each in table if each.pipe == "v" for view in each.writes}
     read, passed, closed = -1, dict[int, Instruction](), False
     for position, op in enumerate(stream.ops):
         each = table[op]
-        if isinstance(each, Load) and each.src.tensor in results and (read < 0 or closed):
+        waits = isinstance(each, WaitFlag) and (each.source, each.target) == ("v", "s")
+        waits = waits or isinstance(each, VectorCount) or (isinstance(each, Load) and each.src.tensor in results)
+        if waits and (read < 0 or closed):
             read, passed, closed = position, {}, False
-        if read < 0 or each.automatic:
+        if read < 0 or each.automatic or isinstance(each, Flag):
             continue
         if op in loads and position - read < _FARTHEST:
             closed = True
@@ -129,20 +134,28 @@ def held_loads(launch: Launch, stream: Stream) -> Iterator[HeldLoad]:
             if not any(_meet(view, each.writes[0]) for view in views):
                 yield HeldLoad(position, read)
                 continue
-        read = -1 if each.is_sync else read
+        stops = each.is_sync and not (isinstance(each, Barrier) and each.drains == "v")
+        read = -1 if stops or each.pipe == "mte2" else read
         passed[op] = each
 
 
+def _irregular(launch: Launch, stream: Stream) -> set[int]:
+    """The ids whose line does not step evenly through GM, so that its addresses may come from a value."""
+    offsets = defaultdict(list)
+    for position, place in zip(launch.gm_positions(stream).tolist(), stream.places, strict=True):
+        offsets[launch.instructions[stream.ops[position]].site, place.tensor].append(place.offset)
+    sites = {site for (site, _), at in offsets.items() if len(at) < 3 or len(set(np.diff(at))) > 1}
+    return {op for op, each in enumerate(launch.instructions) if each.site in sites}
+
+
 def prefetched(launch: Launch) -> Launch:
-    """Each held load is issued just before the read that held it."""
-    if has_own_flags(launch) or launch.steered:  # its address may depend on that read
-        return launch
+    """Each held load is issued just before the wait that held it, with the flags that its pipe runs first."""
     launch = launch.addressed
 
     def order(stream: Stream) -> np.ndarray:
-        rank = np.arange(len(stream), dtype=float)
+        rank, loading = np.arange(len(stream), dtype=float), launch.pipe_index[stream.ids] == PIPES.index("mte2")
         for position, behind in held_loads(launch, stream):
-            rank[position] = behind - 0.5
+            rank[behind + np.flatnonzero(loading[behind : position + 1])] = behind - 0.5
         return np.argsort(rank, kind="stable")
 
     return _rearranged(launch, order)

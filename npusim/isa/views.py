@@ -48,6 +48,7 @@ class Tensor:
         self.may_alias: bool | str = False  # laid over live tensors on purpose: any, or its "exact" twins
         self.size_guessed = False  # an output that may be larger than what its kernel is meant to write
         self.hand_placed = False  # whether its author chose its address
+        self.follows = 0  # it moves along with the tensors before it, in steps of so many bytes, or else stays
         self.stages = 0  # of the ring that it is a slot of
         self._views: dict[tuple[Any, ...], View] = {}
         self.view = self.window(0, shape, strides, dtype, layout if layout in TRANSPOSED else "nd")

@@ -85,9 +85,16 @@ class Buffer:
         return self._place(name or variable or self.space, shape, dtype, layout, addr, site, len(self._live))
 
     def ring(
-        self, stages: int, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None
+        self,
+        stages: int,
+        shape: Any,
+        dtype: object,
+        *,
+        layout: str | None = None,
+        name: str | None = None,
+        addr: int | None = None,
     ) -> Ring:
-        """`stages` tensors to use in turn: 2 is double buffering."""
+        """`stages` tensors to use in turn: 2 is double buffering. From `addr`, they lie end to end."""
         if not 1 <= stages <= MAX_STAGES:
             raise error("input", f"a ring has from 1 to {MAX_STAGES} stages, not {stages}")
         site, variable = self._locate()
@@ -95,9 +102,13 @@ class Buffer:
         self._rings += 1
         stages = max(stages, self._tensors.least_stages.get(site, 0))
         names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]
-        slots = [self._place(slot, shape, dtype, layout, None, site, turn) for slot in names]
-        for slot in slots:
-            slot.tensor.stages = stages
+        slots = []
+        for each in names:
+            slots.append(self._place(each, shape, dtype, layout, addr, site, turn))
+            tensor = slots[-1].tensor
+            tensor.stages = stages
+            if addr is not None:
+                addr = round_up(tensor.addr + self._footprint(tensor), self._alignment(tensor.dtype, tensor.layout))
         self._all_rings[slots[0]] = ring = Ring(slots)
         return ring
 
@@ -108,7 +119,7 @@ class Buffer:
         if element.name in self._chip.cube.unpacked_types and self.space != "ub":
             element = unpacked(element)
         layout = layout or self._natural_layout(extents)
-        hand_placed = addr is not None
+        hand_placed, follows = addr is not None, BLOCK * (addr is None)
         if addr is None:
             addr = round_up(self._top, self._alignment(element, layout))
             if (banks := self._chip.vector.banks) and self.space == "ub" and self._tensors.spread:
@@ -116,14 +127,14 @@ class Buffer:
                 period = banks.groups * BLOCK
                 padding = (turn % 2 * period // 2 - addr) % period
                 if padding % self._alignment(element, layout) == 0:
-                    addr, self._padding = addr + padding, self._padding + padding
+                    addr, self._padding, follows = addr + padding, self._padding + padding, period
         elif (addr := index(addr)) < 0:
             raise error("bounds", f"'{name}' cannot lie at the negative address {addr}")
         elif addr % (alignment := self._alignment(element, layout)):
             message = f"'{name}' is at byte {addr} of {self.space.upper()}, which needs a multiple of {alignment} bytes"
             raise error("alignment", message)
         tensor = self._tensors.get(name, self.space, extents, element, layout, addr, site=site)
-        tensor.hand_placed |= hand_placed
+        tensor.hand_placed, tensor.follows = tensor.hand_placed or hand_placed, follows
         self._live.append(tensor)
         self._top = max(self._top, addr + self._footprint(tensor))
         if len(self._live) > _MOST_LISTED:

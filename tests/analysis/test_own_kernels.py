@@ -7,6 +7,7 @@ import pytest
 
 import npusim as npu
 from npusim.errors import suggest
+from tests.support.ascendc import HEAD, needs_compiler
 
 WIDTH = 2048
 
@@ -47,13 +48,13 @@ def scale(core, x, y, mended=False, slots=2):
 
 
 @of_rows
-def clash(core, x, y, a_at=0, b_at=8192, c_at=16384):
+def clash(core, x, y, a_at=None, b_at=None, c_at=None):
     a = core.ub.alloc(WIDTH, "fp32", addr=a_at)
-    b = core.ub.alloc(WIDTH, "fp32", addr=b_at)
+    ring = core.ub.ring(2, WIDTH, "fp32", addr=b_at, name="b")
     c = core.ub.alloc(WIDTH, "fp32", addr=c_at)
     core.copy(a, x[0])
-    core.copy(b, x[1])
     for row in range(len(y)):
+        core.copy(b := ring.next(), x[row])
         for _ in range(20):
             core.add(c, a, b)  # clashes
         core.copy(y[row], c)
@@ -90,12 +91,12 @@ def advised(topic, run):
     why = npu.explain(run)
     (advice,) = [each for each in why.advice if each.topic == topic]
 
-    def gain_by_hand(**params):
-        mended = npu.run(run | {"params": params})
+    def gain_by_hand(key="params", **values):
+        mended = npu.run(run | {key: values})
         assert not mended.failed and np.array_equal(mended.tensors["y"], why.result.tensors["y"])
         return pytest.approx(1 - mended.cycles / why.result.cycles, abs=0.05)
 
-    assert advice.gain > 0.1
+    assert advice.gain > 0.03
     return advice, gain_by_hand
 
 
@@ -115,11 +116,62 @@ def test_a_scalar_wait_that_holds_up_the_next_load(slots):
     assert advice.gain == by_hand(mended=True, slots=2)
 
 
-def test_bank_conflicts_name_two_tensors_and_an_address_that_ends_them():
-    advice, by_hand = advised("bank conflicts", alone(clash))
+@pytest.mark.parametrize("placed", [{}, {"a_at": 0, "b_at": 8192, "c_at": 24576}])
+def test_bank_conflicts_name_two_tensors_and_an_address_that_ends_them(placed):
+    advice, by_hand = advised("bank conflicts", alone(clash, **placed))
     moves = {f"{name}_at": int(addr) for name, addr in re.findall(r"'(\w)' to byte (\d+)", advice.change)}
-    assert re.match(rf"'[abc]' and '[abc]' share UB's banks at {line('clashes')}", advice.change)
-    assert moves and advice.gain == by_hand(**moves)
+    assert re.match(rf"'\w+' and '\w+' share UB's banks at {line('clashes')}", advice.change)
+    assert moves and advice.gain == by_hand(**placed | moves)
+
+
+ASCEND_C = """__global__ __aicore__ void k(__gm__ float* x, __gm__ float* y) {
+    constexpr int N = 2048;
+    GlobalTensor<float> X, Y; X.SetGlobalBuffer(x); Y.SetGlobalBuffer(y);
+    TPipe pipe; TQue<TPosition::VECIN, 2> in; TQue<TPosition::VECOUT, 1> out; TBuf<> work, top;
+    pipe.InitBuffer(in, 2, N * 4); pipe.InitBuffer(out, 2, N * 4);
+    pipe.InitBuffer(work, N * 4); pipe.InitBuffer(top, 32);
+    auto load = [&](int r) { auto a = in.AllocTensor<float>(); DataCopy(a, X[r * N], N); in.EnQue(a); };
+    for (int r = 0; r < 16; r++) {
+        if (!MENDED || r == 0) load(r);
+        auto a = in.DeQue<float>(), b = out.AllocTensor<float>();
+        Exp(b, a, N); in.FreeTensor(a);
+        if (MENDED && r < 15) load(r + 1);
+        ReduceMax(top.Get<float>(), b, work.Get<float>(), N);
+        Muls(b, b, 1 / top.Get<float>().GetValue(0), N);
+        out.EnQue(b); b = out.DeQue<float>(); DataCopy(Y[r * N], b, N); out.FreeTensor(b);
+    }
+}"""
+TRITON = """import triton
+import triton.language as tl
+@triton.jit
+def k(x, y, MENDED: tl.constexpr):
+    lanes = tl.arange(0, 2048)
+    if MENDED:
+        weights = tl.load(x + lanes)
+    for row in range(16):
+        if not MENDED:
+            weights = tl.load(x + lanes)
+        tl.store(y + row * 2048 + lanes, tl.load(x + row * 2048 + lanes) * weights)
+"""
+IMPORTED = {"l2": "running", "args": [{"name": name, "shape": [16, WIDTH], "dtype": "fp32"} for name in "xy"]}
+
+
+@needs_compiler
+def test_a_scalar_wait_inside_an_ascend_c_call(tmp_path):
+    (tmp_path / "k.cpp").write_text(source := HEAD + ASCEND_C)
+    run = IMPORTED | {"kernel": f"{tmp_path}/k.cpp:k", "cores": 1, "define": {"MENDED": 0}}
+    advice, by_hand = advised("scalar wait", run)
+    assert f"stops at k.cpp:{source[: source.index('ReduceMax')].count(chr(10)) + 1}," in advice.change
+    assert advice.gain == by_hand("define", MENDED=1)
+    names = {tensor.name for tensor in npu.run(run, timing_only=True).program.launches[0].tensors}
+    assert names >= {"in_0", "in_1", "out_0", "out_1", "work", "top"}
+
+
+def test_a_repeated_load_in_triton(tmp_path):
+    (tmp_path / "k.py").write_text(TRITON)
+    run = IMPORTED | {"kernel": f"{tmp_path}/k.py:k", "grid": [1], "params": {"MENDED": 0}}
+    advice, by_hand = advised("repeated load", run)
+    assert "'x' at k.py:10" in advice.change and advice.gain == by_hand(MENDED=1)
 
 
 def test_idle_cores_get_work_from_a_smaller_parameter():

@@ -87,6 +87,7 @@ class Kernel:
         self.total: Operand | None = None  # where the last ReduceSum left its result
         self.phase = 0  # how often it has waited for other cores
         self._tensors: dict[tuple[Any, ...], Tensor] = {}
+        self._homes: dict[Site, dict[tuple[str, int], int]] = {}
         self._head, self._replies, self._overran = 0, None, False
         shared.kernels[core.builder.core] = self
 
@@ -238,7 +239,10 @@ class Kernel:
 
     def _allocated(self, space: str, file: str, line: int, index: int, start: int, size: int) -> Tensor:
         site = Site(self.program.files[int(file)], line) if file.isdigit() else self.site
-        name = _variable(site) or space.upper()
+        names, homes = _variables(site) or [space.upper()], self._homes.setdefault(site, {})
+        # A line may set up several queues. Each begins with its slot 0, and takes the line's next name.
+        turn = homes.setdefault((space, start), max(homes.values(), default=-1) + (index <= 0))
+        name = names[turn % len(names)]
         if index != _HAND_PLACED:
             return self.allocate(name + f"_{index}" * (index >= 0), space, start, size, site)
         return self.allocate(name, space, start, size or BLOCK, site, may_alias=True)
@@ -252,7 +256,7 @@ class Kernel:
             count, dtype = (size // 8, "int64") if space == "fb" else (size, "uint8")  # FB counts scales, not bytes
             tensor = buffer.alloc(count, dtype, name=name, addr=start - start % BLOCK if may_alias else start).tensor
             buffer.require_fit()
-            tensor.may_alias = tensor.may_alias or may_alias
+            tensor.may_alias, tensor.follows = tensor.may_alias or may_alias, 0 if may_alias else BLOCK
             self._tensors[key], self.builder.origin = tensor, origin
         return self._tensors[key]
 
@@ -309,15 +313,15 @@ def element_type(name: str) -> DType:
     return TYPES[_STORED_AS.get(name, name)]
 
 
-def _variable(site: Site) -> str | None:
-    """What the line calls the queue or the tensor that it gives memory to."""
+def _variables(site: Site) -> list[str]:
+    """What the line calls the queues or the tensors that it gives memory to."""
     linecache.checkcache(site.file)
     before, line, after = (linecache.getline(site.file, site.line + step) for step in (-1, 0, 1))
     for text in (line, line + after * (";" not in line), before * (";" not in before) + line):
         for pattern in _NAMED:
-            if found := re.search(pattern, text):
-                return found[1]
-    return None
+            if found := [each[1] for each in re.finditer(pattern, text)]:
+                return found
+    return []
 
 
 @contextmanager

@@ -20,9 +20,9 @@ _GEMM = ("M", "N", "K")
 _CONVOLUTION = ("input height", "input width", "filter height", "filter width", "channels", "filters", "stride")
 _FORMS = f"A row holds a name, and then {', '.join(_GEMM)}, or {', '.join(_CONVOLUTION)}"
 _PLACES = {"CHANNEL": 5, "STRIDE": 7}
-_SIZE = re.compile(r"([1-9]\d{0,11})(\.0*)?", re.ASCII)
+_SIZE = re.compile(r"([1-9]\d{0,11})(\.(?!000$)0*)?", re.ASCII)  # 1.000 may be a thousand
 _SPARSITY = re.compile(r"(\d+) *: *(\d+)")
-_COMMENT = re.compile(r"#(?! *(filter|channel))", re.IGNORECASE)
+_COMMENT = re.compile(r"#(?! *(?i:filter|channel)|[A-Z/0]+[!?]$|N/A$)")  # not a heading or a spreadsheet's error
 _NOTES = {
     "sparse": "the sparsity of {} is left out, as SCALE-Sim does by default",
     "overhang": "in {} the stride leaves a remainder, so the input is padded for SCALE-Sim's one more output",
@@ -87,6 +87,8 @@ class _Table:
         columns = _GEMM if self.is_gemm else _CONVOLUTION
         if len(cells) <= len(columns):
             raise self.refuse(line, f"this row ends before its {columns[len(cells) - 1]}. {_FORMS}")
+        if cells[0].lower().rstrip("s:") == "total":
+            raise self.refuse(line, f"'{cells[0]}' seems to add up the other rows. Remove it, or rename the layer")
         sizes = [self._size(line, column, cell) for column, cell in zip(columns, cells[1:], strict=False)]
         batch = self._batch(line, cells, 1 + len(columns))
         launch = (

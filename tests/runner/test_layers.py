@@ -72,6 +72,9 @@ def test_gemm_columns_are_m_n_k_and_names_are_made_distinct(read):
         (CLEAN.replace("Channels, Num Filter", "Num Filter, Channels"), "net.csv:1: columns go by position"),
         ("9, 9, 3, 3, 4, 4, 1", "ends before its stride"),
         (HEADER, "no layers"),
+        ("L,M,N,K\ng,#DIV/0!,2,3\nh,1,2,3", "net.csv:2: M must be a positive whole number"),
+        ("L,M,N,K\ng,1,2.000,3", "net.csv:2: N must be a positive whole number"),
+        ("L,M,N,K\ng,1,2,3\nTotal,1,2,3", "net.csv:3: 'Total' seems to add up"),
     ],
 )
 def test_a_row_that_cannot_be_understood_is_refused_with_its_line(read, text, message):

@@ -135,3 +135,12 @@ def test_a_call_that_does_less_than_it_says(number, tmp_path):
         [found] = refused.diagnostics
     severity, words = list(SILENT_ON_THE_CHIP.values())[number]
     assert (found.severity, found.where) == (severity, (f"k.cpp:{12 + number}",)) and words in found.message
+
+
+def test_define_sets_a_constant_and_is_never_silently_overridden(tmp_path):
+    source, args = (
+        "constexpr int A = 1 +\n1;\n#define B 10\n" + ENTRY + "x[n] = A + B + C; }",
+        [X | {"init": "zeros"}, 0],
+    )
+    assert run(tmp_path, source, args, define={"C": 3, "A": 3, "B": 10}).tensors["x"][0] == 16
+    assert "#ifndef B" in refusal(tmp_path, source, args, define={"B": 20, "C": 3}).message

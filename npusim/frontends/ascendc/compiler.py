@@ -114,19 +114,19 @@ def _probe(command: tuple[str, ...]) -> Compiler:
 
 
 def preprocess(
-    files: Sequence[Path], folders: Sequence[Path], macros: Mapping[str, str], for_host: bool = False
+    file: Path, folders: Sequence[Path], macros: Mapping[str, str], ending: str = "", for_host: bool = False
 ) -> str:
-    """The files' text, and then `NPUSIM_CUBE_ONLY` if they ask for that. `for_host` lets any header be missing."""
+    """The file's text and then the `ending`, with macros expanded. `for_host` lets any header be missing."""
     compiler = find_compiler()
     with TemporaryDirectory() as work:
         stubs = Path(work, "stubs")
         stubs.mkdir()
         (stubs / "kernel_operator.h").touch()
-        Path(work, "unit.cpp").write_text("#ifdef ASCENDC_CUBE_ONLY\nNPUSIM_CUBE_ONLY\n#endif\n")
+        Path(work, "unit.cpp").write_text(ending, encoding="utf-8")
         command: list[str | Path] = [*compiler.command, "-std=c++20", "-w", "-nostdinc", "-nostdinc++", "-Istubs"]
         command += [f"-I{folder.absolute()}" for folder in folders]
         command += [f"-D{name}={value}" for name, value in macros.items()]
-        command += [part for file in (INCLUDE / "macros.h", *files) for part in ("-include", file.absolute())]
+        command += [part for each in (INCLUDE / "macros.h", file) for part in ("-include", each.absolute())]
         with suppress(CompileError):  # the next run says it again
             for name in _run([*command, "-M", "-MG", "unit.cpp"], work).split()[2:]:
                 if _TOOLKIT.fullmatch(name) or (for_host and re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*", name)):
@@ -136,10 +136,10 @@ def preprocess(
         try:
             return _run([*command, "-Imissing", "-E", "unit.cpp"], work)
         except CompileError as failure:
-            message, ((file, line), *_) = failure.faults[0] if failure.faults else (failure.output.strip(), [("", 0)])
+            message, ((place, line), *_) = failure.faults[0] if failure.faults else (failure.output.strip(), [("", 0)])
             if missing := re.match(r"(.*): No such file|'(.*)' file not found", message):
                 message = f"cannot find the header '{missing[1] or missing[2]}'. List its folder under 'include'"
-            raise error("input", message, Site(file, line) if os.path.isfile(file) else None) from None
+            raise error("input", message, Site(place, line) if os.path.isfile(place) else None) from None
 
 
 def _cache_folder() -> Path:

@@ -1,6 +1,7 @@
 """A `.cpp` kernel and the `args` of a run file become a Job."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Hashable, Mapping
 from pathlib import Path
 
@@ -56,8 +57,9 @@ def _load(keys: Keys, context: Context) -> Job:
         problem = f"Ascend C is compiled for architecture 2201 (A2 and A3), and {chip.name} is of another"
         raise error("input", f"{problem}. Use a chip such as ascend910b2", where("kernel"))
     file, function = split_kernel(keys.kernel)
-    with open_input(context.folder / file, where("kernel")):
-        pass
+    with open_input(context.folder / file, where("kernel")) as source:
+        if source.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE):
+            raise error("input", "a compiler cannot read UTF-16. Save the file as UTF-8", Site(str(source.name), 1))
     structs = read_structs(context.args, where)
     request = Request(context.folder / file, function, _folders(keys, context), _macros(keys, context), structs, where)
     units, lanes = task_type(request)

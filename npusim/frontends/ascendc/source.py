@@ -18,7 +18,7 @@ _TOKEN = re.compile(
     re.MULTILINE,
 )
 _RESPELT = (
-    (re.compile(r"(?<=[\s)])\[ *(?:host *, *)?aicore *\]|__attribute__\(\(aicore\)\)"), "__aicore__"),
+    (re.compile(r"\[ *(?:host *, *)?aicore *(?:, *host *)?\]|__attribute__\(\(aicore\)\)"), " __aicore__ "),
     (re.compile(r'\bextern *"C"'), 'extern "C++"'),  # so that an entry may be named like a function of C's library
     (re.compile(r"\b(?:std::)?printf\b(?= *\()"), "PRINTF"),
 )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,7 @@ _REFUSED = {
 }
 _OF_CUBE = {"Mmad", "LoadData", "Fixpipe", "MatmulImpl", "Matmul", "A1", "B1", "CO1", "L1", "MTE1_M"}
 _OF_VECTOR = {"VECIN", "VECOUT", "VECCALC", "LCM", "UB", "MTE2_V", "V_MTE3", "PIPE_V"}
+_CONSTANT = r"(\bconst(?:expr)?\s[\w\s:]*\s{}\s*=)([^;=][^;]*);"
 _UNDECLARED = re.compile(
     r"'(\w+)' (?:was not declared|is not a member of 'AscendC|in namespace 'AscendC'|has not been declared)"
     r"|no arguments to '(\w+)'|(?:undeclared identifier|no template named) '(\w+)'"
@@ -73,6 +74,7 @@ class Unit:
     def __init__(self, request: Request, kind: str) -> None:
         self.request, self.kind, self.files = request, kind, list[str]()
         self._macros = {**request.macros, **({"NPUSIM_CUBE": "1"} if kind == "cube" else {})}
+        self._constants: dict[str, str] = {}
         self._read()
         if "TILING_KEY_VAR" in self.words and "TILING_KEY_VAR" not in self._macros:
             keys = list(dict.fromkeys(re.findall(r"TILING_KEY_VAR == \( (\w+)", " ".join(self.words))))
@@ -84,14 +86,38 @@ class Unit:
 
     def _read(self) -> None:
         request = self.request
-        text = preprocess([request.file], [request.file.parent, *request.folders], self._macros)
-        self.cube_only = text.rstrip().endswith("\nNPUSIM_CUBE_ONLY")
-        self.source = source = Source(text.rstrip().removesuffix("NPUSIM_CUBE_ONLY"), self.files)
+        text = self._preprocessed()
+        for name, value in self._constants.items():
+            text = re.sub(_CONSTANT.format(name), partial(_initialised, value), text)
+        self.source = source = Source(text, self.files)
         self.entry = self._find_entry()
         self.name, self.site = self.entry.names[-1], source.site(self.entry.parameters)
         self._given = re.findall(r"\w+", " ".join([request.function, *(each.name for each in request.structs)]))
         self.kept = source.reachable([self.name, *self._given])
         self.words = [word for each in self.kept for word in source.words(each)]
+
+    def _preprocessed(self) -> str:
+        """An entry of `define` that the kernel declares as a constant is no macro, but that constant's value."""
+        request, macros = self.request, self._macros
+        ending = "".join(f"NPUSIM_END {name} NPUSIM_END {value}\n" for name, value in macros.items())
+        ending += "NPUSIM_END ASCENDC_CUBE_ONLY\n"
+        whole = preprocess(request.file, [request.file.parent, *request.folders], macros, ending)
+        text, *ends, last = whole.split("NPUSIM_END")
+        self.cube_only = last.strip() != "ASCENDC_CUBE_ONLY"
+        for (name, value), final, given in zip(list(macros.items()), ends[::2], ends[1::2], strict=True):
+            spelt = re.escape(given.strip())
+            if re.search(_CONSTANT.format(spelt), text) and not spelt.isidentifier():
+                alone = {key: each for key, each in macros.items() if key != name}
+                plain = preprocess(request.file, [request.file.parent, *request.folders], alone)
+                if re.search(_CONSTANT.format(name), plain):
+                    self._constants[name], self._macros = value, alone
+                    return self._preprocessed()
+            if "".join(final.split()) not in ("".join(given.split()), name):
+                problem = (
+                    f"the kernel defines {name} itself, as {final.strip()}. Put that #define inside #ifndef {name}"
+                )
+                raise error("input", problem, request.where("define", name))
+        return text
 
     def _find_entry(self) -> Declaration:
         entries, where = {each.names[-1]: each for each in self.source.entries}, self.request.where("kernel")
@@ -163,7 +189,7 @@ class Unit:
         for suffixes in ((".h", ".hpp"), (".cpp", ".cc")):
             for file in _files(folders, suffixes):
                 if defines.search(file.read_bytes()):
-                    return Source(preprocess([file], folders, self._macros, for_host=True), self.files)
+                    return Source(preprocess(file, folders, self._macros, for_host=True), self.files)
         places = "the kernel, ../op_host or the 'include' folders"
         known = [each.names[0] for each in self.source.declarations if each.is_class and each.names]
         advice = suggest(name, known)
@@ -256,6 +282,10 @@ class Unit:
             message = f"{struct.name} has no field '{path}'" + (f". Did you mean '{hint[1]}'?" if hint else "")
             return error("input", message, self.request.where("args", position, "fields", re.split(r"\W", path)[0]))
         return error("input", message, self.request.where("args", position))
+
+
+def _initialised(value: str, constant: re.Match[str]) -> str:
+    return f"{constant[1]} {value};" + "\n" * constant[2].count("\n")
 
 
 def _undeclared(message: str) -> str | None:

@@ -14,6 +14,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import import_module
+from io import StringIO
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -67,7 +68,7 @@ class _LazyModule(ModuleType):
     def __init__(self, path: Path, loaded: dict[Path, _LazyModule], asked_at: Site | None = None) -> None:
         super().__init__(path.stem)
         text = read_text(path, asked_at) if path.suffix else ""
-        linecache.cache[str(path)] = len(text), None, text.splitlines(keepends=True), str(path)
+        linecache.cache[str(path)] = len(text), None, StringIO(text, None).readlines(), str(path)
         self.__file__, self.__path = str(path), path
         self.__loaded, self.__statements, self.__stars = loaded, list[_Statement](), list[ast.ImportFrom]()
         self.__tree = ast.parse(text, str(path))

@@ -87,8 +87,8 @@ class Tuning(Displayed):
         lines = [
             f"Of {self.candidates:,} candidates and the run as given: {counts.format_map(self.counts)}."
             if self.candidates
-            else "Nothing to search. List the values to try in the kernel's `tunable` hook, and leave those parameters "
-            "out of the run file."
+            else "Nothing to search. List the values to try in the kernel's `tunable` hook or `@triton.autotune`, and "
+            "leave those parameters out of the run file. `npusim sweep` tries the values of any key."
         ]
         for settings, point in self.rejected[:MAX_REJECTIONS_SHOWN]:
             lines += [f"Rejected {yaml_value(settings)}, though faster:", f"  {point.message.splitlines()[0]}"]

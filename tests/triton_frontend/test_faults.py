@@ -156,3 +156,40 @@ def test_replaying_a_lowering_changes_nothing(monkeypatch):
     replayed = run()
     monkeypatch.setattr("npusim.frontends.triton.compiler.replay._MOST_KEPT", 0)
     assert run() == replayed
+
+
+@triton.jit
+def cleared_by_one(total, WHO: tl.constexpr):
+    if tl.program_id(0) == WHO:
+        tl.atomic_add(total, 1)
+        tl.store(total, 0)
+    tl.atomic_add(total, 1)
+
+
+@triton.jit
+def cleared_by_the_first(total):
+    if tl.program_id(0) == 0:
+        tl.store(total, 0)
+    tl.atomic_add(total, 1)
+
+
+def test_a_programs_own_atomic_does_not_hide_its_plain_store():
+    for kernel, args in ((cleared_by_the_first, ()), (cleared_by_one, (2,))):
+        assert launch(kernel, (3,), np.zeros(1, np.int32), *args).failed
+    launch_cleanly(cleared_by_one, (3,), np.zeros(1, np.int32), 3)
+
+
+@triton.jit
+def halved(out, STEP: tl.constexpr):
+    for turn in range(2):
+        if STEP == 0:
+            break
+        tl.store(out + tl.arange(0, 8) // 2, tl.arange(0, 8) // STEP + turn)
+
+
+def test_lanes_that_disagree_and_a_break():
+    launch_cleanly(halved, (1,), np.zeros(4, np.int32), 2)
+    (warning,) = launch(halved, (1,), np.zeros(4, np.int32), 1).diagnostics
+    assert (warning.kind, warning.severity, warning.where) == ("race", "warning", (line_of(halved, "tl.store"),))
+    with pytest.raises(npusim.InputError, match="Triton has no `break`"):
+        launch(halved, (1,), np.zeros(4, np.int32), 0)

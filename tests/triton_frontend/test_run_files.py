@@ -192,3 +192,41 @@ def test_a_store_that_selects_does_not_read_an_unwritten_output(first, tmp_path)
         {"kernel": f"{tmp_path}/k.py", "grid": 1, "args": [{"name": "out", "shape": 8, "dtype": "int32"}]}
     )
     assert (result.diagnostics, result.tensors["out"].tolist()) == ([], list(range(8)))
+
+
+LIBRARY = """
+import importlib.util, torch, triton
+assert importlib.util.find_spec("torch_npu")
+tl = importlib.import_module("triton.language")
+
+class Tuner(triton.runtime.Autotuner):
+    def run(self, *args, **named):
+        raise AssertionError("this would time every configuration")
+
+@triton.jit
+def double(x, N: tl.constexpr, out):
+    tl.store(out + tl.arange(0, N), 2 * tl.load(x + tl.arange(0, N)))
+assert double.src.startswith("def double") and double.params[1].is_constexpr
+double = Tuner(double, double.arg_names, [triton.Config({"N": 8})], [])
+
+class Twice(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: 2 * x)
+    @staticmethod
+    def backward(context, slope):
+        out = torch.empty(8, device="npu")
+        compiled = double[(1,)](triton.reinterpret(slope.contiguous(), tl.float32), out=out)
+        compiled[(1,)](out, out)
+        return out
+
+layer = torch.nn.LayerNorm(8).to("npu")
+assert layer.weight.device.type == "npu" and not layer.weight.is_cuda
+with torch.autocast("npu", enabled=False):
+    Twice.apply(layer.weight).sum().backward()
+assert layer.weight.grad.tolist() == [4] * 8
+"""
+
+
+def test_what_libraries_do_around_their_kernels(tmp_path):
+    pytest.importorskip("torch")
+    (tmp_path / "library.py").write_text(LIBRARY)
+    assert main(["triton", str(tmp_path / "library.py")]) == 0

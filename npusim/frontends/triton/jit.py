@@ -272,6 +272,8 @@ class _TritonMeaning(ast.NodeTransformer):
                 return _helper("not", operand)
             case ast.Assert(test=test, msg=message):
                 return ast.Expr(_helper("assert", test, *filter(None, [message])))
+            case ast.Break() | ast.Continue():
+                return ast.Expr(_helper("refuse", ast.Constant(ast.unparse(node))))
             case ast.While(test=test):
                 node.test = _helper("while", test)
             case ast.Attribute(value=owner, attr="value", ctx=ast.Load()):
@@ -327,6 +329,10 @@ def _while(test: Any) -> bool:
     return bool(test)
 
 
+def _refuse(statement: str) -> None:
+    raise error("input", f"Triton has no `{statement}`. Use a `while` loop, or put the rest of the body under an `if`")
+
+
 def _either(ours: Callable[..., Any], python: Callable[..., Any]) -> Callable[..., Any]:
     """A built-in function of Python's, which takes tensors too."""
     return lambda *args, **named: (ours if any(x.__class__ is Tensor for x in args) else python)(*args, **named)
@@ -345,5 +351,6 @@ _BUILTINS: dict[str, Any] = {
     "__not": _not,
     "__assert": operations.device_assert,
     "__while": _while,
+    "__refuse": _refuse,
     "__value": lambda x: getattr(x, "value", x),
 }

@@ -179,7 +179,8 @@ class Visit:
 class Buffer:
     """A tensor in GM. `peek` gives its first values, if it has any; with `guessed` they are random.
 
-    Each unit of it remembers the last store, by its number in `_stores`. Loads are held against those at the end.
+    Each unit of it remembers its last store and, once that is replaced, its first, by their numbers in `_stores`.
+    Loads are held against those at the end.
     """
 
     def __init__(self, view: View, address: int, peek: Callable[[View], np.ndarray] | None, guessed: bool) -> None:
@@ -192,6 +193,7 @@ class Buffer:
         self._first_store: dict[Program, int] = {}
         self._loads: list[tuple[Lanes, int, Visit]] = []
         self._bytes: np.ndarray | None = None
+        self._replaced: np.ndarray | None = None
 
     def holds(self, address: Any) -> bool:
         return self.address <= address < self.address + self.nbytes
@@ -225,6 +227,8 @@ class Buffer:
 
     def _units(self, lanes: Lanes, itemsize: int) -> Lanes:
         if itemsize < self._unit:
+            if self._replaced is not None:
+                self._replaced = self._replaced.repeat(self._unit // itemsize)
             self._writers, self._unit = self._writers.repeat(self._unit // itemsize), itemsize
         ratio = itemsize // self._unit
         return lanes if ratio == 1 else np.add.outer(_listed(lanes) * ratio, np.arange(ratio))
@@ -239,13 +243,19 @@ class Buffer:
     def write(self, lanes: Lanes, dtype: ElementType, codes: np.ndarray, visit: Visit) -> None:
         array, units = self._codes(dtype, reading=False), self._units(lanes, dtype.itemsize)
         own = self._first_store.setdefault(visit.program, len(self._stores))
-        earlier = _get(self._writers, units)
-        if np.count_nonzero(earlier) and (theirs := (earlier > 0) & (earlier < own)).any():
-            bits = f"u{dtype.itemsize}"
-            differs = _get(array, lanes).view(bits) != np.asarray(codes, array.dtype).view(bits)
-            differing = theirs & differs.reshape(differs.shape + (1,) * (theirs.ndim - differs.ndim))
-            clash = differing if differing.any() else theirs
-            self._report(visit, "stores to", units, clash, is_error=bool(differing.any()))
+        if np.count_nonzero(last := _get(self._writers, units)):
+            if self._replaced is None:
+                self._replaced = np.zeros_like(self._writers)
+            first = _get(self._replaced, units)
+            for earlier in (last, first):
+                if (theirs := (earlier > 0) & (earlier < own)).any():
+                    bits = f"u{dtype.itemsize}"
+                    differs = _get(array, lanes).view(bits) != np.asarray(codes, array.dtype).view(bits)
+                    differing = theirs & differs.reshape(differs.shape + (1,) * (theirs.ndim - differs.ndim))
+                    clash = differing if differing.any() else theirs
+                    if self._report(visit, "stores to", units, earlier, clash, is_error=bool(differing.any())):
+                        break
+            _put(self._replaced, units, np.where(first > 0, first, last))
         _put(array, lanes, codes)
         _put(self._writers, units, len(self._stores))
         self._stores.append(visit)
@@ -257,18 +267,22 @@ class Buffer:
         owners = np.array([0, *(self._first_store[visit.program] for visit in self._stores[1:])])
         for lanes, itemsize, visit in self._loads:
             units = self._units(lanes, itemsize)
-            owner = owners[_get(self._writers, units)]
-            if (theirs := (owner > 0) & (owner != self._first_store.get(visit.program, 0))).any():
-                self._report(visit, "loads", units, np.asarray(theirs), is_error=True)
+            for numbers in (_get(each, units) for each in (self._writers, self._replaced) if each is not None):
+                theirs = np.asarray((numbers > 0) & (owners[numbers] != self._first_store.get(visit.program, 0)))
+                if theirs.any() and self._report(visit, "loads", units, numbers, theirs, is_error=True):
+                    break
 
-    def _report(self, visit: Visit, verb: str, units: Lanes, clash: np.ndarray, is_error: bool) -> None:
-        numbers = _get(self._writers, units)
+    def _report(self, visit: Visit, verb: str, units: Lanes, numbers: Any, clash: Any, is_error: bool) -> bool:
+        """Whether any of the stores with these numbers races with the visit."""
+        found = False
         for number in np.unique(numbers[clash]).tolist():
             other, ours = self._stores[number], visit.program
             locked = ours.has_atomics and other.program.has_atomics and (ours.acquired or other.program.acquired)
             if not (locked or (visit.atomic and other.atomic)):
                 unit = int(np.asarray(_listed(units))[clash & (numbers == number)][0])
                 self._race(ours.shared.findings, visit, verb, other, unit, is_error)
+                found = True
+        return found
 
     def _race(self, findings: Findings, visit: Visit, verb: str, other: Visit, unit: int, is_error: bool) -> None:
         def describe() -> str:

@@ -132,6 +132,15 @@ def _write(pointer: Tensor, reach: _Reach, value: Tensor, atomic: bool) -> None:
     pointer.buffer.write(reach.lanes, value.dtype, codes if reach.mask is None else codes[reach.mask], visit)
 
 
+def _check_lanes_agree(pointer: Tensor, offsets: np.ndarray, values: np.ndarray) -> None:
+    order = np.argsort(offsets)
+    offsets, values = offsets[order], values[order]
+    if (clash := (offsets[1:] == offsets[:-1]) & (values[1:] != values[:-1])).any():
+        program, place = running(), f"element {offsets[1:][clash][0]:,} of '{pointer.buffer.name}'"
+        message = f"lanes of one tl.store in {program} put different values in {place}. Any of them may be kept"
+        program.shared.findings.add("race", (program.place().site,), lambda: message, is_error=False)
+
+
 def load(
     pointer: Any,
     mask: Any = None,
@@ -180,6 +189,8 @@ def store(
     if not reach.selects:
         pointer.buffer.overwrite()
     _write(pointer, reach, value, atomic=False)
+    if not isinstance(reach.lanes, Piece):
+        _check_lanes_agree(pointer, reach.lanes, np.asarray(value.values)[reach.mask])
     if reach.selects:  # the chip has no masked store
         value = where(
             mask, value, _access("load", as_tensor(0, dtype), Access(pointer.buffer, reach.pieces), value.values)

@@ -110,9 +110,14 @@ def checkpoint(folder):
 
     for dtype in (torch.bfloat16, torch.float32):
         oracle = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-        ids = oracle.generate(torch.tensor([prompt]), max_new_tokens=8, do_sample=False, eos_token_id=None)
-        expected = ids[0, len(prompt) :].tolist()
+        greedy = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None, "output_logits": True}
+        found = oracle.generate(torch.tensor([prompt]), return_dict_in_generate=True, **greedy)
+        expected = found.sequences[0, len(prompt) :].tolist()
         print(f"after {prompt}: {answer['tokens']}, against {expected} in {dtype}: {answer['tokens'] == expected}")
+        for ours, theirs, (logits,) in zip(answer["tokens"], expected, found.logits, strict=True):
+            if ours != theirs:
+                print(f"  its logits of {ours} and {theirs} are {logits[ours]:.3f} and {logits[theirs]:.3f}")
+                break
 
 
 if __name__ == "__main__":

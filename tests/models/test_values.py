@@ -48,10 +48,10 @@ def checkpoint(folder, family, dtype=torch.float32, **saving):
     return model.float()
 
 
-def error_of(folder, oracle, **options):
+def error_of(folder, oracle, prompt=PROMPT, **options):
     """The largest difference in a prefill and two decode steps, as a share of the largest logit."""
-    found = generate(Request(model_document(folder, {"tokens": PROMPT, "generate": 3, **options})))
-    expected = oracle(torch.tensor([PROMPT + found.tokens[:-1]])).logits[0, -3:].numpy()
+    found = generate(Request(model_document(folder, {"tokens": prompt, "generate": 3, **options})))
+    expected = oracle(torch.tensor([prompt + found.tokens[:-1]])).logits[0, -3:].numpy()
     assert not found.diagnostics
     assert found.tokens == found.logits.argmax(axis=1).tolist()
     return np.abs(found.logits - expected).max() / np.abs(expected).max()
@@ -60,6 +60,11 @@ def error_of(folder, oracle, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_are_those_of_transformers(family, tmp_path):
     assert error_of(tmp_path, checkpoint(tmp_path, family, max_shard_size="100KB")) < 0.01
+
+
+def test_decoding_goes_on_into_a_new_block_on_a_chip_that_cannot_sort(tmp_path):
+    prompt = np.random.default_rng(0).integers(101, size=127).tolist()
+    assert error_of(tmp_path, checkpoint(tmp_path, "qwen2"), prompt, hardware="ascend910") < 0.01
 
 
 @pytest.mark.parametrize(("family", "tp"), [("llama", 4), ("mixtral", 2)])

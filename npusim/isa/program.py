@@ -220,9 +220,12 @@ class Launch:
             yield instruction, next(places) if self.touches_gm[op] else None
 
     def iteration(self, stream: Stream, position: int) -> tuple[int, int]:
-        """Which run of its source line an instruction belongs to, from 1, and how many runs there are."""
+        """Which run of its call an instruction belongs to, from 1, and how many runs there are."""
         this = self.instructions[stream.ops[position]]
         firsts = np.array([other.site == this.site and other.part == 0 for other in self.instructions])[stream.ids]
+        if len(earlier := np.flatnonzero(firsts[: position + 1])):  # a line may make several calls
+            call = self.instructions[stream.ops[earlier[-1]]].name
+            firsts &= np.array([other.name == call for other in self.instructions])[stream.ids]
         return max(1, int(firsts[: position + 1].sum())), max(1, int(firsts.sum()))
 
     def describe_iteration(self, stream: Stream, position: int) -> str:

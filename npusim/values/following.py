@@ -49,6 +49,7 @@ class Follower:
 
     def __init__(self, history: History, new_machine: Callable[[], Machine]) -> None:
         self.history, self._new_machine = history, new_machine
+        self._chip = history.launches[0].hardware
 
     def trail(self, tensor: Tensor, index: Index, value: Any) -> Link:
         """An element's final value, back through moves and elementwise work."""
@@ -74,7 +75,7 @@ class Follower:
                 continue
             followed.add(write)
             values = seen.get(_key(write.event), {})
-            found = sources(instruction, write.view, write.element, values)
+            found = sources(self._chip, instruction, write.view, write.element, values)
             if write.view in instruction.spoils:
                 link.remark = "rubbish that pads a block"
             elif not all(each.is_single for each in found):
@@ -96,7 +97,7 @@ class Follower:
             values = seen.get(_key(event), {})
             if write.view in instruction.spoils:
                 return [*found, Cause(kind, event)]
-            taken = sources(instruction, write.view, write.element, values)
+            taken = sources(self._chip, instruction, write.view, write.element, values)
             source = _first_with(kind, taken, values)
             if not source and only_moves(instruction) and taken and isinstance(taken[0].operand, View):
                 source = taken[0]  # it moved the bytes as another type

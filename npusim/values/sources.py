@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from npusim.errors import NpusimError
+from npusim.hardware import Hardware
 from npusim.isa.cube import Mmad
 from npusim.isa.instruction import CoreState, Immediate, Instruction, Operand, Register
 from npusim.isa.reduce import Reduction
@@ -51,7 +52,9 @@ def only_moves(instruction: Instruction) -> bool:
     return moves and len({view.dtype for view in views}) == 1 and getattr(instruction, "scale", None) is None
 
 
-def sources(instruction: Instruction, view: View | None, index: Index, seen: Mapping[Operand, Any]) -> list[Source]:
+def sources(
+    chip: Hardware, instruction: Instruction, view: View | None, index: Index, seen: Mapping[Operand, Any]
+) -> list[Source]:
     """`view[index]` is the result, or else a register is. `seen` has the operands' values, if they are known yet."""
     if isinstance(instruction, Elementwise):
         return _elementwise(instruction, view, index, seen)
@@ -70,7 +73,7 @@ def sources(instruction: Instruction, view: View | None, index: Index, seen: Map
         return [Source(instruction.src, (index[0], *[_ALL] * (instruction.src.ndim - 1)))]
     if isinstance(instruction, Shuffle | ImageToColumns) and not isinstance(instruction, Sort):
         with suppress(KeyError, NpusimError):  # its indices are not known yet, or a scatter repeats one
-            return _moved(instruction, index, seen)
+            return _moved(chip, instruction, index, seen)
         return [_whole(each) for each in taken]
     if view is None or isinstance(instruction, Transfer):
         return [_same_place(each, index) for each in taken]
@@ -108,9 +111,11 @@ def _elementwise(each: Elementwise, piece: View | None, index: Index, seen: Mapp
     return [Source(each.dst, index)] * FUNCTIONS[each.function].updates + found
 
 
-def _moved(instruction: Shuffle | ImageToColumns, index: Index, seen: Mapping[Operand, Any]) -> list[Source]:
+def _moved(
+    chip: Hardware, instruction: Shuffle | ImageToColumns, index: Index, seen: Mapping[Operand, Any]
+) -> list[Source]:
     """Runs a move on the numbers of its source's elements, and sees which one arrives."""
-    probe = _Numbers(instruction, seen)
+    probe = _Numbers(chip, instruction, seen)
     instruction.execute(cast(CoreState, probe))
     number, src = int(probe.result[index]), instruction.src
     if isinstance(instruction, ImageToColumns) and not number:
@@ -125,7 +130,8 @@ def _moved(instruction: Shuffle | ImageToColumns, index: Index, seen: Mapping[Op
 class _Numbers:
     """Stands in for a core whose source holds 1, 2, 3 and so on, and whose result holds zeros."""
 
-    def __init__(self, instruction: Shuffle | ImageToColumns, seen: Mapping[Operand, Any]) -> None:
+    def __init__(self, chip: Hardware, instruction: Shuffle | ImageToColumns, seen: Mapping[Operand, Any]) -> None:
+        self.chip = chip
         self._src, self._seen, self.result = instruction.src, seen, np.zeros(instruction.dst.shape, np.int64)
 
     def read_codes(self, view: View) -> np.ndarray:

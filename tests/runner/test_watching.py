@@ -15,6 +15,7 @@ from npusim.runner.watching import parse_element, watch
 from npusim.values import Machine
 from npusim.values.history import bit_of, element_at
 from tests.support.ascendc import HEAD, needs_compiler
+from tests.support.examples import PROGRAMS
 
 PYTHON = """import npusim as npu
 @npu.kernel
@@ -40,8 +41,7 @@ def k(x, y):
         if i == 0 or not {stale}:
             a = tl.load(x + (i ^ {swap}) * 64 + lanes)  # load
         b = tl.sqrt(a + {shift})  # root
-        b = b * 2
-        tl.store(y + i * 64 + lanes, b)  # store
+        tl.store(y + i * 64 + lanes, b * 2)  # store
 """
 ASCEND_C = """__global__ __aicore__ void k(__gm__ float* x, __gm__ float* y) {{
     TPipe pipe; TBuf<> ba, bb; pipe.InitBuffer(ba, 256); pipe.InitBuffer(bb, 256);
@@ -142,6 +142,23 @@ def test_a_nan_is_followed_through_a_sum_to_an_overflow_or_an_input(value, cause
     x[63 if value == 100 else 5] = value
     lines = softmax_of(x)[1].diagnostics[0].message.splitlines()[2:-1]
     assert len(lines) == len(causes) and all(cause in line for cause, line in zip(causes, lines, strict=True))
+
+
+def test_a_stream_and_a_pto_file_lead_to_their_lines_too(tmp_path):
+    source = (PROGRAMS / "pto/softmax.pto").read_text().replace("texp ins(%shares", "texp ins(%scores")
+    (tmp_path / "k.pto").write_text(source)
+    x = np.zeros((64, 200), np.float32)
+    x[0, 0] = 200
+    args = [{"name": "x", "file": x}, {"name": "y", "shape": [64, 200], "dtype": "fp32"}]
+    (fault,) = npu.run({"kernel": str(tmp_path / "k.pto"), "cores": 4, "args": args, "expect": {"y": x}}).diagnostics
+    lines = source.splitlines()
+    assert [lines[int(at.split(":")[1]) - 1].split()[0] for at in fault.where[-3:]] == [
+        f"pto.{op}" for op in ("tstore", "trowexpanddiv", "texp")
+    ]
+    tensors = {name: {"space": "ub" if name == "t" else "gm", "shape": [256], "dtype": "fp32"} for name in "xyt"}
+    ops = [{"op": op, "dst": dst, "src": src} for op, dst, src in (("copy", *"tx"), ("sqrt", *"tt"), ("copy", *"yt"))]
+    run = {"tensors": tensors, "streams": {"vector0": ops}, "inputs": {"x": X - 1}, "expect": {"y": X}}
+    assert npu.run(run).diagnostics[0].where[-2:] == ("vector0:3", "vector0:2")
 
 
 def test_the_command_names_a_products_operands_and_refuses_a_bad_element(tmp_path, capsys):

@@ -144,7 +144,7 @@ class ConvTiling(NamedTuple):
 
 
 def candidates(params: ConvParams, chip: Hardware, cores: int) -> Candidates:
-    shapes, room = sorted(_shapes(params, chip), key=lambda shape: shape.count(params)), chip.buffers["l1"]
+    shapes, room = sorted(_shapes(params, chip, cores), key=lambda shape: shape.count(params)), chip.buffers["l1"]
     # A filter that is too large for L1 passes through it in runs. If nothing fits, the allocation says by how much.
     fitting = [shape for shape in shapes if shape.l1_bytes(params) <= room]
     shapes = fitting or [shape for shape in shapes if shape.l1_bytes(params, False) <= room] or shapes[-1:]
@@ -158,7 +158,7 @@ def candidates(params: ConvParams, chip: Hardware, cores: int) -> Candidates:
         yield {"images": tiling.images, "tile": tiling[1:4], "channels_per_load": tiling.channels}, sketch
 
 
-def _shapes(params: ConvParams, chip: Hardware) -> list[ConvTiling]:
+def _shapes(params: ConvParams, chip: Hardware, cores: int) -> list[ConvTiling]:
     """Whole images, whole rows or a part of one, in sizes that come out even."""
     batch, filters, height, width = params.extents
     if params.tile:
@@ -173,6 +173,9 @@ def _shapes(params: ConvParams, chip: Hardware) -> list[ConvTiling]:
         images = min(batch, params.images or even(batch, pixels // round_up(height * width, FRACTAL)))
         count = min(filters, round_up(even(filters, count), FRACTAL))
         shapes[ConvTiling(images, count, even(height, pixels // width), even(width, pixels), 1)] = None
+    for shape in list(shapes):  # less than a fractal of filters wastes the Cube, but lets more cores load them
+        if shape.filters <= FRACTAL and (more := cores // shape.count(params)) > 1:
+            shapes[shape._replace(filters=ceil_div(shape.filters, more))] = None
     return [shape for shape in shapes if shape.fits_cube(params, chip)] or [ConvTiling(1, 1, 1, 1, 1)]
 
 

@@ -18,6 +18,8 @@ from npusim.timing.memory import CacheState, Route, route_of_bursts, straddling
 _IMPERFECT_OVERLAP = 1 / 16
 """The share of the other pipes' time that shows, though the busiest should hide it."""
 _ROUNDS_TO_SETTLE = 3
+_FLAGS_EACH = 3
+"""The sets and waits that are issued with an instruction, on average."""
 
 
 @dataclass(eq=False, slots=True)
@@ -134,8 +136,11 @@ class Sketch:
         return start_cycles(self.chip, self.cores * (1 + self._lanes), mixed=self._lanes > 0, cold=l2 == "cold")
 
     def _add(self, pipe: str, hold: float, latency: float, times: float, batch: float) -> Activity:
-        loop = self._loops[-1]
+        loop, scalar = self._loops[-1], self.chip.scalar
         self.instructions += times * loop.tasks
+        if not pipe.endswith("v"):  # `vector` counts its own issue, and a lane has a Scalar unit to itself
+            each = scalar.issue_cycles + scalar.work.get(pipe, 0) + _FLAGS_EACH * scalar.sync_issue_cycles
+            loop.issuing += times * each
         loop.activities.append(activity := Activity(pipe, hold, latency, times, min(batch, times)))
         return activity
 
@@ -145,6 +150,7 @@ class _TaskLoop:
         self.chip, self.tasks, self.rounds = chip, tasks, rounds
         # The share of the work in a last round that leaves cores idle, which may then be too few to fill the memory.
         self.last_round = max(0, 1 - cores * (rounds - 1) / tasks) if 1 < rounds == int(rounds) else 0
+        self.issuing = 0.0  # the Scalar unit's cycles for one task
         self.known: dict[CacheState, float] = {}
         self.activities: list[Activity] = []
         self.rings: list[tuple[int, tuple[Activity, ...], float]] = []
@@ -203,7 +209,7 @@ class _TaskLoop:
             latencies[each.pipe] = max(latency, latencies.get(each.pipe, 0))
         serial = sum(ends.values()) + sum(latencies.values())
         rest = [work[pipe] - ends[pipe] for pipe in work]
-        pace = max(rest)
+        pace = max(*rest, self.issuing * self.rounds - serial)
         for stages, users, turns in self.rings:
             once = sum(each.times * costs[each][0] for each in users) / turns
             once += sum({each.pipe: costs[each][1] for each in users}.values())

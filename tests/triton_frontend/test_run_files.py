@@ -230,3 +230,16 @@ def test_what_libraries_do_around_their_kernels(tmp_path):
     pytest.importorskip("torch")
     (tmp_path / "library.py").write_text(LIBRARY)
     assert main(["triton", str(tmp_path / "library.py")]) == 0
+
+
+@pytest.mark.parametrize(("helper", "is_bare"), [("N = Sizes().n", False), ("import a_card_driver as N", True)])
+def test_a_kernel_whose_decorators_come_from_its_package(helper, is_bare, tmp_path):
+    sizes = "from dataclasses import dataclass\n@dataclass\nclass Sizes:\n    n: int = 8\n"
+    (tmp_path / "helpers.py").write_text(sizes + helper)
+    head = "\x0c\nimport triton, triton.language as tl\nfrom helpers import N\n@triton.heuristics({'B': lambda _: N})\n"
+    body = "@triton.jit\ndef fill(out, B: tl.constexpr):\n    tl.store(out + tl.arange(0, B), B)\n"
+    (tmp_path / "k.py").write_text(head + body)
+    keys = {"kernel": f"{tmp_path}/k.py", "grid": 1, "args": [{"name": "out", "shape": 8, "dtype": "int32"}]}
+    result = npusim.run(keys | {"params": {"B": 8} if is_bare else {}})
+    assert result.tensors["out"].tolist() == [8] * 8
+    assert any("a_card_driver" in note for note in result.notes) == is_bare

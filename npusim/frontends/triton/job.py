@@ -45,7 +45,7 @@ def load(keys: Keys, context: Context) -> Job:
     where, chip = context.where, modules.CHIP.set(context.hardware)
     try:
         script = keys.kernel if isinstance(keys.kernel, ScriptLaunch) else None
-        kernel = script.function if script else _kernel(keys, context)
+        kernel, notes = (script.function, []) if script else _kernel(keys, context)
         with guarded(where("params" if keys.params else "args")):
             named = {name: _constant(x) for name, x in context.params.items()}
             given = script.arguments | named if script else bind(kernel, list(map(_constant, context.args)), named)
@@ -73,7 +73,8 @@ def load(keys: Keys, context: Context) -> Job:
         function, arguments, storages, shape, context.hardware, multibuffer, merged, "float_compares" in what_if
     )
     shown = {**grid.constants, **options}
-    notes = [f"of its {len(configs)} autotune configurations the first is taken; `npusim tune` tries all"]
+    if len(configs) > 1:
+        notes.append(f"of its {len(configs)} autotune configurations the first is taken; `npusim tune` tries all")
     return Job(
         function.name,
         tensors,
@@ -83,7 +84,7 @@ def load(keys: Keys, context: Context) -> Job:
         rules=SyncRules(gm_races=False),
         params={name: x if isinstance(x, int | float | str | None) else str(x) for name, x in shown.items()},
         fixed=frozenset(given),
-        notes=notes * (len(configs) > 1),
+        notes=notes,
         remarks=grid.remarks,
         findings=grid.findings if len(configs) == 1 else lambda: list(map(_skippable, grid.findings())),
         source_ops=grid.runs,
@@ -99,14 +100,14 @@ def _skippable(found: Diagnostic) -> Diagnostic:
     return replace(found, severity="warning", message=f"{found.message}\n  Autotune would skip this configuration.")
 
 
-def _kernel(keys: Keys, context: Context) -> Launchable:
+def _kernel(keys: Keys, context: Context) -> tuple[Launchable, list[str]]:
     file, function = split_kernel(keys.kernel)
     if file.lower().endswith(".py"):
         return load_kernel(context.folder / file, function, context.where("kernel"))
     if not isinstance(kernel := modules.adopt(keys.kernel), Launchable):
         message = "'grid' goes with a @triton.jit function, as in 'kernel: ops.py:add_kernel'"
         raise error("input", message, context.where("grid"))
-    return kernel
+    return kernel, []
 
 
 def _constant(value: Any) -> Any:

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from io import StringIO
 from pathlib import Path
+from traceback import extract_tb
 from types import CodeType, ModuleType
 from typing import Any
 
@@ -65,8 +66,11 @@ def _statements(tree: ast.Module) -> Iterator[ast.stmt]:
 class _LazyModule(ModuleType):
     """A file whose names are worked out when they are asked for. `loaded` has the others of this load, by path."""
 
-    def __init__(self, path: Path, loaded: dict[Path, _LazyModule], asked_at: Site | None = None) -> None:
-        super().__init__(path.stem)
+    def __init__(
+        self, path: Path, loaded: dict[Path, _LazyModule], asked_at: Site | None = None, bare: str = ""
+    ) -> None:
+        """The kernel that is named as `bare` keeps only its `@triton.jit`."""
+        super().__init__(path.name)
         text = read_text(path, asked_at) if path.suffix else ""
         linecache.cache[str(path)] = len(text), None, StringIO(text, None).readlines(), str(path)
         self.__file__, self.__path = str(path), path
@@ -77,6 +81,8 @@ class _LazyModule(ModuleType):
             if isinstance(node, ast.ImportFrom) and node.names[0].name == "*":
                 self.__stars.append(node)
                 continue
+            if isinstance(node, ast.FunctionDef) and node.name == bare:
+                node.decorator_list = [each for each in node.decorator_list if "jit" in ast.unparse(each)][-1:]
             code = compile(ast.Module([node], []), str(path), "exec", __future__.annotations.compiler_flag, True)
             binds = _names_in(code, "STORE_NAME") | set(_changed_in_place(node))
             self.__statements.append(_Statement(code, binds, _names_in(code, "LOAD_NAME", "LOAD_GLOBAL")))
@@ -96,6 +102,9 @@ class _LazyModule(ModuleType):
         functions = (node for node in self.__tree.body if isinstance(node, ast.FunctionDef))
         return [each.name for each in functions if any("jit" in ast.unparse(d) for d in each.decorator_list)]
 
+    def imported_files(self) -> set[str]:
+        return {str(path) for path, module in self.__loaded.items() if module is not self}
+
     def define(self, name: str) -> None:
         names, wanted = [name], set[_Statement]()
         for each in names:  # which grows as it goes
@@ -108,7 +117,12 @@ class _LazyModule(ModuleType):
         for statement in self.__statements:
             if statement in wanted and not statement.done:
                 statement.done = True
-                exec(statement.code, vars(self))
+                is_listed = sys.modules.setdefault(self.__name__, self) is self  # a dataclass looks for its module
+                try:
+                    exec(statement.code, vars(self))
+                finally:
+                    if is_listed:
+                        sys.modules.pop(self.__name__, None)
 
     def __find(self, folders: list[Path], name: str) -> _LazyModule | None:
         for base in (folder.joinpath(*name.split(".")) for folder in folders):
@@ -146,18 +160,29 @@ class _Torch(ModuleType):
         return getattr(import_module("torch"), name)
 
 
-def lazy_module(path: Path, asked_at: Site | None = None) -> _LazyModule:
+def lazy_module(path: Path, asked_at: Site | None = None, bare: str = "") -> _LazyModule:
     loaded: dict[Path, _LazyModule] = {}
-    module = loaded[path.resolve()] = _LazyModule(path, loaded, asked_at)
+    module = loaded[path.resolve()] = _LazyModule(path, loaded, asked_at, bare)
     return module
 
 
-def load_kernel(path: Path, name: str, asked_at: Site) -> Launchable:
+def load_kernel(path: Path, name: str, asked_at: Site) -> tuple[Launchable, list[str]]:
+    """The kernel, and a note if it is without its decorators: a library's may need a card or the whole library."""
     with guarded(asked_at):
         module = lazy_module(path, asked_at)
         kernels = module.kernel_names()
         name = name or (kernels[0] if len(kernels) == 1 else "")
+        try:
+            module.define(name)
+            notes = []
+        except Exception as failure:
+            files = {each.filename for each in extract_tb(failure.__traceback__)}
+            if not files & module.imported_files():
+                raise
+            module = lazy_module(path, asked_at, bare=name)
+            module.define(name)
+            notes = [f"{name} runs without its other decorators, which fail here ({type(failure).__name__}: {failure})"]
         if not isinstance(kernel := getattr(module, name, None) if name else None, Launchable):
             advice = suggest(name, kernels) if kernels else "It has none at its top level."
             raise error("input", f"{path.name} has no @triton.jit function named '{name}'. {advice}", asked_at)
-        return kernel
+        return kernel, notes

@@ -22,26 +22,26 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1:  # fitted, where no other origin is given
     pipe: mte2
-    bytes_per_cycle: 146.3
+    bytes_per_cycle: 139.8
     startup: 20  # assumed: about as on A2
-    latency: 511.4
-    outstanding: 308.5
-    bypass_conflict: 1.27
-    unaligned_nd_to_nz: 32.39
+    latency: 490.8
+    outstanding: 302.2
+    bypass_conflict: 1.265
+    unaligned_nd_to_nz: 32.42
   gm_to_ub:  # fitted, where no other origin is given
     pipe: mte2
     bytes_per_cycle: 61  # vendor model: mskpp, one core's peak
-    startup: 35.12
+    startup: 35.04
     latency: 300  # assumed: between mskpp's 200 and what loads into L1 show
-    outstanding: 179.7
-    bypass_conflict: 0.1232
+    outstanding: 188.4
+    bypass_conflict: 0.1381
   # The start-up into L0 is assumed: as on A2.
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.79}  # documented rate; the rest as into L0A
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.91}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 72.91}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
   l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.77, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.78, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
@@ -60,15 +60,15 @@ memory:
   hbm_page: 4KB  # assumed: as on A2
   load_window: 8192  # assumed: as on A2
   written_share: 0.12  # assumed: as on A2
-  l2_gbps: 4296  # fitted
-  hbm_gbps: 1642  # fitted
+  l2_gbps: 4629  # fitted
+  hbm_gbps: 1636  # fitted
   hbm_size: 128GB  # assumed: the largest part
-  hbm_latency: 197.5  # fitted
-  hbm_page_latency: 180.8  # fitted
-  same_address_latency: 50.51  # fitted
-  l2_queueing: 58.92  # fitted
-  hbm_queueing: 888.7  # fitted
-  straddle_cost: 0.4693  # fitted
+  hbm_latency: 225.2  # fitted
+  hbm_page_latency: 199.5  # fitted
+  same_address_latency: 40.65  # fitted
+  l2_queueing: 58.89  # fitted
+  hbm_queueing: 857.6  # fitted
+  straddle_cost: 0.4648  # fitted
 
 cube:
   k_per_cycle:  # documented: cube performance table
@@ -78,7 +78,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 45.85     # fitted
+  latency: 46.64     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -167,7 +167,7 @@ vector:
     fp32: {fp16: [rint, floor, ceil, round, trunc, odd], fp8_e4m3: [rint], fp8_e5m2: [rint]}
   narrow_gather_reach: 65536  # documented: Gather
   fills_masked_groups: true  # documented: ReduceDataBlock, ReducePairElem
-  banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2}  # documented: bank conflicts
+  banks: {groups: 8, banks_per_group: 2, bank_stride: 256, reads_per_group: 2, shuffles: true}  # documented: bank conflicts
 
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
@@ -178,6 +178,11 @@ scalar:
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
   work:
+    tiling: 5932  # fitted: the library's matmuls of few rows, whose shapes are given at launch
+    m: 13.08  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
+    mte1: 13.08  # fitted
+    fix: 13.08  # fitted
+    queue: 25     # assumed: as on A2
     index: 3      # assumed: an operation on a Triton scalar or on addresses takes as long as arithmetic
     element: 10.8 # fitted: with two accesses, the 25.5 cycles an element of Triton-Ascend's profiled integer compare
     program: 1800 # fitted on a 910B3: a core starts a program of a Triton grid
@@ -203,7 +208,7 @@ link: {count: 7, gbps: 17, latency_us: 23}  # assumed: as on A2, for want of mea
 
 launch:
   cycles: 1300  # documented: copy and add samples, under a microsecond
-  cold_cycles: 2626  # fitted
+  cold_cycles: 2423  # fitted
 
 energy:  # assumed: as in ascend910b2.yaml, since this chip's process is not published
   mac_pj: {fp16: 0.72, bf16: 0.59, fp32: 1.69, int8: 0.10, uint8: 0.10, hf32: 0.72, int4: 0.05, any: 0.45}

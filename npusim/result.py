@@ -43,6 +43,7 @@ class Result(Record):
     """The outcome of `npusim.run`. Printing it gives the summary.
 
     cycles, time_us   from launch to the end of the last core
+    time_range_us     where a real chip's time is likely to fall, or None
     instructions      over all cores
     check             `passed` and `max_abs_error`, or None without a reference or without values
     checked           whether hazards were looked for, and which outputs the check covers

@@ -134,6 +134,8 @@ def _copies(timing: Timing, parts: list[PathPart], pipe: str) -> str:
 
 
 def _scalar(parts: list[PathPart]) -> str:
+    if 2 * sum(part.cycles for part in parts if part.op == "tiling") > sum(part.cycles for part in parts):
+        return "It mostly reads its tiling and sets up, once a launch: more work in each launch would pay for that."
     issue, work = (sum(part.cycles for part in parts if part.op == op) for op in ("issue", "scalar_work"))
     if issue + work > _WASTEFUL * sum(part.cycles for part in parts):
         if work > issue:

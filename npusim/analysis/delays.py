@@ -10,7 +10,7 @@ import numpy as np
 from npusim.errors import Site
 from npusim.isa.instruction import PIPES, SCALAR, Instruction
 from npusim.isa.program import NEVER, CoreId
-from npusim.isa.scalar import VectorCount
+from npusim.isa.scalar import ScalarWork, VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag, drains_core
 from npusim.timing import LaunchTiming, Timing
 from npusim.timing.engine import meeting_cycles
@@ -20,7 +20,7 @@ _Key = TypeVar("_Key")
 _CAUSES = {VectorCount: "flag", WaitFlag: "flag", Wait: "cross-core flag", Barrier: "barrier", SyncAll: "barrier"}
 
 
-class _CoreLog:
+class CoreLog:
     """Which of a core's instructions led to which. Arrays go by position in its stream, with NEVER for none."""
 
     def __init__(self, launch: LaunchTiming, core: CoreId) -> None:
@@ -95,7 +95,7 @@ class PathPart(NamedTuple):
 
 def critical_path(timing: Timing) -> list[PathPart]:
     """From the end of the run, back through whatever held each instruction up. The parts add up to the run's cycles."""
-    totals = summed(charge for launch in timing.launches for charge in _Walk(launch).run())
+    totals = summed(charge for launch in timing.launches for charge in Walk(launch).run())
     return [PathPart(*key, cycles) for key, cycles in totals.items() if cycles]
 
 
@@ -111,15 +111,15 @@ def summed(items: Iterable[tuple[_Key, float]]) -> dict[_Key, float]:
     return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
 
-Move = tuple[Callable[[_CoreLog, int], "Move"], _CoreLog, int] | None
+Move = tuple[Callable[[CoreLog, int], "Move"], CoreLog, int] | None
 
 
-class _Walk:
+class Walk:
     """Each method explains one moment in an instruction's life, and returns the moment that caused it."""
 
     def __init__(self, launch: LaunchTiming) -> None:
         self.launch, self.totals = launch, defaultdict[tuple[str, Site | None, str], float](float)
-        self.logs = {core: _CoreLog(launch, core) for core in launch.cores}
+        self.logs = {core: CoreLog(launch, core) for core in launch.cores}
         self.now = float(launch.begin + launch.cycles)
 
     def run(self) -> Iterable[tuple[tuple[str, Site | None, str], float]]:
@@ -134,13 +134,15 @@ class _Walk:
         self.totals[LAUNCH, None, LAUNCH] += self.now - self.launch.begin
         return self.totals.items()
 
-    def charge(self, log: _CoreLog, position: int, since: float, pipe: str | None = None) -> None:
+    def charge(self, log: CoreLog, position: int, since: float, pipe: str | None = None) -> None:
         instruction = log.instruction(position)
-        op = "issue" if pipe else instruction.op if instruction.op == "scalar_work" else instruction.name
+        op = "issue" if pipe else instruction.name
+        if not pipe and isinstance(instruction, ScalarWork):
+            op = "tiling" if instruction.kind == "tiling" else instruction.op
         self.totals[f"{log.core.kind}.{pipe or instruction.pipe}", instruction.site, op] += self.now - since
         self.now = float(since)
 
-    def ended(self, log: _CoreLog, position: int) -> Move:
+    def ended(self, log: CoreLog, position: int) -> Move:
         instruction, times = log.instruction(position), log.times
         if self.launch.is_work[log.ids[position]]:
             return self.running(log, position)
@@ -161,7 +163,7 @@ class _Walk:
         arrivals = [max(other.times.start[at], other.times.end[:at].max(initial=0)) for other, at in senders]
         return self.drained(*senders[int(np.argmax(arrivals))])
 
-    def drained(self, log: _CoreLog, position: int) -> Move:
+    def drained(self, log: CoreLog, position: int) -> Move:
         """The work before a set, a signal or a barrier became complete now, unless it already was."""
         ends = log.times.end
         if self.now == log.times.start[position]:
@@ -174,11 +176,11 @@ class _Walk:
             last = int(log.last_to_complete[position])
         return (self.started, log, position) if last == NEVER else (self.ended, log, last)
 
-    def running(self, log: _CoreLog, position: int) -> Move:
+    def running(self, log: CoreLog, position: int) -> Move:
         self.charge(log, position, log.times.start[position])
         return self.started, log, position
 
-    def started(self, log: _CoreLog, position: int) -> Move:
+    def started(self, log: CoreLog, position: int) -> Move:
         previous = int(log.previous[position])
         if log.pipes[position] and previous != NEVER and log.freed[previous] == self.now:
             instruction = log.instruction(previous)
@@ -188,7 +190,7 @@ class _Walk:
             return self.running, log, log.links.follows[position]
         return self.issued, log, position
 
-    def issued(self, log: _CoreLog, position: int) -> Move:
+    def issued(self, log: CoreLog, position: int) -> Move:
         self.charge(log, position, self.now - self.launch.issue_cycles[log.ids[position]], "s")
         if not position:
             return None
@@ -279,7 +281,7 @@ class Waits(NamedTuple):
 
 
 def waits(launch: LaunchTiming, core: CoreId) -> Waits:
-    log, stalled = _CoreLog(launch, core), launch.spent(core)[1]
+    log, stalled = CoreLog(launch, core), launch.spent(core)[1]
     at = np.flatnonzero(stalled > 0)
     left, behind = stalled[at], _behind(log, at)
     found = Waits(at, left, np.where(behind == NEVER, NEVER, log.ids[behind]), {}, {})
@@ -306,7 +308,7 @@ def _charges(launch: LaunchTiming, core: CoreId) -> Iterator[tuple[str, int, int
         yield from _by_instruction(cause, ids[found.positions], found.behind, cycles)
 
 
-def _behind(log: _CoreLog, at: np.ndarray) -> np.ndarray:
+def _behind(log: CoreLog, at: np.ndarray) -> np.ndarray:
     """The work in this core that each stalled instruction waited for."""
     partner = log.links.partner[at]
     behind = log.last_to_complete[np.where(partner == NEVER, at, partner)]

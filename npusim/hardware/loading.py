@@ -15,7 +15,7 @@ from npusim.hardware.model import Hardware, proper_name
 
 DEFAULT_PRESET = "ascend910b2"
 MAX_BASES = 16
-LABELS = {"name", "description", "measured", "unmeasured"}
+LABELS = {"name", "description", "measured", "unmeasured", "time_range"}
 UNTIMED = LABELS | {"energy", "area"}
 
 Spec = str | PathLike[str] | Mapping[str, Any] | Hardware | None

@@ -23,7 +23,7 @@ VECTOR_OPS = (
     *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),
     *("gather_blocks", "gather_mask", "scatter", "sort", "merge"),
 )
-WORK_KINDS = ("call", "queue", "loop", "element", "index", "program", "mte1", "mte2", "mte3", "m", "v", "fix")
+WORK_KINDS = ("call", "queue", "loop", "element", "index", "program", "tiling", "mte1", "mte2", "mte3", "m", "v", "fix")
 
 
 def proper_name(name: object) -> object:
@@ -41,12 +41,14 @@ if TYPE_CHECKING:  # plain strings to a type checker, and a fixed choice to pyda
     PathName = str
     OpName = str
     WorkKind = str
+    RunKind = str
     TypeName = str
     TypeNameOrAny = str
 else:
     PathName = Literal[PATHS]
     OpName = Literal[VECTOR_OPS]
     WorkKind = Literal[WORK_KINDS]
+    RunKind = Literal["own_short", "own_long", "library_short", "library_long"]
     TypeName = Annotated[Literal[(*TYPES, *BLOCK_SCALED)], BeforeValidator(proper_name)]
     TypeNameOrAny = Annotated[Literal[(*TYPES, "any")], BeforeValidator(proper_name)]
 
@@ -317,6 +319,9 @@ class Hardware(Model):
     measured: bool = Field(False, description="Whether timings of the real chip stand behind these figures")
     unmeasured: list[TypeName | Literal["atomics", "sync_all", "sparse", "vector"]] = Field(
         [], description="What those timings leave out: the Cube's types, sparse, vector, atomics or sync_all"
+    )
+    time_range: dict[RunKind, Annotated[list[Positive], Field(min_length=2, max_length=2)]] = Field(
+        {}, description="By kind of run: the factors of a predicted time between which a measured one is likely"
     )
     clock_mhz: Positive = Field(description="The cores' clock")
     cube_cores: PositiveInt = Field(le=1024, description="Cores with a Cube")

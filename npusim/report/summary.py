@@ -46,9 +46,11 @@ def _settings(result: Record) -> list[str]:
 
 def _headline(result: Record) -> list[str]:
     busiest = max(result.pipes, key=lambda name: result.pipes[name].busy, default=None)
+    others = "".join(f"; {time:,.3f} µs if {l2}" for l2, time in result.time_us_by_l2.items() if l2 != result.l2)
     rows = [
         ("cycles", f"{result.cycles:,}"),
-        ("time", f"{result.time_us:,.3f} µs at {result.hardware.clock_mhz:g} MHz"),
+        ("time", f"{result.time_us:,.3f} µs at {result.hardware.clock_mhz:g} MHz{others}"),
+        *_range(result),
         ("instructions", f"{result.instructions:,}"),
         ("check", verdict(result)),
         ("pipeline efficiency", f"{result.pipeline_efficiency:.1%}" + (f" ({busiest})" if busiest else "")),
@@ -58,6 +60,13 @@ def _headline(result: Record) -> list[str]:
     if known := [f"{figure(value)} {unit}" for unit, value in figures.items() if value is not None]:
         rows.append(("estimates", f"{', '.join(known)}, for comparing designs"))
     return table(rows, "<<")
+
+
+def _range(result: Record) -> list[tuple[str, str]]:
+    if not result.time_range_us:
+        return []
+    whose = "with the tiles of the vendor's library or compiler" if result.tiled_by_library else "as it is written"
+    return [("on a real chip", f"likely {' to '.join(map(figure, result.time_range_us))} µs, {whose}")]
 
 
 def _steps(result: Record) -> list[str]:

@@ -20,6 +20,7 @@ from npusim.runner.memory import RunMemory
 from npusim.runner.paths import files_of
 from npusim.runner.plan import Plan
 from npusim.runner.record import Checked, Record, StepResult, notes_on_coverage
+from npusim.runner.trust import tiled_by_library
 from npusim.timing import Timing, simulate
 from npusim.timing.work import Work
 
@@ -27,7 +28,7 @@ Progress = Callable[[str, int, int], None]
 
 
 @contextmanager
-def _few_full_collections() -> Iterator[None]:
+def few_full_collections() -> Iterator[None]:
     """A run keeps nearly all that it builds, so garbage collections only scan the same objects again."""
     thresholds = gc.get_threshold()
     gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), thresholds[1], 1000)
@@ -37,7 +38,7 @@ def _few_full_collections() -> Iterator[None]:
         gc.set_threshold(*thresholds)
 
 
-@_few_full_collections()
+@few_full_collections()
 def execute(
     plan: Plan,
     *,
@@ -94,6 +95,7 @@ def execute(
         timing_only=timing_only,
         is_chain=bool(plan.file.steps),
         l2=plan.file.l2,
+        tiled_by_library=tiled_by_library(plan),
         base=base_preset(plan.file.hardware, plan.document),
         files=files_of(plan.document),
         source_ops=[step.job.source_ops() if step.job.source_ops else None for step in plan.steps],

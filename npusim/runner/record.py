@@ -19,7 +19,9 @@ from npusim.isa.program import Program
 from npusim.isa.vector import VectorInstruction
 from npusim.lang.job import Job
 from npusim.runner.compare import Check
-from npusim.timing import Timing
+from npusim.runner.trust import run_kind
+from npusim.timing import Timing, simulate
+from npusim.timing.engine import launch_overhead
 from npusim.timing.memory import CacheState
 from npusim.timing.work import Rate, Work
 from npusim.version import __version__
@@ -108,6 +110,7 @@ class Record:
     timing_only: bool
     is_chain: bool
     l2: CacheState
+    tiled_by_library: bool
     base: str | None
     """The preset that the chip was derived from, unless a file described all of it."""
     files: list[Path]
@@ -147,6 +150,22 @@ class Record:
     @property
     def time_us(self) -> float:
         return self.cycles / self.hardware.clock_mhz
+
+    @property
+    def time_range_us(self) -> tuple[float, float] | None:
+        """Where a measurement should fall, by the errors on unseen runs of this kind. None on an unmeasured chip."""
+        kind = run_kind(self.tiled_by_library, self.time_us, len(self.steps))
+        ends = self.hardware.time_range.get(kind) if self.measured else None
+        return (ends[0] * self.time_us, ends[1] * self.time_us) if ends else None
+
+    @cached_property
+    def time_us_by_l2(self) -> dict[str, float]:
+        """The time under the run's `l2`. If the launch is over a quarter of it, also warm, or for a warm run cold."""
+        found: dict[str, float] = {self.l2: self.time_us}
+        if launch_overhead(self.program, self.l2) > self.cycles / 4:
+            other: CacheState = "warm" if self.l2 == "cold" else "cold"
+            found[other] = simulate(self.program, other).cycles / self.hardware.clock_mhz
+        return found
 
     @property
     def instructions(self) -> int:
@@ -251,6 +270,8 @@ class Record:
                 "measured": self.measured,
                 "cycles": self.cycles,
                 "time_us": self.time_us,
+                "time_range_us": self.time_range_us,
+                "time_us_by_l2": self.time_us_by_l2,
                 "instructions": self.instructions,
                 "pipeline_efficiency": self.pipeline_efficiency,
                 "check": self.check and asdict(self.check),

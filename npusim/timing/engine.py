@@ -27,8 +27,14 @@ class Timer:
     state that the first of them finds.
     """
 
-    def __init__(self, chip: Hardware, upcoming: Sequence[Launch] = (), l2: CacheState = "cold") -> None:
-        self._chip, self._memory, self._l2, self._now = chip, SharedMemory(chip, upcoming, l2), l2, 0
+    def __init__(
+        self,
+        chip: Hardware,
+        upcoming: Sequence[Launch] = (),
+        l2: CacheState = "cold",
+        memory: SharedMemory | None = None,
+    ) -> None:
+        self._chip, self._memory, self._l2, self._now = chip, memory or SharedMemory(chip, upcoming, l2), l2, 0
         self._launches = 0
 
     def run(
@@ -75,6 +81,10 @@ def simulate(program: Program, l2: CacheState = "cold", progress: Callable[[int]
     """Time a whole program. `l2` is the state that its first launch finds."""
     timer = Timer(program.hardware, program.launches, l2)
     return Timing(program, [timer.run(launch, progress) for launch in program.launches])
+
+
+def launch_overhead(program: Program, l2: CacheState) -> float:
+    return sum(launch_cycles(launch, l2, step) for step, launch in enumerate(program.launches))
 
 
 def launch_cycles(launch: Launch, l2: CacheState, step: int) -> float:

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from math import exp
 from os.path import isabs, relpath
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,14 +30,13 @@ WRONG_UNITS = 100
 """Times that are this factor off before a fit are in other units, or of other runs."""
 
 _PULL = 0.06  # a source's rows share an error of the model that is some times the noise, so a prior counts for more
-_PROBE = 0.15  # wide enough to see past the jitter that ties among cores put into a time
-_DAMPINGS = (0.003, 0.05, 0.5, 5.0)
-_MOVES = 2  # for each set of slopes, which cost far more
+_PROBE = 0.05
+_FIRST_DAMPING, _DAMPING_FACTOR = 0.3, 5
 _LONGEST_STEP, _SETTLED = 0.8, 0.002
 PRESET_FIT = Path(__file__).with_name("presets.yaml")
 USER_SPREAD = 3.5
 UNDETERMINED = 0.01
-"""A figure with less influence than this on every row has not been measured by them."""
+"""If no time changes by more than this for a relative change of a figure, the rows have not measured it."""
 MAX_ERROR = 0.25
 """A fit that leaves a larger mean error has failed. That of the presets is under a tenth."""
 
@@ -57,13 +57,13 @@ class Variable(NamedTuple):
         return not self.chips or row.hardware in self.chips
 
 
-class Fit(NamedTuple):
-    """`influence` is, for each parameter, the largest relative change of a time for a relative change of its own."""
+class Linearised(NamedTuple):
+    """The rows at one `point`. `errors` and `slopes` are of logarithms, for each row's time and then its busy times."""
 
-    values: list[float]
-    before: list[Prediction]
-    after: list[Prediction]
-    influence: list[float]
+    point: np.ndarray
+    predictions: list[Prediction]
+    errors: np.ndarray
+    slopes: np.ndarray
 
 
 class LeastSquares:
@@ -73,77 +73,75 @@ class LeastSquares:
         self.rows, self.parameters, self._predictor, self._limit = rows, parameters, predictor, limit
         self._priors = np.log([parameter.prior for parameter in parameters])
         self._pull = _PULL / np.array([parameter.spread for parameter in parameters]) ** 2
-        # The rows of a group share their faults, so a large group counts for less than its size.
-        sizes = Counter(row.group for row in rows)
-        shares = [(len(rows) / len(sizes) / sizes[row.group]) ** 0.5 for row in rows]
-        shares = [share * (1 if row.complete else PARTIAL_WEIGHT) for row, share in zip(rows, shares, strict=True)]
-        kinds = [np.array([1, *[BUSY_WEIGHT] * len(row.busy_us)]) for row in rows]
-        self._weights = np.concatenate([share * kind for share, kind in zip(shares, kinds, strict=True)])
-        self._measured = _logs(rows)
+        self._weights = _weights(rows)
 
-    def predict(self, points: Sequence[np.ndarray]) -> list[list[Prediction]]:
-        """For each point, every row. Points that are the same on a row's chip are simulated once."""
-        variants = [[self._changes(row, point) for point in points] for row in self.rows]
-        distinct = [list(dict.fromkeys(own)) for own in variants]
-        requests = [
-            RowToTime(row, list(map(dict, own)), self._limit) for row, own in zip(self.rows, distinct, strict=True)
-        ]
-        by_row = []
-        for row, own, asked, outcome in zip(self.rows, variants, distinct, self._predictor(requests), strict=True):
+    def predict(self, rows: list[Measurement], point: np.ndarray, probe: float = 0) -> list[list[Prediction]]:
+        """Each row at a point. With a `probe`, also with each parameter of its chip in turn larger by that much."""
+        values, requests = values_at(point), []
+        for row in rows:
+            own = [
+                (each.keys, value) for each, value in zip(self.parameters, values, strict=True) if each.applies_to(row)
+            ]
+            changes = tuple((key, value) for keys, value in own for key in keys)
+            nearby = tuple(tuple((key, value * exp(probe)) for key in keys) for keys, value in own if probe)
+            requests.append(RowToTime(row, changes, nearby, self._limit))
+        found = []
+        for row, outcome in zip(rows, self._predictor(requests), strict=True):
             if isinstance(outcome, Failure):
                 raise error("input", f"{row.id} cannot be timed: {outcome.message}", *(outcome.where or [row.site]))
-            by_row.append([outcome[asked.index(changes)] for changes in own])
-        return [list(predictions) for predictions in zip(*by_row, strict=True)]
+            found.append(outcome)
+        return found
 
-    def solve(self, steps: int) -> Fit:
-        point = np.log([parameter.start for parameter in self.parameters])
-        (before,) = self.predict([point])
-        ratio = np.median([row.time_us / found.time_us for row, found in zip(self.rows, before, strict=True)])
-        if not 1 / WRONG_UNITS < ratio < WRONG_UNITS:
-            gap = f"{max(ratio, 1 / ratio):,.0f} times as {'long' if ratio > 1 else 'short'} as the chip predicts"
-            advice = "Check their units: time_us is in microseconds. If they are right, start nearer, with KEY=START"
-            raise error("input", f"the measured times are about {gap}. {advice}", self.rows[0].site)
-        current, slopes = before, np.zeros((1, len(point)))
+    def linearise(self, point: np.ndarray, probe: float = _PROBE) -> Linearised:
+        found, blocks = self.predict(self.rows, point, probe), []
+        for row, (at, *nearby) in zip(self.rows, found, strict=True):
+            blocks.append(block := np.zeros((1 + len(row.busy_us), len(point))))
+            own = [parameter.applies_to(row) for parameter in self.parameters]
+            block[:, own] = np.column_stack([_logs([each]) - _logs([at]) for each in nearby]) / probe
+        predictions = [each[0] for each in found]
+        return Linearised(point, predictions, _logs(predictions) - _logs(self.rows), np.vstack(blocks))
+
+    def solve(self, best: Linearised, steps: int) -> Linearised:
+        damping = _FIRST_DAMPING
         for step in range(steps):
-            loss, found = self._loss(point, current), self._slopes(point, current, _PROBE * (-1) ** step)
-            # Once the long steps are over, slopes from both sides and from nearby points average their noise away.
-            slopes = (slopes + found) / 2 if step > 1 else found
-            for _ in range(_MOVES):
-                point, current = self._move(point, current, slopes)
-            if step and loss - self._loss(point, current) <= _SETTLED * loss:
+            move = self._step(best, self._weights, damping).clip(-_LONGEST_STEP, _LONGEST_STEP)
+            loss = self._loss(best)
+            hoped = self._loss(best._replace(point=best.point + move, errors=best.errors + best.slopes @ move))
+            if loss - hoped <= _SETTLED * loss:
                 break
-        return Fit(values_at(point), before, current, np.abs(slopes).max(axis=0).tolist())
+            tried = self.linearise(best.point + move, _PROBE * (-1) ** (step + 1))
+            if self._loss(tried) < loss:
+                best, damping = tried, damping / _DAMPING_FACTOR
+            else:  # some critical path changed on the way, so both ends' slopes count
+                best, damping = best._replace(slopes=(best.slopes + tried.slopes) / 2), damping * _DAMPING_FACTOR**2
+        return best
 
-    def _slopes(self, point: np.ndarray, current: list[Prediction], probe: float) -> np.ndarray:
-        probed = self.predict(list(point + probe * np.eye(len(point))))
-        return np.column_stack([(_logs(each) - _logs(current)) / probe for each in probed])
+    def without(self, source: str, fit: Linearised) -> np.ndarray:
+        """Where the linear model's loss is least without a source. What only it measured goes back to its prior."""
+        kept = np.repeat([row.source != source for row in self.rows], [1 + len(row.busy_us) for row in self.rows])
+        return fit.point + self._step(fit, self._weights * kept, 0)
 
-    def _move(
-        self, point: np.ndarray, current: list[Prediction], slopes: np.ndarray
-    ) -> tuple[np.ndarray, list[Prediction]]:
-        """The best of staying, and of a step with each damping."""
-        tries = [point + self._step(point, self._errors(current), slopes, damping) for damping in _DAMPINGS]
-        return min([(point, current), *zip(tries, self.predict(tries), strict=True)], key=lambda at: self._loss(*at))
+    def _loss(self, at: Linearised) -> float:
+        misfit = self._weights @ (np.hypot(at.errors, NOISE) - NOISE)
+        return float(misfit + self._pull @ (at.point - self._priors) ** 2 / 2)
 
-    def _changes(self, row: Measurement, point: np.ndarray) -> tuple[tuple[str, float], ...]:
-        pairs = zip(self.parameters, values_at(point), strict=True)
-        return tuple((key, value) for parameter, value in pairs if parameter.applies_to(row) for key in parameter.keys)
-
-    def _errors(self, predictions: Sequence[Prediction]) -> np.ndarray:
-        return _logs(predictions) - self._measured
-
-    def _loss(self, point: np.ndarray, predictions: Sequence[Prediction]) -> float:
-        misfit = self._weights @ (np.hypot(self._errors(predictions), NOISE) - NOISE)
-        return float(misfit + self._pull @ (point - self._priors) ** 2 / 2)
-
-    def _step(self, point: np.ndarray, errors: np.ndarray, slopes: np.ndarray, damping: float) -> np.ndarray:
+    def _step(self, at: Linearised, weights: np.ndarray, damping: float) -> np.ndarray:
         """Minimise the loss of the linear model, by least squares with weights that follow the errors."""
-        step = np.zeros(len(point))
-        for _ in range(20):
-            weighted = slopes.T * (self._weights / np.hypot(errors + slopes @ step, NOISE))
-            curvature = weighted @ slopes + np.diag(self._pull + damping)
-            step = -np.linalg.solve(curvature, weighted @ errors + self._pull * (point - self._priors))
-        return step.clip(-_LONGEST_STEP, _LONGEST_STEP)
+        step = np.zeros(len(at.point))
+        for _ in range(100):
+            weighted = at.slopes.T * (weights / np.hypot(at.errors + at.slopes @ step, NOISE))
+            curvature = weighted @ at.slopes + np.diag(self._pull + damping)
+            step = -np.linalg.solve(curvature, weighted @ at.errors + self._pull * (at.point - self._priors))
+        return step
+
+
+def _weights(rows: list[Measurement]) -> np.ndarray:
+    """The rows of a group share their faults, so a large group counts for less than its size."""
+    sizes = Counter(row.group for row in rows)
+    shares = [(len(rows) / len(sizes) / sizes[row.group]) ** 0.5 for row in rows]
+    shares = [share * (1 if row.complete else PARTIAL_WEIGHT) for row, share in zip(rows, shares, strict=True)]
+    kinds = [np.array([1, *[BUSY_WEIGHT] * len(row.busy_us)]) for row in rows]
+    return np.concatenate([share * kind for share, kind in zip(shares, kinds, strict=True)])
 
 
 def values_at(point: np.ndarray) -> list[float]:
@@ -172,31 +170,39 @@ class Calibration:
         if not self.fitted:
             raise error("input", "--presets needs rows whose hardware is a preset with fitted figures")
 
-    def cross_validate(self, predictor: Predictor, steps: int, limit: int) -> Scores:
-        """Each source's rows, as predicted by a fit to the other sources that starts from the priors.
-
-        A row is left unscored if its chip has a parameter of its own that no other source's rows depend on.
-        """
-        fresh, held = [parameter._replace(start=parameter.prior) for parameter in self.parameters], list[Scored]()
-        for source in dict.fromkeys(row.source for row in self.rows):
-            others = [row for row in self.fitted if row.source != source]
-            unknown = [parameter for parameter in fresh if not _needed([parameter], others)]
-            if own := [row for row in self.rows if row.source == source and not _needed(unknown, [row])]:
-                related = [row for row in others if _needed(_needed(fresh, own), [row])]
-                free = _needed(fresh, related)
-                fit = LeastSquares(related, free, predictor, limit).solve(steps)
-                held += map(Scored, own, LeastSquares(own, free, predictor, limit).predict([np.log(fit.values)])[0])
-        if not held:
-            raise error("input", "--leave-one-out needs rows of one chip from two values or more of 'source'")
-        scored = {each.row.id for each in held}
-        alone = {row.id: "no other source measured its chip" for row in self.rows if row.id not in scored}
-        return Scores(held, self.left_out | alone)
-
     def solve(self, predictor: Predictor, steps: int, limit: int) -> None:
-        self.fit = fit = LeastSquares(self.fitted, self.parameters, predictor, limit).solve(steps)
-        self.scores = Scores(list(map(Scored, self.fitted, fit.after)), self.left_out)
-        self.was = fmean(abs(each.error) for each in map(Scored, self.fitted, fit.before))
-        self.now = fmean(abs(each.error) for each in self.scores.scored)
+        self._problem = problem = LeastSquares(self.fitted, self.parameters, predictor, limit)
+        start = problem.linearise(np.log([parameter.start for parameter in self.parameters]))
+        before = list(map(Scored, self.fitted, start.predictions))
+        if not 1 / WRONG_UNITS < (ratio := median(1 / (1 + each.error) for each in before)) < WRONG_UNITS:
+            gap = f"{max(ratio, 1 / ratio):,.0f} times as {'long' if ratio > 1 else 'short'} as the chip predicts"
+            advice = "Check their units: time_us is in microseconds. If they are right, start nearer, with KEY=START"
+            raise error("input", f"the measured times are about {gap}. {advice}", self.fitted[0].site)
+        self._fit = fit = problem.solve(start, steps)
+        self.values, self.influence = values_at(fit.point), np.abs(fit.slopes).max(axis=0).tolist()
+        self.scores = Scores(list(map(Scored, self.fitted, fit.predictions)), self.left_out)
+        self.was, self.now = (fmean(abs(each.error) for each in scored) for scored in (before, self.scores.scored))
+
+    def testable(self) -> list[Measurement]:
+        """The rows for whose chip other sources measured every figure, and with complete rows if there are any."""
+        firm, rows = [row for row in self.fitted if row.complete] or self.fitted, []
+        for source in dict.fromkeys(row.source for row in self.rows):
+            known = _needed(self.parameters, [row for row in firm if row.source != source])
+            unknown = [parameter for parameter in self.parameters if parameter not in known]
+            rows += [row for row in self.rows if row.source == source and not _needed(unknown, [row])]
+        if not rows:
+            raise error("input", "--leave-one-out needs rows of one chip from two values or more of 'source'")
+        return rows
+
+    def cross_validate(self) -> Scores:
+        """After `solve`: each source's rows, timed on the chip that the other sources give."""
+        rows, held = self.testable(), list[Scored]()
+        for source in dict.fromkeys(row.source for row in rows):
+            own = [row for row in rows if row.source == source]
+            found = self._problem.predict(own, self._problem.without(source, self._fit))
+            held += [Scored(row, each[0]) for row, each in zip(own, found, strict=True)]
+        alone = {row.id: "no other source measured its chip" for row in self.rows if row not in rows}
+        return Scores(held, self.left_out | alone)
 
     def require_success(self) -> None:
         if self.now > MAX_ERROR:
@@ -208,20 +214,20 @@ class Calibration:
         self.require_success()
         base = Path(relpath(chip, path.absolute().parent)).as_posix() if isabs(chip) else chip
         keys: dict[str, Any] = {"format_version": 1, "base": base, "measured": True}
-        for parameter, value in zip(self.parameters, self.fit.values, strict=True):
+        for parameter, value in zip(self.parameters, self.values, strict=True):
             keys |= dict.fromkeys(parameter.keys if chip in (parameter.chips or [chip]) else (), value)
         write_yaml(path, keys, f"calibrate: these figures are fitted, with a mean error of {self.now:.1%}.", named)
 
     def to_dict(self) -> dict[str, Any]:
         figures = [
             {"keys": each.keys, "chips": each.chips, "start": each.start, "value": value, "influence": influence}
-            for each, value, influence in zip(self.parameters, self.fit.values, self.fit.influence, strict=True)
+            for each, value, influence in zip(self.parameters, self.values, self.influence, strict=True)
         ]
         return {"figures": figures, "error_before": self.was, "error_after": self.now, **self.scores.to_dict()}
 
     def text(self, rows: bool = False) -> str:
         lines = [["figure", "start", "fitted", ""]]
-        for each, value, influence in zip(self.parameters, self.fit.values, self.fit.influence, strict=True):
+        for each, value, influence in zip(self.parameters, self.values, self.influence, strict=True):
             remark = "these rows hardly depend on it" * (influence < UNDETERMINED)
             lines.append([": ".join([*each.chips[:1], each.keys[0]]), f"{each.start:g}", f"{value:g}", remark])
         verdict = f"Mean error: {self.was:.1%} before, {self.now:.1%} after."
@@ -267,7 +273,7 @@ def named_parameters(chip: Hardware, names: Sequence[str]) -> list[Variable]:
         if key in parameters:
             raise error("input", f"'{key}' is named twice")
         start = (
-            real_figures(changed(chip, {key: parse_value(text, f"--fit {key}")})).get(key) if equals else values[key]
+            real_figures(changed(chip, ((key, parse_value(text, f"--fit {key}")),))).get(key) if equals else values[key]
         )
         if not start:
             raise error("input", f"a fit scales a figure, so give '{key}' a start above zero, as in --fit {key}=10")

@@ -18,6 +18,7 @@ from npusim.files.documents import Document, load_yaml, parse_value
 from npusim.files.reading import read_text
 from npusim.files.schema import Count, Model, validate
 from npusim.hardware import DEFAULT_PRESET, load_hardware, preset_names
+from npusim.models.network import COLLECTIVES
 from npusim.runner.paths import files_of
 
 PUBLISHED = Path(__file__).with_name("published.csv")
@@ -32,6 +33,7 @@ class Columns(Model):
     time_us: PositiveFloat
     run: str | None = Field(None, description="A run file, which the other columns override")
     kernel: str | None = None
+    model: str | None = Field(None, description="A language model's config.json, whose options `params` holds")
     params: dict[str, Any] = Field({})
     hardware: str | None = None
     clock_mhz: PositiveFloat | None = None
@@ -50,8 +52,10 @@ class Columns(Model):
 
     @model_validator(mode="after")
     def _names_a_run(self) -> "Columns":
-        if not (self.run or self.kernel or self.skip):
-            raise ValueError("a row needs a 'kernel' or a 'run' file")
+        if not (self.run or self.kernel or self.model or self.skip):
+            raise ValueError("a row needs a 'kernel' or a 'run' file, or a 'model'")
+        if (self.model or self.kernel in COLLECTIVES) and self.busy_us:
+            raise ValueError("only a kernel has busy_us")
         return self
 
 
@@ -76,6 +80,7 @@ class Measurement(Columns):
     def files(self) -> set[Path]:
         """Every file that the row depends on, down to the bases of its chip."""
         found, waiting = set(), files_of(Document({"kernel": self.kernel, "hardware": self.chip}, self.file))
+        waiting += [self.file.parent / self.model] if self.model else []
         with suppress(NpusimError):  # a file that cannot be read is reported when the row is run
             waiting += files_of(self.run_file())
         while waiting:

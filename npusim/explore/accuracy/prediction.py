@@ -1,54 +1,125 @@
-"""Rebuilding a measurement as a run, and timing it on one chip or on several variants of it."""
+"""Rebuilding a measurement as a run, and timing it on a chip and on those near it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from math import prod
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import lru_cache
+from math import gcd, prod
+from typing import Any, NamedTuple, TypeVar
+from uuid import uuid4
 
-from npusim import timing
+import numpy as np
+
 from npusim.errors import error, suggest
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.probes import PROBES
-from npusim.hardware import Hardware, load_hardware
+from npusim.explore.accuracy.replay import UNSEEN, Replay
+from npusim.hardware import DEFAULT_PRESET, Hardware, load_hardware
 from npusim.isa.layouts import ceil_div
 from npusim.isa.program import Program
+from npusim.models.estimate import estimate, time_operator
+from npusim.models.network import COLLECTIVES, Operator
+from npusim.models.request import Request, model_document
 from npusim.runner import load_plan
-from npusim.runner.execution import Progress
+from npusim.runner.execution import Progress, few_full_collections
+from npusim.runner.plan import Plan
 from npusim.runner.pool import Failure, Pool
-from npusim.timing.engine import launch_cycles
+from npusim.runner.trust import run_kind, tiled_by_library
+from npusim.timing import simulate
+from npusim.timing.engine import launch_overhead
 from npusim.timing.memory import CacheState
 
-MAX_INSTRUCTIONS = 10_000_000
-_SAVING = 16  # a run that must be shortened is cut to this share of the limit
+MAX_INSTRUCTIONS = 1_500_000
+_SAVING = 8  # a run that must be shortened is cut to this share of the limit
 
 # Rough costs in instructions, flags included. They only decide what is shortened.
-_PER_MMAD, _PER_NEW_ADDRESS, _PER_ELEMENT = 8, 100, 7
+_PER_MMAD, _PER_NEW_ADDRESS, _PER_ELEMENT = 8, 20, 7
 _SYNCING = 8  # placing flags, against the rest; cores with the same stream share it
 
 Params = Mapping[str, Any]
-Changes = Mapping[str, float]
+Changes = tuple[tuple[str, float], ...]
 """New values of hardware keys."""
+_Kept = TypeVar("_Kept")
 
 
 class Prediction(NamedTuple):
+    """`kind` is a key of a chip's `time_range`, for a kernel."""
+
     time_us: float
     busy_us: dict[str, float]
     shortened: bool
+    kind: str | None = None
 
 
 class RowToTime(NamedTuple):
-    """A row, and the variants of its chip on which to time it."""
+    """A row, timed with `changes` to its chip, and estimated with each of `nearby` on top of those.
+
+    Requests of one `batch` share what a worker has worked out.
+    """
 
     row: Measurement
-    variants: Sequence[Changes] = ({},)
+    changes: Changes = ()
+    nearby: tuple[Changes, ...] = ()
     limit: int = MAX_INSTRUCTIONS
+    batch: str = ""
 
 
 Predictor = Callable[[Sequence[RowToTime]], list[list[Prediction] | Failure]]
 
 
-def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], CacheState]:
-    """Programs with the weights that their times have in the row's, and the state of L2."""
+def predictor(pool: Pool, progress: Progress | None = None) -> Predictor:
+    """Times requests on the pool's workers, and answers in the order of asking."""
+    batch = uuid4().hex
+
+    def run(requests: Sequence[RowToTime]) -> list[list[Prediction] | Failure]:
+        outcomes = {}
+        for position, outcome in pool.run(predict, [request._replace(batch=batch) for request in requests]):
+            outcomes[position] = outcome
+            if progress:
+                progress("measurements", len(outcomes), len(requests))
+        return [outcomes[position] for position in range(len(requests))]
+
+    return run
+
+
+@few_full_collections()
+def predict(request: RowToTime) -> list[Prediction]:
+    """On the changed chip, and then on each nearby one. A kernel's defaults are those for the unchanged chip."""
+    row, store = request.row, _store(request.batch) if request.batch else _Store()
+    if row.model or row.kernel in COLLECTIVES:
+        chip = changed(
+            load_hardware(row.chip or DEFAULT_PRESET), (("clock_mhz", row.clock_mhz),) if row.clock_mhz else ()
+        )
+        variants = [changed(chip, request.changes + more) for more in ((), *request.nearby)]
+        return [Prediction(_estimate_us(row, variant), {}, False) for variant in variants]
+    plan, parts = store.once(row.id, lambda: _plans(row, request.limit), keep=bool(request.nearby))
+    times = sum(weight * _time_us(request, part, store) for part, weight in parts)
+    library, steps = tiled_by_library(plan), len(plan.steps)
+    return [
+        Prediction(time, dict(zip(row.busy_us, busy, strict=True)), len(parts) > 1, run_kind(library, time, steps))
+        for time, *busy in np.asarray(times).tolist()
+    ]
+
+
+class _Store(dict[Hashable, Any]):
+    """What a worker has worked out. Rows often share a run, and a fit times each again at every step."""
+
+    def once(self, key: Hashable, make: Callable[[], _Kept], keep: bool = True) -> _Kept:
+        found = self[key] if key in self else make()
+        if keep:
+            self[key] = found
+        return found
+
+
+@lru_cache(1)
+def _store(batch: str) -> _Store:
+    return _Store()
+
+
+def changed(chip: Hardware, changes: Changes) -> Hardware:
+    return load_hardware({"base": chip, **dict(changes)}) if changes else chip
+
+
+def _plans(row: Measurement, limit: int) -> tuple[Plan, list[tuple[Plan, float]]]:
+    """The row's run, and those that stand for it, with the weights that their times have in its own."""
     document = row.run_file()
     kernel: Any = row.kernel
     if kernel and "." in kernel:  # a file
@@ -62,52 +133,57 @@ def _trace(row: Measurement, limit: int) -> tuple[list[tuple[Program, float]], C
     job = plan.steps[0].job
     cores = sum(core.kind == job.cores[0].kind for core in job.cores)
     known = len(plan.steps) == 1 and (plan.steps[0].built_in or kernel in PROBES) and not plan.file.inputs
-    programs = []
+    parts = []
     for cut, weight in shortened(job.name if known else "", job.params, cores, limit):
-        fixed = {**job.params, **cut} if cut else {}
-        overrides = {f"params.{key}": value for key, value in fixed.items() if value is not None}
-        programs.append(((load_plan(document, overrides) if cut else plan).trace(), weight))
-    return programs, plan.file.l2
+        overrides = {f"params.{key}": value for key, value in {**job.params, **cut}.items() if value is not None}
+        parts.append((load_plan(document, overrides) if cut else plan, weight))
+    return plan, parts
 
 
-def changed(chip: Hardware, changes: Changes) -> Hardware:
-    return load_hardware({"base": chip, **changes}) if changes else chip
+def _time_us(request: RowToTime, plan: Plan, store: _Store) -> np.ndarray:
+    """For each chip, the whole time and the row's busy times."""
+    row, base = request.row, plan.hardware.model_dump_json()
+    run = row.run, row.kernel, row.cores, plan.file.l2, repr([step.job.params for step in plan.steps]), base
+
+    def chip(more: Changes = ()) -> Hardware:
+        return store.once((base, request.changes, more), lambda: changed(plan.hardware, request.changes + more))
+
+    def time() -> np.ndarray:
+        program, l2 = store.once(run, plan.trace, keep=bool(request.nearby)), plan.file.l2
+        replay = Replay(program.on(chip()), l2, list(row.busy_us)) if request.nearby else None
+        found = [_cycles(row, program.on(chip()), l2, replay)]
+        for more in request.nearby:
+            if replay and not any(key in UNSEEN for key, _ in more):
+                found.append(found[0] + replay.change(chip(more)))
+            else:
+                found.append(_cycles(row, program.on(chip(more)), l2))
+        chips, cycles = list(map(chip, ((), *request.nearby))), np.array(found)
+        cycles[:, 0] += [launch_overhead(program.on(each), l2) * row.with_launch for each in chips]
+        return cycles / [[each.clock_mhz] for each in chips]
+
+    return store.once((run, request.changes, request.nearby, row.with_launch, *row.busy_us), time)
 
 
-def predict(request: RowToTime) -> list[Prediction]:
-    """The row is traced once, so a kernel's defaults are those for the unchanged chip."""
-    programs, l2 = _trace(request.row, request.limit)
-    chip = programs[0][0].hardware
-    return [_time(request.row, programs, l2, changed(chip, changes)) for changes in request.variants]
-
-
-def _time(row: Measurement, programs: list[tuple[Program, float]], l2: CacheState, chip: Hardware) -> Prediction:
-    cycles, busy = 0.0, defaultdict[str, float](float)
-    for program, weight in programs:
-        times = timing.simulate(program.on(chip), l2)
-        overhead = sum(launch_cycles(each, l2, step) for step, each in enumerate(times.program.launches))
-        cycles += weight * (times.cycles - (0 if row.with_launch else overhead))
-        for pipe, spent in times.pipes.items() if row.busy_us else ():
-            busy[pipe] += weight * spent.busy
+def _cycles(row: Measurement, program: Program, l2: CacheState, replay: Replay | None = None) -> np.ndarray:
+    """The time after the launch, and the row's busy times."""
+    times = replay.timing if replay else simulate(program, l2)
     for pipe in row.busy_us:
-        if not busy.get(pipe):
-            raise error("input", f"busy_us names '{pipe}', which this run never uses. {suggest(pipe, busy)}", row.site)
-    busy_us = {pipe: busy[pipe] / chip.clock_mhz for pipe in row.busy_us}
-    return Prediction(cycles / chip.clock_mhz, busy_us, len(programs) > 1)
+        if pipe not in times.pipes or not times.pipes[pipe].busy:
+            advice = suggest(pipe, times.pipes)
+            raise error("input", f"busy_us names '{pipe}', which this run never uses. {advice}", row.site)
+    return np.array([times.cycles - launch_overhead(program, l2), *(times.pipes[pipe].busy for pipe in row.busy_us)])
 
 
-def predictor(pool: Pool, progress: Progress | None = None) -> Predictor:
-    """Times requests on the pool's workers, and answers in the order of asking."""
-
-    def run(requests: Sequence[RowToTime]) -> list[list[Prediction] | Failure]:
-        outcomes = {}
-        for position, outcome in pool.run(predict, requests):
-            outcomes[position] = outcome
-            if progress:
-                progress("measurements", len(outcomes), len(requests))
-        return [outcomes[position] for position in range(len(requests))]
-
-    return run
+def _estimate_us(row: Measurement, chip: Hardware) -> float:
+    """Of a collective, or of a model's prefill and `decode_steps`."""
+    options = dict(row.params)
+    if not row.model:
+        if missing := {"size", "dtype", "ranks"} - options.keys():
+            raise error("input", f"{row.kernel} needs {', '.join(sorted(missing))} in params", row.site)
+        return time_operator(Operator(row.id, str(row.kernel), options, {}, {}), chip).time_us
+    counts = {"prefill": 1, "decode": options.pop("decode_steps", 1)}
+    phases = estimate(Request(model_document(row.file.parent / row.model, {**options, "hardware": chip})))
+    return 1000 * sum(counts[name] * phase.time_ms for name, phase in phases.items())
 
 
 class Loop(NamedTuple):
@@ -138,9 +214,12 @@ def _matmul(params: Params, cores: int) -> Loop | None:
     if not params.get("swizzle") or params["stream_k"] or params["split_k"] > 1:
         return None
     (offset, direction), extents = params["swizzle"], [params[name] for name in "mnk"]
+    tiles = list(map(ceil_div, extents, params["l1_tile"]))
+    if offset >= tiles[direction]:  # one band is the plain order, and so many of its lines fill whole rounds
+        offset, direction = cores // gcd(cores, tiles[direction]), 1 - direction
     if params["layout_b" if direction else "layout_a"] != ("col" if direction else "row"):
         return None  # the extent that would shrink is a pitch
-    tiles, band = list(map(ceil_div, extents, params["l1_tile"])), offset * params["l1_tile"][direction]
+    band = offset * params["l1_tile"][direction]
     return Loop(
         tiles[direction] / offset,
         _PER_MMAD * prod(map(ceil_div, extents, params["l0_tile"])),

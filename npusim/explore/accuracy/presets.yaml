@@ -33,6 +33,8 @@ families:
       sync.barrier_cycles: {prior: 2}
       scalar.arithmetic_cycles: {prior: 2}
       scalar.ub_access_cycles: {prior: 10}
+      scalar.work.m: {prior: 10, also: [scalar.work.mte1, scalar.work.fix]}
+      scalar.work.tiling: {prior: 2000}
       launch.cycles: {prior: 3000}  # the manual's 1.7 microseconds
       launch.cycles_per_core: {prior: 16}  # Graph Engine
       launch.mixed_cycles: {prior: 1000}
@@ -60,3 +62,5 @@ families:
       paths.l1_to_l0a.latency: {prior: 30, also: [paths.l1_to_l0b.latency]}
       cube.latency: {prior: 23}
       launch.cold_cycles: {prior: 2400}
+      scalar.work.m: {prior: 10, also: [scalar.work.mte1, scalar.work.fix]}
+      scalar.work.tiling: {prior: 2000}

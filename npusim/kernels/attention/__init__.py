@@ -28,6 +28,7 @@ def attend(
     core: npu.Core, work: Partition, params: Any, tensors: Mapping[str, npu.View], cube_side: Callable[..., CubeSide]
 ) -> None:
     """Run this core's stages of its tasks."""
+    core.scalar_work("tiling")
     shares, sizes = deal(work, core.groups), BufferSizes.of(params, core.chip)
     steps = steps_of(work, shares[core.group])
     channel = ThroughGm(core, sizes, tensors) if params.handover == "gm" else Direct(core, sizes, len(steps))

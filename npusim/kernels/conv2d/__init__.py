@@ -47,6 +47,7 @@ def conv2d(
     core: npu.Core, x: npu.View, w: npu.View, bias: npu.View | None, ones: npu.View | None, y: npu.View, params: Any
 ) -> None:
     """y [N,F,H',W'] = x [N,C,H,W] correlated with w [F,C,R,S], through the image-to-column load."""
+    core.scalar_work("tiling")
     if core.has_cube:
         with core.scope():
             tiles = _TileMaker(core, params, x, w.reshape(len(w), -1), bias, ones)

@@ -67,6 +67,7 @@ def moe(core: npu.Core, x: npu.View, y: npu.View, tensors: Mapping[str, npu.View
                 multiply(core, plans[number], {"a": a, "b": tensors[weights], "c": c})
         core.sync_all()
 
+    core.scalar_work("tiling")
     with core.region("route"):
         if core.has_vector:
             router = Router(core, tensors, params)

@@ -242,6 +242,7 @@ def assemble(
         return plans_of(params, chip, cores)[0][1]
 
     def body(core: npu.Core, params: CommonParams, cores: int, tensors: Mapping[str, npu.View]) -> None:
+        core.scalar_work("tiling")
         if not params.on_vector:
             _multiply_panels(core, plans_of(params, core.chip, cores), tensors, policy)
         elif core.has_vector:

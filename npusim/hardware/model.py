@@ -209,7 +209,9 @@ class ScalarUnit(Model):
     ub_access_cycles: NonNegative = Field(0, description="A load or store of one element in UB")
     gm_access_cycles: NonNegative = Field(0, description="The same in GM")
     work: dict[WorkKind, NonNegative] = Field(
-        {}, description="Cycles of its own work, by kind. A pipe's entry is spent on each instruction for that pipe"
+        {},
+        description="Cycles of its own work, by kind. `tiling` is spent once by each built-in that uses the Cube, "
+        "and a pipe's entry on each instruction for that pipe",
     )
     queue_depth: PositiveInt = Field(
         32, description="Instructions that can wait for each pipe. One full queue stalls all issue"

@@ -199,7 +199,7 @@ def test_a_fit_never_replaces_a_preset(capsys):
 
 def test_presets_writes_only_the_chips_that_it_fitted(capsys):
     chips = {"default": "", "capitals": "Ascend910B3", "unfitted": "ascend910c"}
-    rows = "".join(f"{name},{chip},elementwise,{{size: 64}},9\n" for name, chip in chips.items())
+    rows = "".join(f"{name},{chip},elementwise,{{size: 64}},3\n" for name, chip in chips.items())
     file = save("id,hardware,kernel,params,time_us\n" + rows)
     _, found = reply(capsys, "calibrate", file, "--presets", "--steps", "1", "--out", "out")
     assert sorted(path.name for path in Path("out").iterdir()) == ["ascend910b2.yaml", "ascend910b3.yaml"]

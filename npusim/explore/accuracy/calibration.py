@@ -45,6 +45,8 @@ class Variable(NamedTuple):
     """One figure, held by each of `keys` on the `chips` named, or on all if none is.
 
     It is drawn gently towards `prior`: to be a factor of e^`spread` away costs as much as an error of 5% in a row.
+    `of_library` marks a cost of the vendor's library. If there is one, the library's rows move no other figure: its
+    kernels may be slower than ours for reasons that are not the chip's.
     """
 
     keys: tuple[str, ...]
@@ -52,6 +54,7 @@ class Variable(NamedTuple):
     prior: float
     spread: float = 1.0
     chips: tuple[str, ...] = ()
+    of_library: bool = False
 
     def applies_to(self, row: Measurement) -> bool:
         return not self.chips or row.hardware in self.chips
@@ -94,10 +97,13 @@ class LeastSquares:
 
     def linearise(self, point: np.ndarray, probe: float = _PROBE) -> Linearised:
         found, blocks = self.predict(self.rows, point, probe), []
+        of_library = [parameter.of_library for parameter in self.parameters]
         for row, (at, *nearby) in zip(self.rows, found, strict=True):
             blocks.append(block := np.zeros((1 + len(row.busy_us), len(point))))
             own = [parameter.applies_to(row) for parameter in self.parameters]
             block[:, own] = np.column_stack([_logs([each]) - _logs([at]) for each in nearby]) / probe
+            if any(of_library) and Scored(row, at).by_library:
+                block *= of_library
         predictions = [each[0] for each in found]
         return Linearised(point, predictions, _logs(predictions) - _logs(self.rows), np.vstack(blocks))
 
@@ -258,7 +264,8 @@ def preset_parameters() -> list[Variable]:
         values = real_figures(load_hardware(chips[0]))
         for key, figure in family["figures"].items():
             keys = (key, *figure.get("also", ()))
-            parameters.append(Variable(keys, values[key], figure["prior"], figure.get("spread", 1), chips))
+            prior, spread = figure["prior"], figure.get("spread", 1)
+            parameters.append(Variable(keys, values[key], prior, spread, chips, figure.get("of_library", False)))
     return parameters
 
 

@@ -1,6 +1,6 @@
 # What `npusim calibrate --presets` fits. A prior is what was known without the measurements: a documented figure, a
 # constant of a vendor model, or a round guess. `spread` is how far to trust it, as a natural logarithm (default 1).
-# The keys under `also` take the same value.
+# The keys under `also` take the same value. The rows of library kernels move only what is `of_library`.
 families:
   - chips: [ascend910b2, ascend910b1, ascend910b3]
     figures:
@@ -34,7 +34,7 @@ families:
       scalar.arithmetic_cycles: {prior: 2}
       scalar.ub_access_cycles: {prior: 10}
       scalar.work.m: {prior: 10, also: [scalar.work.mte1, scalar.work.fix]}
-      scalar.work.tiling: {prior: 2000}
+      scalar.work.tiling: {prior: 2000, of_library: true}
       launch.cycles: {prior: 3000}  # the manual's 1.7 microseconds
       launch.cycles_per_core: {prior: 16}  # Graph Engine
       launch.mixed_cycles: {prior: 1000}
@@ -63,4 +63,4 @@ families:
       cube.latency: {prior: 23}
       launch.cold_cycles: {prior: 2400}
       scalar.work.m: {prior: 10, also: [scalar.work.mte1, scalar.work.fix]}
-      scalar.work.tiling: {prior: 2000}
+      scalar.work.tiling: {prior: 2000, of_library: true}

@@ -38,7 +38,7 @@ class Scored(NamedTuple):
     @property
     def by_library(self) -> bool:
         """Whether the row fixes only the problem, and not the kernel."""
-        return not (self.predicted.kind or "").startswith("own")
+        return not (self.row.complete or (self.predicted.kind or "").startswith("own"))
 
     @property
     def kind(self) -> str:
@@ -102,7 +102,7 @@ class Scores:
 
     def slower(self) -> list[Scored]:
         """The rows in which a built-in kernel or a model is clearly slower than the library that was measured."""
-        return [each for each in self.scored if each.by_library and not each.row.complete and each.error > SLOWER]
+        return [each for each in self.scored if each.by_library and each.error > SLOWER]
 
     def time_range(self) -> dict[str, Any]:
         """By kind of run, measured over predicted time, and the share of rows in the range of the other sources."""

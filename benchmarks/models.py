@@ -1,6 +1,6 @@
-"""Whole models: the cost of an estimate, how estimates grow, published timings, and a real checkpoint.
+"""Whole models: the cost of an estimate, how estimates grow, and a real checkpoint.
 
-python benchmarks/models.py speed | growth | published | checkpoint FOLDER
+python benchmarks/models.py speed | growth | checkpoint FOLDER
 
 FOLDER holds HuggingFaceTB/SmolLM2-135M-Instruct, and that part needs torch and transformers.
 """
@@ -9,24 +9,10 @@ import json
 import os
 import subprocess
 import sys
-import tempfile
 import time
 from itertools import pairwise
-from pathlib import Path
 
 from baseline import t0
-
-QWEN_14B = {
-    "model_type": "qwen2",
-    "dtype": "float16",
-    "vocab_size": 152064,
-    "hidden_size": 5120,
-    "intermediate_size": 13824,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 40,
-    "num_key_value_heads": 8,
-}
-"""The sizes of Qwen2.5-14B-Instruct, which vLLM-HUST/vllm-hust-benchmark (commit f4ce268) timed on a 910B2."""
 
 
 def command(*options):
@@ -83,21 +69,6 @@ def growth():
         print(f"  share of the roofline reached: {whole:.1%} by a phase, {operator:.1%} by an operator", flush=True)
 
 
-def published():
-    import npusim
-
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(QWEN_14B))
-        step = npusim.model(folder, batch=10, context=1152, phase="decode").decode.time_ms
-        whole = npusim.model(folder, batch=8, prompt=1024, context=1088)
-    rows = [
-        ("a decode step of 10 sequences of 1,152", step, 33.71),
-        ("8 prompts of 1,024, and 127 decode steps", whole.prefill.time_ms + 127 * whole.decode.time_ms, 4909),
-    ]
-    for what, predicted, measured in rows:
-        print(f"{what}: {predicted:,.1f} ms against {measured:,} ms, {predicted / measured - 1:+.1%}")
-
-
 def checkpoint(folder):
     import tokenizers
 
@@ -121,5 +92,5 @@ def checkpoint(folder):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (speed, growth, published, checkpoint)}
+    parts = {part.__name__: part for part in (speed, growth, checkpoint)}
     parts[sys.argv[1]](*sys.argv[2:]) if sys.argv[1:] and sys.argv[1] in parts else sys.exit(__doc__)

@@ -27,7 +27,8 @@ def test_a_phase_is_the_sum_of_operators_that_anyone_can_run(config, capsys):
         for each in operators["attention"], operators["down"]:
             run = {"kernel": each["kernel"], "params": each["params"], "l2": "running"}
             assert npu.run(run, timing_only=True).time_us == each["time_us"]
-    assert operators["down"]["roofline_us"] == pytest.approx(2 * 64 * 96 / 1494e3)
+    gbps = npu.load_hardware("ascend910b2").memory.hbm_gbps
+    assert operators["down"]["roofline_us"] == pytest.approx(2 * 64 * 96 / gbps / 1000)
     assert answer["memory"]["weights_bytes"] == 2 * (2 * LAYER + 2 * 101 * 64 + 5 * 64)
     assert answer["memory"]["kv_bytes"] == 2 * 2 * 2 * 32 * 2 * 200
     assert answer["memory"]["fits"]

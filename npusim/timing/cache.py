@@ -105,6 +105,10 @@ class Cache:
         arrival, clean, dirty = self.arrival, self._clean, self._dirty
         self._touches = stamp = self._touches + 1
         for cell in cells:
+            if not write and cell in clean:  # by far the most common
+                clean[cell] = stamp
+                clean.move_to_end(cell)
+                continue
             if arrival[cell] < 0:
                 arrival[cell] = time
                 self._room -= self.sizes[cell]

@@ -5,6 +5,7 @@ with the recent load, and a core can keep only so many requests in flight.
 """
 
 from collections.abc import Sequence
+from heapq import heappop, heappush
 from itertools import compress
 from math import exp, gcd
 from typing import Literal, NamedTuple
@@ -22,6 +23,8 @@ from npusim.timing.record import TICKS, on_tick
 
 CacheState = Literal["cold", "warm", "running"]
 """What L2 holds at the start: nothing, what the same program left, or the activations of a running model."""
+_TO_TICK = 1.5 * 2**52 / TICKS
+"""Floats this large are one tick apart, so adding it and taking it away is a quick `on_tick`."""
 
 
 class Route(NamedTuple):
@@ -130,7 +133,7 @@ class Footprint(NamedTuple):
     cells: tuple[int, ...]  # of L2
     size: int  # their bytes
     split: float  # its requests for each one that aligned bursts would need
-    loads: list[float]  # when each of the latest loads of it ends
+    loads: list[float]  # a heap of when each of the latest loads of it ends
 
 
 class SharedMemory:
@@ -169,14 +172,14 @@ class SharedMemory:
         """When the pipe is free, when the data has landed, the bytes that hit L2, and the cycles lost to sharing."""
         nbytes, hold, latency, write, cached, requests, exposed, l2_cycles, least, l2_crowd = route[:10]
         cells, size, split, loads = (self._writes if write else self._reads)[place]
-        if loads:
-            loads[:] = [end for end in loads if end > now]
+        while loads and loads[0] <= now:
+            heappop(loads)
         cache, missing, ready = self._cache, 0, 0.0
         if cached:
             arrival = cache.arrival
             for cell in cells:
                 time = arrival[cell]
-                if time < 0:
+                if time < 0.0:
                     missing += cache.sizes[cell]
                 elif time > ready:
                     ready = time
@@ -226,13 +229,13 @@ class SharedMemory:
             self._hbm_written += evicted
             free = max(free, served)
         self._time, self._l2_load, self._hbm_load = now, l2_load + l2_cycles * l2_crowd / window, hbm_load
-        free = round(free * TICKS) / TICKS
+        free = free + _TO_TICK - _TO_TICK
         if write:
             self._hbm_written += fetched
         else:
             self._hbm_read += fetched
-            loads.append(free)
-        return free, free + round(latency * TICKS) / TICKS, hit, free - now - round(hold * TICKS) / TICKS
+            heappush(loads, free)
+        return free, free + (latency + _TO_TICK - _TO_TICK), hit, free - now - (hold + _TO_TICK - _TO_TICK)
 
     def prepare(self, launches: Sequence[Launch]) -> None:
         """Find the footprint of each place that is to come. A read fetches whole lines, and a write fetches nothing."""

@@ -105,7 +105,7 @@ class PipeQueues:
         links[links == NEVER] = len(ids)  # and one more, which never comes
         links[list(local.counted)] = list(local.counted.values())
         links[launch.gm_positions(stream)] = np.arange(len(stream.places))
-        self.links = _integers(links)
+        self.links = memoryview(_integers(links))
 
     @staticmethod
     def _follow(launch: Launch, stream: Stream, costs: list[Cost], position: int, awaited: int) -> Entry:
@@ -117,6 +117,7 @@ class PipeQueues:
 
 UNKNOWN = -1.0
 Process = Generator[Event, Any, None]
+Times = Any  # a memoryview of floats
 
 
 class MemoryTurn(Event):
@@ -128,7 +129,10 @@ class MemoryTurn(Event):
 
 
 class WakeUp(Event):
-    """What a blocked unit waits for. It blocks so often that it keeps one of these, and uses it again."""
+    """What a blocked unit waits for, again and again.
+
+    It is never scheduled. The unit that wakes it moves its callback to the event in hand, which saves SimPy a step.
+    """
 
     def __init__(self, env: Environment) -> None:
         self.env, self.callbacks, self._ok, self._value = env, [], True, None
@@ -172,13 +176,17 @@ class CoreUnits:
         )
         self.meetings = {position: rendezvous[meeting] for position, meeting in meetings.items()}
         self.rank = 2 + number * len(PIPES)
-        self.issued, self.start, self.end = (array("d", [UNKNOWN]) * (len(stream) + 2) for _ in range(3))
+        # A memoryview stores a float twice as fast as its array does.
+        self.issued, self.start, self.end = (memoryview(array("d", [UNKNOWN]) * (len(stream) + 2)) for _ in range(3))
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
-        self.blocked: dict[int, tuple[array[float], int, Event]] = {}
+        self.blocked: dict[int, tuple[Times, int]] = {}
+        self._scalar_awaits: tuple[Times, int] | None = None
         self._wake_ups = [WakeUp(env) for _ in PIPES]
-        self.processes = [env.process(self._scalar())]
-        self.processes += [env.process(self._pipe(pipe)) for pipe in queues.pipes if pipe != SCALAR]
+        units = {SCALAR: self._scalar(), **{pipe: self._pipe(pipe) for pipe in queues.pipes if pipe != SCALAR}}
+        self.processes = [env.process(unit) for unit in units.values()]
+        self._starts = {pipe: process.target.callbacks for pipe, process in zip(units, self.processes, strict=True)}
+        self._resumed = self._starts[SCALAR]  # the callbacks of the event that this core is running in
 
     def times(self) -> CoreTimes:
         by_position = (np.frombuffer(times)[:-2] for times in (self.issued, self.start, self.end))
@@ -186,44 +194,47 @@ class CoreUnits:
 
     def _hand_over(self) -> None:
         """Wake a unit that can go on. The Scalar unit comes last, so that it finds its queues empty."""
-        blocked = self.blocked
-        for pipe, (times, position, event) in blocked.items():
-            if times[position] >= 0 and pipe:
-                del blocked[pipe]
-                self.env.schedule(event)
+        for pipe, (times, position) in self.blocked.items():
+            if times[position] >= 0.0:
+                del self.blocked[pipe]
+                break
+        else:
+            if not (awaited := self._scalar_awaits) or awaited[0][awaited[1]] < 0.0:
                 return
-        waiting = blocked.get(SCALAR)
-        if waiting and waiting[0][waiting[1]] >= 0:
-            del blocked[SCALAR]
-            self.env.schedule(waiting[2])
+            pipe, self._scalar_awaits = SCALAR, None
+        self._resumed.append(self._wake_ups[pipe].callbacks.pop())
 
-    def _until_known(self, pipe: int, times: array[float], position: int) -> Event:
+    def _until_known(self, pipe: int, times: Times, position: int) -> Event:
         self._hand_over()
-        event = self._wake_ups[pipe]
-        event.callbacks = []
-        self.blocked[pipe] = times, position, event
-        return event
+        if pipe == SCALAR:
+            self._scalar_awaits = times, position
+        else:
+            self.blocked[pipe] = times, position
+        return self._wake_ups[pipe]
 
     def _meet(self, position: int) -> Generator[Event, Any, float]:
         rendezvous = self.meetings[position]
         if rendezvous.expected:
             self._hand_over()
+            resumed = rendezvous.event.callbacks
             yield rendezvous.event
+            self._resumed = resumed
         return rendezvous.time
 
     def _scalar(self) -> Process:
         """Issue in order. An instruction needs room in its pipe's queue, and one full queue holds up all."""
         issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         own = iter(self.queues.pipes.get(SCALAR, ((), ()))[1])
-        now, drained = self.begin, 0
+        now, drained, self._resumed = self.begin, 0, self._starts[SCALAR]
         for position, (gate, cycles) in enumerate(zip(self.queues.gates, self.queues.issue, strict=True)):
             if gate != OWN:
                 room = start[gate]
                 if room > now:
                     now = room
-                elif room < 0:
+                elif room < 0.0:
                     yield self._until_known(SCALAR, start, gate)
-                    now = max(now, start[gate])
+                    if (room := start[gate]) > now:
+                        now = room
                 issued[position] = now = now + cycles
                 continue
             issued[position] = start[position] = now = now + cycles
@@ -260,46 +271,50 @@ class CoreUnits:
         """Start instructions in order. The next may start before the last is complete."""
         issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         free = complete = self.begin
+        self._resumed, places, transfer = self._starts[pipe], self.stream.places, self.memory.transfer
         for position, (kind, hold, latency) in zip(*self.queues.pipes[pipe], strict=True):
             now = issued[position]
             if now < free:
-                if now < 0:
+                if now < 0.0:
                     yield self._until_known(pipe, issued, position)
-                    now = max(free, issued[position])
+                    if (now := issued[position]) < free:
+                        now = free
                 else:
                     now = free
-            if kind == WORK:
-                start[position] = now
-                free = now + hold
-                end[position] = now = free + latency
-                if now > complete:
-                    complete = now
-            elif kind == WAIT:
+            if kind == WAIT:
                 start[position] = now
                 free = end[links[position]]
                 if free < now:
-                    if free < 0:
+                    if free < 0.0:
                         yield self._until_known(pipe, end, links[position])
-                        free = max(now, end[links[position]])
+                        if (free := end[links[position]]) < now:
+                            free = now
                     else:
                         free = now
                 end[position] = free
             elif kind == SET:
                 start[position] = free = now
                 end[position] = (now if now > complete else complete) + latency
+            elif kind == WORK:
+                start[position] = now
+                free = now + hold
+                end[position] = now = free + latency
+                if now > complete:
+                    complete = now
             elif kind == TRANSFER:
                 start[position], number = now, links[position]
                 self._hand_over()
-                yield MemoryTurn(self.env, now, self.rank + pipe)
-                free, now, self.hit_bytes[number], self.contended[number] = self.memory.transfer(
-                    hold, self.stream.places[number], now
-                )
+                turn = MemoryTurn(self.env, now, self.rank + pipe)
+                resumed = turn.callbacks
+                yield turn
+                self._resumed = resumed
+                free, now, self.hit_bytes[number], self.contended[number] = transfer(hold, places[number], now)
                 self.freed[number], end[position] = free, now
                 if now > complete:
                     complete = now
             elif kind == BARRIER:
                 start[position] = now
-                end[position] = free = max(now, complete) + hold
+                end[position] = free = (now if now > complete else complete) + hold
             elif kind == FOLLOW:
                 awaited, lead = hold, latency
                 if end[awaited] < 0:

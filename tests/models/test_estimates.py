@@ -6,6 +6,7 @@ import pytest
 
 import npusim as npu
 from npusim.cli import main
+from npusim.hardware import load_hardware
 from npusim.models.estimate import _counted
 from npusim.models.request import Request, model_document
 
@@ -27,7 +28,7 @@ def test_a_phase_is_the_sum_of_operators_that_anyone_can_run(config, capsys):
         for each in operators["attention"], operators["down"]:
             run = {"kernel": each["kernel"], "params": each["params"], "l2": "running"}
             assert npu.run(run, timing_only=True).time_us == each["time_us"]
-    gbps = npu.load_hardware("ascend910b2").memory.hbm_gbps
+    gbps = load_hardware("ascend910b2").memory.hbm_gbps
     assert operators["down"]["roofline_us"] == pytest.approx(2 * 64 * 96 / gbps / 1000)
     assert answer["memory"]["weights_bytes"] == 2 * (2 * LAYER + 2 * 101 * 64 + 5 * 64)
     assert answer["memory"]["kv_bytes"] == 2 * 2 * 2 * 32 * 2 * 200

@@ -261,10 +261,13 @@ class SharedMemory:
                 footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
 
     def _hold_activations(self) -> None:
-        """As if a launch had just written the inputs that are not weights, each from its start to its end."""
+        """As if a launch had just written the inputs that are not weights, each from its start to its end.
+
+        Writing them back to HBM is that launch's cost, so here they are dropped for nothing.
+        """
         written = [place for place in self._reads if place.tensor.role == "input" and not place.tensor.is_weight]
         for place in sorted(written, key=lambda place: place.offset / place.tensor.nbytes):
-            self._cache.touch(self._reads[place].cells, 0.0, True)
+            self._cache.touch(self._reads[place].cells, 0.0, False)
 
     def _warm_up(self, launches: Sequence[Launch]) -> None:
         """Replay the accesses with the cores in step."""

@@ -41,5 +41,5 @@ def test_one_timing_tells_what_each_figure_does(run, pipe, keys):
         real = np.array([timed.cycles, timed.pipes[pipe].busy]) / before - 1
         assert abs(real).max() > 0.002, key
         time, busy = replay.change(chip) / before
-        assert time == pytest.approx(real[0], rel=0.25, abs=0.005), key  # ties among cores add noise
+        assert time == pytest.approx(real[0], rel=0.25, abs=0.001), key
         assert busy == pytest.approx(real[1], rel=0.6, abs=0.003), key  # it follows no path, and is rougher

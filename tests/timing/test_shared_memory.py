@@ -252,6 +252,13 @@ def test_a_running_model_has_its_activations_in_l2_and_its_weights_in_hbm():
     assert [fetched(l2) for l2 in ("cold", "running", "warm")] == [a + b, b, 0]
 
 
+def test_a_running_launch_does_not_write_back_what_the_last_one_wrote():
+    """The input fills L2, so each tile of the output, which fits too, takes the place of one that has been read."""
+    run = {"kernel": "elementwise", "params": {"op": "relu", "size": 2**15, "tile": 2048}, "cores": 1, "l2": "running"}
+    result = npu.run({**run, "hardware": {"base": "textbook", "memory.l2_size": 2**16 + 2**14}}, timing_only=True)
+    assert result.traffic["hbm_write"] == 0
+
+
 def test_a_run_file_can_mark_a_weight():
     def fetched(weight):
         tensors = {

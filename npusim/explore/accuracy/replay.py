@@ -67,15 +67,19 @@ class Replay:
 
 
 class _LaunchReplay(Walk):
-    """Counts how often each cost enters each figure: by instruction in `_uses`, and by transfer in `_waits`."""
+    """Counts how often each cost enters each figure: by instruction in `_uses`, and by transfer in `_waits`.
+
+    One more figure comes last: the part of the path before any transfer, over which no load is spread.
+    """
 
     def __init__(self, launch: LaunchTiming, met: list[tuple[float, ...]], pipes: Sequence[str]) -> None:
         super().__init__(launch)
         self._chip, self._met = launch.launch.hardware, dict(zip(_MET, np.reshape(met, (-1, len(_MET))).T, strict=True))
         self._number_transfers()
-        self._uses = np.zeros((1 + len(pipes), 3, len(launch.costs)))
-        self._waits = np.zeros((1 + len(pipes), 4, len(met)))
-        self._queued, self._meetings = np.zeros(1 + len(pipes)), Counter[Meeting]()
+        self._first = self._starts.min(initial=launch.begin + launch.cycles)
+        self._uses = np.zeros((2 + len(pipes), 3, len(launch.costs)))
+        self._waits = np.zeros((2 + len(pipes), 4, len(met)))
+        self._queued, self._meetings = np.zeros(2 + len(pipes)), Counter[Meeting]()
         own = self._durations(self._chip)[_PIPE]
         self._is_queued = self._met["free"] - self._starts > own + 1
         self.run()
@@ -109,13 +113,14 @@ class _LaunchReplay(Walk):
 
     def charge(self, log: CoreLog, position: int, since: float, pipe: str | None = None) -> None:
         op, cycles, self.now = log.stream.ops[position], self.now - since, float(since)
+        figure = -1 if since < self._first else 0
         if pipe:
-            self._uses[0, _ISSUE, op] += 1
+            self._uses[figure, _ISSUE, op] += 1
         elif isinstance(log.instruction(position), Wait | SyncAll):
             self._meetings[self.launch.links.meetings[log.core][position]] += 1
         elif cycles:
-            self._uses[0, _HOLD, op] += cycles >= self.launch.costs[op].hold
-            self._uses[0, _LATENCY, op] += cycles > self.launch.costs[op].hold
+            self._uses[figure, _HOLD, op] += cycles >= self.launch.costs[op].hold
+            self._uses[figure, _LATENCY, op] += cycles > self.launch.costs[op].hold
 
     def running(self, log: CoreLog, position: int) -> Move:
         if (number := self._numbers[log][position]) < 0:
@@ -187,8 +192,10 @@ class _LaunchReplay(Walk):
 
     def change(self, chip: Hardware) -> np.ndarray:
         launch, direct = self.launch, self._price(chip) - self._base
-        cycles = launch.begin + launch.cycles - min(core.begin for core in launch.cores.values())
+        cycles = launch.begin + launch.cycles - self._first
         span, clock = cycles + self._chip.memory.load_window, chip.clock_mhz / self._chip.clock_mhz
         # The load falls as the run's time grows, and that is its cycles over the clock.
         added = (direct[0] + self._by_load[0] * (clock - 1)) / (1 + self._by_load[0] / span)
-        return direct + self._by_load * (clock - 1 - added / span) + self._queued * added / max(1, cycles)
+        found = direct + self._by_load * (clock - 1 - added / span) + self._queued * added / max(1, cycles)
+        found[0] += found[-1]
+        return found[:-1]

@@ -253,10 +253,15 @@ def test_a_running_model_has_its_activations_in_l2_and_its_weights_in_hbm():
 
 
 def test_a_running_launch_does_not_write_back_what_the_last_one_wrote():
-    """The input fills L2, so each tile of the output, which fits too, takes the place of one that has been read."""
-    run = {"kernel": "elementwise", "params": {"op": "relu", "size": 2**15, "tile": 2048}, "cores": 1, "l2": "running"}
-    result = npu.run({**run, "hardware": {"base": "textbook", "memory.l2_size": 2**16 + 2**14}}, timing_only=True)
-    assert result.traffic["hbm_write"] == 0
+    """L2 holds the second half of x, which the first then evicts. So both are fetched."""
+    tensors = {
+        "x": {"shape": [2, 1024], "dtype": "int8", "init": "random"},
+        "t": {"space": "ub", "shape": [1024], "dtype": "int8"},
+    }
+    streams = {"core0": [{"op": "copy", "dst": "t", "src": f"x[{half}]"} for half in (0, 1)]}
+    chip = {"base": "textbook", "memory.l2_size": 1024}
+    result = npu.run({"hardware": chip, "tensors": tensors, "streams": streams, "l2": "running"}, timing_only=True)
+    assert result.timing.launches[0].hbm_bytes == (2048, 0)
 
 
 def test_a_run_file_can_mark_a_weight():

@@ -46,7 +46,9 @@ class Chart:
         found = [(self._cores[spot[:2]], spot.position) for spot in spots if spot[:2] in self._cores]
         if not found:
             return None
-        tracks = {(step, other) for (step, core), _ in found for other in self._group(step, core)}
+        steps = {step for (step, _), _ in found}
+        others = [(step, last_core(launch)) for step, launch in enumerate(self._timing.launches) if step not in steps]
+        tracks = self._with_groups([*(track for track, _ in found), *others])
         names = " and ".join(dict.fromkeys(str(core) for (_, core), _ in found))
         boxes = []
         for (step, core), position in found:
@@ -64,7 +66,7 @@ class Chart:
         last = [(step, last_core(launch)) for step, launch in enumerate(launches) if not self._stuck]
         if last:
             name = "each step's last core" if len(launches) > 1 else f"{last[0][1]}, which ends last"
-            self._view({(step, other) for step, core in last for other in self._group(step, core)}, name)
+            self._view(self._with_groups(last), name)
         cores = sorted({core for launch in launches for core in launch.cores})
         for group in dict.fromkeys(tuple(with_group(core, cores, self._timing.program.hardware)) for core in cores):
             tracks = {(step, core) for step, launch in enumerate(launches) for core in group if core in launch.cores}
@@ -102,8 +104,9 @@ class Chart:
         text = json.dumps(_cleaned(data) | {"numbers": b64encode(numbers_packed).decode()}, separators=(",", ":"))
         return Html(text.replace("<", "\\u003c"))
 
-    def _group(self, step: int, core: CoreId) -> list[CoreId]:
-        return with_group(core, self._timing.launches[step].cores, self._timing.program.hardware)
+    def _with_groups(self, tracks: list[_Track]) -> set[_Track]:
+        launches, chip = self._timing.launches, self._timing.program.hardware
+        return {(step, other) for step, core in tracks for other in with_group(core, launches[step].cores, chip)}
 
     def _size(self, tracks: Collection[_Track]) -> int:
         return sum(len(self._timing.launches[step].launch.streams[core]) for step, core in tracks)
@@ -125,6 +128,9 @@ class Chart:
             for lane in launch_lanes(launch, core):
                 columns = lane.start, lane.end, *self._causes(step, lane, waits)
                 lanes[lane.pipe] = self._packed(*(column[lane.start < until] for column in columns))
+            for box in (box for mark in self._marks for box in mark["boxes"]):
+                if (box["step"], box["core"]) == (step, str(core)):  # a pipe that only sets flags has no bars
+                    lanes.setdefault(box["pipe"], [0, 0])
             for space, lives in metrics.buffer_lives(launch, core).items():
                 tensors = [
                     {"name": tensor.name, "address": int(tensor.addr), "bytes": int(tensor.nbytes)}

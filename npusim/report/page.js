@@ -113,7 +113,9 @@ function bar(pen, left, right, top, height, width, colour, text, ink = INK) {
   [left, right] = [Math.max(left, -1), Math.min(right, width + 1)];
   if (right <= left) return;
   pen.fillStyle = colour;
-  pen.fillRect(left, top, Math.max(right - left, 1 / devicePixelRatio), height);
+  // On whole pixels, since blended edges would show a seam between neighbours.
+  const [first, last] = [left, right].map(edge => Math.round(edge * devicePixelRatio));
+  pen.fillRect(first / devicePixelRatio, top, Math.max(last - first, 1) / devicePixelRatio, height);
   if (text && height >= 10 && right - left > 20 && pen.measureText(text).width + 6 < right - left) {
     pen.fillStyle = ink;
     pen.fillText(text, left + 4, top + height / 2 + 0.5);
@@ -128,13 +130,14 @@ function laneRow(slot, pipe) {
     .map(box => ({...box, words, severity, node: element("div", `mark ${severity}`)})));
 
   function drawBars(pen, x, width, first, last) {
-    for (let i = first; i < last; i++) {
+    const order = Array.from({length: last - first}, (_, n) => first + n), length = i => bars.end[i] - bars.start[i];
+    for (const i of order.sort((a, b) => length(b) - length(a))) {  // the thinnest last, so that they show
       const kind = data.kinds[bars.kind[i]], left = x(bars.start[i]), right = x(bars.end[i]);
-      pen.globalAlpha = kind.faded ? FADED : 1;
+      pen.globalAlpha = (kind.faded ? FADED : 1) * (kind.busy ? 1 : Math.min(1, right - left));
       bar(pen, left, right, 0, height, width, kind.busy ? colour : STALLED, kind.name, kind.busy ? ink : INK);
       if (right - left > 4) {  // a notch, since a line across the bar would look like a gap
         pen.fillStyle = kind.busy ? "#fff" : "#666";
-        pen.fillRect(left, 0, 1, 4);
+        pen.fillRect(Math.round(left), 0, 1, 4);
       }
     }
   }
@@ -156,7 +159,7 @@ function laneRow(slot, pipe) {
   }
 
   return {
-    label: `${slot.name} ${pipe.toUpperCase()}`, height, overlays: marks,
+    label: `${slot.name} ${pipe.toUpperCase()}`, height, className: "lane", overlays: marks,
     draw(pen, x, width) {
       const [first, last] = visible(bars), many = last - first > width / 2;
       crowded ||= many;
@@ -164,11 +167,12 @@ function laneRow(slot, pipe) {
     },
     describe(time, cyclesPerPixel) {
       const i = spanAt(bars, time, cyclesPerPixel), kind = data.kinds[bars.kind[i]];
-      if (i < 0) return null;
+      const boxed = marks.filter(mark => mark.start <= time && time < Math.max(mark.end, mark.start + 7 * cyclesPerPixel));
+      if (i < 0) return boxed.length ? {tip: boxed.map(faultBox)} : null;
       const [start, end] = [bars.start[i], bars.end[i]], track = bars.tracks[i];
       const when = kind.forEver ? `for ever, from ${figure(start)}` : `${figure(end - start)} cycles, ${figure(start)} to ${figure(end)}`;
       const tip = [
-        ...marks.filter(mark => start < mark.end && mark.end <= end).map(mark => element("div", `fault ${mark.severity}`, mark.words)),
+        ...marks.filter(mark => start < mark.end && mark.end <= end).map(faultBox),
         element("b", "", `${kind.busy ? "Busy" : "Stalled"} ${when}`),
         `${track.core} ${pipe.toUpperCase()}: ${kind.does}` + (data.steps.length > 1 ? `, in ${data.steps[track.step].name}` : ""),
         ...quoted(kind.lines),
@@ -179,6 +183,8 @@ function laneRow(slot, pipe) {
     },
   };
 }
+
+const faultBox = mark => element("div", `fault ${mark.severity}`, mark.words);
 
 function quoted(lines) {
   return lines.map(([anchor, label], depth) => element(
@@ -263,7 +269,7 @@ function showView(number) {
   byId("rows").replaceChildren(...rows.flatMap(row => {
     const label = element("div", "label", row.label, row.note && element("small", "", row.note));
     const guide = "Buffers, with the addresses running down. A tensor is solid from the start of a write to its last read.";
-    const node = element("div", `row ${row.className ?? "lane"} ${row.first ? "first" : ""}`, label, plot(row));
+    const node = element("div", `row ${row.className ?? ""} ${row.first ? "first" : ""}`, label, plot(row));
     return row === buffers[0] ? [element("p", "remark", guide), node] : [node];
   }));
   const legend = element("details", "", element("summary", "", "Tensors and their bytes"), ...buffers.flatMap(row => row.legend));
@@ -288,7 +294,7 @@ function draw() {
     const {canvas} = row, width = canvas.getBoundingClientRect().width, x = time => (time - from) / (to - from) * width;
     [canvas.width, canvas.height] = [width, row.height].map(length => Math.round(length * devicePixelRatio));
     const pen = Object.assign(canvas.getContext("2d"), {font: FONT, textBaseline: "middle", fillStyle: INK});
-    pen.scale(canvas.width / width, canvas.height / row.height);
+    pen.scale(devicePixelRatio, devicePixelRatio);
     row.draw(pen, x, width);
     for (const {node, start, end, clamped} of row.overlays ?? []) {
       const left = Math.max(clamped ? 0 : -9, x(start));
@@ -419,7 +425,7 @@ if (byId("data")) {
   // A range is typed one end at a time, so neither field is rewritten while the two are out of order.
   byId("from").onchange = byId("to").onchange = () => {
     const [start, end] = ["from", "to"].map(id => byId(id).valueAsNumber);
-    if (start < end) zoom(start, end);
+    if (start < end) zoom(Math.max(0, start), Math.min(end, data.cycles));
   };
   byId("work").onclick = zoomToWork;
   byId("whole").onclick = () => zoom(0, data.cycles);

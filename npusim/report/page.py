@@ -156,8 +156,9 @@ def _timeline(chart: Chart, everyone: bool) -> Html:
         "timeline",
         "Timeline",
         tag("div.controls", controls),
-        tag("p.remark", guide, " ", tag("span", id="caveats")),
+        tag("p.remark", guide),
         tag("div", id="rows"),
+        tag("p.remark", id="caveats"),  # below the rows, which must not move while they are zoomed
         tag("div", id="tensors"),
         tag("div", id="tooltip", role="tooltip", hidden=""),
         tag("script", chart.data(), type="application/json", id="data"),

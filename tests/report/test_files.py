@@ -4,11 +4,12 @@ import json
 
 import numpy as np
 import pytest
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.image import imread
 
 import npusim as npu
 from npusim.cli import main
+from npusim.explore.sweep_plots import plot_lines
 from npusim.report import trace
 from npusim.report.lanes import PIPE_COLOURS, all_cores, lanes_of, occupancy
 from tests.support.examples import PROGRAMS, timed
@@ -149,3 +150,13 @@ def test_explain_and_compare_answer_in_json(capsys, tmp_path):
     assert main(["compare", file, "--set-b", "l2=warm", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert sum(row["change"] for row in answer["critical_path"]) == answer["b"]["cycles"] - answer["a"]["cycles"] < 0
+
+
+def test_curves_of_a_sweep_that_coincide_are_both_visible():
+    points = [(seed, cores) for seed in (1, 2) for cores in (1, 2, 4)]
+    rows = [{"seed": s, "cores": n, "status": "ok", "measured": True, "checked": "", "t": 8 / n} for s, n in points]
+    figure = plot_lines(rows, ["cores", "seed"], "run", ("t", "time"), None)
+    figure.axes[0].get_legend().remove()
+    pixels = imread(io.BytesIO(figure._repr_png_()))[..., :3]
+    for line in figure.axes[0].lines[:2]:
+        assert (abs(pixels - to_rgb(line.get_color())).max(axis=2) < 0.1).sum() > 200

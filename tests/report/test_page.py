@@ -145,6 +145,10 @@ def test_an_error_comes_first_and_is_marked_on_its_core(opened, fault, lines):
     assert report.page.locator("tr.faulty .line").all_inner_texts() == list(map(str, lines.values()))
 
 
+def test_a_flag_is_marked_on_a_pipe_that_has_no_bars(opened):
+    assert opened("faults/left_set.yaml").page.locator(".mark").count() == 1
+
+
 def test_a_run_that_stops_replaces_the_old_page(tmp_path):
     (page := tmp_path / "report.html").write_text("passed")
     assert main(["explain", str(PROGRAMS / "faults/out_of_bounds.yaml"), "--html", str(page)]) == 1
@@ -204,7 +208,7 @@ def test_bars_end_where_they_end(opened, small):
     load, vector = report.pixels("core0 MTE2"), report.pixels("core0 V")
     per_cycle = len(load) / 50
     assert load[:, 3].sum() / 255 == pytest.approx(44 * per_cycle, abs=1)
-    assert (vector[: int(48 * per_cycle), 3] > 180).all() and not vector[int(48 * per_cycle) + 1 :, 3].any()
+    assert (vector[: int(48 * per_cycle), 3] == 255).all() and not vector[int(48 * per_cycle) + 1 :, 3].any()
     assert "#{:02X}{:02X}{:02X}".format(*vector[int(46 * per_cycle)]) == PIPE_COLOURS["v"]
     assert report.point("core0 MTE2", 63.9).startswith("Busy 64") and report.point("core0 MTE2", 64.2) == ""
 

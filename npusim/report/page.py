@@ -16,7 +16,7 @@ from npusim.report.chart import Chart
 from npusim.report.lanes import last_core
 from npusim.report.listing import listing
 from npusim.report.markup import Content, Html, Places, tag
-from npusim.report.summary import notes, title, verdict
+from npusim.report.summary import likely_range, notes, title, verdict
 from npusim.report.text import Table, yaml_value
 from npusim.runner.record import Record
 from npusim.timing import Timing
@@ -109,6 +109,7 @@ def _answer(why: Explanation, places: Places) -> Html:
     errors = sum(each.severity == "error" for each in record.diagnostics)
     figures = {
         "time": f"{record.time_us:,.3f} µs",
+        **dict(likely_range(record)),
         "cycles": f"{record.cycles:,}",
         "of which launch": f"{launching:,.0f}",
         "cores": f"{'up to ' * (len(record.steps) > 1)}{cores}",

@@ -50,7 +50,7 @@ def _headline(result: Record) -> list[str]:
     rows = [
         ("cycles", f"{result.cycles:,}"),
         ("time", f"{result.time_us:,.3f} µs at {result.hardware.clock_mhz:g} MHz{others}"),
-        *_range(result),
+        *likely_range(result),
         ("instructions", f"{result.instructions:,}"),
         ("check", verdict(result)),
         ("pipeline efficiency", f"{result.pipeline_efficiency:.1%}" + (f" ({busiest})" if busiest else "")),
@@ -62,7 +62,7 @@ def _headline(result: Record) -> list[str]:
     return table(rows, "<<")
 
 
-def _range(result: Record) -> list[tuple[str, str]]:
+def likely_range(result: Record) -> list[tuple[str, str]]:
     if not result.time_range_us:
         return []
     whose = "with the tiles of the vendor's library or compiler" if result.tiled_by_library else "as it is written"

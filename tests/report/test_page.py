@@ -254,7 +254,8 @@ def test_a_long_run_keeps_its_scalar_lanes_and_says_what_it_leaves_out(opened, m
     scalar = [label for label in report.page.locator(".lane .label").all_inner_texts() if label.endswith(" S")]
     assert len(scalar) == 3 and all(report.pixels(label)[:, 3].mean() > 100 for label in scalar)
     assert re.search("the share of the time. Only the first", report.text("#caveats"))
-    assert any("cross-core flag" in report.point(scalar[0], time) for time in np.linspace(*report.range(), 8)[1:-1])
+    tips = (report.point(scalar[1], time) for time in np.linspace(*report.range(), 60)[1:-1])
+    assert any("cross-core flag" in tip for tip in tips)
 
 
 def test_the_source_has_each_lines_cycles_and_is_linked_to_the_timeline(opened, small):

@@ -102,6 +102,7 @@ LIBRARY = {
     "uint32_t s[] = {8, 64}; ReduceMax<float, Pattern::Reduce::RA>(z, x, s, true)": R.max(0),
     "uint32_t a[] = {5, 24}, b[] = {5, 1}; Broadcast<float, 2, 1>(z, x, a, b)": X[:5].repeat(24),
     "uint32_t a[] = {4, 7}, b[] = {1, 7}; Broadcast<float, 2, 0>(z, x, a, b)": np.tile(X[:7], 4),
+    "uint32_t a[] = {3, 16}, b[] = {1, 16}; Adds(z, x, 0, 16); Broadcast<float, 2, 0>(z, z, a, b)": np.tile(X[:16], 3),
     "CumSum(z, w, x, CumSumInfo{4, 24})": X[:96].reshape(4, 24).cumsum(1),
 }
 

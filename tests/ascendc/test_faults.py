@@ -144,3 +144,8 @@ def test_define_sets_a_constant_and_is_never_silently_overridden(tmp_path):
     )
     assert run(tmp_path, source, args, define={"C": 3, "A": 3, "B": 10}).tensors["x"][0] == 16
     assert "#ifndef B" in refusal(tmp_path, source, args, define={"B": 20, "C": 3}).message
+
+
+def test_a_kernel_that_writes_nothing(tmp_path):
+    [found] = run(tmp_path, ENTRY + "for (int i = 0; i < n; i++) x[i] = 1; }", [X, 0]).diagnostics
+    assert (found.severity, found.where) == ("warning", ("k.cpp:3",)) and "writes nothing" in found.message

@@ -64,7 +64,7 @@ def broadcast_blocks(kernel: Kernel, dst: Operand, src: Operand, block: int, rep
 
 @call("copy_gm_to_ubuf copy_ubuf_to_gm copy_ubuf_to_ubuf", "X X n n n n n")
 def copy_blocks(kernel: Kernel, dst: Operand, src: Operand, _: int, *bursts: int) -> None:
-    _as("DataCopy", kernel, dst, src, list(bursts))
+    _as("DataCopy", kernel, dst.of("uint8"), src.of("uint8"), list(bursts))
 
 
 @call(
@@ -73,6 +73,6 @@ def copy_blocks(kernel: Kernel, dst: Operand, src: Operand, _: int, *bursts: int
 )
 def copy_bytes(kernel: Kernel, dst: Operand, src: Operand, _: int, *args: int) -> None:
     (count, length, left, right, *gaps), bits = args, int(kernel.word.rpartition("b")[2])
-    dst, src = (each if each.dtype.bits == bits else each.of(f"uint{bits}") for each in (dst, src))
+    dst, src = dst.of(f"uint{bits}"), src.of(f"uint{bits}")
     padding = [as_struct("DataCopyPadExtParams", [False, left, right])] * (src.space == "gm")
     _as("DataCopyPad", kernel, dst, src, as_struct("DataCopyExtParams", [count, length, *gaps]), *padding)

@@ -2,7 +2,7 @@
 
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from pathlib import Path
 
 from npusim.errors import Diagnostic, NpusimError, Site, error, located
@@ -120,9 +120,16 @@ def _load(keys: Keys, context: Context) -> Job:
         notes=notes,
         prepare=arguments.prepare,
         rules=ASCEND_C,
-        findings=lambda: list(findings.values()),
+        findings=lambda: [*findings.values(), *_idle(first, launches[0])],
         reword=reword,
     )
+
+
+def _idle(unit: Unit, shared: Shared) -> Iterator[Diagnostic]:
+    """Its outputs then count as inputs, so nothing else would tell."""
+    if shared.gm and not any(each.gm is not None and each.gm in each.writes for each in shared.launch.instructions):
+        message = f"{unit.name} writes nothing to GM. Check its tiling fields, its tiling key and 'cores'"
+        yield Diagnostic("uninitialised", message, (str(unit.site),), "warning")
 
 
 def _whole(view: View, site: Site) -> Tensor:

@@ -11,6 +11,7 @@ from npusim.frontends.ascendc.formulas import COLUMN, Value, compute, exp, ln, l
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.shuffle_calls import SORTED_AT_ONCE, sort_all, split_records
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
+from npusim.frontends.ascendc.vector_calls import spread
 from npusim.isa.layouts import round_up
 
 
@@ -206,7 +207,7 @@ def broadcast(kernel: Kernel, dst: Operand, src: Operand, shape: list[int], give
     elif width % block and rows > 1:
         _rearrange(kernel, dst, src, spare, [rows, width], [own_width * (own_rows > 1), int(own_width > 1)])
     elif own_width > 1:
-        core.copy(dst.rows(rows, width), src.rows(rows, width, 0))
+        spread(kernel, dst.rows(rows, width), src.rows(rows, width, 0))
     elif width == block and rows == own_rows:
         core.broadcast(dst.rows(rows, block), src.flat(rows))
     else:

@@ -8,6 +8,7 @@ from npusim.errors import error
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
+from npusim.isa.overlap import same_elements
 from npusim.isa.views import View
 
 _BINARY = {"Add": "add", "Sub": "sub", "Mul": "mul", "Div": "div", "Max": "max", "Min": "min", "And": "bit_and"}
@@ -88,12 +89,12 @@ def shift_right(kernel: Kernel, dst: Operand, src: Operand, places: int, *extent
 @call("Duplicate", "L n i32", "L n mask i32 u16 u8")
 def duplicate(kernel: Kernel, dst: Operand, value: float, *extent: Any) -> None:
     kernel.core.scalar_work("call")
-    spread = (
+    pieces = (
         counted(kernel, *extent, [dst])
         if len(extent) == 1
         else masked(kernel, extent[0], extent[1], [Strided(dst, *extent[2:])])
     )
-    for [view], lanes, _ in spread:
+    for [view], lanes, _ in pieces:
         kernel.core.fill(view, value, lanes=lanes)
 
 
@@ -105,7 +106,14 @@ def copy(kernel: Kernel, dst: Operand, src: Operand, mask: Any, repeats: int, pa
         Strided(src, params.srcStride, params.srcRepeatSize),
     ]
     for views, lanes, _ in masked(kernel, mask, repeats, operands):
-        kernel.core.copy(*views, lanes=lanes)
+        spread(kernel, views[0], views[1], lanes)
+
+
+def spread(kernel: Kernel, dst: View, src: View, lanes: Any = None) -> None:
+    """A copy that may repeat its result's own first row, which then stays as it is."""
+    if src.ndim > 1 and len(src) > 1 and not src.strides[0] and same_elements(dst[0], src[0]):
+        dst, src = dst[1:], src[1:]
+    kernel.core.copy(dst, src, lanes=lanes)
 
 
 @call("SetDeqScale", "n")
@@ -215,12 +223,12 @@ def set_compared(kernel: Kernel, src: Operand) -> None:
 def select(kernel: Kernel, dst: Operand, mask: Operand, a: Operand, b: Any, mode: int, *extent: Any) -> None:
     """In mode 0, every repeat takes the first repeat's bits."""
     operands, lanes = [dst, a, b] if isinstance(b, Operand) else [dst, a], per_repeat(dst)
-    spread = parts(kernel, operands, extent)
+    pieces = parts(kernel, operands, extent)
     if mode == 0 and len(extent) == 1 and extent[0] > lanes:
         whole, rest = divmod(extent[0], lanes)
         jobs = [(0, whole, 2**lanes - 1), (whole, 1, 2**rest - 1)][: 1 + bool(rest)]
-        spread = [repeated(kernel, [Strided(each) for each in operands], *job) for job in jobs]
-    for views, chosen, first in spread:
+        pieces = [repeated(kernel, [Strided(each) for each in operands], *job) for job in jobs]
+    for views, chosen, first in pieces:
         bits = _bits(mask, views[0], lanes, first, advances=mode != 0)
         kernel.core.select(views[0], bits, views[1], views[2] if len(views) > 2 else b, lanes=chosen)
 

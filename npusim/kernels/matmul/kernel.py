@@ -67,13 +67,7 @@ def _multiply_panels(
 
 
 def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View]) -> None:
-    """What must be in GM before the product starts."""
-    if plan.spec.rewrites_b:
-        if core.has_vector:
-            with core.scope():
-                rewrite(core, plan, tensors["b_elements"], tensors["b"])
-        if len(plan.band_ends) == 1:
-            core.sync_all()
+    """What must be in GM before the product starts. B comes last, so that the Cube can start on its first band."""
     for name, sums in plan.operand_sums.items():
         if core.has_cube:
             operand = tensors["a"].T if name == "a" else tensors["b"]
@@ -81,6 +75,12 @@ def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View])
                 multiply(core, sums, {"a": tensors["membership"], "b": operand, "c": tensors[f"sum_{name}"]})
     if plan.operand_sums:
         core.sync_all()
+    if plan.spec.rewrites_b:
+        if core.has_vector:
+            with core.scope():
+                rewrite(core, plan, tensors["b_elements"], tensors["b"])
+        if len(plan.band_ends) == 1:
+            core.sync_all()
 
 
 @dataclass

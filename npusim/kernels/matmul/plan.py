@@ -224,7 +224,7 @@ class MatmulPlan:
         """Where each band of B ends, in rows counted through all its matrices. The Cube starts on the first."""
         spec, depth = self.spec, self.tiling.step(self.spec)
         rows = len(spec.params.rows) * spec.k
-        if not spec.overlaps_widening or self.operand_sums:
+        if not spec.overlaps_widening:
             return [rows]
         worthwhile = rows * spec.params.n // (_LEAST_BAND * spec.cores * spec.chip.vector_cores_per_cube)
         size = ceil_div(rows, max(1, min(worthwhile, _MOST_BANDS, spec.chip.sync.cross_core_limit)))

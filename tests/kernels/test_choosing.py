@@ -124,3 +124,9 @@ def test_rows_too_far_apart_for_one_load_each_cost_a_start_up():
         return npu.run({"hardware": chip, "tensors": tensors, "streams": streams}, timing_only=True).cycles
 
     assert load(65536) - load(65520) == 31 * 10
+
+
+@pytest.mark.parametrize("keys", [64, 128, 256, 512])
+def test_attention_keeps_its_tallest_block_with_fewer_keys(keys):
+    params = {"seq": 256, "seq_kv": keys, "dim": 128, "block_q": 128, "block_kv": keys}
+    assert timed("flash_attention", params, cores=1).buffers["ub"].used <= 192 * 1024

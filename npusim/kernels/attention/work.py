@@ -221,8 +221,8 @@ def lane_rows(chip: Hardware, rows: int, lane: int) -> slice:
 
 
 L1_STAGES = 4
-_STRIP = 8192
-"""Scores that a vector core takes at a time."""
+_STRIPS = 8192, 4096
+"""Scores that a vector core takes at a time: the first with which everything fits."""
 
 
 class BufferSizes(NamedTuple):
@@ -245,8 +245,9 @@ class BufferSizes(NamedTuple):
         dtype, keys = as_dtype(params.dtype), min(params.block_kv, params.seq_kv)
         rows = min(params.block_q, params.seq * Partition.of(params).packed_heads)
         share = _lane_share(chip, rows)
-        strip = min(share, max(1, _STRIP // keys // _row_multiple(chip)) * _row_multiple(chip))
-        return cls(rows, share, strip, keys, params.dim, tile_side(chip, dtype), params.lag + 1, dtype)
+        unit, rest = _row_multiple(chip), (keys, params.dim, tile_side(chip, dtype), params.lag + 1, dtype)
+        ways = [cls(rows, share, min(share, max(1, scores // keys // unit) * unit), *rest) for scores in _STRIPS]
+        return next((way for way in ways if way.fit(chip, params.handover == "ub")), ways[-1])
 
     @property
     def pitch(self) -> int:

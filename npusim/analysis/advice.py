@@ -1,36 +1,27 @@
 """Try changes that usually help, and rank those that do. Each is simulated, and checked as the run itself was."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import islice
 from json import dumps
 from typing import Any, NamedTuple
 
-from npusim.analysis import metrics, placement, reordering, rewrites, rings
+from npusim.analysis import metrics, rings
+from npusim.analysis.changes import Change, Trial, hoist, new_faults, rewrite_trials, rewritten
 from npusim.analysis.delays import Stall
-from npusim.checks import check
-from npusim.errors import Diagnostic, NpusimError, Site
-from npusim.isa.program import Launch, Program
-from npusim.isa.sync import Barrier, Flag
-from npusim.isa.views import Tensor
+from npusim.errors import Diagnostic, NpusimError
 from npusim.lang.buffers import ring_stages
 from npusim.lang.job import Suggestion
 from npusim.runner import Plan, Record, execute
 from npusim.runner.execution import Progress
-from npusim.runner.record import executed
 from npusim.timing import simulate
 
 SMALLEST_GAIN = 0.02
 """Smaller gains lie within the model's error."""
-_MOST_BARRIERS = 4
 _LONG_LAUNCH = 0.25
-_MOST_NAMED = 3
 _MOST_CANDIDATES = 2000
 _MOST_VALUES = 4
-_ALIGNMENT = 512
 
 _TOPICS = {
     "double buffering": ("stages",),
@@ -57,18 +48,6 @@ class Advice(NamedTuple):
     warnings: list[Diagnostic]
 
 
-class _Change(NamedTuple):
-    """Other keys for the run, or a rewrite of each launch. One that `only_moves_data` cannot change what it does."""
-
-    words: str
-    keys: Mapping[str, Any] = {}
-    rewrite: Callable[[Launch], Launch] | None = None
-    only_moves_data: bool = False
-
-
-_Trial = tuple[str, Callable[[], _Change | None]]
-
-
 def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Progress | None = None) -> list[Advice]:
     """The quickest change of each topic that leaves the run right, the largest gain first.
 
@@ -81,10 +60,10 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
     longest = _LongestStep(record, plan, rebuild)
     if suggestions := plan.steps[longest.number].job.suggestions:
         trials = [longest.suggested(each) for each in suggestions(longest.times.launch)]
-        trials.append(("repeated load", partial(_hoist, [longest.times.launch])))
+        trials.append(("repeated load", partial(hoist, [longest.times.launch])))
     else:
-        trials = [*longest.trials(), *_rewrite_trials(record, plan, stalls)]
-    quicker: list[tuple[int, str, _Change]] = []
+        trials = [*longest.trials(), *rewrite_trials(record, plan, stalls)]
+    quicker: list[tuple[int, str, Change]] = []
     for done, (topic, trial) in enumerate(trials):
         if progress:
             progress("trying changes", done, len(trials))
@@ -103,7 +82,9 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
         with suppress(NpusimError):
             found = []
             if not (record.timing_only or change.only_moves_data):
-                found = _new(execute(rebuild({**change.keys, **expect}), rewrite=change.rewrite).diagnostics, record)
+                found = new_faults(
+                    execute(rebuild({**change.keys, **expect}), rewrite=change.rewrite).diagnostics, record
+                )
             if all(each.severity != "error" for each in found):
                 best[topic] = Advice(topic, plan.reword(change.words), cycles, 1 - cycles / record.cycles, found)
     return list(best.values())
@@ -120,25 +101,15 @@ def _overruns(record: Record, rebuild: Rebuild) -> list[Advice]:
             f"needs {each.stages} stages, not {each.slot.stages}"
             for each in found
         ]
-        gain, new = 1 - mended.cycles / record.cycles, _new(mended.diagnostics, record)
+        gain, new = 1 - mended.cycles / record.cycles, new_faults(mended.diagnostics, record)
         return [] if mended.failed else [Advice("overrun ring", "; ".join(words), mended.cycles, gain, new)]
     return []
 
 
-def _time(record: Record, rebuild: Rebuild, change: _Change) -> int:
+def _time(record: Record, rebuild: Rebuild, change: Change) -> int:
     if change.rewrite:
-        return simulate(_rewritten(record, change.rewrite), record.l2).cycles
+        return simulate(rewritten(record, change.rewrite), record.l2).cycles
     return execute(rebuild(change.keys), timing_only=True).cycles
-
-
-def _rewritten(record: Record, rewrite: Callable[[Launch], Launch]) -> Program:
-    return replace(record.program, launches=[rewrite(launch) for launch in record.program.launches])
-
-
-def _new(diagnostics: list[Diagnostic], record: Record) -> list[Diagnostic]:
-    """Every error, and the warnings that the run does not already have."""
-    known = {(each.kind, each.where) for each in record.diagnostics}
-    return [each for each in diagnostics if each.severity == "error" or (each.kind, each.where) not in known]
 
 
 class _LongestStep:
@@ -152,7 +123,7 @@ class _LongestStep:
         self.prefix = "".join(f"{key}." for key in plan.steps[number].path)
         self.in_step = f" in step {record.steps[number].name}" * record.is_chain
 
-    def trials(self) -> Iterator[_Trial]:
+    def trials(self) -> Iterator[Trial]:
         given, resolved = dict(self.keys.params or {}), self.params
         for topic, endings in _TOPICS.items():
             names = [name for name in resolved if name.endswith(endings)]
@@ -175,20 +146,20 @@ class _LongestStep:
                 for smaller in {value >> halvings for halvings in (most, max(1, most - 1))} - {0}:
                     yield "idle cores", partial(self.spread, given | {name: smaller}, name)
         for topic, cores, words in self.other_cores():
-            yield topic, partial(_Change, words, {f"{self.prefix}cores": cores})
+            yield topic, partial(Change, words, {f"{self.prefix}cores": cores})
 
-    def suggested(self, suggestion: Suggestion) -> _Trial:
+    def suggested(self, suggestion: Suggestion) -> Trial:
         keys = {self.prefix + key: value for key, value in suggestion.keys.items()}
-        return suggestion.topic, partial(_Change, suggestion.words + self.in_step, keys)
+        return suggestion.topic, partial(Change, suggestion.words + self.in_step, keys)
 
-    def with_params(self, params: dict[str, Any], varied: list[str]) -> _Change | None:
+    def with_params(self, params: dict[str, Any], varied: list[str]) -> Change | None:
         keys = {f"{self.prefix}params": params}
         after = self.rebuild(keys).steps[self.number].job.params
         differing = [name for name in varied if after[name] != self.params[name]]
         settings = ", ".join(f"{name}={dumps(after[name], separators=(',', ':'), default=str)}" for name in differing)
-        return _Change(f"set {settings}{self.in_step}", keys) if differing else None
+        return Change(f"set {settings}{self.in_step}", keys) if differing else None
 
-    def spread(self, params: dict[str, Any], name: str) -> _Change | None:
+    def spread(self, params: dict[str, Any], name: str) -> Change | None:
         """A smaller value of a parameter counts if it gives more cores work, on the same tensors."""
         keys, (before, launched) = {f"{self.prefix}params": params}, metrics.cores_at_work(self.times)
         plans = self.rebuild({}), self.rebuild(keys)
@@ -198,7 +169,7 @@ class _LongestStep:
         )
         words = f"only {before} of the {launched} cores {'has' if before == 1 else 'have'} work"
         words += f"; set {name}={params[name]}{self.in_step}, to give it to {after}"
-        return _Change(words, keys) if after > before else None
+        return Change(words, keys) if after > before else None
 
     def tunable_values(self, name: str, others: dict[str, Any]) -> list[Any]:
         """Other values that the kernel's `tunable` hook lists for one parameter, even if the run file fixes it."""
@@ -241,126 +212,3 @@ def _alternatives(name: str, value: Any) -> list[Any]:
         m, n, k = value
         return [tile for tile in ([n, m, k], [m // 2, n, k], [m, n // 2, k], [m, n, 2 * k]) if tile != [m, n, k]]
     return []
-
-
-def _rewrite_trials(record: Record, plan: Plan, stalls: list[Stall]) -> Iterator[_Trial]:
-    by_hand = [each for each, _ in executed(record.timing) if each.is_sync and not each.automatic]
-    by_hand = [each for each in by_hand if each.word != "~TPipe"]  # which no line of the user's can remove
-    own = [launch for launch, step in zip(record.program.launches, plan.steps, strict=True) if not step.built_in]
-    # A built-in kernel's user can set its stages, but cannot add to its buffers.
-    if not all(step.built_in and any(name.endswith("stages") for name in step.job.params) for step in plan.steps):
-        yield "double buffering", partial(_double_buffer, record)
-    yield "alignment", partial(_align, record)
-    barriers = {each.site for each in by_hand if each.op in ("barrier", "sync_all")}
-    for site in list(dict.fromkeys(stall.site for stall in stalls if stall.site in barriers))[:_MOST_BARRIERS]:
-        yield "needless barrier", partial(_drop_barriers, record, [site])
-    # With a barrier after every stage, those that remain hide what removing one would gain.
-    if len(full := sorted({each.site for each in by_hand if isinstance(each, Barrier) and each.drains == "all"})) > 1:
-        yield "needless barrier", partial(_drop_barriers, record, full)
-    if any(isinstance(each, Flag) for each in by_hand):
-        yield "flags", partial(_Change, "place the flags as `sync: auto` does", rewrite=rewrites.with_automatic_sync)
-    if any(stall.cause == "bank conflict" for stall in stalls):
-        yield "bank conflicts", lambda: (own and _place_apart(own)) or _without_banks(record)
-    if own:
-        yield "repeated load", partial(_hoist, own)
-    if own and any(stall.what == "V->S" for stall in stalls):
-        yield from (("scalar wait", partial(_prefetch, own, doubles)) for doubles in (False, True))
-
-
-def _double_buffer(record: Record) -> _Change | None:
-    rewrite = cache(rewrites.double_buffered)
-    by_line: dict[tuple[Site | None, str], dict[str, None]] = defaultdict(dict)
-    for launch in record.program.launches:
-        for tensor in rewrite(launch).tensors[len(launch.tensors) :]:
-            ring, _, slot = tensor.name.rpartition("_")
-            by_line[tensor.site, ring if slot.isdigit() else tensor.name][tensor.name] = None
-    parts = [
-        (f"{len(names)} more stages to the ring '{ring}'" if len(names) > 1 else f"a second copy of '{min(names)}'")
-        + (f" ({site})" if site and site.line else "")
-        for (site, ring), names in by_line.items()
-    ]
-    return _Change(f"add {', and '.join(parts)}, to use in turn", rewrite=rewrite) if parts else None
-
-
-def _align(record: Record) -> _Change | None:
-    moves = rewrites.padded_rows(record.program, _ALIGNMENT)
-    names = ", ".join(dict.fromkeys(f"'{view.tensor.name}'" for view in moves))
-    words = f"pad the rows of {names} in GM to a multiple of {_ALIGNMENT} bytes"
-    return _Change(words, rewrite=partial(rewrites.relocated, moves), only_moves_data=True) if moves else None
-
-
-def _drop_barriers(record: Record, sites: list[Site]) -> _Change | None:
-    places = ", ".join(map(str, sites[:_MOST_NAMED]))
-    places += f" and {len(sites) - _MOST_NAMED} more lines" * (len(sites) > _MOST_NAMED)
-    these, them = (f"the barriers at {places}", "them") if len(sites) > 1 else (f"the barrier at {places}", "it")
-    bare = partial(rewrites.without_barriers, set(sites))
-    remedies: dict[str, Callable[[Launch], Launch]] = {
-        f"remove {these}: nothing depends on {them}": bare,
-        f"replace {these} with flags between single pipes": lambda launch: rewrites.with_automatic_sync(bare(launch)),
-    }
-    for words, rewrite in remedies.items():
-        if not _new(check(_rewritten(record, rewrite)), record):
-            return _Change(words, rewrite=rewrite)
-    return None
-
-
-def _hoist(launches: list[Launch]) -> _Change | None:
-    found = {site: name for launch in launches for site, name in reordering.repeated_loads(launch).items()}
-    first = {name: site for site, name in sorted(found.items(), reverse=True)}
-    loads = " and ".join(f"'{name}' at {site}" for name, site in reversed(first.items()))
-    words = f"each pass loads the same bytes of {loads}; load them once, before the loop"
-    return _Change(words, rewrite=partial(reordering.hoisted, found)) if found else None
-
-
-def _prefetch(launches: list[Launch], doubles: bool) -> _Change | None:
-    """With `doubles`, a load that has no ring gets a second buffer to go to."""
-    for launch in launches:
-        if doubles and reordering.has_own_flags(launch):
-            continue
-        ready = (rewrites.double_buffered(launch) if doubles else launch).addressed
-        for core, stream in ready.streams.items():
-            for held in islice(reordering.held_loads(ready, stream), 1):
-                load, read = (ready.at(core, position) for position in held)
-                target = load.writes[0].tensor.name
-                if doubles and any(each.name == target and each.stages > 1 for each in launch.tensors):
-                    return None
-                words = f"issue stops at {read.site}, where the Scalar unit waits for the vector unit; "
-                words += "give each tile a second copy, and " * doubles
-                words += f"move the next pass's load ({load.site}) above that line"
-                return _Change(words, rewrite=partial(_prefetched, doubles))
-    return None
-
-
-def _prefetched(doubles: bool, launch: Launch) -> Launch:
-    return reordering.prefetched(rewrites.double_buffered(launch) if doubles else launch)
-
-
-def _place_apart(launches: list[Launch]) -> _Change | None:
-    for found in filter(None, map(placement.placement, launches)):
-        addresses = {(tensor.name, tensor.site): addr for tensor, addr in found.addresses.items()}
-        moves = " and ".join(f"{_allocation(tensor)} to byte {addr}" for tensor, addr in found.chosen.items())
-        followers = len(found.addresses) > sum(max(1, tensor.stages) for tensor in found.chosen)
-        moves += ", with later tensors following" * followers
-        first = next(iter(found.chosen))
-        words = f"'{first.name}' and '{found.other.name}' share UB's banks at {found.worst.site}; move {moves}"
-        return _Change(words, rewrite=partial(_moved, addresses))
-    return None
-
-
-def _allocation(tensor: Tensor) -> str:
-    return f"the ring '{tensor.name.removesuffix('_0')}'" if tensor.stages > 1 else f"'{tensor.name}'"
-
-
-def _moved(addresses: Mapping[tuple[str, Site | None], int], launch: Launch) -> Launch:
-    """By name, since the check traces new tensors."""
-    return placement.moved(
-        {t: addresses[key] for t in launch.tensors if (key := (t.name, t.site)) in addresses}, launch
-    )
-
-
-def _without_banks(record: Record) -> _Change:
-    chip = record.hardware
-    unbanked = chip.model_copy(update={"vector": chip.vector.model_copy(update={"banks": None})})
-    worst = max((each for each, _ in executed(record.timing)), key=lambda each: each.cost(chip).bank_conflicts)
-    words = f"move or pad UB operands into different bank groups, first at {worst.site} (simulated with no conflicts)"
-    return _Change(words, rewrite=lambda launch: replace(launch, hardware=unbanked), only_moves_data=True)

@@ -47,7 +47,7 @@ def unit(env, instructions, flags):
             yield env.timeout(operand)
 
 
-def t0(clock=time.perf_counter):
+def t0(clock=time.process_time):
     env = simpy.Environment()
     for core in range(CORES):
         pipes, flags = defaultdict(list), defaultdict(lambda: simpy.Store(env))

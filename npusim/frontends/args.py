@@ -69,7 +69,7 @@ class TensorEntry(Model):
             raise ValueError("scale applies to a float tensor with init: random")
         return self
 
-    def _scaled_normal(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    def _scaled_normal(self, rng: "np.random.Generator", shape: tuple[int, ...]) -> np.ndarray:
         return rng.standard_normal(shape, np.float32) * np.float32(self.scale)
 
     def operand(self, given: bool = False) -> Operand:

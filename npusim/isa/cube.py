@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
@@ -185,6 +186,7 @@ def _require_dense(view: View) -> None:
 MX_GROUP = 32
 """Elements along K that share one scale."""
 
+_FP32 = TYPES["fp32"]
 _EXACT_IN_FP32 = 2**24
 
 
@@ -301,7 +303,7 @@ class Mmad(Instruction):
             return (scaled_values(memory, self.a) @ scaled_values(memory, self.b)).astype(np.float32)
         a, b = memory.read(self.a), dense_values(memory, self.b) if self.sparse else memory.read(self.b)
         if self.a.dtype.is_float:
-            a, b = formats.encode(a, "fp32"), formats.encode(b.T, "fp32").T  # L0B holds columns
+            a, b = formats.encode(a, _FP32), formats.encode(b, _FP32)
             if self.a.dtype.name == "hf32":
                 a, b = (formats.round_hf32(each, memory.chip.cube.hf32_fraction_bits) for each in (a, b))
             return a @ b

@@ -69,7 +69,8 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
     if values.size > _PIECE:
         return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
     if values.dtype == np.float16 and values.size >= _LONG:
-        return _from_fp16_table(dtype, mode, saturate).take(values.view(np.uint16), mode="wrap")
+        table, codes = _from_fp16_table(dtype, mode, saturate), values.view(np.uint16)
+        return table.take(codes.T, mode="wrap").T if codes.flags.f_contiguous else table.take(codes, mode="wrap")
     return _convert(np.atleast_1d(values), dtype, mode, saturate).reshape(values.shape)
 
 

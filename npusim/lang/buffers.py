@@ -65,7 +65,7 @@ class Buffer:
         space: str,
         chip: Hardware,
         tensors: TensorPool,
-        locate: Callable[[], tuple[Site, str]],
+        locate: Callable[[str | None], tuple[Site, str]],
         rings: dict[View, Ring],
     ) -> None:
         self.space, self.size = space, chip.buffers.get(space, 0)  # type: ignore[call-overload]
@@ -81,8 +81,8 @@ class Buffer:
         self, shape: Any, dtype: object, *, layout: str | None = None, name: str | None = None, addr: int | None = None
     ) -> View:
         """A new tensor. Matrices take the buffer's own layout by default, and rows are padded to 32 bytes."""
-        site, variable = self._locate()
-        return self._place(name or variable or self.space, shape, dtype, layout, addr, site, len(self._live))
+        site, name = self._locate(name)
+        return self._place(name or self.space, shape, dtype, layout, addr, site, len(self._live))
 
     def ring(
         self,
@@ -97,8 +97,8 @@ class Buffer:
         """`stages` tensors to use in turn: 2 is double buffering. From `addr`, they lie end to end."""
         if not 1 <= stages <= MAX_STAGES:
             raise error("input", f"a ring has from 1 to {MAX_STAGES} stages, not {stages}")
-        site, variable = self._locate()
-        name, turn = name or variable or self.space, self._rings
+        site, name = self._locate(name)
+        name, turn = name or self.space, self._rings
         self._rings += 1
         stages = max(stages, self._tensors.least_stages.get(site, 0))
         names = [f"{name}_{slot}" for slot in range(stages)] if stages > 1 else [name]

@@ -296,19 +296,22 @@ class Builder:
                         setattr(instruction, each.name, operand.form)
             yield instruction, operand
 
-    def _allocation_site(self) -> tuple[Site, str]:
-        """The line of an allocation, and the variable that takes it, so that messages speak as the kernel does."""
+    def _allocation_site(self, name: str | None) -> tuple[Site, str]:
+        """The line of an allocation, and its name or else its variable's, so that messages speak as the kernel does."""
         self._spent += 1
         self._allocated, self.effects = True, self.effects + 1
         self._check_budget()
         if self.origin:
-            return self.origin.site, ""
+            return self.origin.site, name or ""
         frame = calling_frames(sys._getframe(1))[0]
-        position = (frame.f_code, frame.f_lasti)
+        site, position = Site(frame.f_code.co_filename, frame.f_lineno), (frame.f_code, frame.f_lasti)
+        turn = next(self._runs[position])
+        if name:  # which saves parsing the kernel's file
+            return site, name
         if position not in self.launch.names:
             self.launch.names[position] = assigned_names(*position) or [""]
         names = self.launch.names[position]
-        return Site(frame.f_code.co_filename, frame.f_lineno), names[next(self._runs[position]) % len(names)]
+        return site, names[turn % len(names)]
 
     def count(self, least: int = 0) -> None:
         """Bring this core's part of the launch's totals up to date."""

@@ -30,7 +30,7 @@ Shape = Annotated[
 ]
 """A parameter that lists positive extents. A single number is one axis."""
 
-Random = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
+Random = Callable[["np.random.Generator", tuple[int, ...]], ArrayLike]
 
 
 class Operand:

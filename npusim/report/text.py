@@ -3,7 +3,6 @@
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from html import escape
 from typing import Any, NamedTuple
 
 
@@ -62,4 +61,6 @@ class Displayed(ABC):
         return self.summary()
 
     def _repr_html_(self) -> str:
+        from html import escape  # a run in a terminal has no use for its tables
+
         return f"<pre>{escape(self.summary())}</pre>"

@@ -126,12 +126,12 @@ def rounded(name: str, values: np.ndarray, dtype: DType, site: Site) -> np.ndarr
     return held.reshape(values.shape)
 
 
-def tensor_rng(seed: int, name: str) -> np.random.Generator:
+def tensor_rng(seed: int, name: str) -> "np.random.Generator":
     """Each tensor has its own stream of numbers, so adding a tensor leaves the others as they were."""
     return np.random.default_rng([seed, *name.encode(errors="replace")])
 
 
-def random_values(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
+def random_values(rng: "np.random.Generator", shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     """Standard normal floats, or integers spread evenly over at most the range of a byte."""
     size = prod(shape)
     if not dtype.is_float:

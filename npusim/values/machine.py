@@ -172,6 +172,7 @@ class Execution:
         return memory
 
 
+_CUBES_OWN = ("l0a", "l0b", "l0c")
 UNWRITTEN = 0xFF
 """Fresh memory reads as NaN, or as -1, so that a missed write shows."""
 
@@ -240,8 +241,8 @@ class CoreMemory:
         self._arrays: dict[tuple[View, int | None], tuple[ArrayForm, np.ndarray]] = {}
         self._sides: dict[str, np.ndarray] = {}
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
-        # A chain of products rewrites one accumulator. It is laid out in L0C only when other bytes there are touched.
-        self._accumulator: tuple[View, np.ndarray] | None = None
+        # A tile in L0 is mostly read just as it was written. It is laid out only when another view touches its bytes.
+        self._tiles: dict[View, np.ndarray] = {}
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
         self.peer: int | None = None
@@ -266,25 +267,29 @@ class CoreMemory:
         view = self.element or view
         return self._buffer(view, self.peer), view.offset + self.gm_offset if view.space == "gm" else view.address
 
-    def _settle_accumulator(self, unless: View) -> None:
-        if self._accumulator and self._accumulator[0] is not unless:
-            form, array = self._locate(self._accumulator[0])
-            form.write(array, self._accumulator[1])
-            self._accumulator = None
+    def _lay_out_tiles(self, under: View) -> None:
+        start, end = under.address, under.address + under.pattern.span
+        for tile in [tile for tile in self._tiles if tile.space == under.space]:
+            if tile.address < end and start < tile.address + tile.pattern.span:
+                form, array = self._locate(tile)
+                form.write(array, self._tiles.pop(tile))
 
     def read_codes(self, view: View) -> np.ndarray:
-        if view.space == "l0c":
-            self._settle_accumulator(unless=view)
-            if self._accumulator:
-                return self._accumulator[1]
+        if view.space in _CUBES_OWN:
+            if view in self._tiles:
+                return self._tiles[view]
+            self._lay_out_tiles(view)
         form, array = self._locate(view)
         return form.read(array)
 
     def write_codes(self, view: View, codes: Any) -> None:
-        if view.space == "l0c":
-            self._settle_accumulator(unless=view)
-            self._accumulator = view, codes
-            return
+        if view.space in _CUBES_OWN:
+            is_whole = getattr(codes, "shape", None) == view.shape and codes.dtype == view.dtype.codes
+            if not (is_whole and view in self._tiles):
+                self._lay_out_tiles(view)
+            if is_whole:
+                self._tiles[view] = codes if codes.flags.owndata else codes.copy("K")  # it may be a view of L1
+                return
         form, array = self._locate(view)
         form.write(array, codes)
 

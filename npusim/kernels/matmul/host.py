@@ -24,9 +24,11 @@ from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, OutputTile, cut
 from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
+_STRIP = 16
+"""Rows of a block that stay in the host's cache between NumPy's passes."""
 Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
-Random = Callable[[np.random.Generator, tuple[int, ...]], np.ndarray]
+Random = Callable[["np.random.Generator", tuple[int, ...]], np.ndarray]
 
 _WEIGHTS = {"b", "b_elements", "b_scales", "b_index", "scale_b", "zero_b", "bias", "scale_c"}
 
@@ -180,7 +182,7 @@ def _compress(columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.take_along_axis(fours, positions, axis=-1).reshape(len(columns), -1), index.astype(np.uint8)
 
 
-def _random_sparse(dtype: DType, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+def _random_sparse(dtype: DType, rng: "np.random.Generator", shape: tuple[int, ...]) -> np.ndarray:
     values, (k, n) = np.empty(shape, np.float32 if dtype.is_float else np.int8), shape[-2:]
     bands = [matrix[rows] for matrix in values.reshape(-1, k, n) for rows in spans(k, 4 * ceil_div(HOST_CHUNK, 4 * n))]
     for band in bands:
@@ -202,10 +204,12 @@ def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
     c, atol = np.empty(shape, out.codes if exact and out.bits > 8 else precision), np.zeros(shape, np.float32)
     for problem, (top, bottom) in enumerate(pairwise(tops)):
         for rows, columns in product(cut(top, bottom, _SIDE), spans(params.n, _SIDE)):
-            block, slack = _product(spec, arrays, OutputTile(problem, rows, columns), precision)
-            c[rows, columns], slack = _epilogue(spec, arrays, (rows, columns), block, slack)
-            if not exact:
-                atol[rows, columns] = slack * (1 + epsilon(out)) + smallest(out) / 2 if out.is_float else slack + 0.5
+            block, slacks = _product(spec, arrays, tile := OutputTile(problem, rows, columns), precision)
+            for strip in spans(len(block), 4 * _STRIP):
+                place = tile.part(strip, slice(0, tile.shape[1]))[1:]
+                c[place], slack = _epilogue(spec, arrays, place, block[strip], finite_or_zero(slacks[strip]))
+                if not exact:
+                    atol[place] = slack * (1 + epsilon(out)) + smallest(out) / 2 if out.is_float else slack + 0.5
     shape_c = (params.batch, params.m, params.n) if isinstance(params, BatchedParams) else shape
     if exact:
         return npu.Expect(c.reshape(shape_c))
@@ -221,19 +225,26 @@ def _product(spec: Spec, arrays: Arrays, tile: OutputTile, precision: type) -> t
     whole_numbers = not spec.a.is_float and not spec.quant
     if spec.block_scaled or (whole_numbers and spec.a.name not in ("int8", "int4")):
         precision = np.float64  # fp32 holds neither every element times its scale, nor a run of these integers' sums
-    total, largest_sum, all_terms = np.zeros(tile.shape), np.zeros(tile.shape), np.zeros(tile.shape)
+    total, largest_sum = np.zeros(tile.shape), np.zeros(tile.shape)
+    norms_a, norms_b = [], []
     for depth in spans(spec.k, _SIDE):
         a, terms_a = _as_multiplied(spec, arrays, "a", tile.problem, (tile.rows, depth), precision)
         b, terms_b = _as_multiplied(spec, arrays, "b", tile.problem, (depth, tile.columns), precision)
         if not whole_numbers:
-            terms = np.outer(*(np.einsum("ik,ik->i", x, x, dtype=float) ** 0.5 for x in (terms_a, terms_b.T)))
-            all_terms += terms
-            np.maximum(largest_sum, np.abs(total) + terms, out=largest_sum)
-        total += a @ b
-    slack = largest_sum * spec.k**0.5 * (spec.a.is_float or precision is np.float32)
+            norms_a.append(np.einsum("ik,ik->i", terms_a, terms_a, dtype=float) ** 0.5)
+            norms_b.append(np.einsum("ki,ki->i", terms_b, terms_b, dtype=float) ** 0.5)
+        run = a @ b
+        for rows in spans(len(total), _STRIP):
+            if not whole_numbers:
+                bound = np.abs(total[rows]) + norms_a[-1][rows, None] * norms_b[-1]
+                np.maximum(largest_sum[rows], bound, out=largest_sum[rows])
+            total[rows] += run[rows]
+    slack = largest_sum
+    slack *= spec.k**0.5 * (spec.a.is_float or precision is np.float32)
     if spec.quant:  # scales and zero points are applied to sums that may cancel
-        slack += all_terms * (4 + spec.groups) ** 0.5
-    return total, finite_or_zero(2 * epsilon("fp32") * slack)
+        slack += np.transpose(norms_a) @ np.array(norms_b) * (4 + spec.groups) ** 0.5
+    slack *= 2 * epsilon("fp32")
+    return total, slack
 
 
 def _as_multiplied(

@@ -47,7 +47,7 @@ def unit(env, instructions, flags):
             yield env.timeout(operand)
 
 
-def t0(clock=time.process_time):
+def t0(clock=time.perf_counter):
     env = simpy.Environment()
     for core in range(CORES):
         pipes, flags = defaultdict(list), defaultdict(lambda: simpy.Store(env))
@@ -61,4 +61,4 @@ def t0(clock=time.process_time):
 
 
 if __name__ == "__main__":
-    print(f"T0 = {t0():.3f} s")
+    print(f"T0 = {t0(time.process_time):.3f} s")

@@ -186,8 +186,9 @@ function laneRow(slot, pipe) {
 
 const faultBox = mark => element("div", `fault ${mark.severity}`, mark.words);
 
+/** A line and its nearest caller. */
 function quoted(lines) {
-  return lines.map(([anchor, label], depth) => element(
+  return lines.slice(0, 2).map(([anchor, label], depth) => element(
     "div", "", `${depth ? "called from" : "at"} ${label}`,
     element("code", "", byId(anchor)?.querySelector(".code").textContent.trim().slice(0, 160))));
 }

@@ -11,6 +11,7 @@ from npusim.analysis.metrics import first_issue
 from npusim.analysis.sensitivity import Sensitivity
 from npusim.errors import Diagnostic, Spot, counted, spots_of
 from npusim.isa.program import Program
+from npusim.lang.source import MAX_CALLERS
 from npusim.report import explanation as words
 from npusim.report.chart import Chart
 from npusim.report.lanes import last_core
@@ -181,7 +182,7 @@ def _steps(record: Record) -> Html:
 def _source(timing: Timing, places: Places, errors: Collection[Diagnostic]) -> Html:
     faulty = {site for each in errors for place in each.where if (site := places.find(place))}
     guide = "Each line's cycles, summed over its pipes, as a mean over the cores. Figures in italics include what the "
-    guide += "line calls. Click a line to see it in the timeline."
+    guide += f"line calls, up to {MAX_CALLERS} calls deep. Click a line to see it in the timeline."
     files = listing(timing, places, faulty)
     return _section("source", "Source", tag("p.remark", guide), tag("div.files", files)) if files else Html()
 

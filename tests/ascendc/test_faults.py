@@ -35,6 +35,7 @@ RUNNING = {
     "assert(n < 0);": ("bounds", "n < 0"),
     "*(volatile int*)(long)n = 1;": ("bounds", "the kernel crashes"),
     "while (n) PipeBarrier<PIPE_V>();": ("input", "may never end"),
+    "while (g.GetValue(0) != 12345) {}": ("deadlock", "reads one element"),
     "for (volatile int* p = &n; *p;) {}": ("deadlock", "may never end"),
 }
 

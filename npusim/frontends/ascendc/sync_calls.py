@@ -47,6 +47,7 @@ _FAULTS: dict[str, tuple[Kind, str]] = {
         "one block makes more than {0:,} calls, so this loop may never end. If it does, raise limits.instructions",
     ),
     "spins": ("deadlock", f"the kernel computes for {IDLE_SECONDS} seconds and calls nothing: this loop may never end"),
+    "rereads": ("deadlock", "the kernel reads one element {0:,} times and does nothing else: this loop may never end"),
     "crash": ("bounds", "the kernel crashes: it {0}"),
     "memory": (
         "input",

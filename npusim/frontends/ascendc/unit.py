@@ -261,7 +261,7 @@ class Unit:
             (found := re.search(r"'(DTYPE_\w+)'", message)) and (name := found[1])
         ):
             message = f"the macro {name} has no value. Give it one, as in 'define: {{{name}: half}}'"
-        elif name and "AscendC" in message:
+        elif name and "AscendC" in message.partition("did you mean")[0]:
             message = f"npusim lacks AscendC::{name}"
         for file, line in places:
             if file.isdigit():

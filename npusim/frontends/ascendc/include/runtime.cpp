@@ -18,8 +18,8 @@ namespace {
 
 // Each buffer and each GM tensor has a span of addresses, and a tensor starts in the middle of its own.
 constexpr uint64_t SPAN = 1ull << 35, MOST_TENSORS = 128, BUFFER_BYTES = 16 << 20;
-constexpr uint64_t EXTENT = (SPACES + MOST_TENSORS) * SPAN, COUNT_AHEAD_AT = 100000;
-uint64_t origin, tensor_bytes[MOST_TENSORS], tensors, records, most_records, records_at_tick;
+constexpr uint64_t EXTENT = (SPACES + MOST_TENSORS) * SPAN, COUNT_AHEAD_AT = 100000, MOST_REREADS = 20000;
+uint64_t origin, tensor_bytes[MOST_TENSORS], tensors, records, most_records, records_at_tick, last_read, rereads;
 bool is_constant[MOST_TENSORS], is_cube, only_counting;
 Site last_site("", 0);
 const void* last_code;
@@ -124,6 +124,8 @@ uint64_t reply() {
 
 void access(const char* call, Ref ref, Site site, const void* code, const uint64_t* bits) {
     if (!begin_record(site)) return;
+    rereads = !bits && ref.address == last_read ? rereads + 1 : 0, last_read = ref.address;
+    if (rereads == MOST_REREADS) stop("rereads", site, {rereads});
     if (ref.space != GM) head = ref.address, has_head = true, ref.address = ref.bytes = 0;
     write_record(call, site, {}, {ref, code ? int64_t((const char*)code - (const char*)&run) : int64_t(0)}, bits);
 }
@@ -281,6 +283,7 @@ void put(const Arg& arg) {
 }
 
 void send(const char* call, Site site, Args templates, Args args) {
+    if (strcmp(call, "dcci") && strcmp(call, "DataCacheCleanAndInvalid")) rereads = 0;
     if (begin_record(site)) write_record(call, site, templates, args);
 }
 

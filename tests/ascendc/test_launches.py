@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.support.ascendc import given, needs_compiler, result, run
+from tests.support.ascendc import given, needs_compiler, refusal, result, run
 
 pytestmark = needs_compiler
 rng = np.random.default_rng(0)
@@ -192,3 +192,17 @@ def test_raw_intrinsics_and_names_that_a_kernel_takes_for_itself(tmp_path):
     }"""
     done = run(tmp_path, source, [given("x", np.arange(128, dtype=np.float16)), result("y", [2])])
     assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [2 * (6 - 12), 2 * (4 * 64 + 6 - 12)])
+
+
+def test_a_call_as_a_template_argument(tmp_path):
+    source = """using Floats = const LocalTensor<float>&;
+    struct Kind { enum { Sum, Max, Min }; static int Second(int, int Pad, int) { return min(Pad, Pad, Max); } };
+    template <void (*op)(Floats, Floats, const int32_t&)> __aicore__ void Apply(Floats t, int n) { op(t, t, n); }
+    __global__ __aicore__ void k(__gm__ float* y, int n) {
+        LocalTensor<float> t(TPosition::VECIN, 0, 8);
+        Duplicate(t, Kind::Second(0, -16, 0), 8);
+        Apply<Abs>(t, 8), Apply<AscendC::Sqrt<float>>(t, n);
+        y[0] = t.GetValue(0);
+    }"""
+    assert run(tmp_path, source, [result("y", [1]), 8]).tensors["y"] == 4
+    assert refusal(tmp_path, source, [result("y", [1]), -1]).where == ("k.cpp:9",)

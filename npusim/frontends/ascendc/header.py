@@ -71,6 +71,13 @@ def header(words: list[str], is_cube: bool, cube_only: bool, own: Collection[str
     return "\n".join(lines) + "\n"
 
 
+def as_function(name: str, number: int, file: int, line: int) -> str:
+    """A call that is passed as a function takes the parameters that are wanted of it, and is told at this line."""
+    body = f'npusim::send("{name}", npusim::Site("{file}", {line}), {{}}, {{args...}});'
+    function = f"template <class = void, auto..., class... P> void {name}_{number}(P... args) {{ {body} }}"
+    return f"namespace AscendC {{ {function} }}\nusing AscendC::{name}_{number};\n"
+
+
 def _declare(name: str, templated: bool) -> str:
     count = max((len(form.kinds) + 2 for form in CALLS.get(name, ())), default=_MOST_ARGUMENTS // 2)
     names = [f"a{number}" for number in range(_MOST_ARGUMENTS if name == "PRINTF" else count)]

@@ -6,7 +6,7 @@ That leaves out host code, other kernels, the branches of other tiling keys, and
 import re
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -202,14 +202,31 @@ class Source:
                         waiting += by_name.pop(word)
         return [each for each in self.declarations if each in kept]
 
-    def text(self, kept: list[Declaration]) -> str:
-        """The source with all other declarations blanked, and every line where it was."""
+    def passed_as_arguments(self, kept: list[Declaration], names: Collection[str]) -> list[int]:
+        """The tokens at which one of these functions is a template's argument, as in `Loop<half, Exp<half>>`."""
+        tokens, wanted = self.tokens, set(names).difference(*(each.names for each in kept))
+        uses = [(at, each.stop - 1) for each in kept for at in range(each.start, each.stop - 1) if tokens[at] in wanted]
+        found, declared = [], set()
+        for at, stop in uses:
+            before = tokens[at - 3 if tokens[at - 2 : at] == ["AscendC", "::"] else at - 1]
+            after = tokens[self._past_angles(at + 1, stop) if tokens[at + 1] == "<" else at + 1]
+            if before in ("<", ",") and after in (",", ">"):
+                found.append(at)
+            elif after != "(" and before != "=":  # the kernel has a variable or a constant of this name
+                declared.add(tokens[at])
+        enumerated = {word for each in kept for word in _enumerators(self.words(each))}
+        return [at for at in found if tokens[at] not in declared | enumerated]
+
+    def text(self, kept: list[Declaration], numbered: Collection[int] = ()) -> str:
+        """The source with all other declarations blanked, every line where it was, and some tokens' numbers added."""
         wanted = set(kept)
         gaps = [(each.start, each.stop) for each in self.declarations if each not in wanted] + list(self._dead.items())
-        parts, done = [], 0
-        for first, stop in sorted(gap for gap in gaps if gap[0] < gap[1]):
+        parts, done = list[str](), 0
+        for first, stop in sorted([*(gap for gap in gaps if gap[0] < gap[1]), *((at, at + 1) for at in numbered)]):
             start, end = self._spans[first][0], self._spans[stop - 1][1]
-            if start >= done:
+            if start >= done and first in numbered:
+                parts, done = [*parts, self._text[done:end], f"_{first}"], end
+            elif start >= done:
                 parts += [self._text[done:start], re.sub(r"(?m)^(?!#line|#pragma pack).*", "", self._text[start:end])]
                 done = end
         return "".join([*parts, self._text[done:]])
@@ -231,6 +248,13 @@ class Source:
                 at = next(n for n in range(each.start, each.stop) if self.tokens[n] in found)
                 return self.tokens[at], self.site(at)
         return None
+
+
+def _enumerators(words: list[str]) -> Iterator[str]:
+    inside = False
+    for word in words:
+        inside = word == "enum" or (inside and word != ";")
+        yield from [word] * inside
 
 
 def _pair_brackets(tokens: list[str]) -> dict[int, int]:

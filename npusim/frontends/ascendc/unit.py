@@ -11,9 +11,10 @@ from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
 from npusim.frontends.ascendc.compiler import CompileError, build, preprocess
 from npusim.frontends.ascendc.declarations import DECLARATIONS
-from npusim.frontends.ascendc.header import header
+from npusim.frontends.ascendc.header import as_function, header
 from npusim.frontends.ascendc.kernel import Program
 from npusim.frontends.ascendc.source import Declaration, Source
+from npusim.frontends.ascendc.table import CALLS
 
 _REFUSED = {
     "the 950's MicroAPI": "MicroAPI RegTensor MaskReg __VEC_SCOPE__ __simd_vf__ __simd_callee__",
@@ -211,7 +212,11 @@ class Unit:
                 "input", f"{self.name} is a template. Give its arguments, as in {example}", self.request.where("kernel")
             )
         names, host_text, host_words = self._structs
-        text = self.source.text(self.kept)
+        source, text = self.source, ""
+        passed = source.passed_as_arguments(self.kept, [name for name in CALLS if name[0].isupper()])
+        for at, site in zip(passed, map(source.site, passed), strict=True):
+            text += as_function(source.tokens[at], at, self.files.index(site.file), site.line)
+        text += source.text(self.kept, passed)
         if "NPUSIM_TILING" in self.words:
             stated = re.search(r"NPUSIM_DEFAULT_TILING\((.*)\)", text)
             if not names and not stated:

@@ -176,10 +176,14 @@ class View:
 
     def _cut(self, index: Any) -> View:
         items = list(index) if isinstance(index, tuple) else [index]
-        spare = self.ndim - sum(item is not None and item is not ... for item in items)
+        spare, gap = len(self.shape), len(items)
+        for number, item in enumerate(items):
+            if item is ...:
+                gap = min(gap, number)
+            elif item is not None:
+                spare -= 1
         if spare < 0:
             raise error("bounds", f"too many indices for {self}")
-        gap = next((i for i, item in enumerate(items) if item is ...), len(items))
         items[gap : gap + 1] = [slice(None)] * spare
         shape, strides, moved, axis = [], [], 0, 0
         for item in items:
@@ -204,6 +208,12 @@ class View:
     def _range(self, item: Any, axis: int) -> tuple[int, int, int]:
         """Start, count and step. Unlike NumPy, which clips a slice, the chip would run past the end."""
         extent = self.shape[axis]
+        if item.__class__ is slice and item.step is None:
+            start, stop = item.start, item.stop
+            if start is stop is None:
+                return 0, extent, 1
+            if start.__class__ is stop.__class__ is int and 0 <= start <= stop <= extent:
+                return start, stop - start, 1
         if isinstance(item, slice):
             start = 0 if item.start is None else as_index(item.start)
             stop = extent if item.stop is None else as_index(item.stop)

@@ -100,7 +100,7 @@ class PipeQueues:
             self.pipes[pipe] = _integers(at), entries.tolist()
         gates[pipes == PIPES.index("s")] = OWN
         self.gates = _integers(gates)
-        self.issue = array("d", issue[ids].tobytes())
+        self.issue = array("f", issue.astype(np.float32)[ids].tobytes())  # exact, as they are whole ticks
         links = local.partner.copy()
         links[links == NEVER] = len(ids)  # and one more, which never comes
         links[list(local.counted)] = list(local.counted.values())

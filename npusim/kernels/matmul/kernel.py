@@ -179,8 +179,8 @@ def rewrite(core: npu.Core, plan: MatmulPlan, target: npu.View, source: npu.View
     results = core.ub.ring(2, shape, target.dtype) if target.dtype is not source.dtype else None
     convert = Converter(core, shape, source.dtype, target.dtype)
     for number, band in enumerate(bands):
-        tiles = [(dst[place], src[place]) for dst, src in band for place in core.tiles(src.shape, shape)]
-        for dst, src in core.my_tasks(tiles):
+        tiles = [(dst, src, place) for dst, src in band for place in core.tiles(src.shape, shape)]
+        for dst, src in ((dst[place], src[place]) for dst, src, place in core.my_tasks(tiles)):
             tile = sources.next(src)
             core.copy(tile, src)
             if results:

@@ -7,7 +7,7 @@ each operand, whatever its size.
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
@@ -48,19 +48,19 @@ class Cells:
         if any(view.pattern.steps and view.pattern.width > pitch for view in views):
             return False
         shapes = [_rectangles(view, pitch) for view in views]
-        rows = sorted({edge for shape in shapes for rectangle in shape for edge in rectangle[:2]})
-        columns = sorted({edge for shape in shapes for rectangle in shape for edge in rectangle[2:]})
-        row_at, column_at = ({edge: i for i, edge in enumerate(edges)} for edges in (rows, columns))
-        heights, widths = ([end - start for start, end in pairwise(edges)] for edges in (rows, columns))
-        numbers: dict[tuple[int, int], int] = {}
-        for view, shape in zip(views, shapes, strict=True):
-            self.of[view] = tuple(
-                numbers.setdefault((row, column), len(self.sizes) + len(numbers))
-                for top, bottom, left, right in shape
-                for row in range(row_at[top], row_at[bottom])
-                for column in range(column_at[left], column_at[right])
-            )
-        self.sizes += [heights[row] * widths[column] for row, column in numbers]
+        rectangles = np.fromiter(chain.from_iterable(chain.from_iterable(shapes)), np.int64).reshape(-1, 2, 2)
+        (rows, (top, bottom)), (columns, (left, right)) = (_edges(rectangles[:, axis]) for axis in range(2))
+        counts = (bottom - top) * (right - left)
+        ends, owner = np.cumsum(counts), np.repeat(np.arange(len(counts)), counts)
+        row, column = np.divmod(np.arange(len(owner)) - (ends - counts)[owner], (right - left)[owner])
+        spots = (row + top[owner]) * len(columns) + column + left[owner]
+        spots, firsts, cell_of = np.unique(spots, return_index=True, return_inverse=True)
+        order = np.argsort(firsts)  # cells are numbered as the views reach them
+        cells = (np.argsort(order) + len(self.sizes)).astype(object)[cell_of].tolist()
+        bounds = [0, *ends[np.cumsum(list(map(len, shapes))) - 1].tolist()]
+        self.of.update(zip(views, [tuple(cells[a:b]) for a, b in pairwise(bounds)], strict=True))
+        row, column = np.divmod(spots[order], len(columns))
+        self.sizes += (np.diff(rows)[row] * np.diff(columns)[column]).tolist()
         return True
 
     def _cut_runs(self, views: list[View]) -> None:
@@ -95,6 +95,12 @@ def run_starts(view: View) -> np.ndarray:
     for count, stride in view.pattern.steps:
         starts = np.add.outer(np.arange(count) * stride, starts).reshape(-1)
     return starts
+
+
+def _edges(ranges: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct ends of some ranges, and the number among them of each range's start and stop."""
+    edges, numbers = np.unique(ranges, return_inverse=True)
+    return edges, numbers.reshape(ranges.shape).T
 
 
 def _rectangles(view: View, pitch: int) -> list[Rectangle]:

@@ -42,13 +42,13 @@ class Origin(NamedTuple):
 class Places(dict[int, View]):
     """An instruction's GM operand at each byte offset, checked when it is first asked for."""
 
-    __slots__ = "_all", "_chip", "_instruction"
+    __slots__ = "_all", "_chip", "_form", "_instruction"
 
-    def __init__(self, launch: "LaunchState", instruction: Instruction) -> None:
-        self._chip, self._all, self._instruction = launch.chip, launch.places, instruction
+    def __init__(self, launch: "LaunchState", instruction: Instruction, form: View) -> None:
+        self._chip, self._all, self._instruction, self._form = launch.chip, launch.places, instruction, form
 
     def __missing__(self, offset: int) -> View:
-        place = self._instruction.gm.at(offset)  # type: ignore[union-attr]
+        place = self._form.at(offset)
         self._instruction.check_place(self._chip, place)
         self._all.add(place)
         self[offset] = place
@@ -275,7 +275,7 @@ class Builder:
             instruction.site, instruction.callers, instruction.word = origin
             instruction.region, instruction.part = self.region, part
             if operand is not None:
-                launch.movers[len(launch.instructions)] = places = Places(launch, instruction)
+                launch.movers[len(launch.instructions)] = places = Places(launch, instruction, operand)
                 operands.append((places, operand.offset))
             ops.append(len(launch.instructions))
             launch.instructions.append(instruction)

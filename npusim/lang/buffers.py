@@ -153,12 +153,13 @@ class Buffer:
         fractal = dtype.nbytes(layouts.FRACTAL**2) if self.space == "l0c" and layout != "row" else 0
         return max(fractal, self._chip.alignment.get(self.space, BLOCK))  # type: ignore[call-overload]
 
-    def mark(self) -> tuple[int, int, int]:
-        return len(self._live), self._padding, self._top
+    def mark(self) -> tuple[int, ...]:
+        return len(self._live), self._rings, self._padding, self._top
 
-    def release(self, mark: tuple[int, int, int]) -> None:
+    def release(self, mark: tuple[int, ...]) -> None:
+        """Later tensors lie as if the released ones had never been, so cores that skip a scope still agree."""
         self.require_fit()
-        count, self._padding, self._top = mark
+        count, self._rings, self._padding, self._top = mark
         del self._live[count:]
 
     def require_fit(self) -> None:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from math import isinf
+from operator import index
 from typing import Any
 
 import numpy as np
@@ -86,7 +86,7 @@ class Scalar:
         return base ** self.item()
 
     def __mul__(self, other: Any) -> Any:
-        return operator.mul(other, self.item()) if isinstance(other, Sequence) else self._compute("mul", self, other)
+        return other * index(self) if isinstance(other, list | tuple) else self._compute("mul", self, other)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)

@@ -330,8 +330,8 @@ def test_default_tolerances_follow_the_values(rng, name):
             getattr(core, name)(y, made, *[(1,)] * (name == "gather_mask"))
 
     arrays = [np.zeros(256 // width, np.float16), x]
-    assert launch(compute, arrays, expect={"a": exact}).check.passed
-    assert not launch(compute, arrays, expect={"a": exact * 1.03}).check.passed
+    assert launch(compute, arrays, expect={"a": exact, "b": x}).check.passed
+    assert launch(compute, arrays, expect={"a": exact * 1.03, "b": x}).check.passed is False
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_long_sum_cannot_lose_its_tail():
     x = np.random.default_rng(0).standard_normal(2**23, "f4").astype("f2")
     x[-64:] = 1 / 64
     right("reduce", x=x)
-    assert not run("reduce", x=x, expect={"y": [x[:-64].sum(dtype=float)]}).check.passed
+    assert run("reduce", x=x, expect={"y": [x[:-64].sum(dtype=float)]}).check.passed is False
 
 
 @pytest.mark.parametrize("pattern", [[0.1], [0.1] * 2048 + [-0.1001] * 2048, [1e4, -1e4, 0.3]])
@@ -78,7 +78,7 @@ def test_a_long_product_cannot_lose_its_last_step():
     a, b = np.random.default_rng(0).standard_normal((2, 4, 262144), "f4").astype("f2")
     short = a[:, :-16].astype(float) @ b.T[:-16]
     right("matmul", {"layout_b": "col"}, a=a, b=b.T)
-    assert not run("matmul", {"layout_b": "col"}, a=a, b=b.T, expect={"c": short}).check.passed
+    assert run("matmul", {"layout_b": "col"}, a=a, b=b.T, expect={"c": short}).check.passed is False
 
 
 def test_zero_points_do_not_wrap_a_long_sum():
@@ -150,8 +150,8 @@ def test_the_limit_on_memory_counts_what_the_host_holds(params, limit):
 
 def test_a_result_that_overflows_fails_the_check():
     big = np.float16([[400]])
-    assert not run("matmul", a=big, b=big).check.passed
-    assert not run("elementwise", {"op": "mul"}, x=big, y=big).check.passed
+    assert run("matmul", a=big, b=big).check.passed is False
+    assert run("elementwise", {"op": "mul"}, x=big, y=big).check.passed is False
 
 
 @pytest.mark.parametrize("name", ["fp16", "bf16", "fp8_e4m3", "fp8_e5m2", "fp6_e3m2", "fp6_e2m3", "fp4_e2m1"])

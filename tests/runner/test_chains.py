@@ -72,7 +72,7 @@ def test_a_fault_shows_in_its_own_step_alone():
     steps = [{"kernel": wrong, "params": {"shape": [1, 2, 3, 8]}, "bind": {"y": "t"}}, step("relu", {"x": "t"})]
     result = npu.run({"steps": steps})
     assert [each.check.passed for each in result.steps] == [False, True]
-    assert not result.check.passed
+    assert result.check.passed is False
 
 
 def test_declared_tensors_give_sizes_and_the_spread_of_random_values():

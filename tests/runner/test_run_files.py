@@ -124,7 +124,7 @@ def test_expect_replaces_the_reference():
     x = np.float16([1, -1, 2, -2, 3, -3])
     right, off = np.maximum(x, 0), np.maximum(x, 0) + 0.25
     assert npu.run(relu(inputs={"x": x}, expect={"z": right})).check.passed
-    assert not npu.run(relu(inputs={"x": x}, expect={"z": off})).check.passed
+    assert npu.run(relu(inputs={"x": x}, expect={"z": off})).check.passed is False
     lenient = npu.run(relu(inputs={"x": x}, expect={"z": {"file": off, "atol": 0.25}})).check
     assert (lenient.passed, lenient.max_abs_error) == (True, 0.25)
 

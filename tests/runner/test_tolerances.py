@@ -190,8 +190,8 @@ def test_the_pto_matmul_passes_against_a_float64_product(seed):
     a, b = a.reshape(64, 256), b.reshape(256, 64)
     assert npu.run(path, overrides={**overrides, "expect.c": a @ b}).check.passed
     assert npu.run(path, overrides={**overrides, "expect.c": np.float32(a) @ np.float32(b)}).check.passed
-    assert not npu.run(path, overrides={**overrides, "expect.c": a[:, 1:] @ b[1:]}).check.passed
-    assert not npu.run(path, overrides={**overrides, "expect.c": a @ b * 1.0001}).check.passed
+    assert npu.run(path, overrides={**overrides, "expect.c": a[:, 1:] @ b[1:]}).check.passed is False
+    assert npu.run(path, overrides={**overrides, "expect.c": a @ b * 1.0001}).check.passed is False
 
 
 SMALL = {"m": 32, "n": 48, "k": 256}
@@ -231,4 +231,4 @@ def test_expect_allows_for_the_rounding_of_inputs_and_of_earlier_steps():
 
     keys = {"tensors": dict.fromkeys("xhy", tensor), "steps": [square("x", "h"), square("h", "y")], "inputs": {"x": x}}
     assert npu.run({**keys, "expect": {"h": x**2, "y": x**4}}).check.passed
-    assert not npu.run({**keys, "expect": {"y": x**4 * 1.01}}).check.passed
+    assert npu.run({**keys, "expect": {"y": x**4 * 1.01}}).check.passed is False

@@ -39,7 +39,7 @@ def copy(dtype, values, **keys):
 )
 def test_a_copy_has_no_tolerance(dtype, got, wanted):
     assert copy(dtype, got, expect={"y": got}).check.passed
-    assert not copy(dtype, got, expect={"y": wanted}).check.passed
+    assert copy(dtype, got, expect={"y": wanted}).check.passed is False
 
 
 def test_an_expectation_may_be_unrounded_and_either_side_of_a_tie_will_do():

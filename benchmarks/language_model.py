@@ -24,10 +24,10 @@ OPERATORS = [  # a label, parameters, inputs, the bytes that must be read and wr
     ("swiglu", {"shape": [TOKENS, 2 * WIDTH]}, {}, 4 * TOKENS * WIDTH, 2 * TOKENS * WIDTH, 0.75),
     ("cast", {"shape": [TOKENS, HIDDEN], "out_dtype": "fp32"}, {}, STATE, 2 * STATE, 0.75),
     ("rope", ROPE, IN_ORDER, STATE + ANGLES, STATE, 0.75),
-    ("rope of the keys alone", ROPE | {"heads": KV_HEADS}, IN_ORDER, KEYS + ANGLES, KEYS, None),
+    ("rope of the keys alone", ROPE | {"heads": KV_HEADS}, IN_ORDER, KEYS + ANGLES, KEYS, 0.75),
     ("rope interleaved", ROPE | {"interleaved": True}, IN_ORDER, STATE + ANGLES, STATE, None),
     ("kv_append", APPEND, {}, 2 * KEYS, 2 * KEYS, 0.75),
-    ("kv_append with shuffled slots", APPEND, SHUFFLED, 2 * KEYS, 2 * KEYS, None),
+    ("kv_append with shuffled slots", APPEND, SHUFFLED, 2 * KEYS, 2 * KEYS, 0.75),
     ("paged_attention", PAGED, {}, 2 * 32 * KEYS, 0, 0.75),
 ]
 

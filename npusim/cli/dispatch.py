@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         # A run makes many objects and frees few, so frequent collections would cost a tenth of its time.
-        gc.set_threshold(200_000, 20, 20)
+        gc.set_threshold(700_000, 20, 20)
+        os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # or it searches every installed package for some
         atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")

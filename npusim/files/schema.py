@@ -6,7 +6,7 @@ from numbers import Integral
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from npusim.errors import Diagnostic, InputError, Site, error, suggest
@@ -84,10 +84,10 @@ def _unwrap(annotation: Any) -> Any:
 
 def _normalise(value: Any, annotation: Any) -> Any:
     """Respell a value as its annotation wants it: names in their proper case, and numbers as numbers."""
-    annotation = _unwrap(annotation)
-    origin, inner = get_origin(annotation), get_args(annotation)
+    annotation = annotation if annotation.__class__ is type else _unwrap(annotation)
     if annotation in (int, float):
-        return _as_integer(value)
+        return value if value.__class__ in (int, float) else _as_integer(value)
+    origin, inner = get_origin(annotation), get_args(annotation)
     if annotation is str and type(value) in (int, float):
         return str(value)
     if origin is Literal and isinstance(value, str):
@@ -110,16 +110,29 @@ def _normalise(value: Any, annotation: Any) -> Any:
 class BadEntry(ValueError):
     """Raised by the validator of a whole table to blame one key of it, as `BadEntry("ub", "must be ...")`."""
 
+    def __init__(self, key: str, problem: str, joint: str = " ") -> None:
+        super().__init__(key, problem)
+        self.joint = joint
+
 
 class Model(BaseModel):
     """Refuses unknown keys, infinities and booleans for numbers, and takes fixed names in any letter case."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
-    @field_validator("*", mode="before")
+    @model_validator(mode="before")  # one for each field would add a tenth to the time that npusim takes to start
     @classmethod
-    def _respell(cls, value: object, info: ValidationInfo) -> object:
-        return _normalise(value, cls.model_fields[str(info.field_name)].annotation)
+    def _respell(cls, data: object) -> object:
+        if not isinstance(data, dict):
+            return data
+        respelt = dict(data)
+        for name, field in cls.model_fields.items():
+            for key in data.keys() & getattr(field.validation_alias, "choices", [field.alias or name]):
+                try:
+                    respelt[key] = _normalise(data[key], field.annotation)
+                except ValueError as fault:
+                    raise BadEntry(key, str(fault), ": ") from None
+        return respelt
 
 
 def validate(
@@ -228,7 +241,7 @@ def _explain(detail: ErrorDetails, path: tuple[Key, ...], valid_keys: list[str],
             return f"unknown key '{key}'. {advice}"
         return f"{key} cannot be {describe(value)}. {advice}"
     if isinstance(limits.get("error"), BadEntry):
-        return f"{key} {limits['error'].args[1]}"
+        return f"{key}{limits['error'].joint}{limits['error'].args[1]}"
     if kind == "value_error":
         return f"{key}: {limits['error']}" if path else str(limits["error"])
     for limit, words in (("gt", "more than"), ("ge", "at least"), ("lt", "less than"), ("le", "at most")):

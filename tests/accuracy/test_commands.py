@@ -43,10 +43,11 @@ def timings(hardware):
 
 
 def test_the_presets_predict_the_quick_published_rows(capsys, tmp_path):
-    status, found = reply(capsys, "validate", "--quick")
+    status, found = reply(capsys, "validate", "--quick", "--only", "matmul", "vector", "moe_decode_matmul")
     assert status == 0
     assert found["sets"]["vector, complete"]["mean"] <= 0.05
     assert found["sets"]["matmul, complete"]["mean"] <= 0.05
+    assert found["sets"]["operator, partial"]["mean"] <= 0.12
     assert found["sets"]["every row"]["rows"] >= 25
     assert found["order"]["misordered"] == []
     assert (tmp_path / "validate.png").read_bytes().startswith(b"\x89PNG")
@@ -204,6 +205,27 @@ def test_presets_writes_only_the_chips_that_it_fitted(capsys):
     _, found = reply(capsys, "calibrate", file, "--presets", "--steps", "1", "--out", "out")
     assert sorted(path.name for path in Path("out").iterdir()) == ["ascend910b2.yaml", "ascend910b3.yaml"]
     assert list(found["left_out"]) == ["unfitted"]
+
+
+def test_a_slow_library_kernel_does_not_slow_the_chip(capsys):
+    params = {"m": 16, "n": 256, "k": 512}
+    time = npu.run({"kernel": "matmul", "params": params}, timing_only=True).time_us + 1
+    file = save(f'kernel,params,complete,time_us\nmatmul,"{params}",no,{time}\n')
+    _, found = reply(capsys, "calibrate", file, "--presets", "--steps", "1")
+    assert [figure["keys"] for figure in found["figures"] if figure["influence"]] == [["scalar.work.tiling"]]
+
+
+def test_a_row_may_be_a_model_or_a_collective(capsys):
+    """Each of two exchanges sends 1 MB at 10 GB/s, after 5 µs."""
+    sizes = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+    save(json.dumps({"model_type": "llama", "num_attention_heads": 1, **sizes}), "tiny.json")
+    save("{base: textbook, link: {gbps: 10, latency_us: 5}}", "chip.yaml")
+    rows = ',tiny.json,"{prompt: 4, decode_steps: 3}",1\nall_reduce,,"{size: 1000000, dtype: fp16, ranks: 2}",1\n'
+    file = save("kernel,model,params,time_us\n" + rows)
+    _, found = reply(capsys, "validate", file, "--hardware", "chip.yaml", "--plot", "none")
+    whole = npu.model("tiny.json", hardware="chip.yaml", prompt=4).to_dict()
+    time = 1000 * (whole["prefill"]["time_ms"] + 3 * whole["decode"]["time_ms"])
+    assert [row["time_us"] for row in found["rows"]] == pytest.approx([time, 210])
 
 
 def test_names_of_rows_and_pipes_may_be_in_any_letter_case(capsys):

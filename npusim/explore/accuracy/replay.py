@@ -80,6 +80,9 @@ class _LaunchReplay(Walk):
         self._uses = np.zeros((2 + len(pipes), 3, len(launch.costs)))
         self._waits = np.zeros((2 + len(pipes), 4, len(met)))
         self._queued, self._meetings = np.zeros(2 + len(pipes)), Counter[Meeting]()
+        each, split, rate = self._routes(self._chip)
+        self._hbm_bytes = self._met["hbm_cycles"] / np.where(rate > 0, rate, 1)
+        self._felt_us = _felt_us(self._chip, each, each.l2_cycles * split, self._met["hbm_cycles"])
         own = self._durations(self._chip)[_PIPE]
         self._is_queued = self._met["free"] - self._starts > own + 1
         self.run()
@@ -158,22 +161,21 @@ class _LaunchReplay(Walk):
             self._waits[figure, _PIPE, numbers] = ~self._is_queued[numbers] / len(logs)
             self._queued[figure] += (self._met["free"][queued] - self._starts[queued]).sum() / len(logs)
 
-    def _durations(self, chip: Hardware, load: float = 1) -> np.ndarray:
-        """Each transfer's time on its pipe, until it lands, in L2 and in HBM, if the run's pace stays as it is."""
-        met, memory, was = self._met, chip.memory, self._chip.memory
+    def _routes(self, chip: Hardware) -> tuple[Any, np.ndarray, np.ndarray]:
+        """By transfer: a Route of arrays, its requests for each aligned one, and HBM's cycles for each of its bytes."""
         instructions: Any = self.launch.launch.instructions
         routes = np.reshape([route(instructions[op], chip) for op in self._routed], (-1, len(Route._fields)))
-        each = Route(*routes.T[:, self._route_of])
-        split = 1 + (met["split"] - 1) * (memory.straddle_cost / was.straddle_cost if was.straddle_cost else 1)
-        conflict = each.bypass_conflict * (met["sharers"] > 0) * (each.cached == 0)
-        hbm_rate = split * (1 + conflict) / chip.bytes_per_cycle(memory.hbm_gbps)
-        if chip is self._chip:
-            self._hbm_bytes = np.divide(met["hbm_cycles"], hbm_rate, np.zeros(len(split)), where=hbm_rate > 0)
+        each: Any = Route(*routes.T[:, self._route_of])
+        was, memory = self._chip.memory.straddle_cost, chip.memory
+        split = 1 + (self._met["split"] - 1) * (memory.straddle_cost / was if was else 1)
+        conflict = each.bypass_conflict * (self._met["sharers"] > 0) * (each.cached == 0)
+        return each, split, split * (1 + conflict) / chip.bytes_per_cycle(memory.hbm_gbps)
+
+    def _durations(self, chip: Hardware, load: float = 1) -> np.ndarray:
+        """Each transfer's time on its pipe, until it lands, in L2 and in HBM, if the run's pace stays as it is."""
+        met, memory, (each, split, hbm_rate) = self._met, chip.memory, self._routes(chip)
         in_l2, in_hbm = each.l2_cycles * split, self._hbm_bytes * hbm_rate
-        felt = np.array([in_l2 @ each.l2_crowding, in_hbm @ each.hbm_crowding]) / chip.clock_mhz + 1e-9
-        if chip is self._chip:
-            self._felt = felt
-        l2_load, hbm_load = load * felt / self._felt
+        l2_load, hbm_load = load * _felt_us(chip, each, in_l2, in_hbm) / self._felt_us
         hit = memory.l2_queueing * np.minimum(met["l2_load"] * l2_load, 1 + memory.l2_conflict) ** 2
         hit = (hit + memory.same_address_latency * met["sharers"]) * chip.memory_cycle
         miss = memory.hbm_queueing * np.minimum(met["hbm_load"] * hbm_load, 1 + memory.hbm_conflict) ** 2
@@ -184,9 +186,8 @@ class _LaunchReplay(Walk):
     def _price(self, chip: Hardware, load: float = 1) -> np.ndarray:
         used = [self.launch.launch.instructions[op] for op in self._used]
         costs = np.reshape([(*each.cost(chip)[:2], issue_cycles(chip, each)) for each in used], (-1, 3))
-        cycles = np.tensordot(self._uses[:, :, self._used], costs.T) + np.tensordot(
-            self._waits, self._durations(chip, load)
-        )
+        cycles = np.tensordot(self._uses[:, :, self._used], costs.T)
+        cycles += np.tensordot(self._waits, self._durations(chip, load))
         cycles[0] += sum(count * meeting_cycles(chip, meeting) for meeting, count in self._meetings.items())
         return cycles
 
@@ -199,3 +200,8 @@ class _LaunchReplay(Walk):
         found = direct + self._by_load * (clock - 1 - added / span) + self._queued * added / max(1, cycles)
         found[0] += found[-1]
         return found[:-1]
+
+
+def _felt_us(chip: Hardware, routes: Any, in_l2: np.ndarray, in_hbm: np.ndarray) -> np.ndarray:
+    """The whole load on L2 and on HBM, of transfers that they serve for so many cycles. It is never quite zero."""
+    return np.array([in_l2 @ routes.l2_crowding, in_hbm @ routes.hbm_crowding]) / chip.clock_mhz + 1e-9

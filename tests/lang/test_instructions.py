@@ -308,3 +308,23 @@ def test_scales_may_come_before_or_after_their_operand():
     assert np.array_equal(
         on_the_cube(lines, arrays, tensors, "ascend950pr"), (a * sa.repeat(32, 1)) @ (b * sb.repeat(32, 0))
     )
+
+
+def test_a_tile_in_l0_is_read_through_other_views_of_its_bytes():
+    """A is loaded whole, and its L1 tile then refilled. Its top rows are replaced, and C is read in two halves."""
+
+    @npu.kernel(units="cube")
+    def product(core, x, other, w, y):
+        a1, b1 = core.l1.alloc((32, 16), "fp16"), core.l1.alloc((16, 16), "fp16")
+        a, b, c = core.l0a.alloc((32, 16), "fp16"), core.l0b.alloc((16, 16), "fp16"), core.l0c.alloc((32, 16), "fp32")
+        for tile, source in ((a1, x), (a, a1), (a1, other), (a[:16], a1[16:]), (b1, w), (b, b1)):
+            core.copy(tile, source)
+        core.mmad(c, a, b)
+        core.copy(y[:16], c[:16])
+        core.copy(y[16:], c[16:])
+
+    shapes = {"x": (32, 16), "other": (32, 16), "w": (16, 16)}
+    product.tensors(lambda: {**{n: npu.Input(s, "fp16") for n, s in shapes.items()}, "y": npu.Output((32, 16), "fp32")})
+    given = {n: np.random.default_rng(len(n)).integers(-4, 5, s).astype(np.float16) for n, s in shapes.items()}
+    result = npu.run({"kernel": product, "cores": 1, "inputs": given})
+    assert (result.tensors["y"] == np.vstack([given["other"][16:], given["x"][16:]]) @ given["w"]).all()

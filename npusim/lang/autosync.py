@@ -172,16 +172,7 @@ class _Planner:
         clocks, history, others, edges, pipes = self.clocks, self.history, self.others, self.edges, range(len(PIPES))
         barriers = self._by_position(lambda each: isinstance(each, Barrier) or drains_core(each)) > 0
         own_barrier = [self._recipe(Barrier, pipe) for pipe in PIPES]
-        # For each pair with flags: the latest consumer of each id, and how many ids it may use.
-        pairs = [
-            [
-                ([], self.ids - ((source, target) in self.scarce))
-                if has_flags(self.chip, self.kind, PIPES[source], PIPES[target])
-                else None
-                for target in pipes
-            ]
-            for source in pipes
-        ]
+        pairs = [[self._ids_of(source, target) for target in pipes] for source in pipes]
         latest: dict[tuple[int, int], int] = {}  # where a scarce pair's last edge lies in `edges`
         for position, target, source, producer in self._in_order(self._news(), barriers):
             clock = clocks[target]
@@ -235,6 +226,11 @@ class _Planner:
             since.append(position)
             earlier.append(clock)
         return True
+
+    def _ids_of(self, source: int, target: int) -> tuple[list[int], int] | None:
+        """For a pair of pipes that has flags: a list for the latest consumer of each id, and how many it may use."""
+        linked = has_flags(self.chip, self.kind, PIPES[source], PIPES[target])
+        return ([], self.ids - ((source, target) in self.scarce)) if linked else None
 
     def _shares_flag(self, edge: int | None, producer: int, consumer: int) -> bool:
         """Move an edge's set on to this producer, if its wait lies after it and in the consumer's run on one pipe."""

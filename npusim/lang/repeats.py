@@ -50,7 +50,7 @@ class Repeats:
         mark, effects = builder.mark(), builder.effects
         before = {first: (ring.slot, ring.turns) for first, ring in rings.items()}
         result = function(*arguments)
-        plain = builder.effects == effects
+        plain = builder.effects == effects  # it allocated nothing, and read no value
         turned = {
             first: rings[first].slot for first, was in before.items() if (rings[first].slot, rings[first].turns) != was
         }

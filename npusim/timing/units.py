@@ -117,7 +117,12 @@ class PipeQueues:
 
 UNKNOWN = -1.0
 Process = Generator[Event, Any, None]
-Times = Any  # a memoryview of floats
+Times = Any
+
+
+def _unknown_times(count: int) -> Times:
+    """A memoryview, which stores a float twice as fast as its array does."""
+    return memoryview(array("d", [UNKNOWN]) * count)
 
 
 class MemoryTurn(Event):
@@ -176,8 +181,7 @@ class CoreUnits:
         )
         self.meetings = {position: rendezvous[meeting] for position, meeting in meetings.items()}
         self.rank = 2 + number * len(PIPES)
-        # A memoryview stores a float twice as fast as its array does.
-        self.issued, self.start, self.end = (memoryview(array("d", [UNKNOWN]) * (len(stream) + 2)) for _ in range(3))
+        self.issued, self.start, self.end = (_unknown_times(len(stream) + 2) for _ in range(3))
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
         self.blocked: dict[int, tuple[Times, int]] = {}

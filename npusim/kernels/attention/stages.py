@@ -184,7 +184,7 @@ class CubeSide:
         """Steps of one size differ only in where their keys and values lie."""
         queries = step.task.queries
         key = stage.__name__, queries.rows, cache[queries.batch, queries.kv_head][step.keys], self.channel.slot_of(step)
-        self.core.repeat(lambda: stage(step), key=(key, more))
+        self.core.repeat(lambda: stage(step), key=(*key, *more))
 
     def fetch(self, cache: npu.View, step: KeyBlock, columns: slice, dims: slice) -> npu.View:
         """Load a tile of the step's keys or values into L1."""

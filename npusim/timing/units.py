@@ -184,8 +184,7 @@ class CoreUnits:
         self.issued, self.start, self.end = (_unknown_times(len(stream) + 2) for _ in range(3))
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
-        self.blocked: dict[int, tuple[Times, int]] = {}
-        self._scalar_awaits: tuple[Times, int] | None = None
+        self._blocked: list[tuple[int, Times, int]] = []
         self._wake_ups = [WakeUp(env) for _ in PIPES]
         units = {SCALAR: self._scalar(), **{pipe: self._pipe(pipe) for pipe in queues.pipes if pipe != SCALAR}}
         self.processes = [env.process(unit) for unit in units.values()]
@@ -196,24 +195,23 @@ class CoreUnits:
         by_position = (np.frombuffer(times)[:-2] for times in (self.issued, self.start, self.end))
         return CoreTimes(self.begin, *by_position, *map(np.frombuffer, (self.freed, self.hit_bytes, self.contended)))
 
-    def _hand_over(self) -> None:
-        """Wake a unit that can go on. The Scalar unit comes last, so that it finds its queues empty."""
-        for pipe, (times, position) in self.blocked.items():
-            if times[position] >= 0.0:
-                del self.blocked[pipe]
-                break
-        else:
-            if not (awaited := self._scalar_awaits) or awaited[0][awaited[1]] < 0.0:
-                return
-            pipe, self._scalar_awaits = SCALAR, None
-        self._resumed.append(self._wake_ups[pipe].callbacks.pop())
+    def _hand_over(self, pipe: int = SCALAR, times: Times = None, position: int = 0) -> Event:
+        """Wake a unit that can go on. The Scalar unit comes last, so that it finds its queues empty.
 
-    def _until_known(self, pipe: int, times: Times, position: int) -> Event:
-        self._hand_over()
-        if pipe == SCALAR:
-            self._scalar_awaits = times, position
-        else:
-            self.blocked[pipe] = times, position
+        A pipe that must wait until `times[position]` is known names that, and yields the result.
+        """
+        blocked = self._blocked
+        for waiting in blocked:
+            other, theirs, awaited = waiting
+            if theirs[awaited] >= 0.0:
+                blocked.remove(waiting)
+                self._resumed.append(self._wake_ups[other].callbacks.pop())
+                break
+        if times is not None:
+            if pipe == SCALAR:
+                blocked.append((pipe, times, position))
+            else:
+                blocked.insert(0, (pipe, times, position))
         return self._wake_ups[pipe]
 
     def _meet(self, position: int) -> Generator[Event, Any, float]:
@@ -230,13 +228,13 @@ class CoreUnits:
         issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         own = iter(self.queues.pipes.get(SCALAR, ((), ()))[1])
         now, drained, self._resumed = self.begin, 0, self._starts[SCALAR]
-        for position, (gate, cycles) in enumerate(zip(self.queues.gates, self.queues.issue, strict=True)):
+        for position, gate, cycles in zip(range(len(self.stream)), self.queues.gates, self.queues.issue, strict=True):
             if gate != OWN:
                 room = start[gate]
                 if room > now:
                     now = room
                 elif room < 0.0:
-                    yield self._until_known(SCALAR, start, gate)
+                    yield self._hand_over(SCALAR, start, gate)
                     if (room := start[gate]) > now:
                         now = room
                 issued[position] = now = now + cycles
@@ -250,7 +248,7 @@ class CoreUnits:
                 continue
             elif kind == WAIT:
                 if end[links[position]] < 0:
-                    yield self._until_known(SCALAR, end, links[position])
+                    yield self._hand_over(SCALAR, end, links[position])
                 now = max(now, end[links[position]])
             elif kind == SIGNAL:
                 self.meetings[position].arrive(now)
@@ -269,7 +267,7 @@ class CoreUnits:
         for positions, _ in self.queues.pipes.values():
             earlier = bisect_left(positions, position)
             if earlier and self.end[positions[earlier - 1]] < 0:
-                yield self._until_known(SCALAR, self.end, positions[earlier - 1])
+                yield self._hand_over(SCALAR, self.end, positions[earlier - 1])
 
     def _pipe(self, pipe: int) -> Process:
         """Start instructions in order. The next may start before the last is complete."""
@@ -280,7 +278,7 @@ class CoreUnits:
             now = issued[position]
             if now < free:
                 if now < 0.0:
-                    yield self._until_known(pipe, issued, position)
+                    yield self._hand_over(pipe, issued, position)
                     if (now := issued[position]) < free:
                         now = free
                 else:
@@ -290,7 +288,7 @@ class CoreUnits:
                 free = end[links[position]]
                 if free < now:
                     if free < 0.0:
-                        yield self._until_known(pipe, end, links[position])
+                        yield self._hand_over(pipe, end, links[position])
                         if (free := end[links[position]]) < now:
                             free = now
                     else:
@@ -322,7 +320,7 @@ class CoreUnits:
             elif kind == FOLLOW:
                 awaited, lead = hold, latency
                 if end[awaited] < 0:
-                    yield self._until_known(pipe, end, awaited)
+                    yield self._hand_over(pipe, end, awaited)
                 free = max(now, start[awaited], end[awaited] - lead)
             elif kind == SIGNAL:
                 start[position] = free = now

@@ -183,7 +183,7 @@ class _LongestStep:
 
     def other_cores(self) -> Iterator[tuple[str, int | None, str]]:
         if self.keys.cores is not None:
-            yield "idle cores", None, f"launch on every core{self.in_step}, not on {self.keys.cores}"
+            yield from (("idle cores", *each) for each in self.more_cores(self.keys.cores))
         at_work, launched = metrics.cores_at_work(self.times)
         if 0 < at_work < launched:
             words = f"set cores={at_work}{self.in_step}, since launching the other {launched - at_work} only costs time"
@@ -193,6 +193,16 @@ class _LongestStep:
             for fewer in filter(None, (at_work // 2, at_work // 4, at_work // 8)):
                 reason = f"since each of the {launched} cores adds to the launch"
                 yield "launch", fewer, f"set cores={fewer}{self.in_step}, {reason}"
+
+    def more_cores(self, given: int) -> Iterator[tuple[int | None, str]]:
+        try:
+            self.rebuild({f"{self.prefix}cores": None})
+        except NpusimError:  # it must be told its blocks, and is likeliest to divide its work evenly by a multiple
+            most = self.times.launch.hardware.vector_cores // len(self.times.launch.streams)
+            for factor in (factor for factor in (2, 4, 8, 16, 32) if most // 8 < factor <= most):
+                yield given * factor, f"set cores={given * factor}{self.in_step}, in place of {given}"
+        else:
+            yield None, f"launch on every core{self.in_step}, not on {given}"
 
 
 def _alternatives(name: str, value: Any) -> list[Any]:

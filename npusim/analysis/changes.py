@@ -20,6 +20,8 @@ from npusim.runner.record import executed
 _MOST_BARRIERS = 4
 _MOST_NAMED = 3
 _ALIGNMENT = 512
+_BY_QUEUES = ("AllocTensor", "EnQue", "DeQue", "FreeTensor", "~TPipe")
+"""Ascend C's queues place these flags and barriers themselves, so a user cannot remove them."""
 
 
 class Change(NamedTuple):
@@ -46,7 +48,7 @@ def new_faults(diagnostics: list[Diagnostic], record: Record) -> list[Diagnostic
 
 def rewrite_trials(record: Record, plan: Plan, stalls: list[Stall]) -> Iterator[Trial]:
     by_hand = [each for each, _ in executed(record.timing) if each.is_sync and not each.automatic]
-    by_hand = [each for each in by_hand if each.word != "~TPipe"]  # which no line of the user's can remove
+    by_hand = [each for each in by_hand if each.word not in _BY_QUEUES]
     own = [launch for launch, step in zip(record.program.launches, plan.steps, strict=True) if not step.built_in]
     # A built-in kernel's user can set its stages, but cannot add to its buffers.
     if not all(step.built_in and any(name.endswith("stages") for name in step.job.params) for step in plan.steps):

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     examples = ", ".join(example_names())
     parser.add_argument("path", metavar="PATH", help=f"a config.json, a checkpoint's folder, or an example: {examples}")
     add_model_options(parser)
-    add_set(parser)
+    add_set(parser, of="the chip, such as")
     parser.add_argument("--tokens", type=_ids, metavar="1,2,3", help="run the checkpoint with values, on this prompt")
     parser.add_argument("--generate", type=count, metavar="N", help="greedy tokens to generate after it (1)")
     parser.add_argument("--save", metavar="DIR", help="write the report, a layer of each phase, and logits.npy")

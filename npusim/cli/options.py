@@ -22,13 +22,13 @@ def add_run_file(parser: argparse.ArgumentParser) -> None:
     add_set(parser)
 
 
-def add_set(parser: argparse.ArgumentParser) -> None:
+def add_set(parser: argparse.ArgumentParser, of: str = "the run file, such as params.m=512 or") -> None:
     parser.add_argument(
         "--set",
         action="append",
         default=[],
         metavar="KEY=VALUE",
-        help="override a key of the run file, such as params.m=512 or hardware.buffers.l1=1MB; may be repeated",
+        help=f"override a key of {of} hardware.buffers.l1=1MB; may be repeated",
     )
 
 

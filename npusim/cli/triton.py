@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", metavar="SCRIPT", help="a Python file that launches Triton kernels")
     parser.add_argument("arguments", nargs="*", metavar="ARG", help="for the script; put -- before any option")
     parser.add_argument("--hardware", default=DEFAULT_PRESET, help="a preset or a hardware file")
-    options.add_set(parser)
+    options.add_set(parser, of="each launch, such as l2=warm or")
     options.add_json(parser)
 
 
@@ -56,6 +56,8 @@ def execute(args: argparse.Namespace) -> int:
     else:
         errors = f", {sum(failed)} with errors" * any(failed)
         print(f"{len(times):,} launch{'es' * (len(times) != 1)}, {sum(times):,.2f} µs in all{errors}")
+        if not times:
+            print(f"To run a kernel that no script launches, write a run file with 'kernel: {args.script}:function'.")
     return status
 
 

@@ -16,6 +16,15 @@ from npusim.runner import Record
 
 _ROWS = 8
 _HARDWARE_ROWS = 12
+_DATA_SHEET = (
+    "clock_mhz",
+    "cube_cores",
+    "vector_cores",
+    "buffers.",
+    "memory.hbm_gbps",
+    "memory.l2_gbps",
+    "memory.l2_size",
+)
 _WIDTH = 100
 _SHARE_NAMES = {
     "pipeline_efficiency": "pipeline efficiency",
@@ -126,9 +135,11 @@ def comparison_text(comparison: Comparison, names: tuple[str, str]) -> str:
         (side, name, run.hardware.name, f"{run.cycles:,} cycles", f"{run.time_us:,.3f} µs", verdict(run))
         for (side, run), name in zip(runs.items(), names, strict=True)
     ]
+    # Two presets differ in hundreds of fitted constants, which must not crowd out the data sheet's figures.
+    hardware = dict(sorted(comparison.hardware.items(), key=lambda item: not item[0].startswith(_DATA_SHEET)))
     sections = [
         [*table(rows, "<<<>><"), _ranking(comparison.a, comparison.b)],
-        _settings("hardware", comparison.hardware, _HARDWARE_ROWS),
+        _settings("hardware", hardware, _HARDWARE_ROWS),
         _settings("parameter", comparison.params, len(comparison.params)),
         *(_differences(_TITLES[name], rows) for name, rows in comparison.tables.items()),
     ]

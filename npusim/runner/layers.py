@@ -40,7 +40,7 @@ def load_layers(path: str | PathLike[str]) -> Document:
     names_gemm = set(_GEMM) <= set(headings)
     table = _Table(path, header, is_gemm=names_gemm or len(header or layers[0][1]) <= len(_GEMM) + 2)
     if headings[1:4] != list(_GEMM) if names_gemm else _out_of_place(headings):
-        raise table.refuse(rows[0][0], f"columns go by position, and these headings are in another order. {_FORMS}")
+        raise table.refuse(rows[0][0], f"columns go by position, and a heading is missing or out of place. {_FORMS}")
     steps = [table.step(line, cells) for line, cells in layers]
     notes = [_NOTES[kind].format(counted(count, "layer")) for kind, count in table.remarks.items() if count]
     notes += [f"these columns are not read: {', '.join(table.unread)}"] * bool(table.unread)

@@ -85,6 +85,15 @@ def test_advice_names_the_queues(capsys):
     assert re.search(r"add\.cpp:37 +DataCopy at add\.cpp:33", printed)
 
 
+def test_advice_offers_more_blocks_and_leaves_the_flags_of_queues_alone():
+    keys = keys_of("add") | {"cores": 2}
+    keys["args"][3]["fields"]["tileLength"] = 4096
+    advice = {each.topic: each for each in npusim.explain(keys, timing_only=True).advice}
+    blocks = int(re.fullmatch(r"set cores=(\d+), in place of 2", advice["idle cores"].change)[1])
+    assert npusim.run(keys | {"cores": blocks}).cycles == advice["idle cores"].cycles
+    assert "flags" not in advice
+
+
 def test_a_sweep_over_a_macro_and_a_tiling_field():
     over = {"define.BUFFERS": [1, 2], "args.3.fields.tileLength": [2048, 8192]}
     cycles = [row["cycles"] for row in npusim.sweep(FOLDER / "add.yaml", over=over, timing_only=True)]

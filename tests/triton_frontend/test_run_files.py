@@ -79,9 +79,10 @@ def test_a_bad_run_file_is_told_why(project, key, value, words):
         npusim.run(project, overrides={key: value})
 
 
-def test_a_triton_kernel_without_a_grid_is_told_so():
-    with pytest.raises(npusim.InputError, match="needs a 'grid'"):
-        npusim.run({"kernel": f"{EXAMPLES}/add.py:add", "params": {"BLOCK": 4}})
+@pytest.mark.parametrize("kernel", ["add.py:add", "add.py"])
+def test_a_triton_kernel_without_a_grid_is_told_so(kernel):
+    with pytest.raises(npusim.InputError, match="add is a Triton kernel, so it needs a 'grid'"):
+        npusim.run({"kernel": f"{EXAMPLES}/{kernel}", "params": {"BLOCK": 4}})
 
 
 def test_the_examples_give_the_right_values():

@@ -59,8 +59,9 @@ def _find_kernel(spec: object, folder: Path, site: Site) -> Kernel:
     if not function and not file.lower().endswith(".py"):
         return builtin(file, site)
     path = folder / file
-    if re.search(rf"^@triton\.jit((?!^def ).)*^def {re.escape(function)}\(", read_text(path, site), re.M | re.S):
-        raise error("input", f"{function} is a Triton kernel, so it needs a 'grid', such as 'grid: [40]'", site)
+    name = re.escape(function) or r"\w+"
+    if jit := re.search(rf"^@triton\.jit(?:(?!^def ).)*^def ({name})\(", read_text(path, site), re.M | re.S):
+        raise error("input", f"{jit[1]} is a Triton kernel, so it needs a 'grid', such as 'grid: [40]'", site)
     names = vars(load_module(path, site))
     kernels = {name: value for name, value in names.items() if isinstance(value, Kernel)}
     if function in kernels:

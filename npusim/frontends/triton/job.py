@@ -155,7 +155,8 @@ def complete(kernel: Launchable, given: Mapping[str, Any], config: Config) -> tu
         for name, heuristic in layer.values.items() if isinstance(layer, Heuristics) else ():
             values[name] = heuristic(values)
     if missing := [name for name in parameters if name not in values]:
-        raise error("input", f"{kernel.function.name} needs a value for {', '.join(missing)}, under 'args' or 'params'")
+        problem = f"{kernel.function.name} needs a value for {', '.join(missing)}, under 'args' or 'params'"
+        raise error("input", f"{problem}. A tensor is written as {{name: x, shape: [64, 1000], dtype: fp32}}")
     plain = {name: x.item() if isinstance(x, np.generic) else modules.adopt(x) for name, x in values.items()}
     return {name: plain.pop(name) for name in parameters}, plain
 

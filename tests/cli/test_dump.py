@@ -50,7 +50,14 @@ def timing(path, overrides=None):
     return result.cycles, result.instructions, result.pipes, result.buffers
 
 
-@pytest.mark.parametrize("name", SMALL)
+def test_a_dump_with_a_compilers_routines_says_that_it_cannot_run(dump):
+    dumped = dump(SMALL["triton/softmax"])
+    assert "# To read only" in dumped.read_text(encoding="utf-8")
+    with pytest.raises(npusim.InputError, match="routine"):
+        timing(dumped)
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if name != "triton/softmax"])
 def test_every_example_runs_the_same_from_its_dump(dump, name):
     # Fewer tiles of C keep a matmul's dump short, and leave its K loop as it is.
     params = load_yaml(SMALL[name]).data.get("params", {})

@@ -26,6 +26,7 @@ CHOSEN_MEMBERS = {
     "measured metrics notes params pipeline_efficiency pipes plot rates redundant_sync save steps summary tensors "
     "time_us timing_only to_dict version area_by_part area_mm2 bound cube_utilisation energy_by_part energy_uj "
     "hbm_bytes power_w roofline traffic time_range_us time_us_by_l2",
+    "Ring": "next slot",
     "Core.ub": "alloc free ring size",
 }
 

@@ -154,6 +154,7 @@ def test_a_wrong_kernel_names_the_first_bad_element(run_file):
 
 def test_the_reference_sees_the_inputs_of_a_kernel_that_works_in_place(run_file):
     source = DOUBLE.replace("core.copy(y[part], t)", "core.copy(x[part], t)").replace('{"y": 2', '{"x": 2')
+    source = source.replace("npu.Output", "npu.Workspace")
     result = npu.run(run_file(source), overrides={"inputs.x": np.ones(200, np.float16)})
     assert result.check.passed
     assert (result.tensors["x"] == 2).all()

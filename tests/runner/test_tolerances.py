@@ -13,6 +13,7 @@ from npusim.runner.execution import execute
 
 SIZE = 1000
 ANY_CAST = {"base": "ascend950pr", "vector.casts.fp32": list(TYPES.keys() - {"hf32", "bit"})}
+ANY_CAST |= {f"vector.cast_modes.fp32.{name}": ["rint", "trunc"] for name in ("fp8_e4m3", "fp8_e5m2")}
 
 
 def check(body, reference, inputs, dtype, shape=None, hardware="ascend950pr", types=None):

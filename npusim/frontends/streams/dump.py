@@ -60,6 +60,8 @@ def _declaration(tensor: Tensor, name: str, init: str | None = None) -> str:
         entry["layout"] = tensor.layout
     if tensor.space != "gm":
         entry["addr"] = tensor.addr
+    if tensor.is_weight:
+        entry["weight"] = True
     if tensor.may_alias:
         entry["may_alias"] = tensor.may_alias
     return f"  {flow(name)}: {flow({**entry, 'init': init} if init else entry)}"

@@ -120,7 +120,7 @@ def plot_heatmap(rows: Rows, over: list[str], name: str, column: Column, ax: Axe
 @_plain_text
 def plot_front(rows: Rows, over: list[str], name: str, x: Column, y: Column, ax: Axes | None) -> Figure:
     """Points off the front are hollow. Those on it are named by their swept values, as far as there is room."""
-    axes, handles, fronts = pictures.axes_or_new(ax), {}, []
+    axes, handles, fronts = pictures.axes_or_new(ax), dict[str, Any](), []
     shown = [row for row in rows if not np.isnan([_value(row, x), _value(row, y)]).any()]
     for file in dict.fromkeys(row.get("file") for row in shown):
         own = sorted((row for row in shown if row.get("file") == file), key=lambda row: row[x[0]])

@@ -229,7 +229,6 @@ def _sketch(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int,
         sketch.ring(stages, load, work, *stores)
     if team > 1:
         sketch.loop(bands * team, cores=bands * team)
-        sketch.copy("ub", "gm", BLOCK, times=2)
-        sketch.copy("gm", "ub", BLOCK, team, times=2, distinct=0)
-        sketch.vector(0, _SMALL_STEPS)
+        exchange = sketch.copy("ub", "gm", BLOCK, times=2), sketch.copy("gm", "ub", BLOCK, team, times=2, distinct=0)
+        sketch.ring(1, *exchange, sketch.vector(0, _SMALL_STEPS))  # a team waits for it in every round
     return sketch

@@ -106,7 +106,9 @@ def _parse(words: list[str]) -> argparse.Namespace | None:
         option = next((word.partition("=")[0] for word in unknown if word.startswith("-")), None)
         if option:
             options = [flag for action in parser._actions for flag in action.option_strings]
-            parser.error(f"unknown option '{option}'. {suggest(option, options)}")
+            is_key = option in ("--hardware", "--cores", "--l2", "--seed") and "--set" in options
+            hint = f"Write it as --set {option[2:]}=VALUE" if is_key else suggest(option, options)
+            parser.error(f"unknown option '{option}'. {hint}")
         parser.error(f"unexpected argument '{unknown[0]}'. Put quotes round a value that holds spaces")
     return args
 

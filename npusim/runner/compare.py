@@ -37,10 +37,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Mismatch(Diagnostic):
-    """With the first bad element and its value, from which its lines are found."""
+    """With the first bad element, and the first bad one that is not finite, from which its lines are found."""
 
     element: tuple[int, ...] = ()
-    value: float = 0.0
+    not_finite: tuple[tuple[int, ...], float] | None = None
 
 
 @np.errstate(all="ignore")
@@ -59,7 +59,7 @@ def compare(
     except ValueError:
         raise error("input", f"the tolerances for '{name}' do not fit its shape, {list(got.shape)}", site) from None
     flat_got, flat_wanted = got.reshape(-1), wanted.reshape(-1)
-    worst, wrong, first = 0.0, 0, None
+    worst, wrong, first, not_finite = 0.0, 0, None, None
     for part in spans(got.size, CHUNK):
         actual, target = flat_got[part], flat_wanted[part]
         if got.dtype == wanted.dtype and actual.tobytes() == target.tobytes():
@@ -84,10 +84,12 @@ def compare(
         wrong += bad.size
         if bad.size and first is None:
             first = part.start + bad[0], allowed[bad[0]]
+        if not_finite is None and (lost := bad[~np.isfinite(actual[bad])]).size:
+            not_finite = _element(part.start + lost[0], got.shape), float(actual[lost[0]])
     if first is None:
         return Check(True, worst), None
     position, tolerance = first
-    element = tuple(map(int, np.unravel_index(position, got.shape)))
+    element = _element(position, got.shape)
     message = (
         f"mismatch in {wrong:,} of the {got.size:,} elements of {name}. The first is {name}{list(element)}, "
         f"which is {flat_got[position]!s} and should be {flat_wanted[position]!s}"
@@ -96,8 +98,12 @@ def compare(
         message += f", which {dtype} cannot hold"
     elif 0 < tolerance < np.inf:
         message += f" ± {tolerance:.3g}"
-    mismatch = Mismatch("mismatch", message, (str(site),), element=element, value=float(flat_got[position]))
+    mismatch = Mismatch("mismatch", message, (str(site),), element=element, not_finite=not_finite)
     return Check(False, worst), mismatch
+
+
+def _element(position: int, shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(int, np.unravel_index(position, shape)))
 
 
 def _overflows(values: np.ndarray, dtype: DType) -> np.ndarray:

@@ -62,7 +62,7 @@ def watch(plan: Plan, record: Record, tensor: Tensor, index: Index) -> list[Watc
 
 
 def with_lines(plan: Plan, launches: Sequence[Launch], name: str, mismatch: Mismatch) -> Diagnostic:
-    """A mismatch with the line that stored its first bad element, and those that made it NaN or infinite."""
+    """A mismatch with the line that stored its first bad element, and those that made a NaN or an infinity."""
     follower, lines, where = _follower(plan, launches), [mismatch.message], list(mismatch.where)
     history, spots = follower.history, []
 
@@ -74,8 +74,11 @@ def with_lines(plan: Plan, launches: Sequence[Launch], name: str, mismatch: Mism
 
     if write := name in plan.tensors and history.writer(None, plan.tensors[name].view, mismatch.element):
         tell(write.event, "stored it")
-        for kind, event, read_from in () if np.isfinite(mismatch.value) else follower.causes(write, mismatch.value):
-            tell(event, f"read the {kind} from {read_from}" if read_from else f"made the {kind}")
+        element, value = mismatch.not_finite or (None, 0.0)
+        if element is not None and (write := history.writer(None, plan.tensors[name].view, element)):
+            lines += [f"{name}{list(element)} is {value}."] * (element != mismatch.element)
+            for kind, event, read_from in follower.causes(write, value):
+                tell(event, f"read the {kind} from {read_from}" if read_from else f"made the {kind}")
         lines.append(f"To follow it back, run with --watch '{name}{list(mismatch.element)}'.")
     else:
         lines.append("No instruction stored it.")

@@ -44,6 +44,8 @@ def test_numpy_habits_are_told_what_to_write(mistake):
         ({"buffers": {"l1": "1MB"}}, "Did you mean 'hardware.buffers.l1'"),
         ({"hbm_gbps": 800}, "Did you mean 'hardware.memory.hbm_gbps'"),
         ({"stages": 2}, "Did you mean 'params.stages'"),
+        ({"kernel": "mine.py:k", "rows": 2}, "write 'params.rows'"),
+        ({"kernel": "mine.py:k", "core": 2}, "Did you mean 'cores'"),
         ({"name": "mine"}, "unknown key 'name'. Choose from"),
         ({"params": {"shape": "(4, 5)"}}, "square brackets"),
         ({"params": {"shape": "4x5"}}, "square brackets"),

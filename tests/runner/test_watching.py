@@ -84,6 +84,14 @@ def test_a_nan_leads_to_the_line_that_made_it(tmp_path, source):
     assert mismatch.where[-2:] == (lines["store"], lines["root"]) and "made the NaN" in mismatch.message
 
 
+def test_a_nan_is_followed_although_a_finite_element_is_wrong_first():
+    x = np.float32([4] * 9 + [-1] + [4] * 54)
+    keys = {"kernel": "elementwise", "params": {"op": "sqrt"}, "inputs": {"x": x}, "expect": {"z": np.ones(64)}}
+    (mismatch,) = npu.run(keys).diagnostics
+    assert "The first is z[0]" in mismatch.message and "z[9] is nan." in mismatch.message
+    assert "sqrt  made the NaN" in mismatch.message
+
+
 @each_front_end
 def test_a_wrong_index_leads_to_its_load_and_the_element_that_came(tmp_path, source):
     plan, record, lines = planted(tmp_path, source, swap=1)

@@ -112,3 +112,10 @@ def test_a_chain_passes_its_values_on():
     done = npusim.run({"steps": [step | {"bind": {"x": "a", "y": "b"}}, step | {"bind": {"x": "b", "y": "c"}}]})
     assert done.diagnostics == []
     np.testing.assert_allclose(done.tensors["c"], softmax(softmax(np.array(done.tensors["a"]))), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("before", "encoding", "cause"), [("", "utf-16", "UTF-16"), ("```cpp\n", "utf-8", "fence")])
+def test_a_source_that_was_saved_or_pasted_wrongly_is_told_why(tmp_path, before, encoding, cause):
+    (tmp_path / "add.cpp").write_text(before + (FOLDER / "add.cpp").read_text(), encoding=encoding)
+    with pytest.raises(npusim.InputError, match=f"add.cpp:1: .*{cause}"):
+        npusim.run(keys_of("add") | {"kernel": f"{tmp_path}/add.cpp"})

@@ -58,8 +58,11 @@ def _load(keys: Keys, context: Context) -> Job:
         raise error("input", f"{problem}. Use a chip such as ascend910b2", where("kernel"))
     file, function = split_kernel(keys.kernel)
     with open_input(context.folder / file, where("kernel")) as source:
-        if source.read(2) in (BOM_UTF16_LE, BOM_UTF16_BE):
-            raise error("input", "a compiler cannot read UTF-16. Save the file as UTF-8", Site(str(source.name), 1))
+        start, first_line = source.read(3), Site(str(source.name), 1)
+    if start.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):
+        raise error("input", "a compiler cannot read UTF-16. Save the file as UTF-8", first_line)
+    if start == b"```":
+        raise error("input", "this line is a Markdown fence, not C++. Delete it, and the one at the end", first_line)
     structs = read_structs(context.args, where)
     request = Request(context.folder / file, function, _folders(keys, context), _macros(keys, context), structs, where)
     units, lanes = task_type(request)

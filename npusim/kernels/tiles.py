@@ -210,7 +210,7 @@ class TileProduct:
 
     def start(self, m: int, n: int) -> npu.View:
         """The next result in L0C. The first `add` overwrites what it holds."""
-        self._result, self._begun = self._c.next(m, n), False
+        self._result, self.begun = self._c.next(m, n), False
         return self._result
 
     def add(self, a: npu.View, b: npu.View | Callable[[npu.View], None]) -> None:
@@ -222,5 +222,5 @@ class TileProduct:
             b(right)
         else:
             self.core.copy(right, b)
-        self.core.mmad(self._result, left, right, self._begun)
-        self._begun = True
+        self.core.mmad(self._result, left, right, self.begun)
+        self.begun = True

@@ -1,5 +1,8 @@
 """How large a run's program may grow."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, NoReturn
 
@@ -82,3 +85,14 @@ class Budget:
 
 def _size(size: float) -> str:
     return f"{size / 2**30:,.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"
+
+
+@contextmanager
+def few_full_collections() -> Iterator[None]:
+    """A run keeps nearly all that it builds, so garbage collections only scan the same objects again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), thresholds[1], 1000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

@@ -5,15 +5,14 @@ RunMemory keeps their values, which a trace may follow. Timing needs neither, an
 on the whole chain.
 """
 
-import gc
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from npusim.errors import Diagnostic, ProgramError
 from npusim.hardware.loading import base_preset
 from npusim.isa.program import Launch, Program
 from npusim.isa.schedule import hangs
+from npusim.lang.budget import few_full_collections
 from npusim.runner.compare import Check
 from npusim.runner.limits import values_bytes
 from npusim.runner.memory import RunMemory
@@ -25,17 +24,6 @@ from npusim.timing import Timing, simulate
 from npusim.timing.work import Work
 
 Progress = Callable[[str, int, int], None]
-
-
-@contextmanager
-def few_full_collections() -> Iterator[None]:
-    """A run keeps nearly all that it builds, so garbage collections only scan the same objects again."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), thresholds[1], 1000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 @few_full_collections()

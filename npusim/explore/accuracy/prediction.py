@@ -15,11 +15,12 @@ from npusim.explore.accuracy.replay import UNSEEN, Replay
 from npusim.hardware import DEFAULT_PRESET, Hardware, load_hardware
 from npusim.isa.layouts import ceil_div
 from npusim.isa.program import Program
+from npusim.lang.budget import few_full_collections
 from npusim.models.estimate import estimate, time_operator
 from npusim.models.network import COLLECTIVES, Operator
 from npusim.models.request import Request, model_document
 from npusim.runner import load_plan
-from npusim.runner.execution import Progress, few_full_collections
+from npusim.runner.execution import Progress
 from npusim.runner.plan import Plan
 from npusim.runner.pool import Failure, Pool
 from npusim.runner.trust import run_kind, tiled_by_library

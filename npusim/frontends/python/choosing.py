@@ -9,7 +9,7 @@ from npusim.files.writing import plain
 from npusim.hardware.model import Hardware
 from npusim.isa.program import CoreId
 from npusim.isa.views import Tensor, View
-from npusim.lang.budget import Budget
+from npusim.lang.budget import Budget, few_full_collections
 from npusim.lang.core import Core
 from npusim.lang.operands import Input, Operand
 from npusim.lang.trace import Tracer
@@ -60,7 +60,8 @@ def remembered(key: Hashable | None, decide: Callable[[], Candidate]) -> Choice:
     if key is None or key not in _choices:
         if len(_choices) >= _MOST_REMEMBERED:
             _choices.clear()
-        best = decide()
+        with few_full_collections():
+            best = decide()
         _choices[key] = best.settings, best.sketch.cores
     return _choices[key]
 

@@ -94,39 +94,45 @@ class _TileMaker:
 
     def multiply(self, images: slice, group: int, filters: slice, rows: slice, columns: slice) -> list[npu.View]:
         """Each image's part of a tile, in L0C."""
-        core, params, tiling, run = self.core, self.params, self.tiling, self.run
+        core, params = self.core, self.params
         (down, top), (along, left) = _crop(params, 0, rows), _crop(params, 1, columns)
         count, across, first = images.stop - images.start, columns.stop - columns.start, group * params.filter_shape[1]
         pixels = (rows.stop - rows.start) * across
         pitch = round_up(pixels, FRACTAL if count > 1 else 1)
         result = self.cube.start(filters.stop - filters.start, count * pitch)
-        geometry = {"window": params.filter_shape[2:], "stride": params.stride, "dilation": params.dilation}
-
-        def unroll(bands: list[npu.View], first_tap: int, dst: npu.View) -> None:
-            for band, part in zip(bands, spans(count * pitch, pitch), strict=True):
-                core.im2col(dst[:, part], band, across=across, padding=(top, left), first_tap=first_tap, **geometry)
-
         for part in self.parts:
-            taps, bands = self.w[filters, part.start * self.taps : part.stop * self.taps], list[npu.View]()
-            for step in spans(taps.shape[1], self.depth):
-                start = step.start - step.start % run
-                weights = self._weights(taps[:, start : min(start + run, taps.shape[1])])
-                if not bands:
-                    buffer, packed = self.bands.next(), tiling.columns == params.extents[3]
-                    for number in range(count):
-                        source = self.x[images.start + number, first + part.start : first + part.stop, down, along]
-                        bands.append(_load_band(core, buffer[number * self.band :], source, packed))
-                self.cube.add(weights[:, step.start - start : step.stop - start], partial(unroll, bands, step.start))
+            taps = self.w[filters, part.start * self.taps : part.stop * self.taps]
+            source = self.x[images, first + part.start : first + part.stop, down, along]
+            held = self.held[1] if taps is self.held[0] and taps.shape[1] <= self.run else None
+            arguments = taps, held, source, pitch, across, (top, left)
+            self.held = taps, core.repeat(self._add_channels, *arguments, key=(result, self.cube.begun))
+            self.cube.begun = True
         if self.bias:
             core.copy(row := self.biases.next(1, len(result)), self.bias[None, filters])
             self.cube.add(row.T, self.ones[:, : count * pitch])
         return [result[:, start : start + pixels] for start in range(0, count * pitch, pitch)]
 
-    def _weights(self, source: npu.View) -> npu.View:
-        if source is not self.held[0]:
-            self.held = source, self.weights.next(source)
-            self.core.copy(self.held[1], source)
-        return self.held[1]
+    def _add_channels(
+        self, taps: npu.View, held: npu.View | None, source: npu.View, pitch: int, across: int, padding: tuple[int, int]
+    ) -> npu.View:
+        """Add one load's products to the result. `held` is `taps` in L1, if it is there. Returns the last run in L1."""
+        core, params, bands = self.core, self.params, list[npu.View]()
+        geometry = {"window": params.filter_shape[2:], "stride": params.stride, "dilation": params.dilation}
+
+        def unroll(first_tap: int, dst: npu.View) -> None:
+            for band, part in zip(bands, spans(len(bands) * pitch, pitch), strict=True):
+                core.im2col(dst[:, part], band, across=across, padding=padding, first_tap=first_tap, **geometry)
+
+        for run in spans(taps.shape[1], self.run):
+            weights = held or self.weights.next(len(taps), run)
+            if not held:
+                core.copy(weights, taps[:, run])
+            if not bands:
+                buffer, packed = self.bands.next(), self.tiling.columns == params.extents[3]
+                bands += [_load_band(core, buffer[n * self.band :], image, packed) for n, image in enumerate(source)]
+            for step in spans(weights.shape[1], self.depth):
+                self.cube.add(weights[:, step], partial(unroll, run.start + step.start))
+        return weights
 
     def store(self, y: npu.View, results: list[npu.View]) -> None:
         relu = self.params.relu and not self.params.adds_bias_later

@@ -9,7 +9,7 @@ format_version: 1
 name: ascend910b2
 description: Atlas A2 training chip
 measured: true
-unmeasured: [bf16, fp32, hf32, int4, sparse, atomics, sync_all]
+unmeasured: [fp32, hf32, int4, sparse, atomics, sync_all]
 
 clock_mhz: 1800           # documented: chip file
 cube_cores: 24            # documented: chip file

@@ -28,7 +28,7 @@ def add_measurements(parser: argparse.ArgumentParser) -> None:
         type=options.count,
         default=MAX_INSTRUCTIONS,
         metavar="N",
-        help="extrapolate a run of more instructions from shorter ones, where that is possible (default: 1.5e6)",
+        help="extrapolate a run of more instructions from shorter ones, where that is possible (default: 1e7)",
     )
     parser.add_argument("--rows", action="store_true", help="print every row")
     add_workers(parser)

@@ -248,6 +248,6 @@ def test_the_plot_numbers_its_axes_over_any_range(times):
 def test_a_shortened_run_is_marked_and_stays_close():
     params = "{m: 32768, n: 512, k: 256, l1_tile: [128, 256, 128], swizzle: [1, 0]}"
     (row,) = read_measurements(save(f'kernel,cores,params,time_us\nmatmul,2,"{params}",1\n'))
-    (whole,), (cut,) = predict(RowToTime(row)), predict(RowToTime(row, limit=35_000))
+    (whole,), (cut,) = predict(RowToTime(row)), predict(RowToTime(row, limit=70_000))
     assert (whole.shortened, cut.shortened) == (False, True)
     assert cut.time_us == pytest.approx(whole.time_us, rel=0.03)

@@ -24,6 +24,7 @@ def test_the_range_follows_the_kind_of_run(kind):
 
 
 def test_a_changed_chip_has_no_range():
+    assert relu("ascend910b3").time_range_us
     result = relu({"base": "ascend910b2", "memory.hbm_gbps": 900})
     assert result.to_dict()["time_range_us"] is None and "likely" not in result.summary()
 
@@ -41,4 +42,4 @@ def test_a_source_is_held_to_the_range_of_the_others():
     times = {"a": 12, "b": 12, "c": 20}
     rows = [Measurement.model_construct(source=source, time_us=time) for source, time in times.items()]
     found = Scores([Scored(row, Prediction(10, {}, False, "own_short")) for row in rows], {}).time_range()
-    assert found == {"kinds": {"own_short": [1, 1.92]}, "holds": pytest.approx(2 / 3)}
+    assert found == {"kinds": {"own_short": [0.92, 1.92]}, "holds": pytest.approx(2 / 3)}

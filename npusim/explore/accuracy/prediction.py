@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import lru_cache
-from math import gcd, prod
+from math import prod
 from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
@@ -28,11 +28,11 @@ from npusim.timing import simulate
 from npusim.timing.engine import launch_overhead
 from npusim.timing.memory import CacheState
 
-MAX_INSTRUCTIONS = 1_500_000
-_SAVING = 8  # a run that must be shortened is cut to this share of the limit
+MAX_INSTRUCTIONS = 10_000_000
+_SAVING = 16  # a run that must be shortened is cut to this share of the limit
 
 # Rough costs in instructions, flags included. They only decide what is shortened.
-_PER_MMAD, _PER_NEW_ADDRESS, _PER_ELEMENT = 8, 20, 7
+_PER_MMAD, _PER_NEW_ADDRESS, _PER_ELEMENT = 8, 100, 7
 _SYNCING = 8  # placing flags, against the rest; cores with the same stream share it
 
 Params = Mapping[str, Any]
@@ -216,8 +216,6 @@ def _matmul(params: Params, cores: int) -> Loop | None:
         return None
     (offset, direction), extents = params["swizzle"], [params[name] for name in "mnk"]
     tiles = list(map(ceil_div, extents, params["l1_tile"]))
-    if offset >= tiles[direction]:  # one band is the plain order, and so many of its lines fill whole rounds
-        offset, direction = cores // gcd(cores, tiles[direction]), 1 - direction
     if params["layout_b" if direction else "layout_a"] != ("col" if direction else "row"):
         return None  # the extent that would shrink is a pitch
     band = offset * params["l1_tile"][direction]

@@ -19,6 +19,8 @@ CLEAR_GAP = 1.1
 
 SLOWER = 0.15
 RANGE_QUANTILES = (0.05, 0.95)
+REPEATS = 1.09
+"""Two timings of one kernel can be this factor apart, so no range is narrower."""
 
 _PROBLEM_KEYS = ("m", "n", "k", "size", "shape", "op", "ops", "dtype", "passes", "count", "path")
 
@@ -198,9 +200,8 @@ def _ranges(scored: list[Scored]) -> dict[str, list[float]]:
     ratios = defaultdict(list)
     for each in scored:
         ratios[str(each.predicted.kind)].append(1 / (1 + each.error))
-    # A range always holds the prediction itself.
     ends = {kind: np.quantile(found, RANGE_QUANTILES).tolist() for kind, found in sorted(ratios.items())}
-    return {kind: [round(min(low, 1), 2), round(max(high, 1), 2)] for kind, (low, high) in ends.items()}
+    return {kind: [round(min(low, 1 / REPEATS), 2), round(max(high, REPEATS), 2)] for kind, (low, high) in ends.items()}
 
 
 def score(rows: Sequence[Measurement], predictor: Predictor, limit: int) -> Scores:

@@ -104,7 +104,8 @@ class Scores:
 
     def slower(self) -> list[Scored]:
         """The rows in which a built-in kernel or a model is clearly slower than the library that was measured."""
-        return [each for each in self.scored if each.by_library and each.error > SLOWER]
+        ours = (each for each in self.scored if each.by_library and (each.predicted.kind or each.row.model))
+        return [each for each in ours if each.error > SLOWER]
 
     def time_range(self) -> dict[str, Any]:
         """By kind of run, measured over predicted time, and the share of rows in the range of the other sources."""

@@ -19,7 +19,7 @@ def plot_scores(scores: Scores) -> Figure:
     """A colour for each set. Partial rows are hollow."""
     groups = list(dict.fromkeys(each.row.group for each in scores.scored))
     sets = list(dict.fromkeys(each.row.set for each in scores.scored))
-    colours = [PIPE_COLOURS[pipe] for pipe in ("mte2", "m", "v", "fix", "mte3", "s")]
+    colours = [PIPE_COLOURS[pipe] for pipe in ("mte2", "m", "v", "fix", "mte3", "s", "mte1")]
     figure = Figure(figsize=(12, min(40, max(5, 1 + 0.2 * len(groups)))), dpi=120, layout="constrained")
     times, errors = figure.subplots(1, 2)
     for kind, summary in sorted(scores.by(lambda each: each.kind).items()):
@@ -27,7 +27,7 @@ def plot_scores(scores: Scores) -> Figure:
         colour = colours[sets.index(members[0].row.set) % len(colours)]
         style = {"ls": "", "marker": "o", "ms": 4.5, "mec": colour}
         style["mfc"] = colour if members[0].row.complete else "none"
-        label = f"{_clipped(kind)}: {counted(summary.rows, 'row')}, mean error {summary.mean:.1%}"
+        label = f"{_clipped(kind)}: {counted(summary.rows, 'row')}, groups off by {summary.group_mean:.1%}"
         times.plot([e.row.time_us for e in members], [e.predicted.time_us for e in members], label=label, **style)
         errors.plot([100 * e.error for e in members], [groups.index(e.row.group) for e in members], **style)
 
@@ -41,7 +41,7 @@ def plot_scores(scores: Scores) -> Figure:
     for axis in (times.xaxis, times.yaxis):
         number_plainly(axis, multiples)
     times.tick_params(labelsize=8)
-    times.legend(loc="upper left", frameon=False)
+    times.legend(loc="upper left", frameon=False, fontsize=8)
     errors.axvspan(-BAND, BAND, color="0.92", zorder=0)
     errors.axvline(0, color="0.6", lw=0.8, zorder=1)
     errors.set_yticks(range(len(groups)), map(_clipped, groups), fontsize=8)

@@ -24,29 +24,29 @@ paths:
   gm_to_l1: &cube_load  # fitted, but for the rate
     pipe: mte2
     bytes_per_cycle: 256  # vendor model: mskpp, the port's width
-    startup: 15.02
-    latency: 159.5
-    outstanding: 54.32
-    bypass_conflict: 1.692
+    startup: 15.03
+    latency: 159.8
+    outstanding: 54.52
+    bypass_conflict: 1.727
     unaligned_nd_to_nz: 16.08
   gm_to_l0a: {<<: *cube_load, bytes_per_cycle: 110}  # vendor model: mskpp, 91 to 133; the rest assumed as into L1
   gm_to_l0b: {<<: *cube_load, bytes_per_cycle: 110}  # assumed: as into L0A
   gm_to_ub:  # fitted, but for the rate
     pipe: mte2
     bytes_per_cycle: 128  # vendor model: mskpp, the port's width
-    startup: 15.02
-    latency: 247
-    outstanding: 54.32
-    bypass_conflict: 1.692
+    startup: 15.03
+    latency: 246.8
+    outstanding: 54.52
+    bypass_conflict: 1.727
   # The start-up into L0 is what a published stream of loads shows: 65.15 cycles for 16 KB.
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 93.74}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 93.74}  # documented rate; the rest as into L0A
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 93.66}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 128, startup: 1.15, latency: 93.66}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}   # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}   # documented rate; vendor model: mskpp
   l1_to_gm: {pipe: mte3, bytes_per_cycle: 77, startup: 90, latency: 40}  # assumed: about as from UB
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.02, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.07, startup: 10, latency: 70}  # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}  # documented rate; the rest assumed
-  ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.72, startup: 129.3, latency: 42.9}  # fitted
+  ub_to_gm: {pipe: mte3, bytes_per_cycle: 79.82, startup: 129.3, latency: 42.74}  # fitted
   ub_to_ub: {pipe: v, bytes_per_cycle: 256, startup: 2, latency: 20}     # documented: vector performance table
 atomic_types: [fp32, fp16, bf16, int32, int16, int8]  # documented: atomic operations
 atomic_ops: [add, max, min]
@@ -61,16 +61,16 @@ memory:
   hbm_page: 4KB  # assumed: a page of 1 or 2 KB in each of a few channels
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured
-  l2_gbps: 4805  # fitted
-  hbm_gbps: 1456  # fitted
+  l2_gbps: 4812  # fitted
+  hbm_gbps: 1455  # fitted
   hbm_size: 64GB  # documented: vLLM-Ascend's guides
-  hbm_latency: 151.5  # fitted
-  hbm_page_latency: 151.4  # fitted
-  same_address_latency: 64.85  # fitted
-  l2_queueing: 204.4  # fitted
-  hbm_queueing: 370.5  # fitted
-  l2_conflict: 0.8478  # fitted
-  hbm_conflict: 0.6754  # fitted
+  hbm_latency: 152.6  # fitted
+  hbm_page_latency: 153  # fitted
+  same_address_latency: 64.38  # fitted
+  l2_queueing: 203.9  # fitted
+  hbm_queueing: 368.4  # fitted
+  l2_conflict: 0.9247  # fitted
+  hbm_conflict: 0.6816  # fitted
 
 cube:
   k_per_cycle: {fp16: 16, bf16: 16, fp32: 4, hf32: 8, int8: 32, int4: 64}  # documented: cube performance table
@@ -78,7 +78,7 @@ cube:
   a_layout: zz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # vendor model: mskpp, 910B1
-  latency: 59.02     # fitted
+  latency: 59.11     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -169,16 +169,16 @@ vector:
 scalar:
   issue_cycles: 3         # vendor model: mskpp, one-repeat instructions in a stream
   sync_issue_cycles: 1    # vendor model: pto-isa
-  arithmetic_cycles: 3.008  # fitted
-  ub_access_cycles: 7.358   # fitted
+  arithmetic_cycles: 3.006  # fitted
+  ub_access_cycles: 7.34   # fitted
   gm_access_cycles: 200   # assumed: the manual says that a miss costs hundreds of cycles
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
   work:
-    tiling: 6832  # fitted: the library's matmuls of few rows, whose shapes are given at launch
-    m: 13.66  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
-    mte1: 13.66  # fitted
-    fix: 13.66  # fitted
+    tiling: 6860  # fitted: the library's matmuls of few rows, whose shapes are given at launch
+    m: 13.61  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
+    mte1: 13.61  # fitted
+    fix: 13.61  # fitted
     queue: 25     # documented: a profiled ReLU spends 215 cycles on each tile, which has eight queue calls
     index: 3      # assumed: an operation on a Triton scalar or on addresses takes as long as arithmetic
     element: 10.8 # fitted: with two accesses, the 25.5 cycles an element of Triton-Ascend's profiled integer compare
@@ -188,7 +188,7 @@ sync:
   flag_ids: 8              # documented: SetFlag
   reserved_flag_ids: 2     # documented: SetFlag
   flag_cycles: 1           # vendor model: pto-isa
-  barrier_cycles: 3.969    # fitted
+  barrier_cycles: 3.928    # fitted
   unordered_pipes: [v, mte1, mte2, mte3, fix]  # documented: PipeBarrier
   missing_cube_pairs: [[s, mte1], [s, mte2], [s, mte3], [s, m], [s, fix], [m, mte3]]  # documented: sync overview
   cross_core_ids: 16       # documented: CrossCoreSetFlag
@@ -207,11 +207,11 @@ link:
   latency_us: 23  # fitted: to the same. They were timed by events, so the device's own may be less
 
 launch:  # fitted
-  cycles: 1883
-  cycles_per_core: 59.37
-  mixed_cycles: 1421
-  cold_cycles: 1326
-  cold_cycles_per_core: 70.33
+  cycles: 1881
+  cycles_per_core: 59.6
+  mixed_cycles: 1424
+  cold_cycles: 1317
+  cold_cycles_per_core: 69.08
 
 # Estimates for comparing designs, at 7 nm. What is documented here comes from papers:
 #   TPU   Jouppi et al., "Ten Lessons From Three Generations Shaped Google's TPUv4i", ISCA 2021, table 2

@@ -11,5 +11,5 @@ cube_cores: 20   # documented: chip file
 memory:
   l2_size: 96MB  # documented: chip file
   l2_gbps: 3700  # assumed: the 910B2's, scaled by the cores (4084) and partly by the clock (3403)
-  hbm_gbps: 810.8  # fitted
+  hbm_gbps: 809.5  # fitted
   hbm_size: 32GB  # assumed: the smaller of the two A2 sizes in vLLM-Ascend's guides

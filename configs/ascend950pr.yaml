@@ -24,26 +24,26 @@ alignment: {l1: 32, l0a: 512, l0b: 512, l0c: 64, ub: 32, bt: 64, fb: 128}  # doc
 paths:
   gm_to_l1:  # fitted, where no other origin is given
     pipe: mte2
-    bytes_per_cycle: 149.3
+    bytes_per_cycle: 150
     startup: 20  # assumed: about as on A2
-    latency: 441.1
-    outstanding: 286.9
-    bypass_conflict: 1.285
+    latency: 422.4
+    outstanding: 283
+    bypass_conflict: 1.275
     unaligned_nd_to_nz: 32.55
   gm_to_ub:  # fitted, where no other origin is given
     pipe: mte2
     bytes_per_cycle: 61  # vendor model: mskpp, one core's peak
-    startup: 34.59
+    startup: 34.53
     latency: 300  # assumed: between mskpp's 200 and what loads into L1 show
-    outstanding: 174.6
-    bypass_conflict: 0.1227
+    outstanding: 173.4
+    bypass_conflict: 0.1199
   # The start-up into L0 is assumed: as on A2.
-  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.08}  # documented rate; fitted latency
-  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.08}  # documented rate; the rest as into L0A
+  l1_to_l0a: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.17}  # documented rate; fitted latency
+  l1_to_l0b: {pipe: mte1, bytes_per_cycle: 256, startup: 1.15, latency: 73.17}  # documented rate; the rest as into L0A
   l1_to_bt: {pipe: mte1, bytes_per_cycle: 32, startup: 2, latency: 20}     # documented rate; the rest assumed
   l1_to_fb: {pipe: fix, bytes_per_cycle: 32, startup: 15, latency: 20}     # documented rate; the rest as on A2
   l1_to_ub: {pipe: mte1, bytes_per_cycle: 128, startup: 2, latency: 30}    # documented rate; the rest assumed
-  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.74, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
+  l0c_to_gm: {pipe: fix, bytes_per_cycle: 84.55, startup: 10, latency: 70}    # fitted rate; vendor model: mskpp
   l0c_to_l1: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   l0c_to_ub: {pipe: fix, bytes_per_cycle: 128, startup: 10, latency: 30}   # documented rate; the rest assumed
   ub_to_gm: {pipe: mte3, bytes_per_cycle: 47, startup: 20, latency: 235}   # vendor model: mskpp, one core's peak
@@ -62,15 +62,15 @@ memory:
   hbm_page: 4KB  # assumed: as on A2
   load_window: 8192  # assumed: as on A2
   written_share: 0.12  # assumed: as on A2
-  l2_gbps: 4486  # fitted
-  hbm_gbps: 1640  # fitted
+  l2_gbps: 4521  # fitted
+  hbm_gbps: 1643  # fitted
   hbm_size: 128GB  # assumed: the largest part
-  hbm_latency: 298.9  # fitted
-  hbm_page_latency: 258.5  # fitted
-  same_address_latency: 32.81  # fitted
-  l2_queueing: 50.07  # fitted
-  hbm_queueing: 717.1  # fitted
-  straddle_cost: 0.4668  # fitted
+  hbm_latency: 304.8  # fitted
+  hbm_page_latency: 265.5  # fitted
+  same_address_latency: 32.69  # fitted
+  l2_queueing: 48.89  # fitted
+  hbm_queueing: 693.2  # fitted
+  straddle_cost: 0.4707  # fitted
 
 cube:
   k_per_cycle:  # documented: cube performance table
@@ -80,7 +80,7 @@ cube:
   a_layout: nz       # documented: fractal formats
   max_extent: 4095   # documented: Mmad
   startup: 2         # documented: matmul sample, 1% over the ideal time
-  latency: 52.74     # fitted
+  latency: 54.11     # fitted
   barrier_below: 10  # documented: Mmad
   unit_flag: true    # documented: UnitFlag
   vector_mode: true  # documented: Mmad
@@ -180,10 +180,10 @@ scalar:
   queue_depth: 32         # documented for MTE1 and M on A2; assumed for the rest
   cache_line: 64          # documented for A2: hardware constraints
   work:
-    tiling: 5949  # fitted: the library's matmuls of few rows, whose shapes are given at launch
-    m: 13.15  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
-    mte1: 13.15  # fitted
-    fix: 13.15  # fitted
+    tiling: 5982  # fitted: the library's matmuls of few rows, whose shapes are given at launch
+    m: 13.18  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
+    mte1: 13.18  # fitted
+    fix: 13.18  # fitted
     queue: 25     # assumed: as on A2
     index: 3      # assumed: an operation on a Triton scalar or on addresses takes as long as arithmetic
     element: 10.8 # fitted: with two accesses, the 25.5 cycles an element of Triton-Ascend's profiled integer compare
@@ -210,7 +210,7 @@ link: {count: 7, gbps: 17, latency_us: 23}  # assumed: as on A2, for want of mea
 
 launch:
   cycles: 1300  # documented: copy and add samples, under a microsecond
-  cold_cycles: 2454  # fitted
+  cold_cycles: 2457  # fitted
 
 energy:  # assumed: as in ascend910b2.yaml, since this chip's process is not published
   mac_pj: {fp16: 0.72, bf16: 0.59, fp32: 1.69, int8: 0.10, uint8: 0.10, hf32: 0.72, int4: 0.05, any: 0.45}

@@ -18,6 +18,7 @@ from npusim.frontends.streams import operand_names
 from npusim.frontends.table import Context, LaunchKeys, choose, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
+from npusim.isa.instruction import Instruction
 from npusim.isa.program import Launch, Program
 from npusim.isa.schedule import execution_order, hangs
 from npusim.isa.views import Tensor, View
@@ -219,10 +220,8 @@ class Plan:
         """Give a step's tensors the roles that its instructions show."""
         uses: dict[str, set[str]] = defaultdict(set)
         for each in launch.instructions:
-            if each.gm is not None:
-                uses[each.gm.tensor.name].add(
-                    "accumulate" if each.atomic else "write" if each.gm in each.writes else "read"
-                )
+            if name := _accessed(each):
+                uses[name].add("accumulate" if each.atomic else "write" if each.gm in each.writes else "read")
         for local, operand in step.job.tensors.items():
             name = step.bindings[local].name
             shared = self.shared[name]
@@ -391,9 +390,14 @@ class Plan:
             self.expected[name] = values._replace(values=shaped(name, values, on_chip[name].shape))
 
 
+def _accessed(instruction: Instruction) -> str | None:
+    """The tensor in GM that it reads or writes. Cleaning a cache line does neither."""
+    return instruction.gm.tensor.name if instruction.gm and (instruction.reads or instruction.writes) else None
+
+
 def _is_written_first(launch: Launch, name: str) -> bool:
     """Whether a launch's first access to a tensor in GM is a store."""
-    uses = [each.gm is not None and each.gm.tensor.name == name for each in launch.instructions]
+    uses = [_accessed(each) == name for each in launch.instructions]
     for core, start, stop in execution_order(launch):
         for op in launch.streams[core].ops[start:stop]:
             if uses[op]:

@@ -120,6 +120,36 @@ def test_the_matmul_class(keys, by_tiles, tmp_path):
     assert any("own schedule" in note for note in done.notes)
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype", "pitch"), [("int32_t", "int32", 40), ("half", "fp16", 48), ("int8_t", "int8", 64)]
+)
+def test_matmul_writes_the_padding_of_aligned_rows(kind, dtype, pitch, tmp_path):
+    source = """template <class T, CubeFormat format = CubeFormat::ND> using Of = MatmulType<TPosition::GM, format, T>;
+    __global__ __aicore__ void k(__gm__ int8_t* a, __gm__ int8_t* b, __gm__ uint64_t* s, __gm__ OUT* c, TCubeTiling t) {
+        TPipe pipe;
+        Matmul<Of<int8_t>, Of<int8_t>, Of<OUT, CubeFormat::ND_ALIGN>> mm;
+        REGIST_MATMUL_OBJ(&pipe, GetSysWorkSpacePtr(), mm, &t);
+        GlobalTensor<int8_t> A, B; GlobalTensor<uint64_t> S; GlobalTensor<OUT> C;
+        A.SetGlobalBuffer(a), B.SetGlobalBuffer(b), S.SetGlobalBuffer(s), C.SetGlobalBuffer(c);
+        if (sizeof(OUT) < 4) mm.SetQuantVector(S);
+        mm.SetTensorA(A), mm.SetTensorB(B), mm.IterateAll(C);
+    }"""
+    a, b = rng.integers(-1, 2, (20, 32), np.int8), rng.integers(-1, 2, (32, 35), np.int8)
+    ones = np.full(35, 1 << 46 | 0x3F800000)  # a signed result, scaled by 1.0
+    tiling = {"struct": "TCubeTiling", "fields": {"singleCoreM": 20, "singleCoreN": 35, "singleCoreK": 32, "baseN": 32}}
+    args = [given("a", a), given("b", b), given("s", ones), result("c", [20, pitch], dtype), tiling]
+    done = run(tmp_path, source, args, define={"OUT": kind, "ASCENDC_CUBE_ONLY": 1})
+    assert done.diagnostics == []
+    assert np.array_equal(done.tensors["c"][:, :35], a.astype(int) @ b)
+
+
+@pytest.mark.parametrize("store", ["y[0] = 1, dcci(y, 0)", "dcci(y, 0), WriteGmByPassDCache(y, 1)"])
+def test_cleaning_the_cache_does_not_hide_an_unwritten_output(store, tmp_path):
+    source = f"__global__ __aicore__ void k(__gm__ int* y) {{ {store}; }}"
+    [fault] = run(tmp_path, source, [result("y", [64], "int32")]).diagnostics
+    assert fault.severity == "error" and "output y is left partly unwritten" in fault.message
+
+
 def test_printing(tmp_path, capsys):
     source = """__global__ __aicore__ void k(__gm__ int* x) {
         GlobalTensor<int> g; g.SetGlobalBuffer(x);

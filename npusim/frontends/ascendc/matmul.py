@@ -136,8 +136,9 @@ class Matmul:
                 dst, height * (dst.dtype.per_block if splits else max(FRACTAL, dst.dtype.per_block)), False, splits
             )
         pitch = columns if is_packed else self.whole[4] or self.whole[1]
-        pitch = round_up(pitch, dst.dtype.per_block) if self.formats[2] == _ND_ALIGN else pitch
-        return Result(dst, self.steps("C", rows, columns, pitch)[0] if not is_packed else pitch, True)
+        pads = self.formats[2] == _ND_ALIGN
+        pitch = round_up(pitch, dst.dtype.per_block) if pads else pitch
+        return Result(dst, self.steps("C", rows, columns, pitch)[0] if not is_packed else pitch, True, pads=pads)
 
     def submit(self, products: list[Product], waits: bool = True) -> None:
         """Have the Cube compute. A result in UB comes through GM."""
@@ -175,7 +176,8 @@ class Matmul:
 def _extent(job: Product) -> View:
     """The elements that a product writes, as rows."""
     assert job.result
-    (start, pitch, in_rows, _), rows, columns = job.result, job.pairs[0][0].shape[0], job.pairs[0][1].shape[1]
+    start, pitch, in_rows, *_ = job.result
+    rows, columns = job.pairs[0][0].shape[0], job.result.width(job.pairs[0][1].shape[1])
     if in_rows:
         return start.flat(rows * columns) if pitch == columns else start.rows(rows, columns, pitch)
     return start.rows(-(-columns // FRACTAL), rows * FRACTAL, pitch)

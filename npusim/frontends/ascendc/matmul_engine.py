@@ -26,6 +26,10 @@ class Result(NamedTuple):
     pitch: int
     in_rows: bool
     splits: bool = False
+    pads: bool = False  # each row is written up to a whole block
+
+    def width(self, columns: int) -> int:
+        return round_up(columns, self.start.dtype.per_block) if self.pads else columns
 
     def at(self, row: int, column: int) -> Operand:
         if self.in_rows:
@@ -167,6 +171,13 @@ class Engine:
         drain(
             kernel, result.at(rows.start, columns.start), tile, result.pitch, result.in_rows, result.splits, **options
         )
+        options |= {"scale": 1.0} if isinstance(job.scales, View) else {}
+        padding = result.width(columns.stop) - columns.stop if columns.stop == job.pairs[0][1].shape[1] else 0
+        for part in spans(padding, FRACTAL):  # the vendor promises no values there
+            filler = tile.tensor.window(
+                tile.offset, (len(tile), part.stop - part.start), tile.strides, tile.dtype, "nz"
+            )
+            drain(kernel, result.at(rows.start, columns.stop + part.start), filler, result.pitch, True, **options)
 
 
 def handshake(kernel: Kernel, source: str, target: str) -> None:

@@ -182,3 +182,14 @@ def test_a_lock_orders_programs_and_one_that_is_never_free_is_refused():
     assert total[0] == 10
     with pytest.raises(npusim.ProgramError, match=f"{line_of(locked, 'while')}: this loop never ends"):
         launch(locked, (1,), np.ones(1, np.int32), total)
+
+
+def test_an_assignment_drops_the_values_that_it_has_no_names_for():
+    @triton.jit
+    def kernel(out, a, b):
+        x, y = a, b, a + b
+        tl.store(out, x * 10 + y)
+
+    out = np.zeros(1, np.int32)
+    launch_cleanly(kernel, (1,), out, 2, 3)
+    assert out[0] == 23

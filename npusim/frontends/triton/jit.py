@@ -260,8 +260,10 @@ class _TritonMeaning(ast.NodeTransformer):
         match node:
             case ast.arg():
                 node.annotation = None
-            case ast.Assign(targets=[ast.Tuple()], value=ast.Tuple() as values):
+            case ast.Assign(targets=[ast.Tuple(elts=names)], value=ast.Tuple() as values):
                 values.elts = [_helper("variable", value) for value in values.elts]
+                if not any(isinstance(name, ast.Starred) for name in names):
+                    del values.elts[len(names) :]  # Triton-Ascend drops them, and one of its tutorials counts on that
             case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
                 if "constexpr" not in ast.unparse(getattr(node, "annotation", ast.Pass())):
                     node.value = _helper("variable", value)

@@ -82,8 +82,8 @@ class Core(Operations):
     def repeat(self, function: Callable[..., Any], *arguments: Any, key: Any = ()) -> Any:
         """Call `function(*arguments)`, or emit again what a call like this one emitted, and return what it returned.
 
-        Calls are alike if their arguments and `key` are equal but for where their views lie in GM, and the rings that
-        they turn stand at the same slots. The function must depend on nothing else, not even on which core runs it.
+        A core's calls are alike if their arguments, `key` and the variables that they close over are equal but for
+        where views lie in GM, and the rings that they turn stand at the same slots. An object's state goes in `key`.
         """
         return self._repeats.call(self.builder, function, arguments, key)
 

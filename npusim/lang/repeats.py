@@ -2,14 +2,19 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
+from numbers import Number
+from types import FunctionType, MethodType, NoneType
 from typing import Any, NamedTuple
 
 from npusim.errors import NpusimError, error
 from npusim.isa.views import Tensor, View
 from npusim.lang.builder import Builder, Excerpt
+from npusim.lang.source import LIBRARY, OWNERS
 
 _MOST_KEPT = 20_000
 """Calls that a launch remembers. A kernel with more has few that are alike."""
+_IMMUTABLE = (Number, str, slice, View, NoneType)
 
 
 class Recording(NamedTuple):
@@ -22,7 +27,10 @@ class Recording(NamedTuple):
 
 
 class Repeats:
-    """The recorded calls of a launch, which its cores share.
+    """The recorded calls of a launch.
+
+    The library's functions are known by their keys alone, and cores share them. A user's is also known by its core and
+    by what it closes over, so that leaving something out of a key costs speed and no more.
 
     A run that computes values runs every call, and holds it to the recording. One that is `trusting` does that only at
     a function's 1st, 2nd, 4th, 8th... repeat.
@@ -32,9 +40,14 @@ class Repeats:
         self._trusting, self._kept = trusting, 0
         self._known: dict[Hashable, tuple[tuple[View, ...], dict[tuple[int, ...], Recording]]] = {}
         self._repeated = Counter[object]()
+        self._alive: dict[int, object] = {}  # what a likeness names by its id
 
     def call(self, builder: Builder, function: Callable[..., Any], arguments: tuple[Any, ...], key: Any) -> Any:
         code, rings, starts = getattr(function, "__code__", function), builder.rings, dict[Tensor, int]()
+        by_library = isinstance(function, FunctionType) and OWNERS[function.__code__.co_filename] == LIBRARY
+        met: dict[int, object] = {}
+        if not by_library:
+            key = key, builder.core.index, _captured(function, met)
         likeness = code, builder.core.kind, builder.region, builder.callers(), _form((*arguments, key), starts)
         try:
             turning, recordings = self._known.get(likeness) or ((), {})
@@ -51,6 +64,7 @@ class Repeats:
         before = {first: (ring.slot, ring.turns) for first, ring in rings.items()}
         result = function(*arguments)
         plain = builder.effects == effects  # it allocated nothing, and read no value
+        plain = plain and (by_library or _can_return_again(result))
         turned = {
             first: rings[first].slot for first, was in before.items() if (rings[first].slot, rings[first].turns) != was
         }
@@ -64,7 +78,30 @@ class Repeats:
                 builder.since(mark), starts, turned, result
             )
             self._known[likeness], self._kept = (tuple(turned), recordings), self._kept + 1
+            self._alive |= met
         return result
+
+
+def _captured(thing: object, met: dict[int, object]) -> object:
+    """A function as its code and all that it closes over. What could change is known by its id, and goes into `met`."""
+    if isinstance(thing, _IMMUTABLE):
+        return thing
+    if isinstance(thing, MethodType):
+        return _captured(thing.__func__, met), _captured(thing.__self__, met)
+    is_new, met[id(thing)] = id(thing) not in met, thing
+    if not isinstance(thing, FunctionType):
+        return id(thing)
+    held = [*(thing.__defaults__ or ()), *(thing.__kwdefaults__ or {}).values()]
+    for cell in thing.__closure__ or ():
+        with suppress(ValueError):  # a variable that has no value yet
+            held.append(cell.cell_contents)
+    return thing.__code__, [_captured(each, met) for each in held if is_new]
+
+
+def _can_return_again(result: object) -> bool:
+    if isinstance(result, tuple):
+        return all(map(_can_return_again, result))
+    return result.space != "gm" if isinstance(result, View) else isinstance(result, _IMMUTABLE)
 
 
 def _replay(builder: Builder, known: Recording, shifts: dict[Tensor, int]) -> bool:

@@ -92,7 +92,7 @@ class Sketch:
         data = max(width * rows / path.bytes_per_cycle * cycle, elements / rate if rate else 0)
         activity = self._add(pipe, path.startup * cycle + data, path.latency * cycle, times, batch)
         if "gm" in (source, target):
-            apart = rows > 1 and pitch > 0 and (pitch > width or width % BLOCK != 0)
+            apart = rows > 1 and pitch > 0 and (pitch > width or (width % BLOCK != 0 and not fractals))
             pattern = Pattern(width, ((rows, pitch),)) if apart else Pattern(width * rows, ())
             starts = Pattern(pattern.width, (*pattern.steps, (2, pattern.width)))
             split = 1 + chip.memory.straddle_cost * straddling(starts, 0, chip.memory.line)
@@ -122,7 +122,7 @@ class Sketch:
         hold = nbytes / unit.bytes_per_repeat + instructions * max(unit.startup + waits, chip.scalar.issue_cycles)
         return self._add("v", hold, unit.latency - waits, times, batch)
 
-    def ring(self, stages: int, *users: Activity, turns: float = 1) -> None:
+    def ring(self, stages: float, *users: Activity, turns: float = 1) -> None:
         """Each of `stages` buffers goes through these in turn, and a task takes a buffer `turns` times."""
         self._loops[-1].rings.append((stages, users, turns))
 
@@ -130,6 +130,14 @@ class Sketch:
         """The estimate, with the launch."""
         barriers = (len(self._loops) - 1) * self.chip.sync.cross_core_cycles * 2
         return self.launch_cycles(l2) + barriers + sum(loop.cycles(l2) for loop in self._loops)
+
+    def sharing_cycles(self) -> float:
+        """How long each loop's first loads wait behind other cores that ask for the same bytes."""
+        return sum(max(map(loop.sharing, loop.activities), default=0) for loop in self._loops)
+
+    def memory_cycles(self, l2: CacheState = "cold") -> float:
+        """What L2 or HBM needs for all the bytes, however many cores ask."""
+        return sum(loop.in_memory(loop.missed(l2)) for loop in self._loops)
 
     def launch_cycles(self, l2: CacheState = "cold") -> float:
         """What passes before the first instruction."""
@@ -153,18 +161,16 @@ class _TaskLoop:
         self.issuing = 0.0  # the Scalar unit's cycles for one task
         self.known: dict[CacheState, float] = {}
         self.activities: list[Activity] = []
-        self.rings: list[tuple[int, tuple[Activity, ...], float]] = []
+        self.rings: list[tuple[float, tuple[Activity, ...], float]] = []
 
     def cycles(self, l2: CacheState) -> float:
         """Requests queue for longer the sooner the loop is over, so the two are worked out in turn."""
         if l2 in self.known:
             return self.known[l2]
         chip, memory = self.chip, self.chip.memory
-        missed = self._missed(l2)
-        in_l2 = sum(each.traffic for each in missed) / chip.bytes_per_cycle(memory.l2_gbps)
-        in_hbm = sum(missed.values()) / chip.bytes_per_cycle(memory.hbm_gbps)
+        in_memory = self.in_memory(missed := self.missed(l2))
         costs = {each: (each.hold, each.latency) for each in self.activities}
-        total = max(in_l2, in_hbm, self.rounds * max(each.times * each.hold for each in costs))
+        total = max(in_memory, self.rounds * max(each.times * each.hold for each in costs))
         for _ in range(_ROUNDS_TO_SETTLE):
             l2_load = hbm_load = 0.0
             span = total + memory.load_window
@@ -174,13 +180,22 @@ class _TaskLoop:
                 hbm_load += nbytes * each.route.hbm_crowding / chip.bytes_per_cycle(memory.hbm_gbps) / span
             delays = memory.l2_queueing * l2_load**2, memory.hbm_queueing * hbm_load**2
             costs.update({each: self._transfer(each, nbytes, *delays) for each, nbytes in missed.items()})
-            previous, total = total, self._busiest(costs, max(in_l2, in_hbm))
+            previous, total = total, self._busiest(costs, in_memory)
             if abs(total - previous) < span / 16:
                 break
         self.known[l2] = total
         return total
 
-    def _missed(self, l2: CacheState) -> dict[Activity, float]:
+    def sharing(self, each: Activity) -> float:
+        """The mean wait behind the cores that load the same bytes."""
+        return self.chip.memory.same_address_latency * (each.sharers - 1) / 2 * self.chip.memory_cycle
+
+    def in_memory(self, missed: dict[Activity, float]) -> float:
+        chip, memory = self.chip, self.chip.memory
+        in_l2 = sum(each.traffic for each in missed) / chip.bytes_per_cycle(memory.l2_gbps)
+        return max(in_l2, sum(missed.values()) / chip.bytes_per_cycle(memory.hbm_gbps))
+
+    def missed(self, l2: CacheState) -> dict[Activity, float]:
         """The bytes that each transfer moves through HBM."""
         size, transfers = self.chip.memory.l2_size, [each for each in self.activities if each.route]
         if not size:
@@ -194,7 +209,7 @@ class _TaskLoop:
         route, cycle = each.route, self.chip.memory_cycle
         assert route
         share = min(1, each.lead * missed / each.traffic) if each.traffic else 0
-        hit = (l2_delay + self.chip.memory.same_address_latency * (each.sharers - 1) / 2) * cycle
+        hit = l2_delay * cycle + self.sharing(each)
         miss = route.miss_latency + hbm_delay * cycle
         hold = route.hold + route.requests * route.exposed * (hit + miss * share)
         return max(hold, route.least), each.latency + hit + miss * (share > 0)

@@ -103,6 +103,29 @@ def test_a_larger_l1_does_not_slow_a_convolution():
     assert large <= 1.05 * small
 
 
+@pytest.mark.parametrize(
+    ("kernel", "params"),
+    [("layernorm", {"shape": [9100, 128]}), ("matmul", {"m": 35, "n": 1024, "k": 4998})],
+    ids=["cores that queue for gamma", "cores that wait for HBM"],
+)
+def test_twice_the_cores_do_not_slow_a_launch_unless_they_are_asked_for(kernel, params):
+    chip = {"launch.cycles_per_core": 0, "launch.cold_cycles_per_core": 0}
+    few, many = (timed(kernel, params, l2="running", hardware=chip | {"cube_cores": count}) for count in (24, 48))
+    assert many.cycles <= 1.05 * few.cycles
+    asked = load_plan({"kernel": kernel, "params": params, "hardware": chip | {"cube_cores": 48}, "cores": 48})
+    assert max(core.index for core in asked.steps[0].job.cores) >= 47
+
+
+def test_a_sketch_prices_unaligned_rows_that_join_up_as_the_simulator_does():
+    def cycles(width, pitch):
+        sketch = npu.Sketch(load_hardware("ascend950pr"), cores=1)
+        sketch.loop(100)
+        sketch.copy("gm", "l1", width, 128, pitch=pitch, fractals=True)
+        return sketch.cycles("warm")
+
+    assert cycles(144, 144) <= cycles(160, 160) < cycles(144, 176)
+
+
 def test_tiles_follow_the_sides_of_the_cube():
     chip = {"base": "textbook", "cube.m": 48, "cube.n": 80}
     m, n, _ = (

@@ -18,8 +18,8 @@ from npusim.timing.memory import CacheState
 from npusim.timing.sketch import Sketch
 
 Settings = dict[str, Any]
-Choice = tuple[Settings, int]
-"""Parameters, and the cores that have work."""
+Choice = tuple[Settings, int, bool]
+"""Parameters, the cores that have work, and whether the others must be kept from it."""
 
 CLOSE = 0.15
 """How far a sketch may be out, as a share of the time after the launch."""
@@ -31,6 +31,10 @@ MOST_TRIALS = 3
 TRIAL_INSTRUCTIONS = 12_000
 """For all the trials of one choice, where each core counts as `_PER_CORE` more."""
 _PER_CORE = 60
+_AS_QUICK = 0.02
+"""What half of the cores may lose by their sketch, which flatters a crowd: it takes the load on memory as even."""
+_MOSTLY = 0.75
+"""The share of the time that memory needs, from which it bounds a launch."""
 _MOST_REMEMBERED = 4096
 _choices: dict[Hashable, Choice] = {}
 
@@ -39,6 +43,15 @@ class Candidate(NamedTuple):
     cycles: float
     settings: Settings
     sketch: Sketch
+    halved: bool = False  # it was listed for half of the cores
+
+    def work(self, l2: CacheState) -> float:
+        """Its cycles after the launch."""
+        return self.cycles - self.sketch.launch_cycles(l2)
+
+    @property
+    def choice(self) -> Choice:
+        return self.settings, self.sketch.cores, self.halved
 
 
 def is_candidate(item: object) -> bool:
@@ -55,20 +68,38 @@ def ranked(candidates: list[tuple[Settings, Sketch]], fixed: Settings, l2: Cache
     return sorted(found, key=lambda each: each.cycles)
 
 
+def with_fewer_cores(
+    ranking: list[Candidate], cores: int, l2: CacheState, rank: Callable[[int], list[Candidate]]
+) -> list[Candidate]:
+    """Those for half of the cores, if they are as quick, their launch aside.
+
+    They are listed only where cores queue for the same bytes, or memory bounds a short launch.
+    """
+    sketch, work, half = ranking[0].sketch, ranking[0].work(l2), cores // 2
+    bounded = sketch.memory_cycles(l2) > _MOSTLY * work and 2 * _trial_size(sketch) < TRIAL_INSTRUCTIONS
+    if not 0 < half < sketch.cores or not (bounded or sketch.sharing_cycles() > CLOSE * work):
+        return ranking
+    fewer = [each._replace(halved=True) for each in rank(half)]
+    return fewer if fewer[0].work(l2) <= (1 + _AS_QUICK) * work else ranking
+
+
+def _trial_size(sketch: Sketch) -> float:
+    return sketch.instructions + _PER_CORE * sketch.cores
+
+
 def remembered(key: Hashable | None, decide: Callable[[], Candidate]) -> Choice:
     """Models and sweeps meet the same launch many times. A key of None is decided afresh."""
     if key is None or key not in _choices:
         if len(_choices) >= _MOST_REMEMBERED:
             _choices.clear()
         with few_full_collections():
-            best = decide()
-        _choices[key] = best.settings, best.sketch.cores
+            _choices[key] = decide().choice
     return _choices[key]
 
 
 def choose(ranking: list[Candidate], l2: CacheState, cycles_of: Callable[[Candidate], float]) -> Candidate:
     """The quickest in a trial, among the few that are too close to tell apart. A large launch gets no trials."""
-    work = ranking[0].cycles - ranking[0].sketch.launch_cycles(l2)
+    work = ranking[0].work(l2)
     tied = [each for each in ranking if each.cycles <= ranking[0].cycles + TIED * work]
     best, doubt = min(tied, key=lambda each: each.sketch.instructions), CLOSE * work
     if doubt < max(LEAST_SHARE * best.cycles, LEAST_CYCLES):
@@ -79,7 +110,7 @@ def choose(ranking: list[Candidate], l2: CacheState, cycles_of: Callable[[Candid
             break
         if any(other.sketch.instructions == each.sketch.instructions for other in finalists):
             continue  # it cuts the work as one of them does
-        budget -= each.sketch.instructions + _PER_CORE * each.sketch.cores
+        budget -= _trial_size(each.sketch)
         if budget < 0:
             break
         finalists.append(each)

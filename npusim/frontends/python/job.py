@@ -15,7 +15,16 @@ from npusim.files.reading import read_text
 from npusim.files.schema import describe, validate
 from npusim.frontends.args import split_kernel
 from npusim.frontends.python import Keys
-from npusim.frontends.python.choosing import Candidate, Settings, choose, is_candidate, ranked, remembered, time_launch
+from npusim.frontends.python.choosing import (
+    Candidate,
+    Settings,
+    choose,
+    is_candidate,
+    ranked,
+    remembered,
+    time_launch,
+    with_fewer_cores,
+)
 from npusim.frontends.table import Context
 from npusim.frontends.user_code import guarded, load_module
 from npusim.hardware.model import Hardware
@@ -145,28 +154,33 @@ class _Resolver:
     def choose(self, usual: Settings, fixed: Settings, tensors: Callable[[], dict[str, Operand]]) -> None:
         """Settle on the quickest candidate. Unless the run file counts the cores, those with no work stay at rest."""
         self.before_choice, costs = dict(self.scope), self.hardware.launch
-        spares_cores = self.count is None and costs.cycles_per_core + costs.cold_cycles_per_core > 0
+        given, most = self.count, self.scope["cores"]
+        spares_cores = given is None and costs.cycles_per_core + costs.cold_cycles_per_core > 0
 
-        def adopt(settings: Settings, cores: int) -> None:
-            if spares_cores:
-                self.count = self.scope["cores"] = cores
+        def adopt(settings: Settings, cores: int, halved: bool) -> None:
+            self.count = cores if spares_cores or halved else given
+            self.scope["cores"] = self.count or most
             self.settle(usual | _set_only(settings) | fixed)
 
         def trial(candidate: Candidate) -> float:
-            adopt(candidate.settings, candidate.sketch.cores)
+            adopt(*candidate.choice)
             return time_launch(
                 self.hardware, tensors(), self.cores, self.body, self.option("sync", SYNC_MODES), self.l2
             )
 
+        def decide() -> Candidate:
+            ranking = self.ranking(most)
+            return choose(ranking if given else with_fewer_cores(ranking, most, self.l2, self.ranking), self.l2, trial)
+
         key = (
             (self.kernel, repr(fixed), self.count, self.l2, self.hardware.model_dump_json()) if self.built_in else None
         )
-        adopt(*remembered(key, lambda: choose(self.ranking(), self.l2, trial)))
+        adopt(*remembered(key, decide))
 
-    def ranking(self) -> list[Candidate]:
+    def ranking(self, cores: int) -> list[Candidate]:
         hook = self.kernel.hooks["candidates"]
         with self.guard():
-            found = list(self.call(hook, self.before_choice) or ())
+            found = list(self.call(hook, self.before_choice | {"cores": cores}) or ())
         if not found or not all(map(is_candidate, found)):
             message = (
                 f"the candidates hook of {self.kernel.name} must yield at least one (dict, npu.Sketch), and only such"
@@ -229,7 +243,9 @@ class _Resolver:
 
     def candidates(self) -> Iterator[dict[str, Any]]:
         hooks, seen = self.kernel.hooks, set()
-        sketched = [each.settings for each in self.ranking()] if "candidates" in hooks else []
+        sketched = (
+            [each.settings for each in self.ranking(self.before_choice["cores"])] if "candidates" in hooks else []
+        )
         all_cores = {"cores": self.before_choice["cores"]} if sketched else None
         with self.guard():
             space = self.call(hooks["tunable"], all_cores) if "tunable" in hooks else ()

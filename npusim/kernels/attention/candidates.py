@@ -1,6 +1,7 @@
 """The blocks, splits and lags that fit, each with what its cores do in counts."""
 
 from itertools import product
+from math import ceil
 from typing import Any
 
 import npusim as npu
@@ -129,7 +130,8 @@ def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int,
                 fractals=True,
             )
         )
-    sketch.ring(sizes.slots, *chain)
+    trips = ceil(steps / sizes.slots)  # a last one takes as long, however few of the slots it fills
+    sketch.ring(steps / trips, *chain, to_a, weighted)
 
     if work.kv_splits > 1:
         sketch.loop(work.tile_count, cores=busy)

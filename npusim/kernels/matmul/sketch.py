@@ -40,7 +40,9 @@ def sketch(spec: Spec, tiling: Tiling) -> npu.Sketch:
     found.loop(tiles * parts * fullness, rounds, sharing)
     _multiply(found, spec, tiling, (m, n, k), rounds, parts > 1)
     if in_parts:
-        _add_parts(found, spec, means, streamed or tiles, ceil_div(cores, streamed) + 1 if streamed else parts, sharing)
+        if streamed:
+            parts = min(steps, ceil_div(cores, streamed) + (cores % streamed > 0))
+        _add_parts(found, spec, means, streamed or tiles, parts, sharing)
     return found
 
 
@@ -114,9 +116,11 @@ def _finish(found: npu.Sketch, spec: Spec, rows: float, columns: int, reads: int
     strips = ceil_div(int(rows * columns) or 1, _STRIP)
     width, rows = spec.accumulator.nbytes(columns), rows / strips
     passes = 1 + 3 * bool(spec.quant) + 8 * bool(spec.activation) + spec.params.bias + (spec.params.epilogue == "add")
+    work = found.vector(passes * width * rows, passes, times=strips * reads)
     if spec.params.handover == "gm":
-        found.copy("gm", "ub", width, rows, pitch=width, times=strips * reads, batch=strips * reads, distinct=0)
-    found.vector(passes * width * rows, passes, times=strips * reads)
+        load = found.copy("gm", "ub", width, rows, pitch=width, times=strips * reads, batch=strips * reads, distinct=0)
+        if reads > 1:  # all but the first, which holds the total, pass through two buffers
+            found.ring(2, load, work, turns=strips * (reads - 1))
     found.copy("ub", "gm", spec.out.nbytes(columns), rows, pitch=spec.out.nbytes(spec.params.n), times=strips)
 
 

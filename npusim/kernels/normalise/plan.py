@@ -187,7 +187,8 @@ def _tiles(problem: Lines, chip: Hardware, cores: int, stages: int, team: int) -
             continue
         if lines <= whole:
             yield lines, problem.length
-        if length := _chunk_length(problem, chip, lines, stages, team):
+        length = _chunk_length(problem, chip, lines, stages, team)
+        if length and (lines > whole or length < problem.length):
             yield lines, length
 
 
@@ -222,7 +223,8 @@ def _sketch(problem: Lines, chip: Hardware, cores: int, tile: Tile, stages: int,
         if problem.column_weights and visit == visits - 1:
             times = problem.column_weights / (1 if chunks > 1 else rounds)
             vectors = dtype.nbytes(problem.column_weights * problem.length)
-            sharers = min(bands, cores // team)
+            # Where all load them at the start, the launch waits for the last core, which is twice as late as the mean.
+            sharers = min(bands, cores // team) * (2 if chunks == 1 else 1)
             sketch.copy("gm", "ub", width, times=times, batch=2, distinct=vectors, weight=True, sharers=sharers)
         work = sketch.vector(FP32.nbytes(int(elements)) * (1 if visits == 1 else 0.65), instructions)
         stores = [sketch.copy("ub", "gm", width, rows, pitch=pitch)] if visit == visits - 1 else []

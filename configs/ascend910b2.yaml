@@ -11,7 +11,7 @@ description: Atlas A2 training chip
 measured: true
 unmeasured: [bf16, fp32, hf32, int4, sparse, atomics, sync_all]
 time_range:  # fitted: by `calibrate --leave-one-out`
-  {own_short: [0.92, 1.88], own_long: [0.91, 1.29], library_short: [0.92, 3.14], library_long: [0.86, 2.43]}
+  {own_short: [0.92, 2.02], own_long: [0.91, 1.28], library_short: [0.92, 3.16], library_long: [0.86, 2.42]}
 
 clock_mhz: 1800           # documented: chip file
 cube_cores: 24            # documented: chip file

@@ -11,7 +11,7 @@ description: Ascend 950 for prefill, with fp8 and block-scaled types
 measured: true
 unmeasured: [bf16, fp32, hf32, int8, fp8_e4m3, fp8_e5m2, mxfp8_e4m3, mxfp8_e5m2, vector, atomics, sync_all]
 time_range:  # assumed: as on A2, since only one source has complete rows
-  {own_short: [0.92, 1.88], own_long: [0.91, 1.29], library_short: [0.92, 3.14], library_long: [0.86, 2.43]}
+  {own_short: [0.92, 2.02], own_long: [0.91, 1.28], library_short: [0.92, 3.16], library_long: [0.86, 2.42]}
 
 clock_mhz: 1650           # documented: chip file
 cube_cores: 32            # documented: chip file

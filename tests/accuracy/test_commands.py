@@ -228,6 +228,22 @@ def test_a_row_may_be_a_model_or_a_collective(capsys):
     assert [row["time_us"] for row in found["rows"]] == pytest.approx([time, 210])
 
 
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ('all_reduce,,"{size: -5, dtype: fp16, ranks: 2}",', "params.size"),
+        ('all_reduce,,"{size: 5, dtype: fp16, ranks: 1}",', "2 ranks or more"),
+        (',tiny.json,"{decode_steps: -3}",', "params.decode_steps"),
+        (",tiny.json,,4", "takes no cores"),
+        ("matmul,tiny.json,,", "takes no kernel"),
+    ],
+)
+def test_a_faulty_row_of_a_model_or_a_collective_is_not_timed(capsys, row, cause):
+    assert main(["validate", str(save(f"kernel,model,params,cores,time_us\n{row},1\n")), "--plot", "none"])
+    said = "".join(capsys.readouterr())
+    assert cause in said and ":2: " in said
+
+
 def test_names_of_rows_and_pipes_may_be_in_any_letter_case(capsys):
     """1 KB take 16 cycles to load."""
     row = 'Relu,textbook,elementwise,1,"{op: relu, size: 512}",{Core.MTE2: 0.016},0.033\n'

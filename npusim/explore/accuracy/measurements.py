@@ -54,8 +54,11 @@ class Columns(Model):
     def _names_a_run(self) -> "Columns":
         if not (self.run or self.kernel or self.model or self.skip):
             raise ValueError("a row needs a 'kernel' or a 'run' file, or a 'model'")
-        if (self.model or self.kernel in COLLECTIVES) and self.busy_us:
-            raise ValueError("only a kernel has busy_us")
+        if self.model or self.kernel in COLLECTIVES:
+            unused = {"run": self.run, "kernel": self.model and self.kernel, "cores": self.cores, "l2": self.l2}
+            unused |= {"busy_us": self.busy_us, "with_launch": not self.with_launch}
+            if given := [name for name, value in unused.items() if value]:
+                raise ValueError(f"a row of a model or a collective takes no {given[0]}. Leave that cell empty")
         return self
 
 

@@ -12,10 +12,12 @@ from npusim.errors import error, suggest
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.probes import PROBES
 from npusim.explore.accuracy.replay import UNSEEN, Replay
+from npusim.files.schema import Count, Model, validate
 from npusim.hardware import DEFAULT_PRESET, Hardware, load_hardware
 from npusim.isa.layouts import ceil_div
 from npusim.isa.program import Program
 from npusim.lang.budget import few_full_collections
+from npusim.lang.operands import TypeName
 from npusim.models.estimate import estimate, time_operator
 from npusim.models.network import COLLECTIVES, Operator
 from npusim.models.request import Request, model_document
@@ -175,14 +177,26 @@ def _cycles(row: Measurement, program: Program, l2: CacheState, replay: Replay |
     return np.array([times.cycles - launch_overhead(program, l2), *(times.pipes[pipe].busy for pipe in row.busy_us)])
 
 
+class _Collective(Model):
+    size: Count
+    dtype: TypeName
+    ranks: Count
+
+
+class _Generation(Model):
+    decode_steps: Count
+
+
 def _estimate_us(row: Measurement, chip: Hardware) -> float:
     """Of a collective, or of a model's prefill and `decode_steps`."""
     options = dict(row.params)
     if not row.model:
-        if missing := {"size", "dtype", "ranks"} - options.keys():
-            raise error("input", f"{row.kernel} needs {', '.join(sorted(missing))} in params", row.site)
+        options = dict(validate(_Collective, options, lambda *keys: row.site, ("params",)))
+        if options["ranks"] == 1:
+            raise error("input", f"{row.kernel} needs 2 ranks or more", row.site)
         return time_operator(Operator(row.id, str(row.kernel), options, {}, {}), chip).time_us
-    counts = {"prefill": 1, "decode": options.pop("decode_steps", 1)}
+    steps = validate(_Generation, {"decode_steps": options.pop("decode_steps", 1)}, lambda *keys: row.site, ("params",))
+    counts = {"prefill": 1, "decode": steps.decode_steps}
     phases = estimate(Request(model_document(row.file.parent / row.model, {**options, "hardware": chip})))
     return 1000 * sum(counts[name] * phase.time_ms for name, phase in phases.items())
 

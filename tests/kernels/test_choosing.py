@@ -3,6 +3,7 @@
 import pytest
 
 import npusim as npu
+from npusim.frontends.python.choosing import as_felt
 from npusim.hardware import load_hardware
 from npusim.runner import load_plan
 
@@ -124,6 +125,15 @@ def test_a_sketch_prices_unaligned_rows_that_join_up_as_the_simulator_does():
         return sketch.cycles("warm")
 
     assert cycles(144, 144) <= cycles(160, 160) < cycles(144, 176)
+
+
+def test_chips_share_a_trial_only_if_it_cannot_tell_them_apart():
+    def felt(size, **keys):
+        return as_felt(load_hardware({"base": "ascend910b2", **keys}), {"x": npu.Input(size, "int8")})
+
+    small = {"memory.l2_size": "24MB"}
+    assert felt(2**20) == felt(2**20, cube_cores=8, **small) != felt(2**20, **{"cube.m": 8})
+    assert felt(2**23) != felt(2**23, **small) and felt(1) != felt(1, **{"memory.l2_size": 0})
 
 
 def test_tiles_follow_the_sides_of_the_cube():

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from math import prod
+from sys import intern
+from typing import Any, NamedTuple, TypeVar
 
 from npusim.errors import NpusimError
 from npusim.files.writing import plain
@@ -36,7 +38,10 @@ _AS_QUICK = 0.02
 _MOSTLY = 0.75
 """The share of the time that memory needs, from which it bounds a launch."""
 _MOST_REMEMBERED = 4096
-_choices: dict[Hashable, Choice] = {}
+_SMALL_SHARE_OF_L2 = 1 / 8
+"""No built-in kernel looks at L2's size while its tensors take less."""
+_Found = TypeVar("_Found")
+_known: dict[Hashable, Any] = {}
 
 
 class Candidate(NamedTuple):
@@ -87,14 +92,23 @@ def _trial_size(sketch: Sketch) -> float:
     return sketch.instructions + _PER_CORE * sketch.cores
 
 
-def remembered(key: Hashable | None, decide: Callable[[], Candidate]) -> Choice:
-    """Models and sweeps meet the same launch many times. A key of None is decided afresh."""
-    if key is None or key not in _choices:
-        if len(_choices) >= _MOST_REMEMBERED:
-            _choices.clear()
+def remembered(key: Hashable | None, find: Callable[[], _Found]) -> _Found:
+    """Models and sweeps meet the same choice or trial many times. A key of None is found afresh."""
+    if key is None or key not in _known:
+        if len(_known) >= _MOST_REMEMBERED:
+            _known.clear()
         with few_full_collections():
-            _choices[key] = decide().choice
-    return _choices[key]
+            _known[key] = find()
+    found: _Found = _known[key]
+    return found
+
+
+def as_felt(chip: Hardware, operands: Mapping[str, Operand]) -> str:
+    """The chip, but for what a launch cannot feel: cores left at rest, and the size of an L2 far too large."""
+    nbytes = sum(each.dtype.nbytes(prod(each.shape)) for each in operands.values())
+    roomy = nbytes <= chip.memory.l2_size * min(chip.memory.written_share, _SMALL_SHARE_OF_L2)
+    unfelt: Any = {"measured": True, "cube_cores": True, "memory": {"l2_size"} if roomy else set()}
+    return intern(chip.model_dump_json(exclude=unfelt))
 
 
 def choose(ranking: list[Candidate], l2: CacheState, cycles_of: Callable[[Candidate], float]) -> Candidate:

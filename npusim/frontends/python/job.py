@@ -17,7 +17,9 @@ from npusim.frontends.args import split_kernel
 from npusim.frontends.python import Keys
 from npusim.frontends.python.choosing import (
     Candidate,
+    Choice,
     Settings,
+    as_felt,
     choose,
     is_candidate,
     ranked,
@@ -164,13 +166,15 @@ class _Resolver:
 
         def trial(candidate: Candidate) -> float:
             adopt(*candidate.choice)
-            return time_launch(
-                self.hardware, tensors(), self.cores, self.body, self.option("sync", SYNC_MODES), self.l2
-            )
+            chip, operands, sync = self.hardware, tensors(), self.option("sync", SYNC_MODES)
+            launch = self.kernel, repr(self.scope["params"]), tuple(self.cores), self.l2
+            key = (*launch, as_felt(chip, operands)) if self.built_in else None
+            return remembered(key, lambda: time_launch(chip, operands, self.cores, self.body, sync, self.l2))
 
-        def decide() -> Candidate:
+        def decide() -> Choice:
             ranking = self.ranking(most)
-            return choose(ranking if given else with_fewer_cores(ranking, most, self.l2, self.ranking), self.l2, trial)
+            ranking = ranking if given else with_fewer_cores(ranking, most, self.l2, self.ranking)
+            return choose(ranking, self.l2, trial).choice
 
         key = (
             (self.kernel, repr(fixed), self.count, self.l2, self.hardware.model_dump_json()) if self.built_in else None

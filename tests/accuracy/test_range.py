@@ -1,11 +1,14 @@
 """The range of a time, and the time under the other state of L2."""
 
+from pathlib import Path
+
 import pytest
 
 import npusim as npu
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.prediction import Prediction
 from npusim.explore.accuracy.scoring import Scored, Scores
+from npusim.hardware import load_hardware
 
 RANGES = {"own_short": [0.5, 2], "own_long": [0.9, 1.1], "library_short": [1, 3], "library_long": [1, 1.5]}
 CHIP = {"base": "textbook", "measured": True, "time_range": RANGES}
@@ -43,3 +46,10 @@ def test_a_source_is_held_to_the_range_of_the_others():
     rows = [Measurement.model_construct(source=source, time_us=time) for source, time in times.items()]
     found = Scores([Scored(row, Prediction(10, {}, False, "own_short")) for row in rows], {}).time_range()
     assert found == {"kinds": {"own_short": [0.92, 1.92]}, "holds": pytest.approx(2 / 3)}
+
+
+def test_the_manual_gives_the_presets_range():
+    page, ranges = (Path(__file__).parents[2] / "docs/accuracy.md").read_text("utf-8"), load_hardware().time_range
+    for whose in ("own", "library"):
+        cells = (f"{low:.2f} to {high:.2f}" for low, high in (ranges[f"{whose}_short"], ranges[f"{whose}_long"]))
+        assert " | ".join(cells) in page

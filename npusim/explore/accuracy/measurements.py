@@ -55,8 +55,8 @@ class Columns(Model):
         if not (self.run or self.kernel or self.model or self.skip):
             raise ValueError("a row needs a 'kernel' or a 'run' file, or a 'model'")
         if self.model or self.kernel in COLLECTIVES:
-            unused = {"run": self.run, "kernel": self.model and self.kernel, "cores": self.cores, "l2": self.l2}
-            unused |= {"busy_us": self.busy_us, "with_launch": not self.with_launch}
+            unused: dict[str, object] = {name: getattr(self, name) for name in ("run", "cores", "l2", "busy_us")}
+            unused |= {"kernel": self.model and self.kernel, "with_launch": not self.with_launch}
             if given := [name for name, value in unused.items() if value]:
                 raise ValueError(f"a row of a model or a collective takes no {given[0]}. Leave that cell empty")
         return self

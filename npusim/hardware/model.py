@@ -360,6 +360,14 @@ class Hardware(Model):
                 raise BadEntry(space, f"must be from 1 byte to 1 GB, but is {table[space]}")
         return table
 
+    @field_validator("time_range")
+    @classmethod
+    def _rises(cls, table: dict[str, list[float]]) -> dict[str, list[float]]:
+        for kind, (low, high) in table.items():
+            if low > high:
+                raise BadEntry(kind, "must give the lower factor first")
+        return table
+
     @field_validator("memory")
     @classmethod
     def _sizes_its_requests(cls, memory: Memory, info: ValidationInfo) -> Memory:

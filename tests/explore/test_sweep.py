@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -281,13 +282,14 @@ def test_the_plot_has_a_line_for_each_other_setting_and_marks_failures():
 
 
 @pytest.mark.parametrize("function", ["", ":softmax"])
-def test_a_pto_file_is_swept_and_tuned_by_itself(function):
+def test_a_pto_file_is_swept_and_tuned_by_itself(function, capsys):
     kernel = os.path.relpath(Path(__file__).parents[2] / "programs/pto/softmax.pto") + function
     assert main(["sweep", kernel, "--workers", "1", "--over", "hardware=textbook", "--out", "table.txt"]) == 0
     cycles = npusim.run({"kernel": kernel, "hardware": "textbook"}).cycles
     assert [row["cycles"] for row in read("table.txt")] == [str(cycles)]
     assert main(["tune", kernel, "--workers", "1", "--set", "hardware=textbook"]) == 0
-    assert npusim.run("softmax.tuned.yaml").cycles == cycles
+    assert re.search(rf"as given +{cycles} cycles", capsys.readouterr().out)
+    assert not Path("softmax.tuned.yaml").exists()  # there is nothing to search
 
 
 def test_a_list_that_is_too_short_fails_its_point_and_says_how_long_it_must_be():

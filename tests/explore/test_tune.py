@@ -72,7 +72,6 @@ def test_warnings_and_skipped_checks_are_told(capsys):
     assert "warning: " in text and "no race" not in text
     assert main(["tune", str(PROGRAMS / "faults/race.yaml"), "--out", "best.yaml", "--timing-only"]) == 0
     assert "Values and hazards were not checked." in capsys.readouterr().out
-    assert "kernel: /" not in Path("best.yaml").read_text()
     assert tune(capsys, PROGRAMS / "faults/race.yaml", status=1)["diagnostics"][0]["kind"] == "race"
 
 
@@ -81,6 +80,7 @@ def test_the_default_output_replaces_only_what_tune_wrote(tmp_path, capsys):
     for _ in range(2):
         tune(capsys, path, "--budget", 1)
     assert npusim.run(out).params["note"] == "1e3"
+    assert "kernel: /" not in out.read_text()
     for text in (out.read_text() + "seed: 3\n", "kernel: mine\n"):
         out.write_text(text)
         tune(capsys, path, status=2)

@@ -157,3 +157,8 @@ def test_a_forgotten_base_or_an_empty_value_is_named(load):
 def test_a_circle_of_bases_is_refused(load):
     with pytest.raises(InputError, match=r"b.yaml:1: .* a.yaml -> b.yaml -> a.yaml"):
         load("hardware: a.yaml", a="base: b.yaml", b="base: a.yaml")
+
+
+def test_a_range_of_times_that_runs_backwards_is_refused():
+    with pytest.raises(InputError, match="lower factor first"):
+        load_hardware({"time_range.own_long": [1.3, 0.9]})

@@ -76,7 +76,7 @@ def ranked(candidates: list[tuple[Settings, Sketch]], fixed: Settings, l2: Cache
 def with_fewer_cores(
     ranking: list[Candidate], cores: int, l2: CacheState, rank: Callable[[int], list[Candidate]]
 ) -> list[Candidate]:
-    """Those for half of the cores, if they are as quick, their launch aside.
+    """Those for half of the cores, and half again, while they are as quick, their launch aside.
 
     They are listed only where cores queue for the same bytes, or memory bounds a short launch.
     """
@@ -85,7 +85,7 @@ def with_fewer_cores(
     if not 0 < half < sketch.cores or not (bounded or sketch.sharing_cycles() > CLOSE * work):
         return ranking
     fewer = [each._replace(halved=True) for each in rank(half)]
-    return fewer if fewer[0].work(l2) <= (1 + _AS_QUICK) * work else ranking
+    return with_fewer_cores(fewer, half, l2, rank) if fewer[0].work(l2) <= (1 + _AS_QUICK) * work else ranking
 
 
 def _trial_size(sketch: Sketch) -> float:

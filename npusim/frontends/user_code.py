@@ -34,6 +34,8 @@ _VIEWS = (
 def load_module(path: Path, where: Site) -> ModuleType:
     """Run a user's Python file. It and the neighbours that it imports are read afresh, and nobody else sees them."""
     text, folder = read_text(path, where), path.resolve().parent
+    if (nul := text.find("\0")) >= 0:  # Python's own error names no file
+        raise error("input", "this line holds a NUL character", Site(str(path), text.count("\n", 0, nul) + 1))
     package = f"{_PRIVATE}{crc32(bytes(folder)):08x}"
     if _NeighbourFinder not in sys.meta_path:
         sys.meta_path.insert(0, _NeighbourFinder)

@@ -133,7 +133,7 @@ class _Table:
         return {"kernel": "conv2d", "params": {**shapes, "stride": stride, "dtype": "fp16"}}
 
     def _unique(self, base: str) -> str:
-        name = base
+        name = base = "".join(each if each.isprintable() else " " for each in base)
         while name in self.names:
             self.names[base] += 1
             name = f"{base}_{self.names[base]}"

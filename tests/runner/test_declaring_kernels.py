@@ -231,3 +231,7 @@ def test_touching_the_cube_says_what_to_write(run_file):
     assert 'units="vector", "cube" or "mixed"' in refusal(
         run_file(DOUBLE.replace("core.ub", "core.l1")), npu.NpusimError
     )
+
+
+def test_a_nul_in_the_source_is_refused_at_its_line(run_file):
+    assert "mine.py:4: this line holds a NUL" in refusal(run_file(DOUBLE.replace("def double", "def\0 double")))

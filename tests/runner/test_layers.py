@@ -131,3 +131,7 @@ def test_steps_are_picked_by_name_or_all_at_once(key, changed):
 def test_a_key_that_reaches_no_step_is_refused(key, message):
     with pytest.raises(npusim.InputError, match=message):
         load_document(CHAIN, {key: 8})
+
+
+def test_a_name_cannot_send_codes_to_the_terminal(read):
+    assert read(CLEAN.replace("a, 9", "a\x1b[2J, 9")).data["steps"][0]["name"] == "a [2J"

@@ -18,6 +18,7 @@ from npusim.runner.plan import Plan
 from npusim.runner.pool import Failure, open_pool_for
 from npusim.runner.record import StepResult, unmeasured_features
 from npusim.runner.runfile import Limits
+from npusim.runner.trust import run_kind
 from npusim.timing.work import Work
 
 _LAUNCH_SCORES = 2**28
@@ -59,6 +60,17 @@ class Phase:
         return sum(each.count * each.time_us for each in self.operators) / 1000
 
     @property
+    def time_range_ms(self) -> tuple[float, float] | None:
+        """With the vendor's library: the sum of each operator's likely range. None on an unmeasured chip."""
+        chip, low, high = self.operators[0].work.chip, 0.0, 0.0
+        for each in self.operators:
+            ends = chip.time_range.get(run_kind(True, each.time_us, 1)) if each.step else [1, 1]
+            if not (ends and chip.measured):
+                return None
+            low, high = (total + end * each.count * each.time_us for total, end in zip((low, high), ends, strict=True))
+        return low / 1000, high / 1000
+
+    @property
     def roofline_ms(self) -> float:
         return sum(each.count * each.roofline_us for each in self.operators) / 1000
 
@@ -82,7 +94,7 @@ class Phase:
         return max(times, key=times.__getitem__)
 
     def to_dict(self) -> dict[str, Any]:
-        figures = ("time_ms", "roofline_ms", "tokens_per_s", "energy_per_token_uj", "bound")
+        figures = ("time_ms", "time_range_ms", "roofline_ms", "tokens_per_s", "energy_per_token_uj", "bound")
         return {key: getattr(self, key) for key in figures} | {"operators": [each.to_dict() for each in self.operators]}
 
 

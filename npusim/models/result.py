@@ -226,7 +226,13 @@ class ModelResult(Displayed):
         verdict = "a kernel's check failed" if self.failed else verdict
         tokens = [f"generated {','.join(map(str, self.tokens))}; {verdict}"] if self.tokens else []
         operators = [_operator_table(name, phase) for name, phase in self.phases.items()]
-        return paragraphs([head, table(totals, "<>>>><"), [self._memory_line(), *tokens], *operators, ending])
+        verdicts = [self._memory_line(), *self._likely_lines(), *tokens]
+        return paragraphs([head, table(totals, "<>>>><"), verdicts, *operators, ending])
+
+    def _likely_lines(self) -> Iterator[str]:
+        for name, phase in self.phases.items():
+            if ends := phase.time_range_ms:
+                yield f"with the vendor's library, {name} likely takes {' to '.join(map(figure, ends))} ms"
 
     def _setting(self) -> str:
         options, chip = self.request.options, self.hardware

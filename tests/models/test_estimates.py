@@ -28,6 +28,8 @@ def test_a_phase_is_the_sum_of_operators_that_anyone_can_run(config, capsys):
         for each in operators["attention"], operators["down"]:
             run = {"kernel": each["kernel"], "params": each["params"], "l2": "running"}
             assert npu.run(run, timing_only=True).time_us == each["time_us"]
+    short = load_hardware("ascend910b2").time_range["library_short"]  # as all of so small a model's operators are
+    assert phase["time_range_ms"] == pytest.approx([end * phase["time_ms"] for end in short])
     gbps = load_hardware("ascend910b2").memory.hbm_gbps
     assert operators["down"]["roofline_us"] == pytest.approx(2 * 64 * 96 / gbps / 1000)
     assert answer["memory"]["weights_bytes"] == 2 * (2 * LAYER + 2 * 101 * 64 + 5 * 64)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import NpusimError, error
-from npusim.files.writing import atomic_write, plain
 from npusim.version import __version__
 
 if TYPE_CHECKING:
@@ -35,6 +34,8 @@ class JsonReply:
     text = "{}"
 
     def __call__(self, answer: Mapping[str, Any]) -> None:
+        from npusim.files.writing import plain
+
         self.text = json.dumps(plain(answer, strict=True), indent=2)
 
 
@@ -60,6 +61,7 @@ def as_error(cause: BaseException) -> NpusimError:
 
 
 def save_picture(figure: "Figure", path: Path, named: bool = True) -> None:
+    from npusim.files.writing import atomic_write
     from npusim.report.pictures import render
 
     with atomic_write(path, "wb", named) as file:

@@ -207,6 +207,6 @@ def test_saved_names_stay_in_the_folder(tmp_path):
 
 
 def test_importing_the_package_imports_nothing_heavy():
-    code = "import sys, npusim; print({'numpy', 'pydantic'} & set(sys.modules))"
+    code = "import sys, npusim.cli; print({'numpy', 'pydantic', 'yaml'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"
     assert all(getattr(npu, name) is not None for name in npu.__all__)

@@ -9,7 +9,6 @@ from itertools import compress
 import numpy as np
 
 from npusim.checks.findings import Findings, Messages, Text, unwritten_output
-from npusim.checks.garbage import GarbageFlow
 from npusim.checks.ordering import LocalOrder, Ordering
 from npusim.checks.shadow import READ, SPOIL, WRITE, Access, Conflicts, Contents, OperandUse, StaleRead
 from npusim.isa.cells import Cells
@@ -202,6 +201,8 @@ class MemoryCheck:
         spare = {s.read: None for s in reads if s.is_garbage and (whole_blocks or s.read.use.view.space == "ub")}
         if not spare:
             return reads
+        from npusim.checks.garbage import GarbageFlow
+
         flow = GarbageFlow(self._launch)
         flow.follow(core, order.visits)
         if flow.used and not whole_blocks:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from functools import lru_cache
 from numbers import Integral
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -74,9 +75,9 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(_as_integer)]
 
 def _unwrap(annotation: Any) -> Any:
     """An annotation without its constraints and without `| None`."""
-    if get_origin(annotation) is Annotated:
+    if (origin := get_origin(annotation)) is Annotated:
         return _unwrap(get_args(annotation)[0])
-    if get_origin(annotation) in (Union, UnionType):
+    if origin in (Union, UnionType):
         options = [option for option in get_args(annotation) if option is not type(None)]
         return _unwrap(options[0]) if len(options) == 1 else annotation
     return annotation
@@ -90,7 +91,7 @@ def _normalise(value: Any, annotation: Any) -> Any:
     origin, inner = get_origin(annotation), get_args(annotation)
     if annotation is str and type(value) in (int, float):
         return str(value)
-    if origin is Literal and isinstance(value, str):
+    if origin is Literal and isinstance(value, str) and value not in inner:
         return next((name for name in inner if str(name).lower() == value.strip().lower()), value)
     if origin is dict and isinstance(value, Mapping):
         entries = {_normalise(key, inner[0]): _normalise(item, inner[1]) for key, item in value.items()}
@@ -126,13 +127,23 @@ class Model(BaseModel):
         if not isinstance(data, dict):
             return data
         respelt = dict(data)
-        for name, field in cls.model_fields.items():
-            for key in data.keys() & getattr(field.validation_alias, "choices", [field.alias or name]):
+        for key, annotation in _annotations(cls).items():
+            if key in data:
                 try:
-                    respelt[key] = _normalise(data[key], field.annotation)
+                    respelt[key] = _normalise(data[key], annotation)
                 except ValueError as fault:
                     raise BadEntry(key, str(fault), ": ") from None
         return respelt
+
+
+@lru_cache(256)
+def _annotations(model_class: type[BaseModel]) -> dict[str, Any]:
+    """By every key that a field may be given under."""
+    return {
+        key: _unwrap(field.annotation)
+        for name, field in model_class.model_fields.items()
+        for key in getattr(field.validation_alias, "choices", [field.alias or name])
+    }
 
 
 def validate(

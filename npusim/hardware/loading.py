@@ -186,6 +186,8 @@ def _set(data: dict[Any, Any], path: KeyPath, value: object, source: _Origin) ->
 
 def differences(old: Hardware, new: Hardware) -> dict[str, tuple[Any, Any]]:
     """Both values of each figure that differs, with None where a chip lacks the key. Labels are left out."""
+    if old is new:
+        return {}
     before, after = (chip.model_dump(mode="json", exclude=LABELS) for chip in (old, new))
     return dict(_differences(before, after, ""))
 

@@ -345,8 +345,8 @@ class Hardware(Model):
     vector: Vector
     scalar: ScalarUnit
     sync: Sync
-    launch: LaunchCosts = LaunchCosts.model_validate({})
-    link: Link = Link.model_validate({})
+    launch: LaunchCosts = LaunchCosts.model_construct()
+    link: Link = Link.model_construct()
     energy: Energy | None = None
     area: Area | None = None
 

@@ -18,7 +18,7 @@ from npusim.isa.views import View, show_shape
 INDICES_PER_BYTE = 4
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SideLoad(Copy):
     """A copy from L1 whose side data takes the pipe for as long again as its own bytes need."""
 
@@ -114,7 +114,7 @@ def _write_scales(memory: CoreState, operand: View, scales: View) -> None:
     memory.write_side(operand, codes[: operand.shape[0], : operand.shape[1]])
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoadSparse(SideLoad):
     """The kept half of 2-in-4 weights, and for each value two bits that give its place among its four.
 
@@ -190,7 +190,7 @@ _FP32 = TYPES["fp32"]
 _EXACT_IN_FP32 = 2**24
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Mmad(Instruction):
     """dst = a @ b, added to what dst holds if `accumulate`, or else to a row of `bias`.
 

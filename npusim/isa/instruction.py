@@ -100,6 +100,9 @@ class Instruction(ABC):
         self.element_beside = False  # its view is a form, and `Launch.addressed` has the true one
         self.automatic = False  # inserted by automatic sync
 
+    def __repr__(self) -> str:  # one for all, since `dataclass` compiles each of its own when npusim starts
+        return f"{type(self).__name__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in fields(self))})"
+
     @property
     @abstractmethod
     def reads(self) -> tuple[View, ...]:

@@ -29,7 +29,7 @@ def rows_are_blocks(view: View) -> bool:
     return view.ndim == 2 and view.shape[1] <= block and (view.strides[0] == block or len(view) == 1)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Reduction(VectorInstruction):
     """The first axis of src counts repeats. Results are single elements, wherever they lie."""
 
@@ -79,7 +79,7 @@ class Reduction(VectorInstruction):
         require_alignment(self.src, BLOCK, self.op)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Reduce(Reduction):
     """One value for each repeat, or for each `block` or `pair` in it. Packed rows of one block use the block form."""
 
@@ -163,7 +163,7 @@ class Total(Reduce):
         return ((walk(self.src[0], lanes(chip, self.src)),) if shuffles_conflict(chip) else ()), None
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ArgReduce(Reduction):
     """The first lane of each repeat that holds its extreme, or a NaN. On the chip it is a form of `Reduce`."""
 

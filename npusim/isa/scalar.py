@@ -60,7 +60,7 @@ def _access_cost(view: View, chip: Hardware) -> Cost:
     return Cost(chip.scalar.gm_access_cycles if view.space == "gm" else chip.scalar.ub_access_cycles)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Load(Instruction):
     """One element into a register."""
 
@@ -83,7 +83,7 @@ class Load(Instruction):
         memory.set_register(self.into, _as_register(memory.read(self.src).flat[0]))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Store(Instruction):
     """A register or a constant into one element, where an integer keeps its low bits. GM is reached through a cache."""
 
@@ -108,7 +108,7 @@ class Store(Instruction):
         memory.write(self.dst, value, saturate=False if isinstance(value, np.integer) else None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CleanCache(Instruction):
     """Writes the data cache's changed lines back to GM and forgets them all, or only the one that holds `line`."""
 
@@ -130,7 +130,7 @@ class CleanCache(Instruction):
         pass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Compute(Instruction):
     """One of `OPERATIONS` on registers and constants. With a `dtype`, the result wraps or rounds to that type."""
 
@@ -179,7 +179,7 @@ class Compute(Instruction):
         memory.set_register(self.into, result)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class VectorCount(Instruction):
     """One of `COUNTS` into a register. The Scalar unit waits for the instruction that leaves it."""
 
@@ -198,7 +198,7 @@ class VectorCount(Instruction):
         memory.set_register(self.into, memory.scalar(COUNTS[self.which]))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ScalarWork(Instruction):
     """The time of what a compiler leaves to the Scalar unit, and tracing has already done: loops and addresses."""
 

@@ -35,7 +35,7 @@ def require_one_type(op: str, src: View, dst: View) -> None:
         raise error("unsupported", f"{op} needs one type, but got {src} and {dst}; use cast")
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Shuffle(VectorInstruction):
     """One source and one result, of the same type."""
 
@@ -58,7 +58,7 @@ class Shuffle(VectorInstruction):
         require_one_type(self.op, self.src, self.dst)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Broadcast(Shuffle):
     """Each value of src fills one block of dst."""
 
@@ -76,7 +76,7 @@ def transpose_block(dtype: DType) -> tuple[int, int]:
     return max(FRACTAL, dtype.per_block), dtype.per_block
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Transpose(Shuffle):
     """A strip of whole blocks, transposed."""
 
@@ -104,7 +104,7 @@ class Transpose(Shuffle):
         memory.write_codes(self.dst, memory.read_codes(self.src).T.copy())
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Indexed(Shuffle):
     """One side is walked in order, and the other is reached through `indices`, wherever they point."""
 
@@ -185,7 +185,7 @@ class Scatter(Indexed):
         memory.write_codes(self.dst, codes.reshape(self.dst.shape))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class GatherMask(Shuffle):
     """The elements of src that a mask or one of `PATTERNS` chooses, packed into the start of dst, which is flat."""
 
@@ -234,7 +234,7 @@ class GatherMask(Shuffle):
         memory.set_register(COUNTS[0], np.int64(chosen.size))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Iota(VectorInstruction):
     """dst[i] = start + i * step."""
 

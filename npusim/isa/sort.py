@@ -29,7 +29,7 @@ def _keys(scores: np.ndarray) -> np.ndarray:
     return np.nan_to_num(-scores.astype(np.float64), nan=-np.inf)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Sort(Shuffle):
     """Each 32 scores and their indices as records, the largest first. Equal scores keep their order."""
 
@@ -58,7 +58,7 @@ class Sort(Shuffle):
         memory.write_codes(self.dst.reinterpret(self.indices.dtype)[1::2], indices.reshape(-1))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Merge(VectorInstruction):
     """Sorted lists of records as one, for each row. Of equal scores, the earlier list's come first."""
 

@@ -45,7 +45,7 @@ class SyncInstruction(Instruction):
         pass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Flag(SyncInstruction):
     """One bit for each (source, target, id)."""
 
@@ -86,7 +86,7 @@ class WaitFlag(Flag):
     op: ClassVar[str] = "wait_flag"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Barrier(SyncInstruction):
     """Holds a pipe until its earlier work is complete. `all` holds the Scalar unit until every pipe's is."""
 
@@ -107,7 +107,7 @@ class Barrier(SyncInstruction):
         return Cost(chip.sync.barrier_cycles)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class CrossFlag(SyncInstruction):
     """A counter in each receiving core, which goes up when every sender has signalled.
 
@@ -172,7 +172,7 @@ class Wait(CrossFlag):
             self.pipe = "s"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class SyncAll(SyncInstruction):
     """Drains the core, then holds it until the others have done the same.
 

@@ -33,7 +33,7 @@ ATOMICS = {"add": np.add, "max": np.maximum, "min": np.minimum}
 MAX_MATRIX_PITCH = 65535
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Transfer(Instruction):
     """What all copies share.
 
@@ -127,7 +127,7 @@ class Transfer(Instruction):
         memory.write(self.dst, values)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Copy(Transfer):
     """Bursts of bytes, or a change of layout on the way.
 
@@ -232,7 +232,7 @@ class Copy(Transfer):
                 memory.write(view, memory.scalar(self.pad))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Drain(Transfer):
     """Results out of L0C, with an optional ReLU, then a scale for the tensor or for each column, then a cast."""
 
@@ -315,7 +315,7 @@ def require_unit_flag(value: int, chip: Hardware) -> None:
 Pair = tuple[int, int]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class ImageToColumns(Transfer):
     """Unrolls the windows of an image [channels, rows, columns] into a matrix: [taps, windows] in L0B, or its
     transpose in L0A. It costs what a plain load of that matrix does.
@@ -399,7 +399,7 @@ class ImageToColumns(Transfer):
         write(self.dst, matrix if self._taps_first else matrix.T)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Fill(Instruction):
     """A constant into L1, L0A or L0B. It takes the pipe and the rate of the path that loads that buffer."""
 

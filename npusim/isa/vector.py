@@ -101,7 +101,7 @@ def lanes(chip: Hardware, *views: View) -> int:
     return chip.vector.bytes_per_repeat * 8 // max(view.dtype.bits for view in views)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class VectorInstruction(Instruction):
     """What the vector unit's instructions share: a rate from the hardware file, slowed by bank conflicts."""
 
@@ -171,7 +171,7 @@ def repeat_numbers(view: View, per_repeat: int) -> np.ndarray:
     return np.arange(len(view)).reshape(-1, *[1] * (view.ndim - 1)) // (per_repeat if view.ndim == 1 else 1)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Elementwise(VectorInstruction):
     """One of `FUNCTIONS`, on tensors and scalars."""
 
@@ -385,7 +385,7 @@ class Elementwise(VectorInstruction):
         return np.tile(values, ceil_div(width, source.shape[-1]))[..., :width]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Masked(Elementwise):
     """On some lanes of each repeat. It takes the time of all, and touches no others."""
 

@@ -8,7 +8,7 @@ from pydantic import Field
 
 import npusim as npu
 from npusim import DType, Hardware, ceil_div, round_up, spans
-from npusim.kernels.tiles import BLOCK_LANES, FP32, Candidates, Count, FloatType, bank_period, largest_fitting, matrix
+from npusim.kernels.tiles import FP32, Candidates, Count, FloatType, apart, largest_fitting, matrix
 
 Tile = tuple[int, int]
 """Rows and columns."""
@@ -95,14 +95,6 @@ def choose_tiles(kernel: npu.Kernel, describe: Callable[[Any, Hardware], RowWork
         work = describe(params, chip)
         for tile in [params.tile] if params.tile else work.tiles(chip.buffers["ub"], cores, params.stages):
             yield {"tile": tile}, work.sketch(npu.Sketch(chip, cores), tile, params.stages)
-
-
-def apart(core: npu.Core, other: npu.View, size: int, name: str) -> npu.View:
-    """An fp32 buffer half of the bank groups away from another, so that both are read in one cycle."""
-    period = bank_period(core.chip)
-    room = core.ub.alloc(size + period, FP32, name=name)
-    skip = ((other.address - room.address) // FP32.nbytes(1) + period // 2) % period
-    return room[skip - skip % BLOCK_LANES :][:size]
 
 
 class RowTiles:

@@ -134,6 +134,14 @@ def bank_period(chip: Hardware) -> int:
     return BLOCK_LANES * (chip.vector.banks.groups if chip.vector.banks else 1)
 
 
+def apart(core: npu.Core, other: npu.View, size: int, name: str) -> npu.View:
+    """An fp32 buffer half of the bank groups away from another, so that both are read in one cycle."""
+    period = bank_period(core.chip)
+    room = core.ub.alloc(size + period, FP32, name=name)
+    skip = ((other.address - room.address) // FP32.nbytes(1) + period // 2) % period
+    return room[skip - skip % BLOCK_LANES :][:size]
+
+
 def folded_width(chip: Hardware, columns: int) -> int:
     """What is left of a row after a reduction's first fold."""
     step = lcm(repeat_lanes(chip), BLOCK_LANES**2)  # whole repeats, which also reduce by blocks to whole blocks

@@ -10,15 +10,14 @@ from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa.cube import Mmad, SideLoad
-from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_scalar, require_space
-from npusim.isa.layouts import ceil_div, merge_axes, round_up, spans
+from npusim.isa.instruction import Immediate, Instruction, Operand, Register, require_space
+from npusim.isa.layouts import ceil_div, merge_axes, spans
 from npusim.isa.masks import Lanes, active
 from npusim.isa.overlap import overlaps_itself, require_legal_overlap
-from npusim.isa.shuffle import Broadcast, Iota, Transpose, transpose_block
 from npusim.isa.sync import Barrier
 from npusim.isa.transfer import Copy, Drain, ImageToColumns
 from npusim.isa.vector import Elementwise, Masked, VectorInstruction, lanes
-from npusim.isa.views import View, show_shape
+from npusim.isa.views import View
 
 MAX_REPEAT_STRIDE = 255 * BLOCK
 MAX_BURSTS = 4095
@@ -165,51 +164,6 @@ def machine_forms(chip: Hardware, function: str, views: list[View]) -> Iterator[
     else:
         for index in product(*map(range, shape[:-1])):
             yield from (cut(index, columns) for columns in along_rows)
-
-
-@one_pass
-def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = plain_rows("broadcast", dst, src)
-    block = dst.dtype.per_block
-    if dst.size != src.size * block:
-        raise error("input", f"broadcast fills a block from each value, so {src} needs {src.size}×{block}, not {dst}")
-    dst, src = dst.reshape(-1, block), src.reshape(-1)
-    # Each instruction's sources start on a block, however few repeats the chip allows.
-    most = max(block, chip.vector.max_repeats // block * block * (chip.vector.bytes_per_repeat // BLOCK))
-    for rows in spans(len(src), most):
-        yield Broadcast(dst[rows], src[rows])
-
-
-@one_pass
-def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
-    dst, src = plain_rows("transpose", dst, src)
-    if src.ndim != 2 or dst.shape != src.shape[::-1]:
-        raise error("input", f"the transpose of {src} does not fit {dst}")
-    height, width = block = transpose_block(src.dtype)
-    rows, columns = src.shape
-    if rows % height or columns % width or src.strides[1] != 1 or dst.strides[1] != 1:
-        raise error(
-            "alignment",
-            f"transpose works on whole blocks of {show_shape(block)} {src.dtype}, which {src} is not. "
-            f"Pad it to {round_up(rows, height)}×{round_up(columns, width)}.",
-        )
-    most = chip.vector.max_repeats
-    across = list(product(spans(rows, height), spans(columns, most * width)))
-    down = list(product(spans(rows, most * height), spans(columns, width)))
-    for strip_rows, strip_columns in min(across, down, key=len):
-        yield Transpose(dst[strip_columns, strip_rows], src[strip_rows, strip_columns])
-
-
-def lower_iota(chip: Hardware, dst: View, start: Register | Immediate, step: Immediate) -> Iterator[Instruction]:
-    require_scalar(start, "the start of iota")
-    if not isinstance(step, Immediate):
-        raise error("input", f"the step of iota must be a number, not {step!r}")
-    dst = plain_rows("iota", dst)[0].reshape(-1)
-    parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
-    if isinstance(start, Register) and len(parts) > 1:
-        raise error("unsupported", f"an iota that starts from a register fills at most {parts[0].stop} elements")
-    for part in parts:
-        yield Iota(dst[part], start, step, part.start)
 
 
 def lower_copy(chip: Hardware, dst: View, src: View, *options: tuple[str, Any]) -> Iterator[Instruction]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from npusim import lang
 from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware.model import WORK_KINDS, Hardware
@@ -20,7 +21,7 @@ from npusim.isa.scalar import COUNTS, CleanCache, Compute, Load, ScalarWork, Sto
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.isa.transfer import Fill, Pair
 from npusim.isa.views import View
-from npusim.lang import lowering, reductions, shuffles
+from npusim.lang import lowering
 from npusim.lang.builder import Builder
 from npusim.lang.scalars import Scalar, fitted
 
@@ -86,14 +87,14 @@ def _reduce(function: str, doc: str) -> _Call:
     def call(
         self: Operations, dst: View, src: View, scratch: View | None = None, axis: int = -1, *, lanes: Mask = None
     ) -> None:
-        self._emit((reductions.lower_reduce, function, dst, src, scratch, axis, _lanes(lanes)))
+        self._emit((lang.reductions.lower_reduce, function, dst, src, scratch, axis, _lanes(lanes)))
 
     return _named(call, f"reduce_{function}", doc)
 
 
 def _reduce_groups(group: str, function: str, doc: str) -> _Call:
     def call(self: Operations, dst: View, src: View, *, lanes: Mask = None) -> None:
-        self._emit((reductions.lower_groups, group, function, dst, src, _lanes(lanes)))
+        self._emit((lang.reductions.lower_groups, group, function, dst, src, _lanes(lanes)))
 
     return _named(call, f"{group}_{function}", doc)
 
@@ -108,7 +109,7 @@ def _arg_reduce(function: str, doc: str) -> _Call:
         values: View | None = None,
         lanes: Mask = None,
     ) -> None:
-        self._emit((reductions.lower_arg_reduce, function, dst, src, scratch, values, _lanes(lanes)))
+        self._emit((lang.reductions.lower_arg_reduce, function, dst, src, scratch, values, _lanes(lanes)))
 
     return _named(call, f"arg{function}", doc)
 
@@ -305,50 +306,50 @@ class Operations:
 
     def total(self, dst: View, src: View) -> None:
         """The sum of all of src, in one slow instruction that needs no scratch."""
-        self._emit((reductions.lower_total, dst, src))
+        self._emit((lang.reductions.lower_total, dst, src))
 
     def broadcast(self, dst: View, src: View) -> None:
         """Fill one 32-byte block of dst with each value of src. As a source, such a block repeats along its row."""
-        self._emit((lowering.lower_broadcast, dst, src))
+        self._emit((lang.shuffles.lower_broadcast, dst, src))
 
     def transpose(self, dst: View, src: View) -> None:
         """dst = src.T, for whole blocks: 16×16 elements of two bytes, 16×8 of four, or 32×32 of one."""
-        self._emit((lowering.lower_transpose, dst, src))
+        self._emit((lang.shuffles.lower_transpose, dst, src))
 
     def gather(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
         """dst[i] = src.flat[indices[i]]. Indices count elements, or with `in_bytes` bytes."""
-        self._emit((shuffles.lower_gather, dst, src, indices, bool(in_bytes)))
+        self._emit((lang.shuffles.lower_gather, dst, src, indices, bool(in_bytes)))
 
     def gather_blocks(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
         """Block i of dst is block indices[i] of src. Indices count blocks of 32 bytes, or with `in_bytes` bytes."""
-        self._emit((shuffles.lower_gather_blocks, dst, src, indices, bool(in_bytes)))
+        self._emit((lang.shuffles.lower_gather_blocks, dst, src, indices, bool(in_bytes)))
 
     def scatter(self, dst: View, src: View, indices: View, *, in_bytes: bool = False) -> None:
         """dst.flat[indices[i]] = src[i]. Indices count elements, or with `in_bytes` bytes."""
-        self._emit((shuffles.lower_scatter, dst, src, indices, bool(in_bytes)))
+        self._emit((lang.shuffles.lower_scatter, dst, src, indices, bool(in_bytes)))
 
     def gather_mask(self, dst: View, src: View, mask: View | Sequence[int]) -> None:
         """Pack the elements of src that a `bit` mask chooses, or a repeating pattern such as (1, 0), into dst."""
         before = len(self.builder)
-        self._emit((shuffles.lower_gather_mask, dst, src, mask if isinstance(mask, View) else _bits(mask)))
+        self._emit((lang.shuffles.lower_gather_mask, dst, src, mask if isinstance(mask, View) else _bits(mask)))
         self._leave_counts(int(len(self.builder) == before + 1))
 
     def sort(self, dst: View, src: View, indices: View) -> None:
         """Sort each 32 scores of src, the largest first, into records of 8 bytes: a score and its index."""
-        self._emit((shuffles.lower_sort, dst, src, indices))
+        self._emit((lang.shuffles.lower_sort, dst, src, indices))
 
     def merge(
         self, dst: View, a: View, b: View, c: View | None = None, d: View | None = None, *, until_empty: bool = False
     ) -> None:
         """Merge sorted lists of records. `until_empty` stops once one of them is used up."""
         lists, before = (a, b, *(view for view in (c, d) if view is not None)), len(self.builder)
-        self._emit((shuffles.lower_merge, dst, lists, bool(until_empty)))
+        self._emit((lang.shuffles.lower_merge, dst, lists, bool(until_empty)))
         self._leave_counts(len(COUNTS) if until_empty and len(self.builder) > before else 0)
 
     def iota(self, dst: View, start: Number = 0, step: float = 1) -> None:
         """dst[i] = start + i * step."""
         operands, numbers = self._operands((start, step.item() if isinstance(step, Scalar) else step))
-        self._emit((lowering.lower_iota, dst, *operands), 0, numbers)
+        self._emit((lang.shuffles.lower_iota, dst, *operands), 0, numbers)
         if dst.size and not self.builder.c_casts:
             for steps in {0, min(1, dst.size - 1), dst.size - 1}:  # from a register, only a fraction can be seen
                 fitted(numbers[0] + steps * numbers[1] if len(numbers) == 2 else numbers[0] % 1, dst.dtype)

@@ -1,4 +1,4 @@
-"""Gathers, scatter and sorting on tiles of any shape, as the chip's own instructions."""
+"""Broadcast, transpose, iota, gathers, scatter and sorting on tiles of any shape, as the chip's own instructions."""
 
 from collections.abc import Iterator
 from itertools import pairwise, product
@@ -6,14 +6,70 @@ from itertools import pairwise, product
 from npusim.dtypes import BLOCK
 from npusim.errors import error
 from npusim.hardware.model import Hardware
-from npusim.isa.instruction import Instruction
-from npusim.isa.layouts import merge_axes, spans
-from npusim.isa.shuffle import PATTERNS, Gather, GatherBlocks, GatherMask, Scatter
+from npusim.isa.instruction import Immediate, Instruction, Register, require_scalar
+from npusim.isa.layouts import merge_axes, round_up, spans
+from npusim.isa.shuffle import (
+    PATTERNS,
+    Broadcast,
+    Gather,
+    GatherBlocks,
+    GatherMask,
+    Iota,
+    Scatter,
+    Transpose,
+    transpose_block,
+)
 from npusim.isa.sort import GROUP, Merge, Sort, per_record
+from npusim.isa.vector import lanes
 from npusim.isa.views import View, show_shape
 from npusim.lang.lowering import in_blocks, machine_forms, one_pass, plain_rows, vector_barrier
 
 MAX_MERGED = 4095
+
+
+@one_pass
+def lower_broadcast(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
+    dst, src = plain_rows("broadcast", dst, src)
+    block = dst.dtype.per_block
+    if dst.size != src.size * block:
+        raise error("input", f"broadcast fills a block from each value, so {src} needs {src.size}×{block}, not {dst}")
+    dst, src = dst.reshape(-1, block), src.reshape(-1)
+    # Each instruction's sources start on a block, however few repeats the chip allows.
+    most = max(block, chip.vector.max_repeats // block * block * (chip.vector.bytes_per_repeat // BLOCK))
+    for rows in spans(len(src), most):
+        yield Broadcast(dst[rows], src[rows])
+
+
+@one_pass
+def lower_transpose(chip: Hardware, dst: View, src: View) -> Iterator[Instruction]:
+    dst, src = plain_rows("transpose", dst, src)
+    if src.ndim != 2 or dst.shape != src.shape[::-1]:
+        raise error("input", f"the transpose of {src} does not fit {dst}")
+    height, width = block = transpose_block(src.dtype)
+    rows, columns = src.shape
+    if rows % height or columns % width or src.strides[1] != 1 or dst.strides[1] != 1:
+        raise error(
+            "alignment",
+            f"transpose works on whole blocks of {show_shape(block)} {src.dtype}, which {src} is not. "
+            f"Pad it to {round_up(rows, height)}×{round_up(columns, width)}.",
+        )
+    most = chip.vector.max_repeats
+    across = list(product(spans(rows, height), spans(columns, most * width)))
+    down = list(product(spans(rows, most * height), spans(columns, width)))
+    for strip_rows, strip_columns in min(across, down, key=len):
+        yield Transpose(dst[strip_columns, strip_rows], src[strip_rows, strip_columns])
+
+
+def lower_iota(chip: Hardware, dst: View, start: Register | Immediate, step: Immediate) -> Iterator[Instruction]:
+    require_scalar(start, "the start of iota")
+    if not isinstance(step, Immediate):
+        raise error("input", f"the step of iota must be a number, not {step!r}")
+    dst = plain_rows("iota", dst)[0].reshape(-1)
+    parts = spans(dst.size, chip.vector.max_repeats * lanes(chip, dst))
+    if isinstance(start, Register) and len(parts) > 1:
+        raise error("unsupported", f"an iota that starts from a register fills at most {parts[0].stop} elements")
+    for part in parts:
+        yield Iota(dst[part], start, step, part.start)
 
 
 def _indexed(chip: Hardware, what: str, walked: View, indices: View) -> list[list[View]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,9 @@ from npusim.runner.plan import Plan, Step
 from npusim.runner.tensors import CHUNK, LazyArrays
 from npusim.values import Machine
 from npusim.values.approximation import execute_roughly, relative_error
-from npusim.values.rounding import RoundingErrors, ulp
+
+if TYPE_CHECKING:
+    from npusim.values.rounding import RoundingErrors
 
 Verdict = tuple[Check, Mismatch | None]
 
@@ -302,8 +304,10 @@ class _Trial:
         return max([epsilon("fp32"), *(epsilon(dtype) for dtype in types if dtype.bits >= 16)])
 
     @cached_property
-    def _errors(self) -> RoundingErrors:
+    def _errors(self) -> "RoundingErrors":
         """Runs the launch again from the same start, to follow its rounding errors."""
+        from npusim.values.rounding import RoundingErrors
+
         plan, machine = self._plan, self._run.machine
         self._rewind()
         # `expect` may have been computed from values before they were rounded, here or by an earlier step.
@@ -315,6 +319,8 @@ class _Trial:
 
     def _slack(self, each: _Expectation) -> Callable[[slice, np.ndarray], np.ndarray]:
         """What the kernel's arithmetic allows, but for an unstable one: rounding never excuses half of the digits."""
+        from npusim.values.rounding import ulp
+
         binding, tensors = self._step.bindings[each.local], self._step.job.tensors
         if binding.name not in self._plan.tensors:
             return lambda part, values: np.zeros(len(values))

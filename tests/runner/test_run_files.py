@@ -206,6 +206,13 @@ def test_saved_names_stay_in_the_folder(tmp_path):
     assert json.loads((tmp_path / "out" / "result.json").read_text()) == result.to_dict()
 
 
+def test_a_matmul_imports_nothing_that_only_other_kernels_use():
+    unused = {"isa.reduce", "isa.shuffle", "isa.sort", "checks.garbage", "values.rounding", "kernels.rows"}
+    code = "import sys, npusim; npusim.run({'kernel': 'matmul', 'params': dict(m=16, n=16, k=16)}); print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
+    assert "npusim.isa.cube" in loaded and not unused & {name.removeprefix("npusim.") for name in loaded}
+
+
 def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, npusim.cli; print({'numpy', 'pydantic', 'yaml'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "set()\n"

@@ -11,8 +11,8 @@ from npusim import DType, Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.activations import ACTIVATIONS, silu
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, largest, round_to, smallest
 from npusim.kernels.normalise import NormParams, rmsnorm
-from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, apart, choose_tiles
-from npusim.kernels.tiles import BLOCK_LANES, FP32, Converter, Count, FloatType, matrix, stops
+from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
+from npusim.kernels.tiles import BLOCK_LANES, FP32, Converter, Count, FloatType, apart, matrix, stops
 
 
 class AddNormParams(RowParams):

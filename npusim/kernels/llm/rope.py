@@ -10,8 +10,8 @@ import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 from npusim.kernels.llm.indices import IndexReader, require_within, runs
-from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, apart, choose_tiles
-from npusim.kernels.tiles import FP32, Count, matrix
+from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
+from npusim.kernels.tiles import FP32, Count, apart, matrix
 
 _USUAL_BASE = 10_000.0
 

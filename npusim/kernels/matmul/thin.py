@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import npusim as npu
 from npusim import DType, as_dtype, ceil_div, error, round_up, spans
 from npusim.kernels.matmul.spec import Spec
-from npusim.kernels.rows import apart
-from npusim.kernels.tiles import BLOCK, BLOCK_LANES, FP32, largest_fitting, matrix
+from npusim.kernels.tiles import BLOCK, BLOCK_LANES, FP32, apart, largest_fitting, matrix
 
 _FP16 = as_dtype("fp16")
 _MOST_ROWS = 8

@@ -7,8 +7,7 @@ from typing import Any
 import npusim as npu
 from npusim import ceil_div, round_up
 from npusim.kernels.normalise.plan import Lines, Tile
-from npusim.kernels.rows import apart
-from npusim.kernels.tiles import BLOCK_LANES, FP32, bank_period, folded_width, matrix
+from npusim.kernels.tiles import BLOCK_LANES, FP32, apart, bank_period, folded_width, matrix
 
 Formula = Sequence[tuple[Any, ...]]
 """Steps such as ("div", 1.0, ...), in which ... is the value so far. The Scalar and vector units both run them."""

@@ -146,7 +146,7 @@ class CacheCheck:
 
         start = store.place.address // self._size * self._size
         title = f"{who} the cache line at GM bytes {start}..{start + self._size - 1} (tensor {store.place.tensor.name})"
-        key = ("line", severity, *(self._launch.at(each.core, each.position).site for each in (store, other)))
+        key = ("line", *(self._launch.at(each.core, each.position).site for each in (store, other)))
         self._findings.add(
             key, severity, lambda: self._messages.text("race", title, rows(), advice), [other.core, store.core]
         )

@@ -45,7 +45,7 @@ class _Fault:
 
 
 class Findings:
-    """Faults by a key, which is the same for all iterations and cores."""
+    """Faults by their severity and a key, which is the same for all iterations and cores."""
 
     def __init__(self) -> None:
         self._faults: dict[Hashable, _Fault] = {}
@@ -58,9 +58,9 @@ class Findings:
         cores: Iterable[CoreId] = (),
         count: int = 1,
     ) -> None:
-        if key not in self._faults:
-            self._faults[key] = _Fault(severity, describe)
-        fault = self._faults[key]
+        if (key, severity) not in self._faults:
+            self._faults[key, severity] = _Fault(severity, describe)
+        fault = self._faults[key, severity]
         fault.count += count
         fault.cores.update(dict.fromkeys(cores))
 

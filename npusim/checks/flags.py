@@ -134,7 +134,7 @@ class FlagCheck:
                         advice = "A wait could then pass on the wrong signal. Give each pipe its own id."
                         harmless = self._answered_together(channel, number, core, does == "signal")
                         severity: Severity = "warning" if harmless else "error"
-                        self._report(f"overtaking {severity}", title, rows, advice, [core], severity)
+                        self._report("overtaking", title, rows, advice, [core], severity)
 
     def _answered_together(self, channel: list[Meeting], number: int, core: CoreId, signals: bool) -> bool:
         """Whether the answers to a signal or wait, and to all that can overtake it, stand back to back on one pipe."""
@@ -195,10 +195,9 @@ class FlagCheck:
         own = table.get("both" if len(kinds) > 1 else "cube" if "cube" in kinds else "vector", [])
         reserved = {id for ids in table.values() for id in ids} if self._is_in_hardware(barriers[0]) else ()
         stops = {core: [barrier.sent[core] for barrier in barriers] for core in members}
-        for meeting in (
-            m for channel in self._ordering.links.channels.values() if channel[0].flag in reserved for m in channel
-        ):
-            for (sender, signal), (receiver, wait) in product(meeting.sent.items(), meeting.received.items()):
+        for channel in (each for each in self._ordering.links.channels.values() if each[0].flag in reserved):
+            pairs = (pair for meeting in channel for pair in product(meeting.sent.items(), meeting.received.items()))
+            for (sender, signal), (receiver, wait) in pairs:
                 if sender not in stops or receiver not in stops or self._launch.at(sender, signal).peer is not None:
                     continue
                 if (before := bisect_left(stops[sender], signal)) < bisect_left(stops[receiver], wait):
@@ -206,10 +205,9 @@ class FlagCheck:
                     rows.append((receiver, wait, "takes the signal"))
                     title = f"{self._label(sender, signal)} is under way across a barrier between cores"
                     advice = f"Such barriers use the ids {min(reserved)} to {max(reserved)} themselves. Choose another."
-                    self._report(
-                        "reserved", title, rows, advice, [sender], "error" if meeting.flag in own else "warning"
-                    )
-                    return
+                    severity: Severity = "error" if channel[0].flag in own else "warning"
+                    self._report("reserved", title, rows, advice, [sender], severity)
+                    break
 
     def _absent_cores(self, barrier: Meeting) -> None:
         chip = self._launch.hardware

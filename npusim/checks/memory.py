@@ -179,13 +179,13 @@ class MemoryCheck:
     def _report_race(self, key: tuple[object, ...], earlier: Access, later: Access, count: int) -> None:
         pipes = {access.use.instruction.pipe for access in (earlier, later)}
         one_pipe = earlier.core == later.core and len(pipes) == 1
-        if not one_pipe:
-            self._racing.update((side.use.view.tensor, side.use.instruction.pipe) for side in (earlier, later))
         if earlier.core == later.core:
             self.racing_pipes.add((earlier.use.instruction.pipe, later.use.instruction.pipe))
         describe = partial(self._messages.race, earlier, later)
         mended_by_compiler = one_pipe and pipes <= set(self._launch.rules.compiler_barriers)
         is_harmless = mended_by_compiler or self._are_the_same_store(earlier, later)
+        if not (one_pipe or is_harmless):
+            self._racing.update((side.use.view.tensor, side.use.instruction.pipe) for side in (earlier, later))
         self._findings.add(key, "warning" if is_harmless else "error", describe, [earlier.core, later.core], count)
 
     def _are_the_same_store(self, one: Access, other: Access) -> bool:
@@ -241,7 +241,7 @@ class MemoryCheck:
                 # Where the allocator chose both places, what another tensor left is as good as unwritten.
                 is_error = not on_purpose if stale.overwritten else not (tensor.hand_placed or other.hand_placed)
             lines = (read.use.instruction.site, writer and writer.use.instruction.site)
-            key = ("stale", tensor if tensor.may_alias and not is_error else lines, is_error)
+            key = ("stale", tensor if tensor.may_alias and not is_error else lines)
             on = cores or [read.core]
             self._findings.add(key, "error" if is_error else "warning", describe, on, len(on))
 

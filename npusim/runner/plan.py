@@ -383,10 +383,13 @@ class Plan:
 
     def _check_expected(self) -> None:
         on_chip = {name: shared for name, shared in self.shared.items() if shared.on_chip}
+        used = {binding.name for step in self.steps for binding in step.bindings.values()}
         for name, values in self.expected.items():
             if name not in on_chip:
                 outputs = [key for key, shared in on_chip.items() if shared.role != "input"] or on_chip
                 raise error("input", f"there is no output '{name}'. {suggest(name, outputs)}", values.site)
+            if name not in used:
+                raise error("input", f"no step uses '{name}', so bind the output that you mean to it", values.site)
             self.expected[name] = values._replace(values=shaped(name, values, on_chip[name].shape))
 
 

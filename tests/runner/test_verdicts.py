@@ -168,3 +168,10 @@ def test_expect_covers_the_tensors_that_flow_into_it_and_no_others():
     for extra, name in ((step("x", "aside"), "aside"), (step("y", "h"), "h")):
         result = npu.run(keys | {"steps": [*keys["steps"], extra]})
         assert (result.check.passed, result.checked["unchecked"]) == (None, [name])
+
+
+@pytest.mark.parametrize("init", ["random", "zeros"])
+def test_expect_of_a_tensor_that_no_step_uses_is_refused(init):
+    tensors, params = {"out": {"shape": [4], "dtype": "fp16", "init": init}}, {"size": 4, "out_dtype": "fp16"}
+    with pytest.raises(npu.InputError, match="no step uses 'out'"):
+        npu.run({"tensors": tensors, "steps": [{"kernel": "cast", "params": params}], "expect": {"out": [1, 2, 3, 4]}})

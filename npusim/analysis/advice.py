@@ -29,7 +29,7 @@ _TOPICS = {
     "block order": ("swizzle", "grid", "shuffle_k"),
     "pipelining": ("preload", "unit_flag"),
     "idle cores": ("split_k", "stream_k"),
-    "unaligned rows": ("repack_b", "repack"),
+    "unaligned rows": ("repack_a", "repack_b", "repack"),
     "L2 use": ("l2_bypass",),
 }
 """The parameters of each topic, by how their names end."""

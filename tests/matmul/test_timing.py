@@ -76,6 +76,16 @@ def test_repacking_pays_when_the_rows_of_b_are_unaligned():
     assert cycles(params | {"repack_b": True}) < 0.8 * cycles(params)
 
 
+def test_repacking_pays_when_the_rows_of_a_are_unaligned():
+    params = {"m": 2048, "n": 2048, "k": 1023, **TILE}
+    assert cycles(params | {"repack_a": True}) < 0.8 * cycles(params)
+
+
+def test_twice_the_cores_can_cut_k_as_the_preset_does():
+    params = {"m": 12, "n": 360, "k": 5015}
+    assert cycles(params, hardware={"base": "ascend910b2", "cube_cores": 48}) <= 1.01 * cycles(params)
+
+
 def test_the_cube_starts_while_weights_are_still_being_widened():
     params = {"m": 16, "n": 1024, "k": 4096, "dtype_b": "int8", "l1_tile": [16, 256, 256]}
     result = npu.run({"kernel": "matmul", "params": params, "cores": 4, "l2": "warm"}, timing_only=True)

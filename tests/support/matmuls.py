@@ -90,4 +90,7 @@ def random_case(seed):
     if params["layout_b"] != "nz" and "sparse" not in params and not dtype.startswith(("mx", "fp6")):
         params["repack_b"] = pick(True, False, False, False) and params.get("group_size") != 50
     params |= cut | ({} if "stream_k" in cut else order)
-    return {"params": params, "kernel": kernel, "hardware": hardware, "cores": pick(2, 3, 5), "seed": seed}
+    cores = pick(2, 3, 5)
+    if "repack_b" in params and params["layout_a"] in (("row",) if kernel == "grouped_matmul" else ("row", "col")):
+        params["repack_a"] = pick(True, False, False) and params.get("group_size") != 50
+    return {"params": params, "kernel": kernel, "hardware": hardware, "cores": cores, "seed": seed}

@@ -34,7 +34,7 @@ _SMALL_UB = 32 * 1024
 
 
 class Schedule(NamedTuple):
-    """A tiling, for a `spec` that says how K is cut and whether B is repacked."""
+    """A tiling, for a `spec` that says how K is cut and what is repacked."""
 
     spec: Spec
     tiling: Tiling
@@ -48,7 +48,7 @@ class Schedule(NamedTuple):
     def tiles(self) -> dict[str, Any]:
         params = self.spec.params
         return self.tiling.params(self.spec) | {
-            name: getattr(params, name) for name in ("split_k", "stream_k", "repack_b")
+            name: getattr(params, name) for name in ("split_k", "stream_k", "repack_a", "repack_b")
         }
 
     @property
@@ -63,7 +63,7 @@ class Schedule(NamedTuple):
             "unit_flag": chip.cube.unit_flag and self.tiling.l0c_stages == 1,
             "preload": True,
             "shuffle_k": bool(chip.memory.l2_gbps or chip.memory.same_address_latency) and not spec.overlaps_widening,
-            "vector_mode": max(params.rows) == 1 and params.layout_a == "row" and _has_vector_mode(spec),
+            "vector_mode": max(params.rows) == 1 and spec.layout_a == "row" and _has_vector_mode(spec),
         }
         if spec.hands_over:
             chosen["handover_stages"] = 1 if params.handover == "ub" else min(2, chip.sync.cross_core_limit)
@@ -73,7 +73,7 @@ class Schedule(NamedTuple):
 
 
 def schedules(spec: Spec, plain: bool = False) -> list[Schedule]:
-    """The candidates for the default. With `plain`, or a tile of the user's, K stays whole and B as it is.
+    """The candidates for the default. With `plain`, or a tile of the user's, K stays whole and nothing is repacked.
 
     A set of tiles that does not fit is refused.
     """
@@ -84,9 +84,11 @@ def schedules(spec: Spec, plain: bool = False) -> list[Schedule]:
         tiling.check(spec)
         return [Schedule.of(spec, tiling)]
     found = _best_first(spec, not plain and _suits_vector_cores(spec))
+    # Other depths can make up for unaligned rows, so each way of repacking has its best among them.
+    ways = {(each.spec.params.repack_a, each.spec.params.repack_b): each for each in reversed(found)}
     deeper = [
         Schedule.of(each.spec, tiling)
-        for each in found[:_DEEPENED]
+        for each in dict.fromkeys([*found[:_DEEPENED], *ways.values()])
         for _, tiling in _variations(each.spec, params.model_fields_set | {"l0c_stages"}, each.tiling, stages=(3,))
         if tiling != each.tiling and tiling.k0 == min(each.tiling.k0, tiling.k, tiling.k_b)
     ]
@@ -94,7 +96,7 @@ def schedules(spec: Spec, plain: bool = False) -> list[Schedule]:
 
 
 def _best_first(spec: Spec, helped: bool, thorough: bool = False) -> list[Schedule]:
-    """Each shape at its usual depths. `helped` lets the vector cores add up parts of K and repack B."""
+    """Each shape at its usual depths. `helped` lets the vector cores add up parts of K and repack."""
     params, found, most = spec.params, list[Schedule](), 0
     given = params.l1_tile or params.l0_tile
     shapes = sorted([given[:2]] if given else sorted(tile_shapes(spec)), key=lambda shape: spec.tile_count(*shape))
@@ -140,20 +142,29 @@ def _cuts(spec: Spec, m: int, n: int) -> Iterator[dict[str, Any]]:
         return
     steps, share = spec.k // (4 * spec.k_multiple), spec.cores // tiles
     if "split_k" not in params.model_fields_set and tiles < spec.cores:
-        factors = {min(factor, steps // 4) for factor in (2, share // 2, share)}
+        # With every halving, a chip of twice the cores is offered all that this one is.
+        factors = {min(max(2, share >> halvings), steps // 4) for halvings in range(share.bit_length())}
         yield from ({"split_k": factor} for factor in sorted(factors) if factor > 1)
     if "stream_k" not in params.model_fields_set and 0 < tiles % spec.cores < spec.cores * 3 // 4 and steps >= 16:
         yield {"stream_k": True}
 
 
-def _repacks(spec: Spec) -> Iterator[dict[str, Any]]:
-    """Repacking B pays only where its rows start off a block."""
+def _repacks(spec: Spec) -> list[dict[str, Any]]:
+    """Repacking an operand pays only where its rows start off a block."""
+    params, ways = spec.params, [dict[str, Any]()]
+    if spec.widens_b or spec.groups > 1 or params.grid:
+        return ways
+    for name, dtype in (("b", spec.b), ("a", spec.a)):
+        is_open = f"repack_{name}" not in params.model_fields_set and spec.can_repack(name) and dtype.bits >= 8
+        if is_open and dtype.nbytes(spec.row_length(name)) % BLOCK and (name == "b" or _rereads_a(spec)):
+            ways += [way | {f"repack_{name}": True} for way in ways]
+    return ways
+
+
+def _rereads_a(spec: Spec) -> bool:
+    """Whether several tiles load each part of A, and can cut it anywhere in fractals."""
     params = spec.params
-    yield {}
-    plain = params.layout_b != "nz" and not (params.sparse or spec.block_scaled or spec.rewrites_b) and spec.b.bits >= 8
-    unaligned = spec.b.nbytes(spec.k if params.layout_b == "col" else params.n) % BLOCK
-    if plain and unaligned and spec.groups == 1 and not params.grid and "repack_b" not in params.model_fields_set:
-        yield {"repack_b": True}
+    return params.n > _USUAL_SHAPE[1] and max(params.rows) > 1 and (params.layout_a == "row" or len(params.rows) == 1)
 
 
 def usual_swizzle(spec: Spec) -> list[int]:

@@ -41,11 +41,7 @@ _SIDE = 1024
 
 def declare(spec: Spec) -> Tensors:
     """The inputs and C."""
-    params = spec.params
-    rows: tuple[int, ...] = (sum(params.rows),)
-    matrices = (len(params.rows),) if isinstance(params, BatchedParams | GroupedParams) else ()
-    if isinstance(params, BatchedParams):
-        rows = params.batch, params.m
+    params, (rows, matrices) = spec.params, _leading_axes(spec)
     tensors = _operands(spec, rows, matrices) | (_quantization(spec) if spec.quant else {})
     if params.bias:
         tensors["bias"] = npu.Input(params.n, "fp32" if spec.quant else spec.accumulator, default=0, broadcast=True)
@@ -63,8 +59,10 @@ def declare(spec: Spec) -> Tensors:
 def workspaces(plan: MatmulPlan) -> Tensors:
     """What the Cube's way of working needs beside them."""
     spec, params, tiling, tensors = plan.spec, plan.spec.params, plan.tiling, Tensors()
+    rows, matrices = _leading_axes(spec)
+    if params.repack_a:
+        tensors["a_elements"] = npu.Workspace((*rows, params.k), spec.a, spec.layout_a)
     if spec.rewrites_b:
-        matrices = (len(params.rows),) if isinstance(params, BatchedParams | GroupedParams) else ()
         tensors["b_elements"] = npu.Workspace((*matrices, params.k, params.n), spec.b, spec.layout_b)
     for name, sums in plan.operand_sums.items():
         tensors[f"sum_{name}"] = npu.Workspace((spec.groups, sums.spec.params.n), spec.accumulator)
@@ -75,6 +73,14 @@ def workspaces(plan: MatmulPlan) -> Tensors:
         slots = spec.cores, params.handover_stages or 1
         tensors["handover"] = npu.Workspace((*slots, tiling.m, tiling.n), spec.accumulator)
     return tensors
+
+
+def _leading_axes(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Those of A before k, and those of B before k."""
+    params = spec.params
+    if isinstance(params, BatchedParams):
+        return (params.batch, params.m), (params.batch,)
+    return (sum(params.rows),), (len(params.rows),) if isinstance(params, GroupedParams) else ()
 
 
 def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> Tensors:

@@ -75,12 +75,15 @@ def _prologue(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View])
                 multiply(core, sums, {"a": tensors["membership"], "b": operand, "c": tensors[f"sum_{name}"]})
     if plan.operand_sums:
         core.sync_all()
-    if plan.spec.rewrites_b:
-        if core.has_vector:
-            with core.scope():
-                rewrite(core, plan, tensors["b_elements"], tensors["b"])
-        if len(plan.band_ends) == 1:
-            core.sync_all()
+    spec, params = plan.spec, plan.spec.params
+    if core.has_vector and params.repack_a:
+        with core.scope():
+            rewrite(core, tensors["a_elements"], tensors["a"], params.layout_a, [sum(params.rows)])
+    if core.has_vector and spec.rewrites_b:
+        with core.scope():
+            rewrite(core, tensors["b_elements"], tensors["b"], params.layout_b, plan.band_ends)
+    if spec.rewrites and len(plan.band_ends) == 1:
+        core.sync_all()
 
 
 @dataclass
@@ -160,23 +163,23 @@ def _add_parts(core: npu.Core, plan: MatmulPlan, partial: npu.View, epilogue: Ve
 
 
 _WIDEST = 1024
-_BYTES_FOR_EACH = 12
+_BYTES_TO_WIDEN = 12
 """UB for each element in flight: two sources, two results, and the types in between."""
 
 
-def rewrite(core: npu.Core, plan: MatmulPlan, target: npu.View, source: npu.View) -> None:
+def rewrite(core: npu.Core, target: npu.View, source: npu.View, layout: str, band_ends: list[int]) -> None:
     """Every integer of 8 bits or fewer is exact in fp16 and bf16, so scales can wait for the epilogue.
 
     With several bands, each is announced once the next has been issued, so that waiting for it idles no pipe.
     """
-    by_columns = plan.spec.params.layout_b == "col"
     bands = [
-        list(zip(*(_matrices(each, *edges, by_columns) for each in (target, source)), strict=True))
-        for edges in pairwise([0, *plan.band_ends])
+        list(zip(*(_matrices(each, *edges, layout == "col") for each in (target, source)), strict=True))
+        for edges in pairwise([0, *band_ends])
     ]
-    shape = _tile_shape(core, [src for _, src in bands[0]])
+    widens = target.dtype is not source.dtype
+    shape = _tile_shape(core, [src for _, src in bands[0]], _BYTES_TO_WIDEN if widens else source.dtype.nbytes(2))
     sources = core.ub.ring(2, shape, source.dtype)
-    results = core.ub.ring(2, shape, target.dtype) if target.dtype is not source.dtype else None
+    results = core.ub.ring(2, shape, target.dtype) if widens else None
     convert = Converter(core, shape, source.dtype, target.dtype)
     for number, band in enumerate(bands):
         tiles = [(dst, src, place) for dst, src in band for place in core.tiles(src.shape, shape)]
@@ -195,20 +198,20 @@ def rewrite(core: npu.Core, plan: MatmulPlan, target: npu.View, source: npu.View
         _announce(core)
 
 
-def _matrices(b: npu.View, first: int, stop: int, by_columns: bool) -> list[npu.View]:
-    """A range of rows, counted through all of B's matrices, as views whose last axis is the contiguous one."""
-    k = b.shape[-2]
+def _matrices(operand: npu.View, first: int, stop: int, by_columns: bool) -> list[npu.View]:
+    """A range of rows, counted through all of an operand's matrices, as views whose last axis is the contiguous one."""
+    rows = operand.shape[-2]
     parts = [
-        (b[number] if b.ndim == 3 else b)[max(0, first - number * k) : min(k, stop - number * k)]
-        for number in range(first // k, ceil_div(stop, k))
+        (operand[number] if operand.ndim == 3 else operand)[max(0, first - top) : min(rows, stop - top)]
+        for number, top in enumerate(range(first - first % rows, stop, rows), start=first // rows)
     ]
     return [part.T for part in parts] if by_columns else parts
 
 
-def _tile_shape(core: npu.Core, matrices: list[npu.View]) -> tuple[int, int]:
+def _tile_shape(core: npu.Core, matrices: list[npu.View], bytes_each: int) -> tuple[int, int]:
     """As large as UB allows, while every core still has a tile."""
     columns = min(round_up(matrices[0].shape[1], 64), _WIDEST)
-    rows = min(core.ub.free // _BYTES_FOR_EACH // columns, ceil_div(sum(map(len, matrices)), core.count))
+    rows = min(core.ub.free // bytes_each // columns, ceil_div(sum(map(len, matrices)), core.count))
     return max(1, rows), columns
 
 

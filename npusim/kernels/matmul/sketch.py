@@ -19,9 +19,11 @@ def sketch(spec: Spec, tiling: Tiling) -> npu.Sketch:
     parts = min(params.split_k, steps)
     streamed = tiles % cores if params.stream_k and steps > 1 else 0
     in_parts = parts > 1 or streamed > 0
-    found = npu.Sketch(spec.chip, cores, "mixed" if in_parts or spec.rewrites_b or not spec.ends_in_fixpipe else "cube")
+    found = npu.Sketch(spec.chip, cores, "mixed" if in_parts or spec.rewrites or not spec.ends_in_fixpipe else "cube")
+    if params.repack_a:
+        _rewrite(found, spec, "a", sum(params.rows) * spec.k)
     if spec.rewrites_b:
-        _rewrite(found, spec)
+        _rewrite(found, spec, "b", len(params.rows) * spec.k * params.n)
 
     rounds: float = ceil_div(tiles * parts, cores)
     if params.grid:
@@ -82,7 +84,7 @@ def _multiply(
 def _load(found: npu.Sketch, spec: Spec, tiling: Tiling, name: str, side: float, k: int, rounds: float) -> npu.Activity:
     """An operand's copies into L1."""
     params, is_b = spec.params, name == "b"
-    dtype, layout, extent = (spec.b, spec.layout_b, params.n) if is_b else (spec.a, params.layout_a, sum(params.rows))
+    dtype, layout, extent = (spec.b, spec.layout_b, params.n) if is_b else (spec.a, spec.layout_a, sum(params.rows))
     full, depth = min(extent, tiling.n if is_b else tiling.m), min(k, spec.group, tiling.held(spec, name)[0])
     count = ceil_div(k, depth)
     if layout in ("nz", "zn"):
@@ -103,7 +105,7 @@ def _load(found: npu.Sketch, spec: Spec, tiling: Tiling, name: str, side: float,
         *("gm", "l1", width, rows / spec.compression if is_b else rows),
         pitch=pitch,
         times=count / (rounds if params.full_load == name else 1),
-        distinct=0 if is_b and spec.rewrites_b else whole,
+        distinct=0 if (spec.rewrites_b if is_b else params.repack_a) else whole,
         weight=is_b,
         sharers=sharers,
         staggered=1 if params.shuffle_k is False else count,
@@ -131,12 +133,12 @@ def _add_parts(found: npu.Sketch, spec: Spec, tile: tuple[float, float], tiles: 
     _finish(found, spec, rows, int(tile[1]), parts)
 
 
-def _rewrite(found: npu.Sketch, spec: Spec) -> None:
-    """The vector cores widen or repack B."""
-    params, lanes = spec.params, max(1, spec.chip.vector_cores_per_cube)
-    columns = spec.k if params.layout_b == "col" else params.n
-    size, width = len(params.rows) * spec.k * params.n, min(columns, _STRIP // 8)
+def _rewrite(found: npu.Sketch, spec: Spec, name: str, size: int) -> None:
+    """The vector cores widen or repack an operand of so many elements."""
+    lanes, columns = max(1, spec.chip.vector_cores_per_cube), spec.row_length(name)
+    stored, rewritten = (spec.stored_b, spec.b) if name == "b" else (spec.a, spec.a)
+    width = min(columns, _STRIP // 8)
     rows = min(_STRIP // width, ceil_div(size, width * lanes * spec.cores))
     found.loop(size / (rows * width * lanes), cores=spec.cores)
-    load = found.copy("gm", "ub", spec.stored_b.nbytes(width), rows, pitch=spec.stored_b.nbytes(columns), weight=True)
-    found.ring(2, load, found.copy("ub", "gm", spec.b.nbytes(width), rows))
+    load = found.copy("gm", "ub", stored.nbytes(width), rows, pitch=stored.nbytes(columns), weight=name == "b")
+    found.ring(2, load, found.copy("ub", "gm", rewritten.nbytes(width), rows))

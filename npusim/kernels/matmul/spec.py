@@ -41,9 +41,11 @@ class Spec:
         # The Cube cannot mix floats and integers, so the vector cores first turn such weights into A's type.
         self.widens_b = self.a.name in ("fp16", "bf16") and self.stored_b.name in ("int8", "uint8", "int4")
         self.rewrites_b = self.widens_b or params.repack_b
-        self.overlaps_widening = self.widens_b and not params.repack_b and not self.chip.coupled
-        # How the cube cores find B.
+        self.rewrites = self.rewrites_b or params.repack_a
+        self.overlaps_widening = self.widens_b and not (params.repack_a or params.repack_b or self.chip.coupled)
+        # How the cube cores find A and B.
         self.b = self.a if self.widens_b else self.stored_b
+        self.layout_a = ("zn" if params.layout_a == "col" else "nz") if params.repack_a else params.layout_a
         self.layout_b = ("zn" if params.layout_b == "col" else "nz") if params.repack_b else params.layout_b
         self.accumulator = FP32 if self.a.is_float else as_dtype("int32")
         if params.out_dtype:
@@ -100,6 +102,19 @@ class Spec:
         self.scales_in_fixpipe = self.drain_finishes and params.out_scale == "per_column"
         self.ends_in_fixpipe = self.drain_finishes and chip.path("l0c", "gm") is not None
         self.hands_over = not self.ends_in_fixpipe and not chip.coupled  # to other cores
+
+    def row_length(self, operand: str) -> int:
+        """The elements of "a" or "b" that lie in a row, as it is given."""
+        params = self.params
+        if operand == "a":
+            return sum(params.rows) if params.layout_a == "col" else self.k
+        return self.k if params.layout_b == "col" else params.n
+
+    def can_repack(self, operand: str) -> bool:
+        """Whether the vector cores can rewrite "a" or "b" in fractals."""
+        params = self.params
+        layout, dtype = (params.layout_a, self.a) if operand == "a" else (params.layout_b, self.b)
+        return layout != "nz" and not (params.sparse or self.block_scaled or dtype.bits == 6)
 
     def panels(self) -> list[slice]:
         """The columns of B that are widened at a time. They take turns in one workspace, which L2 can then keep."""
@@ -158,10 +173,12 @@ def check_spec(spec: Spec) -> None:
         raise error("input", f"{params.dtype} carries its own scales; use matmul for it")
     if params.sparse and (spec.block_scaled or spec.widens_b):
         raise error("input", "sparse weights go with plain operands of one type, without scales")
-    if params.repack_b and (params.layout_b == "nz" or params.sparse or spec.block_scaled or spec.b.bits == 6):
-        raise error("input", "repack_b takes a row or col B that is not sparse, block-scaled or FP6")
-    if params.vector_mode and (max(params.rows) > 1 or params.layout_a != "row" or spec.block_scaled):
-        raise error("input", "vector_mode needs m = 1, layout_a: row and a type without MX scales")
+    for name, repacks in (("a", params.repack_a), ("b", params.repack_b)):
+        if repacks and not spec.can_repack(name):
+            takes = f"a row or col {name.upper()} that is not sparse, block-scaled or FP6"
+            raise error("input", f"repack_{name} takes {takes}")
+    if params.vector_mode and (max(params.rows) > 1 or spec.layout_a != "row" or spec.block_scaled):
+        raise error("input", "vector_mode needs m = 1, layout_a: row, no repack_a and a type without MX scales")
     zeros = spec.quant.zero_points if spec.quant else "none"
     for name, dtype in (("a", spec.a), ("b", spec.stored_b)):
         if zeros in (name, "both") and dtype.is_float:
@@ -180,7 +197,7 @@ def _check_cuts(spec: Spec) -> None:
         cuts += [(f"{axis} of grid.block", axis, size) for axis, size, extent in sides if size < extent]
     if isinstance(params, GroupedParams) and params.layout_a == "col":
         cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
-    matrices = ("a", "mk", spec.a, params.layout_a), ("b", "kn", spec.b, spec.layout_b)
+    matrices = ("a", "mk", spec.a, spec.layout_a), ("b", "kn", spec.b, spec.layout_b)
     for name, axes, dtype, layout in (*matrices, ("c", "mn", spec.out, params.layout_c)):
         contiguous = axes[0 if layout in ("col", "zn") else 1]
         multiple = spec.fractal_width(dtype) if layout in ("nz", "zn") else dtype.per_whole_bytes

@@ -40,8 +40,8 @@ def is_offered(spec: Spec, own_parts: bool) -> bool:
 def _suits(spec: Spec) -> bool:
     """Whether the vector cores alone can compute this product."""
     params, quant, casts = spec.params, spec.quant, spec.chip.vector.casts
-    plain = params.epilogue == "none" and not (params.relu or params.out_scale or params.repack_b or params.sparse)
-    layouts = (params.layout_a, params.layout_c) == ("row", "row") and params.layout_b != "nz"
+    plain = params.epilogue == "none" and not (params.relu or params.out_scale or params.sparse)
+    layouts = (spec.layout_a, params.layout_c) == ("row", "row") and spec.layout_b in ("row", "col")
     scales = not quant or (quant.scaling != "per_block" and quant.zero_points in ("none", "b"))
     types = "fp16" in casts.get(spec.stored_b.name, ()) and "fp32" in casts.get(spec.a.name, ()) and spec.out.bits >= 16
     few = not hasattr(params, "batch") and not hasattr(params, "group_sizes") and params.rows[0] <= _MOST_ROWS

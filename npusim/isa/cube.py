@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from npusim.dtypes import TYPES
 from npusim.errors import error
 from npusim.hardware.model import Hardware
 from npusim.isa import formats
@@ -186,7 +185,6 @@ def _require_dense(view: View) -> None:
 MX_GROUP = 32
 """Elements along K that share one scale."""
 
-_FP32 = TYPES["fp32"]
 _EXACT_IN_FP32 = 2**24
 
 
@@ -301,12 +299,11 @@ class Mmad(Instruction):
     def _product(self, memory: CoreState) -> np.ndarray:
         if self.scaled:
             return (scaled_values(memory, self.a) @ scaled_values(memory, self.b)).astype(np.float32)
-        a, b = memory.read(self.a), dense_values(memory, self.b) if self.sparse else memory.read(self.b)
-        if self.a.dtype.is_float:
-            a, b = formats.encode(a, _FP32), formats.encode(b, _FP32)
-            if self.a.dtype.name == "hf32":
-                a, b = (formats.round_hf32(each, memory.chip.cube.hf32_fraction_bits) for each in (a, b))
-            return a @ b
+        dtype = self.a.dtype
         # BLAS is far quicker than NumPy's integer product, and exact while the sums fit the significand.
-        exact = np.float32 if a.shape[1] * 4**self.a.dtype.bits <= 4 * _EXACT_IN_FP32 else np.float64
-        return (a.astype(exact) @ b.astype(exact)).astype(np.int64)
+        fits = dtype.is_float or self.a.shape[1] * 4**dtype.bits <= 4 * _EXACT_IN_FP32
+        read = memory.read_wide if fits else lambda view: memory.read(view).astype(np.float64)
+        a, b = read(self.a), dense_values(memory, self.b) if self.sparse else read(self.b)
+        if dtype.name == "hf32":
+            a, b = (formats.round_hf32(each, memory.chip.cube.hf32_fraction_bits) for each in (a, b))
+        return a @ b if dtype.is_float else (a @ b).astype(np.int64)

@@ -69,6 +69,8 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
     if values.size > _PIECE:
         return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
     if values.dtype == np.float16 and values.size >= _LONG:
+        if dtype.codes == "float32" and not saturate and _is_finite_fp16(values):
+            return _fp16_to_fp32(values)
         table, codes = _from_fp16_table(dtype, mode, saturate), values.view(np.uint16)
         return table.take(codes.T, mode="wrap").T if codes.flags.f_contiguous else table.take(codes, mode="wrap")
     return _convert(np.atleast_1d(values), dtype, mode, saturate).reshape(values.shape)
@@ -258,6 +260,21 @@ def _convert(values: np.ndarray, dtype: DType, mode: str, saturate: bool) -> np.
             return _shift_to_even(values.view(np.uint32), 16).astype(np.uint16)
     codes = _to_float(_as_float(values), _FLOATS[dtype.name], mode, saturate)
     return codes.astype(f"u{np.dtype(dtype.codes).itemsize}").view(dtype.codes)
+
+
+def _is_finite_fp16(values: np.ndarray) -> bool:
+    """As signed integers the positive codes come last, and as unsigned ones the negative."""
+    return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
+
+
+def _fp16_to_fp32(values: np.ndarray) -> np.ndarray:
+    """With its sign, exponent and fraction moved to their places in fp32, a finite number is 2^112 times too small."""
+    bits = values.view(np.int16).astype(np.int32)
+    bits <<= 13
+    bits &= ~0x70000000
+    wide = bits.view(np.float32)
+    wide *= np.float32(2.0**112)
+    return wide
 
 
 def _fp32_to_fp16(values: np.ndarray) -> np.ndarray:

@@ -65,6 +65,12 @@ class CoreState(Protocol):
 
     def write_codes(self, view: View, codes: Any) -> None: ...
 
+    def copy(self, dst: View, src: View) -> None:
+        """Move the codes from one view to another."""
+
+    def read_wide(self, view: View) -> np.ndarray:
+        """The values of an operand of the Cube, in fp32."""
+
     def read_side(self, view: View) -> np.ndarray:
         """What the side buffer of L0A or L0B holds for each element: its MX scale's code, or its sparse index."""
 

@@ -224,7 +224,7 @@ class Copy(Transfer):
         if self.atomic or self.src.dtype.name != self.dst.dtype.name:
             self._deliver(memory, memory.read(self.src))
         else:
-            memory.write_codes(self.dst, memory.read_codes(self.src))
+            memory.copy(self.dst, self.src)
         for view in self.padding:
             if self.pad is None:
                 memory.write_codes(view.reinterpret("uint8"), 0xFF)

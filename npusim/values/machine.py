@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, partial
 from itertools import chain
@@ -20,6 +21,7 @@ from npusim.isa.instruction import Immediate, Instruction, Register
 from npusim.isa.program import CoreId, Launch, Stream
 from npusim.isa.schedule import Run, execution_order
 from npusim.isa.views import Tensor, View
+from npusim.values.tiles import SPACES, Tile, Tiles, is_tile
 
 _PROGRESS_STEP = 4096
 _RELEASED_IN_MEMORY = 16 * 2**20
@@ -33,7 +35,7 @@ class Machine:
         self._chip, self._first_values = chip, first_values
         self._gm: dict[Tensor, np.ndarray] = {}
         self._released: dict[Tensor, int] = {}  # where each lies in the file
-        self._host = CoreMemory(chip, ArrayForm, lambda view, _: self.bytes_of(view.tensor))
+        self._host = CoreMemory(chip, ArrayForm, lambda view, _: self.bytes_of(view.tensor), {})
         self._file = SpooledTemporaryFile(_RELEASED_IN_MEMORY)  # noqa: SIM115
         finalize(self, self._file.close)
 
@@ -114,6 +116,7 @@ class Execution:
         step: Callable[[int], Step | None],
     ) -> None:
         forms, buffers = cache(ArrayForm), dict[tuple[CoreId, str], np.ndarray]()
+        tiles = defaultdict[tuple[CoreId, str], Tiles](Tiles)
 
         def buffer(core: CoreId, view: View, peer: int | None) -> np.ndarray:
             if view.space == "gm":
@@ -140,7 +143,11 @@ class Execution:
                     issued = issued and (issued[0], issued[1], offset, element, immediates)
                 yield issued
 
-        self._memories = {core: CoreMemory(chip, forms, partial(buffer, core)) for core in streams}
+        def memory(core: CoreId) -> CoreMemory:
+            held = {space: tiles[core.owner(space, None, chip), space] for space in SPACES}
+            return CoreMemory(chip, forms, partial(buffer, core), held)
+
+        self._memories = {core: memory(core) for core in streams}
         self._issue = {core: issue(stream) for core, stream in streams.items()}
         self._reached = dict.fromkeys(streams, 0)
         self._overtaken: dict[CoreId, dict[int, _Issued]] = {core: {} for core in streams}
@@ -172,7 +179,6 @@ class Execution:
         return memory
 
 
-_CUBES_OWN = ("l0a", "l0b", "l0c")
 UNWRITTEN = 0xFF
 """Fresh memory reads as NaN, or as -1, so that a missed write shows."""
 
@@ -232,17 +238,19 @@ class ArrayForm:
 
 
 class CoreMemory:
-    """What one core's instructions read and write. `buffer` finds the bytes that a view lies in."""
+    """What one core's instructions read and write. `buffer` finds the bytes that a view lies in, `tiles` aside."""
 
     def __init__(
-        self, chip: Hardware, forms: Callable[[View], ArrayForm], buffer: Callable[[View, int | None], np.ndarray]
+        self,
+        chip: Hardware,
+        forms: Callable[[View], ArrayForm],
+        buffer: Callable[[View, int | None], np.ndarray],
+        tiles: Mapping[str, Tiles],
     ) -> None:
-        self.chip, self._forms, self._buffer = chip, forms, buffer
+        self.chip, self._forms, self._buffer, self._tiles = chip, forms, buffer, tiles
         self._arrays: dict[tuple[View, int | None], tuple[ArrayForm, np.ndarray]] = {}
         self._sides: dict[str, np.ndarray] = {}
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
-        # A tile in L0 is mostly read just as it was written. It is laid out only when another view touches its bytes.
-        self._tiles: dict[View, np.ndarray] = {}
         # The state of the instruction that is running.
         self.position, self.gm_offset = 0, 0
         self.peer: int | None = None
@@ -267,31 +275,45 @@ class CoreMemory:
         view = self.element or view
         return self._buffer(view, self.peer), view.offset + self.gm_offset if view.space == "gm" else view.address
 
-    def _lay_out_tiles(self, under: View) -> None:
-        start, end = under.address, under.address + under.pattern.span
-        for tile in [tile for tile in self._tiles if tile.space == under.space]:
-            if tile.address < end and start < tile.address + tile.pattern.span:
-                form, array = self._locate(tile)
-                form.write(array, self._tiles.pop(tile))
+    def _lay_out(self, tiles: Tiles, under: View) -> None:
+        for view, codes in tiles.give_up(under):
+            form, array = self._locate(view)
+            form.write(array, codes)
+
+    def _hold(self, view: View, tile: Tile) -> None:
+        tiles = self._tiles[view.space]
+        if view not in tiles:
+            self._lay_out(tiles, view)
+        tiles[view] = tile
 
     def read_codes(self, view: View) -> np.ndarray:
-        if view.space in _CUBES_OWN:
-            if view in self._tiles:
-                return self._tiles[view]
-            self._lay_out_tiles(view)
+        if tiles := self._tiles.get(view.space):
+            if tile := tiles.get(view):
+                return tile.codes
+            self._lay_out(tiles, view)
         form, array = self._locate(view)
         return form.read(array)
 
     def write_codes(self, view: View, codes: Any) -> None:
-        if view.space in _CUBES_OWN:
+        if (tiles := self._tiles.get(view.space)) is not None:
             is_whole = getattr(codes, "shape", None) == view.shape and codes.dtype == view.dtype.codes
-            if not (is_whole and view in self._tiles):
-                self._lay_out_tiles(view)
-            if is_whole:
-                self._tiles[view] = codes if codes.flags.owndata else codes.copy("K")  # it may be a view of L1
+            if is_whole and (view in tiles or is_tile(view)):
+                self._hold(view, Tile(codes if codes.flags.owndata else codes.copy("K")))  # it may lie in a buffer
                 return
+            self._lay_out(tiles, view)
         form, array = self._locate(view)
         form.write(array, codes)
+
+    def copy(self, dst: View, src: View) -> None:
+        loads = src.space == "l1" and dst.space in ("l0a", "l0b") and dst.shape == src.shape
+        if loads and (tile := self._tiles["l1"].slice_of(src)):
+            self._hold(dst, tile)
+        else:
+            self.write_codes(dst, self.read_codes(src))
+
+    def read_wide(self, view: View) -> np.ndarray:
+        tile = self._tiles[view.space].get(view)
+        return tile.wide(view.dtype) if tile else formats.encode(self.read(view), "fp32")
 
     def read(self, view: View) -> np.ndarray:
         return formats.decode(self.read_codes(view), view.dtype)

@@ -243,6 +243,11 @@ class _Probe:
     def write_codes(self, view: View, codes: Any) -> None:
         self._errors.store(view, self._memory, codes if np.iscomplexobj(codes) else np.complex64(0))
 
+    def copy(self, dst: View, src: View) -> None:
+        self.write_codes(dst, self.read_codes(src))
+
+    read_wide = read
+
     def write_side(self, view: View, codes: np.ndarray) -> None:
         pass
 

@@ -84,6 +84,14 @@ def test_the_fp16_table_gives_what_the_arithmetic_does(name):
     np.testing.assert_array_equal(formats.round_to(values, name), formats.round_to(values.astype(float), name))
 
 
+@pytest.mark.parametrize("special", [0, 0x7C00, 0xFC00, 0x7C01, 0xFFFF])
+def test_long_arrays_of_fp16_widen_as_in_numpy(special):
+    finite = np.arange(0x7C00)
+    values = np.r_[finite, finite | 0x8000, [special] * 256].astype(np.uint16).view(np.float16).reshape(-1, 256)
+    for each in (values, values.T, values[::2, 3:99]):
+        assert formats.encode(each, "fp32").tobytes() == each.astype(np.float32).tobytes()
+
+
 def test_long_arrays_become_fp16_as_in_numpy():
     exact = np.arange(0x7C00, dtype=np.uint16).view(np.float16).astype(np.float32)
     ties = np.r_[(exact[1:] + exact[:-1]) / 2, np.float32(65520)]

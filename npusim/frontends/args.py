@@ -48,7 +48,7 @@ class TensorEntry(Model):
     space: Literal["gm", "l1", "l0a", "l0b", "l0c", "ub", "bt", "fb"] = "gm"
     shape: Shape
     dtype: TypeName
-    layout: Literal["row", "col", "nz", "zz", "zn", "nn"] | None = Field(
+    layout: Literal["row", "col", "interleaved", "nz", "zz", "zn", "nn"] | None = Field(
         None, description="By default, the one that is usual in its space"
     )
     addr: Size | None = Field(None, description="In bytes, on chip; by default, the next free address")

@@ -11,7 +11,7 @@ from npusim.dtypes import BLOCK, DType
 
 FRACTAL = 16
 TRANSPOSED = {"nd": "nd", "nz": "zn", "zn": "nz", "zz": "nn", "nn": "zz"}
-LAYOUTS = ("row", "col", "nz", "zz", "zn", "nn")
+LAYOUTS = ("row", "col", "interleaved", "nz", "zz", "zn", "nn")
 
 Shape = tuple[int, ...]
 Axes = tuple[tuple[int, int], ...]
@@ -42,6 +42,9 @@ def arrange(space: str, shape: Shape, dtype: DType, layout: str) -> tuple[Shape,
         mirror = "row" if layout == "col" else TRANSPOSED[layout]
         strides, size = arrange(space, (*shape[:-2], shape[-1], shape[-2]), dtype, mirror)
         return (*strides[:-2], strides[-1], strides[-2]), size
+    if layout == "interleaved":  # the matrices of a batch take turns, a row each, as the heads of a token do
+        strides, size = arrange(space, (*shape[:-3], shape[-2], shape[-3], shape[-1]), dtype, "row")
+        return (*strides[:-3], strides[-2], strides[-3], strides[-1]), size
     if layout == "row":
         # Rows start on whole bytes in GM, and on whole blocks on the chip.
         pitch = round_up(shape[-1], lcm(dtype.bits, 8 if space == "gm" else 8 * BLOCK) // dtype.bits)

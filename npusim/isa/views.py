@@ -38,7 +38,7 @@ class Tensor:
     ) -> None:
         if layout not in LAYOUTS:
             raise error("input", f"unknown layout '{layout}'. {suggest(layout, LAYOUTS)}", site)
-        if len(shape) < (1 if layout == "row" else 2) or min(shape) < 0:
+        if len(shape) < {"row": 1, "interleaved": 3}.get(layout, 2) or min(shape) < 0:
             raise error("input", f"'{name}' cannot have the shape {list(shape)} in {layout} layout", site)
         self.name, self.space, self.shape, self.dtype = name, space, shape, dtype
         self.layout, self.addr, self.role, self.site = layout, addr, role, site

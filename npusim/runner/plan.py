@@ -250,6 +250,7 @@ class Plan:
             if entry.space == "gm":
                 site = self.document.where("tensors", name)
                 share(self.shared, name, entry.operand(name in given), Bind(tensor=name), site)
+                self.shared[name].is_declared = True
         for position, entry in enumerate(entries):
             for key in sorted(entry.model_fields_set - {"name", "repeat", "steps"}) if entry.steps else ():
                 raise self.document.error(f"with 'steps', '{key}' belongs inside a step", "steps", position, key)
@@ -370,7 +371,7 @@ class Plan:
                 advice = suggest(name, inputs) if inputs else "This run has no inputs."
                 raise error("input", f"'{name}' is not an input. {advice}", values.site)
             shared = inputs[name]
-            if self.file.steps and values.values.size == shared.spec.size and shared.operand.layout == "row":
+            if self.file.steps and values.values.size == shared.spec.size and shared.layout == "row":
                 if name in (self.file.tensors or {}):
                     _refuse_two_readings(name, shared.shape, values.spec.shape, values.site)
                 shared.shape = values.spec.shape  # steps reshape what they bind

@@ -178,11 +178,14 @@ class RunTensor:
     binding: Binding
     site: Site
     role: str
+    layout: str
     given: np.ndarray | None = None
     rounded: bool = False
     """Whether the values that the user gave had to be rounded."""
     is_weight: bool = False
     """Whether any step declares it a weight."""
+    is_declared: bool = False
+    """Whether the chain's own `tensors` give its layout, which then holds."""
 
     @property
     def is_output(self) -> bool:
@@ -199,7 +202,7 @@ class RunTensor:
     def tensor(self) -> Tensor:
         operand = self.operand
         role = operand.role if operand.initial is None else "input"  # to the checks, an input is what starts written
-        tensor = Tensor(self.binding.name, "gm", self.shape, operand.dtype, operand.layout, 0, role, self.site)
+        tensor = Tensor(self.binding.name, "gm", self.shape, operand.dtype, self.layout, 0, role, self.site)
         tensor.is_weight = self.is_weight
         return tensor
 
@@ -217,14 +220,21 @@ def share(tensors: dict[str, RunTensor], local: str, operand: Operand, bind: Bin
     if bind.shape and bind.shape != binding.shape:
         seen = [bind.shape[axis] for axis in _axes(bind, len(bind.shape), site)]
         raise error("input", f"'{local}' has shape {list(operand.shape)}, but its binding gives {seen}", site)
-    first = tensors.get(bind.tensor)
-    if operand.layout != "row" and (bind.axes or (first and first.shape != binding.shape)):
-        raise error("input", f"'{local}' is stored as {operand.layout}; only a row layout can be reshaped", site)
+    first, layout = tensors.get(bind.tensor), operand.layout
+    reshaped = bind.axes or (first and first.shape != binding.shape)
+    if reshaped or bind.shape or (first and first.layout != layout):  # then the chain says how it is stored
+        layout = layout.replace("interleaved", "row")
+        if first and first.layout == "interleaved" and not first.is_declared:
+            first.layout = "row"
+    if layout != "row" and reshaped:
+        raise error("input", f"'{local}' is stored as {layout}; only a row layout can be reshaped", site)
     if first is None:
-        tensors[bind.tensor] = RunTensor(binding.shape, operand, binding, site, operand.role, is_weight=operand.weight)
+        first = tensors[bind.tensor] = RunTensor(binding.shape, operand, binding, site, operand.role, layout)
+        first.is_weight = operand.weight
         return binding
-    if prod(first.shape) != prod(binding.shape) or _storage(first.operand) != _storage(operand):
-        wanted, held = f"{list(operand.shape)} {_storage(operand)}", f"{list(first.shape)} {_storage(first.operand)}"
+    wanted, held = _storage(operand, layout), _storage(first.operand, first.layout)
+    if prod(first.shape) != prod(binding.shape) or held != wanted:
+        wanted, held = f"{list(operand.shape)} {wanted}", f"{list(first.shape)} {held}"
         raise error("input", f"'{local}' is {wanted}, but '{bind.tensor}' is {held} at {first.site}", site)
     host_only = isinstance(operand, Input) and operand.host_only
     if isinstance(operand, Prepared) or host_only == first.on_chip:
@@ -239,8 +249,8 @@ def share(tensors: dict[str, RunTensor], local: str, operand: Operand, bind: Bin
     return binding
 
 
-def _storage(operand: Operand) -> str:
-    return operand.dtype.name + ("" if operand.layout == "row" else f" in {operand.layout} layout")
+def _storage(operand: Operand, layout: str) -> str:
+    return operand.dtype.name + ("" if layout == "row" else f" in {layout} layout")
 
 
 def _axes(bind: Bind, rank: int, site: Site) -> tuple[int, ...]:

@@ -114,3 +114,28 @@ def test_refusals(keys, kind, message):
     with pytest.raises(npu.NpusimError, match=message) as refusal:
         npu.run({"kernel": "flash_attention", **keys}, timing_only=True)
     assert refusal.value.diagnostics[0].kind == kind
+
+
+SMALL = {"kernel": "flash_attention", "params": {"heads": 2, "seq": 16, "dim": 32}}
+
+
+@pytest.mark.parametrize(("layout", "strides"), [("interleaved", (1024, 32, 64, 1)), ("row", (1024, 512, 32, 1))])
+def test_the_layout_moves_bytes_and_no_value(layout, strides):
+    result = check("ascend910b2", **SMALL["params"], layout=layout)
+    assert {each.view.strides for each in result.program.tensors if each.name in "qkvo"} == {strides}
+    np.testing.assert_array_equal(result.tensors["o"], npu.run(SMALL).tensors["o"])
+
+
+@pytest.mark.parametrize("named", ["flash_attention.o", "attended"])
+def test_a_later_step_can_reshape_the_output(named):
+    first = SMALL | {"bind": {"o": named}} if named == "attended" else SMALL
+    second = {"kernel": "softmax", "params": {"shape": [32, 32]}, "bind": {"x": named}}
+    result = npu.run({"steps": [first, second]})
+    powers = np.exp(result.tensors[named].astype(np.float64).reshape(32, 32))
+    np.testing.assert_allclose(result.tensors["softmax.y"], powers / powers.sum(1, keepdims=True), rtol=2e-3)
+
+
+def test_a_declared_layout_does_not_yield():
+    tensors = {"x": {"shape": [2, 4, 16], "dtype": "fp16", "layout": "interleaved", "init": "random"}}
+    with pytest.raises(npu.InputError, match="fp16 in interleaved layout"):
+        npu.run({"tensors": tensors, "steps": [{"kernel": "softmax", "bind": {"x": "x"}}]})

@@ -102,10 +102,10 @@ def _tensors(params: Any, chip: Hardware, cores: int) -> dict[str, Any]:
     padded = zip("qkv", (queries, cache, cache), strict=True) if params.repack else ()
     return {
         **{f"{name}_padded": npu.Workspace((*shape[:-1], pitch), dtype) for name, shape in padded},
-        "q": npu.Input(queries, dtype),
-        "k": npu.Input(cache, dtype, weight=cached),
-        "v": npu.Input(cache, dtype, weight=cached),
-        "o": npu.Output(queries, dtype),
+        "q": npu.Input(queries, dtype, params.layout),
+        "k": npu.Input(cache, dtype, params.layout, weight=cached),
+        "v": npu.Input(cache, dtype, params.layout, weight=cached),
+        "o": npu.Output(queries, dtype, params.layout),
         **workspaces(params, chip, cores),
     }
 

@@ -25,6 +25,11 @@ def candidates(params: Any, chip: Hardware, cores: int) -> Candidates:
     reread = params.seq * params.heads // params.kv_heads > FRACTAL  # one block of queries reads each key only once
     repacks = [params.repack] if params.repack is not None else [False, True] if unaligned and reread else [False]
     seen = set[BufferSizes]()
+
+    def pitch(repacked: bool) -> int:
+        between = params.kv_heads if params.layout == "interleaved" else 1
+        return dtype.nbytes(round_up(params.dim, dtype.per_block) if repacked else between * params.dim)
+
     for block_q, lag in product(heights, lags):
         trials = [
             params.model_copy(update={"block_q": block_q, "block_kv": block_kv, "kv_splits": 1, "lag": lag})
@@ -45,7 +50,7 @@ def candidates(params: Any, chip: Hardware, cores: int) -> Candidates:
                 sketch = npu.Sketch(chip, cores, "mixed")
                 if repack:
                     _repack(sketch, params, cores)
-                _attend(sketch, work._replace(kv_splits=splits), sizes, cores, direct, repack)
+                _attend(sketch, work._replace(kv_splits=splits), sizes, cores, direct, repack, pitch(repack))
                 yield settings | {"repack": repack}, sketch
 
 
@@ -58,8 +63,10 @@ def _repack(sketch: npu.Sketch, params: Any, cores: int) -> None:
     sketch.ring(2, load, sketch.copy("ub", "gm", width, each, pitch=round_up(width, BLOCK)))
 
 
-def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int, direct: bool, repacked: bool) -> None:
-    """A task of this loop is one step."""
+def _attend(
+    sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int, direct: bool, repacked: bool, pitch: int
+) -> None:
+    """A task of this loop is one step. The keys lie `pitch` apart."""
     total, keys, steps, busy = work.load(cores)
     rows, share, dtype, dim, width = (
         sizes.rows,
@@ -75,7 +82,7 @@ def _attend(sketch: npu.Sketch, work: Partition, sizes: BufferSizes, cores: int,
         across * deep,
         ceil_div(share, sizes.strip),
     )
-    lanes, pitch = repeat_lanes(sketch.chip), dtype.nbytes(round_up(dim, dtype.per_block) if repacked else dim)
+    lanes = repeat_lanes(sketch.chip)
     sketch.loop(total / width, steps, busy)
 
     cache = 0 if repacked else dtype.nbytes(2 * work.batch * work.kv_heads * work.seq_kv * dim)

@@ -33,6 +33,9 @@ class AttentionParams(npu.Params):
     causal: bool = Field(False, description="A query sees no later key. The last query lines up with the last key")
     dtype: FloatType = "fp16"
     scale: float | None = Field(None, gt=0, allow_inf_nan=False, description="Of the scores; by default 1 / sqrt(dim)")
+    layout: Literal["interleaved", "row"] = Field(
+        "interleaved", description="How GM stores the tensors: token by token, as in a model, or head by head"
+    )
     block_q: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Queries in a task")
     block_kv: Annotated[Count, Field(multiple_of=16)] | None = Field(None, description="Keys in a step")
     kv_splits: Count | None = Field(None, description="Tasks that share the keys of one block of queries")

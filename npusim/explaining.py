@@ -13,7 +13,8 @@ from npusim.report.explanation import comparison_text, explanation_text
 from npusim.report.text import Displayed
 from npusim.result import Result, run
 from npusim.runner.execution import Progress
-from npusim.runner.plan import Source, load_document, load_plan, source_name
+from npusim.runner.plan import load_plan
+from npusim.runner.sources import Source, load_document, source_name
 
 
 def explain(

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npusim.errors import Diagnostic
+from npusim.files.watching import watch_arrays
 from npusim.report.summary import summarise
 from npusim.runner.execution import Progress, execute
-from npusim.runner.plan import Source, load_plan
+from npusim.runner.plan import Plan, load_plan
 from npusim.runner.record import Record
+from npusim.runner.sources import Source
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -32,10 +34,14 @@ def run(
     Raises InputError if the input cannot be understood, and ProgramError if the program cannot run to its end.
     Races and wrong values are in the result's `diagnostics`.
     """
-    return as_result(execute(load_plan(source, overrides), timing_only=timing_only, progress=progress, printer=print))
+    with watch_arrays(opened := list[Path]()):  # a reference may load a golden file, which `save` must then keep
+        result = run_plan(load_plan(source, overrides), timing_only, progress)
+    result.files += opened
+    return result
 
 
-def as_result(record: Record) -> "Result":
+def run_plan(plan: Plan, timing_only: bool, progress: Progress | None) -> "Result":
+    record = execute(plan, timing_only=timing_only, progress=progress, printer=print)
     return Result(**{field.name: getattr(record, field.name) for field in fields(record)})
 
 

@@ -17,7 +17,7 @@ from npusim.frontends.triton.jit import LAUNCHER, Autotuner, Launchable
 from npusim.hardware import DEFAULT_PRESET, load_hardware
 from npusim.isa import formats
 from npusim.result import Result, run
-from npusim.runner.plan import load_document
+from npusim.runner.sources import load_document
 
 __all__ = ["simulate"]
 

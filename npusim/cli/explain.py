@@ -6,14 +6,15 @@ from pathlib import Path
 
 from npusim.analysis.dataflow import dependence_graph
 from npusim.cli import options
-from npusim.cli.output import as_error, progress_bar
+from npusim.cli.output import also_raising, as_error, progress_bar
 from npusim.errors import NpusimError
 from npusim.explaining import explained
 from npusim.files.documents import Document
 from npusim.files.writing import atomic_write
 from npusim.lang.source import library_callers
 from npusim.result import run
-from npusim.runner.plan import load_plan, source_name
+from npusim.runner.plan import load_plan
+from npusim.runner.sources import source_name
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,8 +62,5 @@ def _write_failure(path: Path, document: Document, failure: NpusimError) -> None
     from npusim.report.page import failure_page
 
     hang = until_hang(load_plan(document)) if any(each.kind == "deadlock" for each in failure.diagnostics) else None
-    try:
-        with atomic_write(path) as file:
-            file.write(failure_page(Path(source_name(document, "the run")).name, failure.diagnostics, hang))
-    except NpusimError as unsaved:
-        raise type(failure)(*failure.diagnostics, *unsaved.diagnostics) from None
+    with also_raising(failure), atomic_write(path) as file:
+        file.write(failure_page(Path(source_name(document, "the run")).name, failure.diagnostics, hang))

@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import Any
 
-from npusim.cli.options import add_json, add_set, count, overrides
+from npusim.cli.options import add_json, add_set, count, overrides, path
 from npusim.cli.output import progress_bar
 from npusim.errors import NpusimError
 from npusim.models.config import example_names
@@ -43,7 +43,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_set(parser, of="the chip, such as")
     parser.add_argument("--tokens", type=_ids, metavar="1,2,3", help="run the checkpoint with values, on this prompt")
     parser.add_argument("--generate", type=count, metavar="N", help="greedy tokens to generate after it (1)")
-    parser.add_argument("--save", metavar="DIR", help="write the report, a layer of each phase, and logits.npy")
+    parser.add_argument(
+        "--save", type=path, metavar="DIR", help="write the report, a layer of each phase, and logits.npy"
+    )
     # Attention alone is nearly half of the work, so more than two gain little.
     parser.add_argument("--workers", type=count, default=2, metavar="N", help="processes that time the operators (2)")
     add_json(parser)

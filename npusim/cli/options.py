@@ -12,7 +12,7 @@ from npusim.errors import error
 from npusim.files.documents import Document, parse_value
 from npusim.files.schema import Count
 from npusim.files.writing import check_outputs
-from npusim.runner import plan
+from npusim.runner import sources
 from npusim.runner.paths import files_of
 
 
@@ -43,7 +43,7 @@ def add_timing_only(parser: argparse.ArgumentParser) -> None:
 
 def load_document(args: argparse.Namespace, *named: Path | None, unnamed: Sequence[Path | None] = ()) -> Document:
     """The run file after `--set`, once `check_outputs` has allowed the command's outputs."""
-    document = plan.load_document(run_file(args.file), overrides(args))
+    document = sources.load_document(run_file(args.file), overrides(args))
     if any(named) or any(unnamed):
         check_outputs(named, files_of(document), unnamed)
     return document
@@ -78,3 +78,10 @@ def count(text: str) -> int:
         return TypeAdapter(Count).validate_python(text)
     except ValidationError:
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive whole number") from None
+
+
+def path(text: str) -> Path:
+    """The `type` of an option that takes a path. An empty one, as an unset shell variable leaves, is refused."""
+    if not text:
+        raise argparse.ArgumentTypeError("the path is empty")
+    return Path(text)

@@ -60,6 +60,16 @@ def as_error(cause: BaseException) -> NpusimError:
     return error("input", f"npusim itself failed ({fault}). Set NPUSIM_DEBUG=1 to see where, and please report it")
 
 
+@contextmanager
+def also_raising(failure: NpusimError) -> Iterator[None]:
+    """Raise `failure` after a block that saves it, together with whatever kept that block from doing so."""
+    try:
+        yield
+    except NpusimError as unsaved:
+        raise type(failure)(*failure.diagnostics, *unsaved.diagnostics) from None
+    raise failure
+
+
 def save_picture(figure: "Figure", path: Path, named: bool = True) -> None:
     from npusim.files.writing import atomic_write
     from npusim.report.pictures import render

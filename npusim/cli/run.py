@@ -1,19 +1,18 @@
 """`npusim run`."""
 
 import argparse
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
-from npusim import runner
 from npusim.cli import options
-from npusim.cli.output import as_error, failure_json, progress_bar
+from npusim.cli.output import also_raising, as_error, failure_json, progress_bar
 from npusim.errors import NpusimError, error
 from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
-from npusim.files.watching import Stamps, watch_reads
+from npusim.files.watching import watch_arrays
 from npusim.files.writing import among, plain
-from npusim.result import Result, as_result
+from npusim.result import Result, run_plan
 from npusim.runner import Plan
 from npusim.runner.paths import files_of
 
@@ -23,7 +22,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     options.add_timing_only(parser)
     parser.add_argument(
-        "--save", metavar="DIR", help="write result.json, timeline.png, trace.json and each GM tensor as NAME.npy"
+        "--save",
+        type=options.path,
+        metavar="DIR",
+        help="write result.json, timeline.png, trace.json and each GM tensor as NAME.npy",
     )
     parser.add_argument(
         "--redundant-sync", action="store_true", help="also list the hand-placed flags and barriers that can go"
@@ -36,7 +38,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--watch", action="append", default=[], metavar="ELEMENT", help="follow an element such as 'y[3, 5]' back"
     )
-    parser.add_argument("--baseline", type=Path, metavar="FILE", help="exit with 1 if slower than this result.json")
+    parser.add_argument(
+        "--baseline", type=options.path, metavar="FILE", help="exit with 1 if slower than this result.json"
+    )
     parser.add_argument("--tolerance", metavar="SHARE", help="how much slower it may be (default: 2%%)")
 
 
@@ -44,9 +48,7 @@ def execute(args: argparse.Namespace) -> int:
     against_baseline = _read_baseline(args)
     if args.watch and args.timing_only:
         raise error("input", "--watch follows values, which --timing-only skips")
-    result, trails = (
-        _run_for_saving(args, Path(args.save)) if args.save else _run(args, Plan(options.load_document(args)))
-    )
+    result, trails = _run_for_saving(args, args.save) if args.save else _run(args, Plan(options.load_document(args)))
     if args.redundant_sync:
         result.diagnostics += result.redundant_sync()
     figures: dict[str, Any] = {}
@@ -90,7 +92,7 @@ def _read_baseline(args: argparse.Namespace) -> Callable[[Result], Any]:
         return lambda result: None
     from npusim.report.baseline import DEFAULT_TOLERANCE, Baseline, Regression, as_tolerance
 
-    if args.save and among(Path(args.save, "result.json"), [args.baseline]):
+    if args.save and among(args.save / "result.json", [args.baseline]):
         raise error("input", f"--save would replace the baseline '{args.baseline}'; save elsewhere")
     saved, tolerance = Baseline.read(args.baseline), as_tolerance(args.tolerance or DEFAULT_TOLERANCE)
     return lambda result: Regression(saved, Baseline.of(result), tolerance)
@@ -102,41 +104,33 @@ def _run(args: argparse.Namespace, plan: Plan) -> tuple[Result, list[Any]]:
         from npusim.runner import watching
     elements = [watching.parse_element(plan, text) for text in args.watch]
     with progress_bar() as progress:
-        result = as_result(runner.execute(plan, timing_only=args.timing_only, progress=progress, printer=print))
+        result = run_plan(plan, args.timing_only, progress)
     return result, [watching.watch(plan, result, *element) for element in elements]
 
 
 def _run_for_saving(args: argparse.Namespace, folder: Path) -> tuple[Result, list[Any]]:
     """Refuse early if a file is in the way. If the run stops, save why, so that no earlier verdict stands."""
     inputs = list(folder.glob("*.npy"))  # until the run file has been read, any of them may be an input
-    try:
+
+    opened: list[Path] = []
+
+    @contextmanager
+    def watched() -> Iterator[None]:
+        try:
+            with watch_arrays(opened):
+                yield
+        except Exception as cause:
+            with also_raising(failure := as_error(cause)):
+                content = json_file(failure_json(failure, of_run=True))
+                SavedFolder(folder, inputs + opened).save([("result.json", content)])
+
+    with watched():
         document = options.load_document(args)
-        named = files_of(document)
-        inputs = [*named, *(file for file in inputs if file.name in str(document.data))]
-        # A reference may load a golden file by a name that it computes.
-        watch = watch_reads if any(file.suffix == ".py" for file in named) else _watch_nothing
-        with watch() as read_by_loading:
-            plan = Plan(document)
-    except NpusimError as failure:
-        _save_failure(SavedFolder(folder, inputs), failure)
-    inputs = [*named, *map(Path, read_by_loading)]
-    SavedFolder(folder, inputs).check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
-    try:
-        with watch() as read_by_running:
-            result, trails = _run(args, plan)
-    except Exception as cause:
-        _save_failure(SavedFolder(folder, [*inputs, *map(Path, read_by_running)]), as_error(cause))
-    result.files = [*inputs, *map(Path, read_by_running)]
+        inputs = files_of(document) + [file for file in inputs if file.name in str(document.data)]
+        plan = Plan(document)
+    inputs = files_of(document)
+    SavedFolder(folder, inputs + opened).check([*REPORTS, *array_files(() if args.timing_only else plan.shared)])
+    with watched():
+        result, trails = _run(args, plan)
+    result.files += opened
     return result, trails
-
-
-def _watch_nothing() -> AbstractContextManager[Stamps]:
-    return nullcontext({})
-
-
-def _save_failure(folder: SavedFolder, failure: NpusimError) -> NoReturn:
-    try:
-        folder.save([("result.json", json_file(failure_json(failure, of_run=True)))])
-    except NpusimError as unsaved:
-        raise type(failure)(*failure.diagnostics, *unsaved.diagnostics) from None
-    raise failure

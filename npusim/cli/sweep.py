@@ -13,8 +13,7 @@ from npusim.explore.sweeping import Sweep, load_workload
 from npusim.explore.tuning import DEFAULT_BUDGET
 from npusim.files.documents import parse_value
 from npusim.files.writing import check_outputs
-from npusim.models.config import find_config, is_model
-from npusim.runner.paths import files_of
+from npusim.models.config import is_model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,14 +53,12 @@ def execute(args: argparse.Namespace) -> int:
     settings = model_options(args)
     if (unfit := settings.keys() - {"hardware"}) and not all(map(is_model, args.file)):
         raise error("input", f"--{min(unfit)} is for models. Change a key of a run file with --set")
-    loaded = [load_workload(run_file(name), settings | overrides(args)) for name in dict.fromkeys(args.file)]
-    documents = [each.document for each in loaded]
-    inputs = [file for document in documents for file in files_of(document)]
-    inputs += [find_config(name) for name in args.file if is_model(name)]
-    check_outputs([args.out, args.plot], inputs, [] if args.plot else [picture])
-    workloads = [each._replace(document=each.document.anchored()) for each in loaded]
+    workloads = [load_workload(run_file(name), settings | overrides(args)) for name in dict.fromkeys(args.file)]
     budget = (args.budget or DEFAULT_BUDGET) if args.tune else None
     sweep = Sweep(workloads, _axes(args.over), args.timing_only, budget, args.pareto)
+    check_outputs([args.out, args.plot], sweep.files, [] if args.plot else [picture])
+    if args.out and args.out.suffix.lower() in (*PICTURE_TYPES, ".xlsx", ".xls"):
+        raise error("input", f"--out writes CSV, so '{args.out}' would not open. For a picture, use --plot")
     with start_workers(args, args.out) as journal, progress_bar() as progress:
         try:
             sweep.run(journal, progress)
@@ -69,7 +66,7 @@ def execute(args: argparse.Namespace) -> int:
             understood = any(point.status != "input" for point in sweep.points.values())
             # Part of a table is better than none, but not than an earlier one. The journal has the rows either way.
             if args.out and understood and (len(sweep.points) == len(sweep.grid) or not args.out.exists()):
-                sweep.table().save(args.out, [document.folder for document in documents])
+                sweep.table().save(args.out)
     table = sweep.table()
     if args.json:
         args.reply({"rows": table})

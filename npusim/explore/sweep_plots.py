@@ -65,7 +65,7 @@ def plot_lines(rows: Rows, over: list[str], name: str, column: Column, ax: Axes 
             handles[label] = drawn
         if failed := [x for x, y in line if y != y]:
             foot = [0.03 + 0.03 * (named.index(label) if label in named else 0)] * len(failed)
-            axes.scatter(failed, foot, marker="x", color=colour, transform=axes.get_xaxis_transform())
+            axes.scatter(failed, foot, marker="x", color=colour, transform=axes.get_xaxis_transform(), clip_on=False)
     if any(row["status"] != "ok" for row in rows):
         handles["failed"] = axes.scatter([], [], marker="x", color="0.3")
 
@@ -118,14 +118,18 @@ def plot_heatmap(rows: Rows, over: list[str], name: str, column: Column, ax: Axe
 
 
 @_plain_text
-def plot_front(rows: Rows, over: list[str], name: str, x: Column, y: Column, ax: Axes | None) -> Figure:
+def plot_front(
+    rows: Rows, over: list[str], name: str, x: Column, y: Column, more_x_is_better: bool, ax: Axes | None
+) -> Figure:
     """Points off the front are hollow. Those on it are named by their swept values, as far as there is room."""
     axes, handles, fronts = pictures.axes_or_new(ax), dict[str, Any](), []
     shown = [row for row in rows if not np.isnan([_value(row, x), _value(row, y)]).any()]
     for file in dict.fromkeys(row.get("file") for row in shown):
         own = sorted((row for row in shown if row.get("file") == file), key=lambda row: row[x[0]])
         front, rest = ([row for row in own if row["pareto"] == on] for on in (True, False))
-        (line,) = axes.plot(*_places(front, x, y), marker="o", drawstyle="steps-post")
+        (line,) = axes.plot(
+            *_places(front, x, y), marker="o", drawstyle="steps-pre" if more_x_is_better else "steps-post"
+        )
         (beaten,) = axes.plot(*_places(rest, x, y), ls="", marker="o", mfc="none", color=line.get_color(), alpha=0.45)
         handles |= {_label(Path(file).name): line} if file else {"on the front": line, "beaten": beaten}
         fronts += front

@@ -1,9 +1,12 @@
 """A grid of runs over any keys of one or more workloads."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import product
 from math import prod
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from npusim.errors import error, suggest
@@ -12,11 +15,14 @@ from npusim.explore.trials import Journal, Point, Simulate, Trial
 from npusim.explore.tuning import DEFAULT_BUDGET, tune_each
 from npusim.files.documents import Document
 from npusim.files.writing import plain
+from npusim.hardware import Hardware
+from npusim.hardware.loading import as_spec
 from npusim.models.config import is_model
 from npusim.runner.execution import Progress
-from npusim.runner.plan import Source, load_document, source_name
+from npusim.runner.paths import files_of
 from npusim.runner.pool import open_pool_for
-from npusim.runner.steps import override, prefixes
+from npusim.runner.sources import Source, load_document, override, source_name
+from npusim.runner.steps import prefixes
 
 MAX_POINTS = 100_000
 
@@ -49,8 +55,7 @@ def sweep(
     process, unless `workers` asks for more or `scheduler` names a Dask cluster.
     """
     sources = source if isinstance(source, list | tuple) and not isinstance(source, Workload) else [source]
-    named = (load_workload(each, overrides, f"run {number}") for number, each in enumerate(sources, 1))
-    workloads = [each._replace(document=each.document.anchored()) for each in named]
+    workloads = [load_workload(each, overrides, f"run {number}") for number, each in enumerate(sources, 1)]
     grid = Sweep(workloads, over or {}, timing_only, budget if tune else None, pareto)
     with open_pool_for((workloads, grid.over), workers, scheduler) as pool:
         grid.run(Journal(pool), progress)
@@ -62,9 +67,9 @@ def load_workload(source: Any, overrides: Mapping[str, Any] | None, unnamed: str
         from npusim.models.request import model_document
         from npusim.models.result import sweep_point
 
-        return Workload(str(source), model_document(source, {}, overrides), sweep_point)
+        return Workload(str(source), model_document(source, {}, overrides).anchored(), sweep_point)
     given = source if isinstance(source, Workload) else Workload(source_name(source, unnamed), source)
-    return given._replace(document=load_document(given.document, overrides))
+    return given._replace(document=load_document(given.document, overrides).anchored())
 
 
 @dataclass
@@ -82,12 +87,14 @@ class Sweep:
     points: dict[int, Point] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        if not isinstance(self.over, Mapping):
+            raise error("input", "over maps each key to its values, as in {'params.m': [512, 1024]}")
         self.over = {key: _values(key, values) for key, values in self.over.items()}
         if not 0 < (size := len(self.workloads) * prod(map(len, self.over.values()))) <= MAX_POINTS:
             raise error("input", f"the grid has {size:,} points, and must have from 1 to {MAX_POINTS:,}")
         if self.budget and any(each.simulate for each in self.workloads):
             raise error("input", "only run files can be tuned")
-        self.objectives = _objectives(self.pareto)
+        self.objectives = _objectives(self.pareto or ())
         settings = [dict(zip(self.over, values, strict=True)) for values in product(*self.over.values())]
         self.grid = list(product(self.workloads, settings))
 
@@ -107,6 +114,12 @@ class Sweep:
             if all(point.status == "input" for point in points):
                 raise points[0].as_error()
 
+    @cached_property
+    def files(self) -> list[Path]:
+        """What the points read, as far as their keys show."""
+        changes = [{}, *({key: value} for key, values in self.over.items() for value in values if _may_name(value))]
+        return [file for each, keys in product(self.workloads, changes) for file in files_of(_applied(each, keys))]
+
     @property
     def failed(self) -> bool:
         """Whether some workload has no point that is right, or the table lacks one that crashed."""
@@ -119,10 +132,8 @@ class Sweep:
         first = ["file"] * (len(self.workloads) > 1) + list(self.over)
         columns = dict.fromkeys(key for keys in (first, *settings.values()) for key in keys)
         figures = dict.fromkeys(key for at in settings for key in self.points[at].figures)
-        rows = [
-            {key: row.get(key) for key in columns} | _outcome(self.points[at], figures) for at, row in settings.items()
-        ]
-        return Table(rows, list(self.over), self.workloads[0].name, self.objectives, tuned=bool(self.budget))
+        rows = [{key: row.get(key) for key in columns} | self._outcome(at, figures) for at, row in settings.items()]
+        return Table(rows, list(self.over), self.workloads[0].name, self.objectives, bool(self.budget), self.files)
 
     def _by_workload(self) -> list[list[Point]]:
         size = len(self.grid) // len(self.workloads)
@@ -136,7 +147,29 @@ class Sweep:
             for prefix, params in zip(starts, self.points[at].params, strict=False)
             for name, value in params.items()
         }
-        return ({"file": workload.name} if len(self.workloads) > 1 else {}) | plain(settings) | resolved
+        swept = {key: as_spec(value) if isinstance(value, Hardware) else value for key, value in settings.items()}
+        return ({"file": workload.name} if len(self.workloads) > 1 else {}) | plain(swept) | resolved
+
+    def _outcome(self, at: int, figures: Iterable[str]) -> dict[str, Any]:
+        """Its messages lose the workload's folder, which means nothing on another machine."""
+        point, folder = self.points[at], os.path.abspath(self.grid[at][0].document.folder)
+
+        def local(text: str) -> str:
+            return text if folder == os.sep else text.replace(folder + os.sep, "")
+
+        return {
+            "status": point.status,
+            "cycles": point.cycles,
+            "time_us": point.time_us and round(point.time_us, 4),
+            "message": local(": ".join([*point.where[:1], point.message.partition("\n")[0]])),
+            **{key: point.figures.get(key) for key in figures},
+            **point.caveats,
+            **{key: list(map(local, texts)) for key in ("warnings", "notes") if (texts := point.caveats[key])},
+        }
+
+
+def _may_name(value: object) -> bool:
+    return isinstance(value, str | os.PathLike | Mapping)
 
 
 def _values(key: str, values: Any) -> list[Any]:
@@ -161,14 +194,3 @@ def _applied(workload: Workload, settings: Mapping[str, Any]) -> Document:
     for key in sorted(settings, key=lambda key: key.count(".")):
         document = override(document, key, settings[key], "--over")
     return document
-
-
-def _outcome(point: Point, figures: Iterable[str]) -> dict[str, Any]:
-    return {
-        "status": point.status,
-        "cycles": point.cycles,
-        "time_us": point.time_us and round(point.time_us, 4),
-        "message": ": ".join([*point.where[:1], point.message.partition("\n")[0]]),
-        **{key: point.figures.get(key) for key in figures},
-        **point.caveats,
-    }

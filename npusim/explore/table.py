@@ -1,17 +1,16 @@
 """The rows of a sweep: its Pareto front, and the table as text, HTML, CSV and pictures."""
 
 import csv
-import os
 from collections.abc import Iterable, Sequence
 from html import escape
-from itertools import product
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from npusim.errors import error, suggest
-from npusim.files.writing import atomic_write, csv_cell
+from npusim.files.writing import atomic_write, check_outputs, csv_cell
 from npusim.report.text import as_text, figure, paragraphs, table
 
 if TYPE_CHECKING:
@@ -44,10 +43,17 @@ class Table(list[Row]):
     """A list of dicts, one for each point of a sweep, that can print, draw and save itself."""
 
     def __init__(
-        self, rows: Iterable[Row], over: list[str], name: str, objectives: Sequence[str] = (), tuned: bool = False
+        self,
+        rows: Iterable[Row],
+        over: list[str],
+        name: str,
+        objectives: Sequence[str] = (),
+        tuned: bool = False,
+        inputs: Sequence[Path] = (),
     ) -> None:
         super().__init__(rows)
         self.over, self.name, self.objectives, self.tuned = over, name, objectives, tuned
+        self._inputs = inputs
         if objectives:
             for file in dict.fromkeys(row.get("file") for row in self):
                 _mark_front([row for row in self if row.get("file") == file], objectives)
@@ -58,16 +64,12 @@ class Table(list[Row]):
         lines = zip(table(cells, ">" * len(cells[0])), messages, strict=True)
         return paragraphs([["  ".join(pair).rstrip() for pair in lines], self._remarks()])
 
-    def save(self, path: str | os.PathLike[str], folders: Iterable[Path] = ()) -> None:
-        """Write every column as CSV. Messages lose these `folders`, which mean nothing on another machine."""
-        prefixes = sorted({f"{os.path.abspath(folder)}{os.sep}" for folder in folders} - {2 * os.sep}, key=len)
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write every column as CSV."""
+        check_outputs([Path(path)], self._inputs)
         with atomic_write(path) as file:
             csv.writer(file).writerow(map(csv_cell, self[0]))
-            for row in self:
-                cells = {key: as_text(value) for key, value in row.items()}
-                for key, prefix in product(("message", "warnings", "notes"), reversed(prefixes)):
-                    cells[key] = cells[key].replace(prefix, "")
-                csv.writer(file).writerow(map(csv_cell, cells.values()))
+            csv.writer(file).writerows([csv_cell(as_text(value)) for value in row.values()] for row in self)
 
     def plot(self, column: str = "time_us", ax: "Axes | None" = None) -> "Figure":
         """A column against the key that has the most values, with a line for each setting of the others."""
@@ -94,7 +96,7 @@ class Table(list[Row]):
         if not self.objectives:
             raise error("input", "this sweep has no front. Sweep with pareto=['time_us', 'area_mm2'] or the like")
         y, x = map(self._labelled, self.objectives[:2])
-        return plot_front(self, self.over, self.name, x, y, ax)
+        return plot_front(self, self.over, self.name, x, y, x[0] in _MAXIMISED, ax)
 
     def picture(self) -> "Figure":
         """The one that suits the sweep: its front, a heat map for two keys of one workload, or else lines."""

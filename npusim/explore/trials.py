@@ -201,7 +201,7 @@ class Journal:
         yield from ((position, self._points[key]) for position, key in enumerate(keys) if key in self._points)
         task = _run_noting_files if self._file else _run_alone
         for document in {each.document.path: each.document for each in trials}.values():
-            self._require_unchanged(str(file) for file in files_of(document) if file != document.path)
+            self._require_unchanged(map(str, files_of(document)[bool(document.path) :]))
         for index, outcome in self._pool.run(task, [trials[position] for position in missing]):
             point, stamps = (failed(outcome), {}) if isinstance(outcome, Failure) else outcome
             self._require_unchanged(name for name in stamps if name.endswith((".py", ".pto", ".npy", ".yaml")))
@@ -269,4 +269,5 @@ def _run_alone(trial: Trial) -> tuple[Point, Stamps]:
 
 def _run_noting_files(trial: Trial) -> tuple[Point, Stamps]:
     with watch_reads() as stamps:
+        files_of(trial.document)  # opens the headers too, which a compiler reads unwatched
         return run_trial(trial), stamps

@@ -4,22 +4,23 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from math import inf
+from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from npusim.errors import NpusimError
+from npusim.errors import NpusimError, error
 from npusim.explore.surrogate import Surrogate
 from npusim.explore.trials import Journal, Point, Trial, failed
 from npusim.files.documents import Document
-from npusim.files.writing import plain, write_yaml
+from npusim.files.writing import check_outputs, plain, write_yaml
 from npusim.report.text import Displayed, yaml_value
 from npusim.runner import Plan
 from npusim.runner.execution import Progress
-from npusim.runner.paths import moved_to
-from npusim.runner.plan import Source, load_document
+from npusim.runner.paths import files_of, moved_to
 from npusim.runner.pool import open_pool_for
+from npusim.runner.sources import Source, load_document
 from npusim.runner.steps import prefixes, unrolled, written_at
 
 DEFAULT_BUDGET = 60
@@ -68,6 +69,7 @@ class Tuning(Displayed):
     def save(self, path: str | PathLike[str], named: bool = True) -> None:
         """Writes the run file with the best settings. `named`: the user chose the path."""
         path = Path(path)
+        check_outputs([path], files_of(self.document))
         write_yaml(path, moved_to(self.document, path.parent), f"tune: {self.best.cycles:,} cycles.", named)
 
     def to_dict(self) -> dict[str, Any]:
@@ -145,6 +147,8 @@ def tune_each(
     progress: Progress | None = None,
 ) -> Iterator[tuple[int, Tuning]]:
     """Tunes each document with at most `budget` simulations. Several searches share the workers, round by round."""
+    if not (isinstance(budget, Integral) and budget >= 0):
+        raise error("input", f"budget must be a whole number of simulations, not {budget!r}")
     waiting, simulated, total = enumerate(documents), 0, budget * len(documents)
     searches: dict[int, Search] = {}
     answers: dict[int, Any] = {}

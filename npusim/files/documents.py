@@ -312,7 +312,7 @@ class Document:
         if not all(steps) or len(steps) > MAX_DEPTH:
             raise error("input", f"{describe(key)} is not a key. Write one such as params.m", site)
         data = self.data
-        if steps[0] == "hardware" and steps[1:] and isinstance(data.get("hardware"), str | PathLike):
+        if steps[0] == "hardware" and steps[1:] and not isinstance(data.get("hardware"), Mapping | None):
             data = {**data, "hardware": {"base": data["hardware"]}}
         data, lines = _assign(data, self.lines, steps, value, site)
         return replace(self, data=data, lines=lines)

@@ -1,5 +1,7 @@
 """Which files a piece of Python reads. A kernel is any Python, so only watching it tells what it depends on."""
 
+import builtins
+import io
 import os
 import sys
 import sysconfig
@@ -13,6 +15,8 @@ from typing import Any
 _PACKAGE = Path(__file__).parents[1]
 _LIBRARIES = (*(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")), f"{_PACKAGE}{os.sep}")
 _task = threading.local()
+_open = open
+_watchers: dict[object, list[Path]] = {}
 
 Stamps = dict[str, list[int] | None]
 """The size and time of change of files, by path. None for one that is missing."""
@@ -54,5 +58,27 @@ def _add_hook() -> None:
 def _note(path: object) -> None:
     if hasattr(_task, "stamps") and isinstance(path, str | Path):
         name = str(path)
-        if not name.startswith((*_LIBRARIES, "<", "/proc/", "/sys/", "/dev/")) and not name.endswith(".pyc"):
+        is_ours = name.startswith((*_LIBRARIES, "<", "/proc/", "/sys/", "/dev/")) or name.endswith(".pyc")
+        if not (is_ours or os.path.isdir(name)):  # a temporary folder is opened to remove it
             _task.stamps.setdefault(os.path.realpath(name), stamp(name))
+
+
+@contextmanager
+def watch_arrays(opened: list[Path]) -> Iterator[None]:
+    """Add the `.npy` files that are opened meanwhile. It wraps `open`, and so leaves nothing in a user's process."""
+    _watchers[token := object()] = opened
+    if builtins.open is _open:
+        builtins.open = io.open = _open_and_note
+    try:
+        yield
+    finally:
+        del _watchers[token]
+        if not _watchers and builtins.open is _open_and_note:
+            builtins.open = io.open = _open
+
+
+def _open_and_note(file: Any, *args: Any, **options: Any) -> Any:
+    if isinstance(file, str | Path) and str(file).endswith(".npy"):
+        for opened in list(_watchers.values()):
+            opened += {Path(file).absolute()}.difference(opened)
+    return _open(file, *args, **options)

@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from npusim.errors import Site, counted
+from npusim.errors import Site, counted, error
 from npusim.files.documents import Document
-from npusim.files.schema import Count, Model, validate
+from npusim.files.schema import Count, Model, describe, validate
 from npusim.hardware import DEFAULT_PRESET, load_hardware
 from npusim.isa.layouts import ceil_div
 from npusim.models.config import find_config, read_config
@@ -43,6 +43,8 @@ def model_document(
     path: str | PathLike[str], options: Mapping[str, Any], overrides: Mapping[str, Any] | None = None
 ) -> Document:
     """The keys of `Options`, as a sweep varies them. Options of None are left out."""
+    if not isinstance(path, str | PathLike):
+        raise error("input", f"a model is the path of a config.json or of its folder, not {describe(path)}")
     document = Document({"model": str(find_config(path)), "hardware": DEFAULT_PRESET}, lines=Site(Path(path).name, 0))
     for key, value in options.items():
         document = document if value is None else document.override(key, value, "option")

@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import cached_property, partial
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from npusim.errors import NpusimError, Site, error, suggest
-from npusim.files.documents import Document, load_yaml
-from npusim.files.schema import Key, describe
-from npusim.frontends.args import TensorEntry, Undeclared, read_args, split_kernel, tensors_in
+from npusim.files.documents import Document
+from npusim.files.schema import Key
+from npusim.frontends.args import TensorEntry, Undeclared, read_args, tensors_in
 from npusim.frontends.streams import operand_names
-from npusim.frontends.table import Context, LaunchKeys, choose, load_job
+from npusim.frontends.table import Context, LaunchKeys, load_job
 from npusim.frontends.user_code import guarded
 from npusim.hardware import load_hardware
 from npusim.isa.instruction import Instruction
@@ -30,11 +28,11 @@ from npusim.lang.operands import Input, Operand, Prepared
 from npusim.lang.trace import Tracer
 from npusim.runner.memory import RunMemory, root_cause
 from npusim.runner.runfile import Bind, ChainEntry, StepKeys, read_keys
+from npusim.runner.sources import Source, load_document
 from npusim.runner.steps import (
     KeyPath,
     numbered,
     on_other_tensors,
-    override,
     step_name,
     trace_key,
     unrolled,
@@ -52,8 +50,6 @@ from npusim.runner.tensors import (
     share,
     spec_through,
 )
-
-Source = str | PathLike[str] | Mapping[str, Any] | Document
 
 
 @dataclass
@@ -73,46 +69,6 @@ class Step:
 def load_plan(source: Source, overrides: Mapping[str, Any] | None = None) -> "Plan":
     """Read and resolve a run."""
     return Plan(load_document(source, overrides))
-
-
-def load_document(source: Source, overrides: Mapping[str, Any] | None = None) -> Document:
-    """Read a run file, a kernel that needs none, or a dict of keys. `overrides` maps dotted keys to new values."""
-    if isinstance(source, Mapping):
-        source = Document.from_dict(source)
-    elif (front_end := choose({"kernel": source})) and front_end.runs_alone:
-        source = Document({"kernel": str(source)}, lines=Site(str(source), 0))
-    elif isinstance(source, str | PathLike):
-        if split_kernel(source)[0].endswith(".py") or (front_end and front_end.suffixes):
-            kernel = source if front_end and front_end.suffixes else "file.py:function"
-            raise error("input", f"'{source}' is not a run file. Write one, with 'kernel: {kernel}' in it")
-        source = _load_file(source)
-    elif not isinstance(source, Document):
-        raise error("input", f"a run is the path of a YAML file or a dict, not {describe(source)}")
-    for key, value in (overrides or {}).items():
-        source = override(source, key, value)
-    return source
-
-
-def source_name(source: object, otherwise: str) -> str:
-    """The path that a run was given by, if it was."""
-    path = source.path if isinstance(source, Document) else source
-    return str(path) if isinstance(path, str | PathLike) else otherwise
-
-
-def _load_file(path: str | PathLike[str]) -> Document:
-    suffix = Path(path).suffix.lower()
-    if suffix in (".onnx", ".xlsx", ".xls"):
-        what = "ONNX models" if suffix == ".onnx" else "spreadsheets"
-        advice = "List the layers in a .csv file, in SCALE-Sim's format, or as the steps of a run file"
-        raise error("input", f"npusim does not read {what} such as '{path}'. {advice}")
-    if suffix in (".csv", ".tsv"):
-        from npusim.runner.layers import load_layers
-
-        return load_layers(path)
-    document = load_yaml(path)
-    if "model_type" in document.data:
-        raise error("input", f"'{path}' is a model's config, and no run file. Time it with `npusim model`")
-    return document
 
 
 def _run_body(step: Step, views: dict[str, View], core: Core) -> None:

@@ -1,4 +1,4 @@
-"""The steps of a chain: their names, keys that pick them by name, and the reuse of one's trace for an equal one."""
+"""The steps of a chain: their names, their repeats, and the reuse of one's trace for an equal one."""
 
 import re
 from collections import Counter
@@ -12,13 +12,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from npusim.errors import Site, error, suggest
 from npusim.files.documents import Document
 from npusim.files.schema import Count, Key
 from npusim.frontends.args import split_kernel
 from npusim.isa.program import Launch
 from npusim.isa.views import View
-from npusim.kernels import KERNELS, builtin
 from npusim.lang.job import Job
 
 KeyPath = tuple[Key, ...]
@@ -68,54 +66,6 @@ def prefixes(document: Document) -> list[str]:
 def numbered(name: str, turn: int) -> str:
     """A tensor's name with {i}, {i+1} and the like worked out."""
     return _COUNTER.sub(lambda match: str(turn + int(f"{match[1] or ''}{match[2] or 0}")), name)
-
-
-def override(document: Document, key: str, value: object, origin: str = "--set") -> Document:
-    """`Document.override`, in which a step may also go by its name, and `*` is every step that has the key."""
-    top, _, rest = key.strip().partition(".")
-    steps = document.data.get("steps")
-    listed = isinstance(steps, list | tuple) and all(isinstance(step, Mapping) for step in steps)
-    if top != "steps" or not rest:
-        return document.override(key, value, origin)
-    which, _, inner = rest.partition(".")
-    site, taken = Site(f"{origin} {key}", 0), Counter[str]()
-    if steps is None and not which.isdecimal():
-        raise error("input", "this run has no steps. Its own keys are such as params.m", site)
-    if not (steps and listed) or (which.isdecimal() and int(which) < len(steps)):
-        return document.override(key, value, origin)
-    launches = [(".".join(map(str, path)), written_at(document, path)) for path, _ in unrolled(document)]
-    if which == "*":
-        chosen = [path for path, step in dict(launches).items() if _has(step, inner.split("."))]
-        if not chosen and (not inner or inner.startswith("params.")):
-            raise error("input", f"no step has '{inner}'", site)
-        keys = [f"{path}.{inner}" for path in chosen or dict(launches)]
-    else:
-        names = {step_name(step.get("name"), step.get("kernel"), taken): path for path, step in launches}
-        names |= {str(it["name"]): f"steps.{at}" for at, it in enumerate(steps) if it.get("steps") and it.get("name")}
-        found = [name for name in names if f"{rest}.".startswith(f"{name}.")]  # a name may hold dots
-        if not found:
-            advice = f"They count from 0 to {len(steps) - 1}." if which.isdecimal() else suggest(which, names)
-            raise error("input", f"there is no step '{which}'. {advice}", site)
-        name = max(found, key=len)
-        keys = [f"{names[name]}{rest.removeprefix(name)}"]
-    for each in keys:
-        document = document.override(each, value, origin)
-    return document
-
-
-def _has(step: Mapping[str, Any], path: list[str]) -> bool:
-    """Whether a step writes a key, or leaves it to a default of its built-in kernel."""
-    kernel = str(step.get("kernel")).strip().lower()
-    if path[0] == "params" and path[1:] and kernel in KERNELS and path[1] in builtin(kernel).parameters():
-        return True
-    data: Any = step
-    for key in path:
-        if isinstance(data, list | tuple):
-            data = {str(number): item for number, item in enumerate(data)}
-        if not isinstance(data, Mapping) or key not in data:
-            return False
-        data = data[key]
-    return True
 
 
 def trace_key(job: Job, views: Mapping[str, View]) -> Hashable | None:

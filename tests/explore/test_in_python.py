@@ -16,6 +16,7 @@ import npusim
 from npusim.cli import main
 from npusim.explore.sweeping import Workload
 from npusim.files.documents import Document
+from npusim.frontends.user_code import load_module
 from tests.support.examples import PROGRAMS
 from tests.support.tunable import write_run
 
@@ -73,6 +74,9 @@ def test_each_workload_has_its_own_front_and_a_failed_point_is_on_none(tmp_path,
         ({"over": {"hardware": "textbook"}}, "must be a list"),
         ({"over": {"seed": []}}, "0 points"),
         ({"workers": 0}, "positive"),
+        ({"over": ["seed"]}, "over maps"),
+        ({"overrides": ["seed=1"]}, "overrides maps"),
+        ({"tune": True, "budget": 2.5}, "whole number"),
     ],
 )
 def test_mistakes_are_named(options, message):
@@ -80,7 +84,7 @@ def test_mistakes_are_named(options, message):
         npusim.sweep(STREAM, **options)
 
 
-def test_a_kernel_object_is_swept_and_tuned_in_this_process():
+def test_a_kernel_object_is_swept_and_tuned_in_this_process(tmp_path):
     @npusim.kernel
     def move(core, x, y, tile=64):
         buffer = core.ub.alloc(tile, x.dtype)
@@ -98,6 +102,39 @@ def test_a_kernel_object_is_swept_and_tuned_in_this_process():
     assert "3.40 times as fast" in repr(best)
     with pytest.raises(npusim.InputError, match="cannot be sent to other processes"):
         npusim.tune(run, workers=2)
+    with pytest.raises(npusim.InputError, match="cannot name move"):
+        best.save(tmp_path / "best.yaml")
+
+
+def test_a_tuned_dict_is_saved_as_a_run_file_that_means_the_same(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_run(tmp_path)
+    np.save("x.npy", np.arange(512, dtype=np.float32))
+    chip = npusim.run(STREAM, timing_only=True, overrides={"hardware.clock_mhz": 500}).hardware
+    module = load_module(Path("double.py"), None)
+    run = {"kernel": module.double, "hardware": chip, "inputs": {"x": Path("x.npy")}}
+    (best := npusim.tune(run, budget=3, overrides={"hardware.cube_cores": 1})).save("tuned/best.yaml")
+    again = npusim.run("tuned/best.yaml")
+    assert (again.time_us, again.tensors["y"][5]) == (best.cycles / 500, 10)
+    halves = npusim.tune({"kernel": "softmax", "inputs": {"x": np.ones((1, 8), np.float16)}}, budget=1)
+    with pytest.raises(npusim.InputError, match=r"float16 array of inputs\.x"):
+        halves.save("halves.yaml")
+
+
+def test_saving_never_replaces_what_was_read_and_names_no_folder(tmp_path):
+    path = write_run(tmp_path, "size: 256")
+    (chip := tmp_path / "chip.yaml").write_text("base: textbook")
+    rows = npusim.sweep(path, {"hardware": ["chip.yaml", "missing.yaml"]}, timing_only=True)
+    for answer, file in ((npusim.tune(path, budget=1), path), (rows, path), (rows, chip)):
+        with pytest.raises(npusim.InputError, match="a file that the run reads"):
+            answer.save(file)
+    assert "missing.yaml" in rows[1]["message"] and str(tmp_path) not in str(rows)
+
+
+@pytest.mark.parametrize(("x", "style"), [("area_mm2", "steps-post"), ("cube_utilisation", "steps-pre")])
+def test_the_steps_of_a_front_promise_no_more_than_its_points(x, style):
+    rows = npusim.sweep(Workload("scores", Document({}), scores), {"seed": range(9)}, pareto=["time_us", x])
+    assert rows.front().axes[0].lines[0].get_drawstyle() == style
 
 
 def test_sensitivity_by_hand(capsys):

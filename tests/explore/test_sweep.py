@@ -16,6 +16,7 @@ from npusim.cli import main
 from npusim.explore.sweeping import Sweep, Workload
 from npusim.explore.trials import Point
 from npusim.files.documents import Document
+from tests.support.ascendc import HEAD, needs_compiler
 from tests.support.tunable import SOURCE, write_run
 
 FAULTS = Path(__file__).parents[2] / "programs/faults"
@@ -142,6 +143,22 @@ def test_points_outlive_a_crash_and_another_sweep_but_not_a_change(changed, caps
     assert same == ("Resumed: 1 " in capsys.readouterr().err) == (changed is None)
 
 
+@needs_compiler
+def test_points_of_an_ascend_c_kernel_are_kept_until_a_header_changes(monkeypatch, capsys):
+    Path("common").mkdir()
+    Path("common/outer.h").write_text('#include "inner.h"')
+    body = "TPipe p; TBuf<> b; p.InitBuffer(b, 65536); Duplicate(b.Get<float>(), 0.0f, N);"
+    Path("k.cpp").write_text(f'{HEAD}#include "outer.h"\n__global__ __aicore__ void k() {{ {body} }}')
+    Path("double.yaml").write_text("{kernel: k.cpp, include: [common]}")
+    monkeypatch.setattr(Path, "unlink", lambda *_, **__: None)  # the journal stays, as after a crash
+    cycles = []
+    for size in (64, None, 16384):
+        if size:
+            Path("common/inner.h").write_text(f"constexpr int N = {size};")
+        cycles += [int(row["cycles"]) for row in sweep("--over", "seed=1", "--timing-only", "--workers", "1")]
+    assert cycles[0] == cycles[1] < cycles[2] and capsys.readouterr().err.count("Resumed") == 1
+
+
 def test_text_stays_text_and_a_crash_is_one_row():
     rows = sweep("--over", 'params.note="=1+1", die, "a,\\"b\\"\\n核"', status=1)
     assert [(row["params.note"], row["status"]) for row in rows] == [
@@ -222,6 +239,8 @@ def test_ctrl_c_leaves_an_earlier_table_whole(start, tmp_path):
 def test_the_plot_cannot_replace_the_table(capsys):
     assert sweep("--over", "seed=1", "--plot", "both.png", out="both.png", status=2) is None
     assert "both named 'both.png'" in capsys.readouterr().err
+    assert sweep("--over", "seed=1", out="table.xlsx", status=2) is None
+    assert "--out writes CSV" in capsys.readouterr().err
 
 
 def test_dask_gives_the_same_table_though_a_worker_is_killed_midway(start, tmp_path):

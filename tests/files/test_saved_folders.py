@@ -205,4 +205,18 @@ def test_a_golden_file_stays_though_its_name_is_computed(undrawn, reference):
     early = 'GOLD = np.load("y" + ".npy")\ngiving = lambda y: lambda: {"y": y}\n' * ("GOLD" in reference)
     Path("k.py").write_text(f"{TRIPLE}{early}triple.reference({reference})\n")
     assert cli("--set", "params.factor=2", run=run, folder=".") == 2
-    assert np.array_equal(np.load("y.npy"), golden)
+    with pytest.raises(npu.InputError, match="a file that the run reads"):
+        npu.run(run | {"params": {"factor": 2}}).save(".")
+    assert np.array_equal(np.load("y.npy"), golden) and open.__name__ == "open"
+
+
+def test_an_input_stays_though_the_working_directory_has_changed(undrawn, tmp_path, monkeypatch):
+    npu.run(RELU).save("out")
+    result = npu.run(RELU | {"inputs": {"x": [9] * 4}, "expect": {"z": "out/z.npy"}})
+    monkeypatch.chdir("out")
+    with pytest.raises(npu.InputError, match="a file that the run reads"):
+        result.save(".")
+
+
+def test_an_empty_path_is_refused(capsys):
+    assert cli(folder="") == 2 and "the path is empty" in capsys.readouterr().err

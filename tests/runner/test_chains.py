@@ -225,3 +225,11 @@ def test_a_step_of_streams_binds_only_the_tensors_that_it_names():
     assert npu.run(keys | {"expect": {"last": [1] * 8}}).check.passed
     with pytest.raises(npu.InputError, match="Did you mean 'last'"):
         npu.run(keys | {"steps": [step("first", "lsat")]})
+
+
+def test_overrides_reach_a_tensor_of_a_step_and_the_tolerance_of_a_short_expect():
+    run = {"steps": [{"name": "up", "kernel": "elementwise", "params": {"op": "abs"}}], "expect": {"up.z": [1, 2.5]}}
+    keys = {"inputs.up.x": np.float32([-1, -2])}
+    assert npu.run(run, overrides=keys).check.passed is False
+    assert npu.run(run, overrides=keys | {"expect.up.z.atol": 0.5}).check.passed
+    assert npu.run(run, overrides=keys | {"expect.up.z": [1, 2]}).check.passed

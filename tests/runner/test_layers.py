@@ -4,7 +4,7 @@ import pytest
 
 import npusim
 from npusim.lang.trace import Tracer
-from npusim.runner.plan import load_document
+from npusim.runner.sources import load_document
 from tests.support.examples import PROGRAMS
 
 HEADER = "Layer name, IFMAP Height, IFMAP Width, Filter Height, Filter Width, Channels, Num Filter, Strides,\n"

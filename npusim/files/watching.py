@@ -60,7 +60,7 @@ def _note(path: object) -> None:
         name = str(path)
         is_ours = name.startswith((*_LIBRARIES, "<", "/proc/", "/sys/", "/dev/")) or name.endswith(".pyc")
         if not (is_ours or os.path.isdir(name)):  # a temporary folder is opened to remove it
-            _task.stamps.setdefault(os.path.realpath(name), stamp(name))
+            _task.stamps.setdefault(real := os.path.realpath(name), stamp(real))
 
 
 @contextmanager

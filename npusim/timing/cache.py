@@ -10,6 +10,8 @@ from npusim.isa.layouts import Pattern, round_up
 from npusim.isa.views import Tensor, View
 
 ABSENT = -1.0
+Tile = tuple[int, ...]
+"""The cells of one transfer."""
 
 
 class CacheLines(NamedTuple):
@@ -41,14 +43,18 @@ class Cache:
     """Reads and writes both allocate. Written data goes to HBM when it is evicted, which is first if there is much.
 
     It holds cells: sets of bytes that are always touched together. `arrival[cell]` is when the data is there.
+    Between evictions, a tile that is touched again costs one look-up, however many cells it has.
     """
 
     def __init__(self, capacity: int, written_share: float) -> None:
-        self.cells: dict[CacheLines, tuple[int, ...]] = {}
+        self.cells: dict[CacheLines, Tile] = {}
         self.sizes: list[int] = []
         self.arrival: list[float] = []
         self._known: dict[Tensor, list[CacheLines]] = defaultdict(list)
         self._room, self._written_room, self._touches = capacity, capacity * written_share, 0
+        self._landed: dict[Tile, float] = {}  # tiles known to be resident, and when the last of each arrives
+        self._written: set[Tile] = set()  # likewise, those known to be dirty
+        self._recent: dict[Tile, int] = {}  # touches that the queues have yet to learn of
         # The resident cells and when each was last touched, oldest first while `_sorted`.
         self._clean: OrderedDict[int, int] = OrderedDict()
         self._dirty: OrderedDict[int, int] = OrderedDict()
@@ -56,6 +62,7 @@ class Cache:
 
     def add(self, touched: Iterable[CacheLines]) -> None:
         """Give cells to lines that are new. Only their tensors are cut again, and what is resident stays so."""
+        self._catch_up()
         new = [lines for lines in dict.fromkeys(touched) if lines not in self.cells]
         old = [lines for tensor in dict.fromkeys(lines.tensor for lines in new) for lines in self._known[tensor]]
         cut, first, before = Cells(old + new), len(self.sizes), self._covered_by(old)  # type: ignore[arg-type]
@@ -100,27 +107,49 @@ class Cache:
         self._room += spare
         self._sorted = False
 
-    def touch(self, cells: tuple[int, ...], time: float, write: bool) -> int:
+    def look_up(self, tile: Tile) -> tuple[int, float]:
+        """The bytes that are missing, and when the others have all arrived."""
+        if (ready := self._landed.get(tile)) is not None:
+            return 0, ready
+        arrival, missing, ready = self.arrival, 0, 0.0
+        for cell in tile:
+            if (time := arrival[cell]) < 0.0:
+                missing += self.sizes[cell]
+            elif time > ready:
+                ready = time
+        if not missing:
+            self._landed[tile] = ready
+        return missing, ready
+
+    def touch(self, tile: Tile, time: float, write: bool) -> int:
         """Make the cells resident and most recent. Returns the written bytes that this evicts."""
+        self._recent[tile] = self._touches = self._touches + 1
+        if tile in (self._written if write else self._landed):
+            return 0
         arrival, clean, dirty = self.arrival, self._clean, self._dirty
-        self._touches = stamp = self._touches + 1
-        for cell in cells:
-            if not write and cell in clean:  # by far the most common
-                clean[cell] = stamp
-                clean.move_to_end(cell)
-                continue
+        for cell in tile:
             if arrival[cell] < 0:
-                arrival[cell] = time
+                arrival[cell], clean[cell] = time, 0
                 self._room -= self.sizes[cell]
-            if write and cell not in dirty:
-                clean.pop(cell, None)
+            if write and cell in clean:
+                dirty[cell] = clean.pop(cell)
                 self._written_room -= self.sizes[cell]
-            queue = dirty if write or cell in dirty else clean
-            queue[cell] = stamp
-            queue.move_to_end(cell)
+        if write:
+            self._written.add(tile)
         return self._evict() if self._room < 0 else 0
 
+    def _catch_up(self) -> None:
+        """Before cells leave: bring the queues up to date, and forget what was known of tiles."""
+        clean, dirty = self._clean, self._dirty
+        for tile, stamp in sorted(self._recent.items(), key=itemgetter(1)):
+            for cell in tile:
+                queue = clean if cell in clean else dirty
+                queue[cell] = stamp
+                queue.move_to_end(cell)
+        self._recent, self._landed, self._written = {}, {}, set()
+
     def _evict(self) -> int:
+        self._catch_up()
         if not self._sorted:
             self._clean, self._dirty = (
                 OrderedDict(sorted(queue.items(), key=itemgetter(1))) for queue in (self._clean, self._dirty)

@@ -174,15 +174,9 @@ class SharedMemory:
         cells, size, split, loads = (self._writes if write else self._reads)[place]
         while loads and loads[0] <= now:
             heappop(loads)
-        cache, missing, ready = self._cache, 0, 0.0
+        cache, ready = self._cache, 0.0
         if cached:
-            arrival = cache.arrival
-            for cell in cells:
-                time = arrival[cell]
-                if time < 0.0:
-                    missing += cache.sizes[cell]
-                elif time > ready:
-                    ready = time
+            missing, ready = cache.look_up(cells)
             hit = nbytes - nbytes * missing // size if missing else nbytes
             fetched = 0 if write else missing
             demand = fetched * split

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from npusim.dtypes import DType, as_dtype
+from npusim.dtypes import TYPES, DType, as_dtype
 from npusim.errors import error, suggest
 
 ROUND_MODES = ("rint", "floor", "ceil", "round", "trunc", "odd")
@@ -46,6 +46,12 @@ _FLOATS = {
     "e8m0": _Float(8, 0, 0xFE, None, 0xFF, signed=False),
 }
 _NATIVE_FLOATS = ("fp32", "hf32", "fp16")
+_NATIVE = {
+    name: np.dtype(each.codes)
+    for name, each in TYPES.items()
+    if name in _NATIVE_FLOATS or (not each.is_float and each.bits >= 8)
+}
+"""The types that NumPy has, whose codes are their values."""
 _HF32_FRACTION_BITS = 10
 """The fewest that a Cube keeps."""
 _PIECE = 1 << 18
@@ -64,7 +70,7 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
     if mode not in ROUND_MODES:
         raise error("input", f"unknown round mode '{mode}'. {suggest(mode, ROUND_MODES)}")
     saturate = not dtype.is_float if saturate is None else saturate
-    if values.dtype == dtype.codes and _is_native(dtype.name) and not (saturate and dtype.is_float):
+    if dtype.name in _NATIVE and values.dtype == _NATIVE[dtype.name] and not (saturate and dtype.is_float):
         return values
     if values.size > _PIECE:
         return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
@@ -79,7 +85,7 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
 def decode(codes: np.ndarray, dtype: DType | str) -> np.ndarray:
     """The value of each code. Types that NumPy lacks come as float32, int4 as int8 and bits as uint8."""
     name = as_dtype(dtype).name
-    if _is_native(name) or name == "bit":
+    if name in _NATIVE or name == "bit":
         return codes
     if name == "bf16":
         return np.left_shift(codes, 16, dtype=np.uint32).view(np.float32)
@@ -209,11 +215,6 @@ def _in_groups(data: np.ndarray, size: int) -> np.ndarray:
 def _interleave(parts: list[np.ndarray], count: int) -> np.ndarray:
     *leading, length = parts[0].shape
     return np.stack(parts, axis=-1).reshape(*leading, length * len(parts))[..., :count]
-
-
-def _is_native(name: str) -> bool:
-    """Whether NumPy has the type, so that its codes are its values."""
-    return name in _NATIVE_FLOATS or (name not in _FLOATS and name not in ("int4", "bit"))
 
 
 def _integer_range(dtype: DType) -> tuple[int, int]:

@@ -1,6 +1,8 @@
 """Number formats on the host. References round with these, so they share no code with the simulator that they check."""
 
+from functools import cache
 from math import frexp
+from typing import Any
 
 import numpy as np
 
@@ -54,9 +56,26 @@ def largest(dtype: DType | str) -> float:
     return _FLOATS[dtype.name][2] if dtype.is_float else 2 ** (dtype.bits - dtype.name.startswith("int")) - 1
 
 
+def widen(values: np.ndarray, precision: type = np.float64) -> np.ndarray:
+    """`values.astype(precision)`. NumPy converts fp16 in software, so long arrays are looked up in a table."""
+    if values.dtype != np.float16 or values.size < 1 << 15:
+        return values.astype(precision)
+    flags: Any = ["external_loop", "buffered"]
+    with np.nditer([values.view(np.uint16), None], flags, op_dtypes=[np.intp, precision]) as pieces:
+        for codes, wide in pieces:
+            _every_fp16(precision).take(codes, out=wide, mode="wrap")
+        return pieces.operands[1]
+
+
+@cache
+def _every_fp16(precision: type) -> np.ndarray:
+    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(precision)
+
+
 def finite_or_zero(values: np.ndarray) -> np.ndarray:
     """For tolerances: an infinity or a NaN has to be met exactly, and excuses nothing else."""
-    return np.where(np.isfinite(values), values, 0)
+    finite = np.isfinite(values)
+    return values if finite.all() else np.where(finite, values, 0)
 
 
 def round_to(values: np.ndarray, dtype: DType | str, fraction_bits: int | None = None) -> np.ndarray:

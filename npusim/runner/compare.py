@@ -7,7 +7,7 @@ import numpy as np
 
 from npusim.dtypes import DType
 from npusim.errors import Diagnostic, Site, error
-from npusim.isa.formats import round_to, unfit
+from npusim.isa.formats import encode, round_to, unfit
 from npusim.isa.layouts import spans
 from npusim.lang.operands import Expect
 from npusim.runner.tensors import CHUNK
@@ -67,7 +67,10 @@ def compare(
         gap = _distance(actual, target)
         allowed = stretch(atol, part) + stretch(rtol, part) * np.abs(target, dtype=np.float64)
         passes = (gap <= allowed) & np.isfinite(gap)
-        if dtype.is_float and not passes.all():
+        if passes.all():
+            worst = max(worst, float(gap.max()))
+            continue
+        if dtype.is_float:
             same = (actual == target) | (np.isnan(actual) & np.isnan(target))
             nearest, fits = round_to(target, dtype), np.isfinite(target) & ~unfit(target, dtype)
             if slack:  # either neighbour of a tie will do
@@ -76,7 +79,7 @@ def compare(
             else:
                 same |= fits & ~passes & (actual == nearest)
             passes, gap = passes | same, np.where(same, 0, np.where(np.isnan(gap), np.inf, gap))
-        elif slack and not passes.all():
+        elif slack:
             allowed = slack(part, actual)
             passes = (gap <= allowed) & ~_overflows(target, dtype)
         worst = max(worst, float(np.nan_to_num(gap, nan=np.inf, posinf=np.inf).max()))
@@ -112,6 +115,7 @@ def _overflows(values: np.ndarray, dtype: DType) -> np.ndarray:
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """|a - b| in float64. The low bits of 64-bit integers, which that would lose, are subtracted apart."""
+    a, b = (encode(each, "fp32") if each.dtype == np.float16 else each for each in (a, b))  # quicker than NumPy
     if not any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (a, b)):
         return np.abs(np.subtract(a, b, dtype=np.float64))
     low_a, low_b = (each & 0x7FF if each.dtype.kind in "iu" and each.itemsize == 8 else 0 for each in (a, b))

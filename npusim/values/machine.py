@@ -149,7 +149,7 @@ class Execution:
 
         self._memories = {core: memory(core) for core in streams}
         self._issue = {core: issue(stream) for core, stream in streams.items()}
-        self._reached = dict.fromkeys(streams, 0)
+        self._streams, self._reached = streams, dict.fromkeys(streams, 0)
         self._overtaken: dict[CoreId, dict[int, _Issued]] = {core: {} for core in streams}
 
     @np.errstate(all="ignore")
@@ -171,6 +171,8 @@ class Execution:
                         step(memory)
                 if progress:
                     progress(last - first)
+            if stop == len(self._streams[core].ops):
+                memory.rest()
 
     def at_end(self, core: CoreId) -> CoreMemory:
         """A core's memory, as an instruction after all those so far would see it."""
@@ -286,6 +288,11 @@ class CoreMemory:
             self._lay_out(tiles, view)
         tiles[view] = tile
 
+    def rest(self) -> None:
+        """Free what only speeds up the core's next instructions."""
+        for tiles in self._tiles.values():
+            tiles.narrow()
+
     def read_codes(self, view: View) -> np.ndarray:
         if tiles := self._tiles.get(view.space):
             if tile := tiles.get(view):
@@ -319,8 +326,7 @@ class CoreMemory:
         return formats.decode(self.read_codes(view), view.dtype)
 
     def write(self, view: View, values: Any, mode: str = "rint", saturate: bool | None = None) -> None:
-        values = values if np.ndim(values) else np.array([values])
-        self.write_codes(view, formats.encode(values, view.dtype, mode, saturate))
+        self.write_codes(view, formats.encode(np.array(values, copy=None, ndmin=1), view.dtype, mode, saturate))
 
     def _locate_side(self, view: View) -> tuple[ArrayForm, np.ndarray]:
         """A side buffer is kept as a byte for each element, in the operand's layout, so any slice finds its own."""

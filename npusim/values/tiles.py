@@ -20,24 +20,24 @@ Cut = Callable[[np.ndarray], np.ndarray]
 class Tile:
     """Codes that nothing changes. One that is `cut` from a `whole` shares its work, so that is widened only once."""
 
-    __slots__ = ("_source", "_wide", "codes")
+    __slots__ = ("_source", "codes", "widened")
 
     def __init__(self, codes: np.ndarray, source: "tuple[Tile, Cut] | None" = None) -> None:
         self.codes, self._source = codes, source
-        self._wide: np.ndarray | None = None
+        self.widened: np.ndarray | None = None
 
     def part(self, cut: Cut) -> "Tile":
         return Tile(cut(self.codes), (self, cut))
 
     def wide(self, dtype: DType) -> np.ndarray:
         """The values in fp32."""
-        if self._wide is None:
+        if self.widened is None:
             if self._source:
                 whole, cut = self._source
-                self._wide = cut(whole.wide(dtype))
+                self.widened = cut(whole.wide(dtype))
             else:
-                self._wide = formats.encode(formats.decode(self.codes, dtype), "fp32")
-        return self._wide
+                self.widened = formats.encode(formats.decode(self.codes, dtype), "fp32")
+        return self.widened
 
 
 class Tiles(dict[View, Tile]):
@@ -55,6 +55,11 @@ class Tiles(dict[View, Tile]):
                 return None
             self._cuts[view] = found
         return self[found[0]].part(found[1])
+
+    def narrow(self) -> None:
+        """Free the values in fp32, which can be worked out again."""
+        for tile in self.values():
+            tile.widened = None
 
     def give_up(self, under: View) -> list[tuple[View, np.ndarray]]:
         """Remove the tiles that may share bytes with a view. The caller lays them out."""

@@ -1,6 +1,6 @@
 """The host's share: the tensors in GM, what is prepared before a launch, and what C should be."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate, pairwise, product
 from math import prod
@@ -19,13 +19,14 @@ from npusim.kernels.formats import (
     mx_quantize,
     round_to,
     smallest,
+    widen,
 )
 from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, OutputTile, cut
 from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
-_STRIP = 16
-"""Rows of a block that stay in the host's cache between NumPy's passes."""
+_STRIP = 1 << 14
+"""Elements of a block that stay in the host's cache between NumPy's passes."""
 Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
 Random = Callable[["np.random.Generator", tuple[int, ...]], np.ndarray]
@@ -209,11 +210,11 @@ def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
     exact = spec.is_exact and not out.is_float
     c, atol = np.empty(shape, out.codes if exact and out.bits > 8 else precision), np.zeros(shape, np.float32)
     for problem, (top, bottom) in enumerate(pairwise(tops)):
+        norms = Norms()
         for rows, columns in product(cut(top, bottom, _SIDE), spans(params.n, _SIDE)):
-            block, slacks = _product(spec, arrays, tile := OutputTile(problem, rows, columns), precision)
-            for strip in spans(len(block), 4 * _STRIP):
-                place = tile.part(strip, slice(0, tile.shape[1]))[1:]
-                c[place], slack = _epilogue(spec, arrays, place, block[strip], finite_or_zero(slacks[strip]))
+            for strip, sums, slack in _product(spec, arrays, OutputTile(problem, rows, columns), precision, norms):
+                place = strip.rows, strip.columns
+                c[place], slack = _epilogue(spec, arrays, place, sums, finite_or_zero(slack))
                 if not exact:
                     atol[place] = slack * (1 + epsilon(out)) + smallest(out) / 2 if out.is_float else slack + 0.5
     shape_c = (params.batch, params.m, params.n) if isinstance(params, BatchedParams) else shape
@@ -223,34 +224,51 @@ def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
     return npu.Expect(c.reshape(shape_c), atol.reshape(shape_c), rtol + (epsilon(out) / 2 if out.is_float else 0))
 
 
-def _product(spec: Spec, arrays: Arrays, tile: OutputTile, precision: type) -> tuple[np.ndarray, np.ndarray]:
-    """A block of A @ B, and the error allowed in each element: 2 √K fp32 epsilons of its largest partial sum.
+class Norms(dict[tuple[str, int, int], np.ndarray]):
+    """Of A's rows and B's columns over runs of K. Many blocks of C need the same."""
+
+    def of(self, terms: np.ndarray, name: str, lines: slice, depth: slice) -> np.ndarray:
+        if (key := (name, lines.start, depth.start)) not in self:
+            self[key] = np.einsum("ik,ik->i", terms, terms, dtype=float) ** 0.5
+        return self[key]
+
+
+def _product(
+    spec: Spec, arrays: Arrays, tile: OutputTile, precision: type, norms: Norms
+) -> Iterator[tuple[OutputTile, np.ndarray, np.ndarray]]:
+    """Strips of a block of A @ B, and the error allowed in each element: 2 √K fp32 epsilons of its largest partial sum.
 
     K roundings of either sign grow as √K. Within a run of K, the product of the two norms bounds a partial sum.
     """
     whole_numbers = not spec.a.is_float and not spec.quant
     if spec.block_scaled or (whole_numbers and spec.a.name not in ("int8", "int4")):
         precision = np.float64  # fp32 holds neither every element times its scale, nor a run of these integers' sums
-    total, largest_sum = np.zeros(tile.shape), np.zeros(tile.shape)
-    norms_a, norms_b = [], []
+    (height, width), norms_a, norms_b = tile.shape, [], []
+    strips = spans(height, ceil_div(_STRIP, width))
+    so_far: dict[int, tuple[np.ndarray, Any]] = {}  # each strip's sums, and the largest that they may have been
     for depth in spans(spec.k, _SIDE):
         a, terms_a = _as_multiplied(spec, arrays, "a", tile.problem, (tile.rows, depth), precision)
         b, terms_b = _as_multiplied(spec, arrays, "b", tile.problem, (depth, tile.columns), precision)
         if not whole_numbers:
-            norms_a.append(np.einsum("ik,ik->i", terms_a, terms_a, dtype=float) ** 0.5)
-            norms_b.append(np.einsum("ki,ki->i", terms_b, terms_b, dtype=float) ** 0.5)
+            norms_a.append(norms.of(terms_a, "a", tile.rows, depth))
+            norms_b.append(norms.of(terms_b.T, "b", tile.columns, depth))
         run = a @ b
-        for rows in spans(len(total), _STRIP):
-            if not whole_numbers:
-                bound = np.abs(total[rows]) + norms_a[-1][rows, None] * norms_b[-1]
-                np.maximum(largest_sum[rows], bound, out=largest_sum[rows])
-            total[rows] += run[rows]
-    slack = largest_sum
-    slack *= spec.k**0.5 * (spec.a.is_float or precision is np.float32)
-    if spec.quant:  # scales and zero points are applied to sums that may cancel
-        slack += np.transpose(norms_a) @ np.array(norms_b) * (4 + spec.groups) ** 0.5
-    slack *= 2 * epsilon("fp32")
-    return total, slack
+        for rows in strips:
+            total = run[rows].astype(np.float64)
+            bound = np.zeros((1, 1)) if whole_numbers else norms_a[-1][rows, None] * norms_b[-1]
+            if depth.start:
+                earlier, largest_sum = so_far.pop(rows.start)
+                total += earlier
+                if not whole_numbers:
+                    bound += np.abs(earlier, out=earlier)
+                    np.maximum(bound, largest_sum, out=bound)
+            if depth.stop < spec.k:
+                so_far[rows.start] = total, bound
+                continue
+            slack = bound * (spec.k**0.5 * (spec.a.is_float or precision is np.float32))
+            if spec.quant:  # scales and zero points are applied to sums that may cancel
+                slack += np.transpose([each[rows] for each in norms_a]) @ np.array(norms_b) * (4 + spec.groups) ** 0.5
+            yield tile.part(rows, slice(0, width)), total, slack * (2 * epsilon("fp32"))
 
 
 def _as_multiplied(
@@ -266,7 +284,7 @@ def _as_multiplied(
         elif table.ndim == 3:
             table = table.reshape(-1, table.shape[-1]) if name == "a" else table[problem]
         if span == (1, 1):
-            return table[place].astype(precision)
+            return widen(table[place], precision)
         down, across = (np.arange(part.start, part.stop) // size for part, size in zip(place, span, strict=True))
         return table[:, across[0] : across[-1] + 1][down][:, across - across[0]].astype(precision)
 
@@ -292,7 +310,7 @@ def _epilogue(
     params, out, columns = spec.params, spec.out, place[1]
     for name, part in (("bias", (0, columns)), ("addend", place)):
         if name in arrays:
-            more = arrays[name].reshape(-1, params.n)[part].astype(np.float64)
+            more = widen(arrays[name].reshape(-1, params.n)[part])
             c, slack = c + more, slack + epsilon("fp32") * np.abs(more) * (not spec.is_exact)
     if spec.activation:
         low, c, high = (spec.activation.reference(c + shift * finite_or_zero(slack)) for shift in (-1, 0, 1))

@@ -74,9 +74,12 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
         return values
     if values.size > _PIECE:
         return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
-    if values.dtype == np.float16 and values.size >= _LONG:
-        if dtype.codes == "float32" and not saturate and _is_finite_fp16(values):
+    if values.dtype == np.float16 and dtype.codes == "float32" and not saturate:
+        if values.size <= 2 * _LONG:
+            return values.astype(np.float32)
+        if _is_finite_fp16(values):
             return _fp16_to_fp32(values)
+    if values.dtype == np.float16 and values.size >= _LONG:
         table, codes = _from_fp16_table(dtype, mode, saturate), values.view(np.uint16)
         return table.take(codes.T, mode="wrap").T if codes.flags.f_contiguous else table.take(codes, mode="wrap")
     return _convert(np.atleast_1d(values), dtype, mode, saturate).reshape(values.shape)

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, Field, model_validator
 import npusim as npu
 from npusim import Hardware, as_dtype, round_up
 from npusim.kernels import tiles
+from npusim.kernels.formats import widen
 from npusim.kernels.tiles import BLOCK, SMALLEST_NORMAL, Count, FloatType, spread_pitch, stream, tile_sizes, wide_tile
 
 _HOST_BLOCK = 256, 512
@@ -187,7 +188,7 @@ def _host_blocks(x: np.ndarray, q: np.ndarray) -> Iterator[tuple[np.ndarray, np.
     for row in range(0, x.shape[0], height):
         for column in range(0, x.shape[1], width):
             block = slice(row, row + height), slice(column, column + width)
-            yield x[block].astype(np.float32), q[block]
+            yield widen(x[block], np.float32), q[block]
 
 
 def _add_hooks(kernel: npu.Kernel, transposed: bool) -> None:

@@ -9,7 +9,7 @@ from pydantic import Field
 import npusim as npu
 from npusim import as_dtype, ceil_div, round_up, spans
 from npusim.kernels import formats
-from npusim.kernels.formats import HOST_CHUNK, MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate
+from npusim.kernels.formats import HOST_CHUNK, MX_BIAS, MX_GROUP, element_type, mx_quantize, saturate, widen
 from npusim.kernels.rows import RowTiles, RowWork, Tile
 from npusim.kernels.tiles import (
     BLOCK_LANES,
@@ -98,7 +98,7 @@ def _reference(x: np.ndarray, out_dtype: str) -> dict[str, npu.Expect]:
     dtype = as_dtype(out_dtype)
     q, scale = np.empty(x.shape, np.float32 if dtype.is_float else np.int8), np.empty(len(x), np.float32)
     for rows in spans(len(x), ceil_div(HOST_CHUNK, x.shape[1])):
-        values = x[rows].astype(np.float32)
+        values = widen(x[rows], np.float32)
         scale[rows] = np.maximum(np.abs(values).max(axis=1) / np.float32(formats.largest(dtype)), SMALLEST_NORMAL)
         values /= scale[rows, None]
         q[rows] = formats.round_to(values, dtype) if dtype.is_float else saturate(values, dtype)

@@ -9,7 +9,7 @@ from npusim.dtypes import as_dtype
 from npusim.errors import InputError
 from npusim.isa import formats
 from npusim.isa.views import Tensor
-from npusim.kernels.formats import mx_quantize
+from npusim.kernels.formats import mx_quantize, widen
 
 pytestmark = pytest.mark.filterwarnings("error:::npusim")
 
@@ -88,8 +88,9 @@ def test_the_fp16_table_gives_what_the_arithmetic_does(name):
 def test_long_arrays_of_fp16_widen_as_in_numpy(special):
     finite = np.arange(0x7C00)
     values = np.r_[finite, finite | 0x8000, [special] * 256].astype(np.uint16).view(np.float16).reshape(-1, 256)
-    for each in (values, values.T, values[::2, 3:99]):
+    for each in (values, values.T, values[::2, 3:99], values[:2]):
         assert formats.encode(each, "fp32").tobytes() == each.astype(np.float32).tobytes()
+        assert widen(each, np.float32).tobytes() == each.astype(np.float32).tobytes()
 
 
 def test_long_arrays_become_fp16_as_in_numpy():

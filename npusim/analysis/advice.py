@@ -1,11 +1,14 @@
 """Try changes that usually help, and rank those that do. Each is simulated, and checked as the run itself was."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import islice
 from json import dumps
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from npusim.analysis import metrics, rings
 from npusim.analysis.changes import Change, Trial, hoist, new_faults, rewrite_trials, rewritten
@@ -22,17 +25,19 @@ SMALLEST_GAIN = 0.02
 _LONG_LAUNCH = 0.25
 _MOST_CANDIDATES = 2000
 _MOST_VALUES = 4
+_MOST_CONSTANTS = 3
 
+_TILE = re.compile(r"(?i:(^|[_.]).?(tile|chunk))|[a-z](Tile|Chunk)")
 _TOPICS = {
-    "double buffering": ("stages",),
-    "tile shape": ("tile", "l1_k_b", "block_q", "block_kv"),
-    "block order": ("swizzle", "grid", "shuffle_k"),
-    "pipelining": ("preload", "unit_flag"),
-    "idle cores": ("split_k", "stream_k"),
-    "unaligned rows": ("repack_a", "repack_b", "repack"),
-    "L2 use": ("l2_bypass",),
+    "double buffering": "stages$",
+    "tile shape": f"{_TILE.pattern}|(l1_k_b|block_q|block_kv)$",
+    "block order": "(swizzle|grid|shuffle_k)$",
+    "pipelining": "(preload|unit_flag)$",
+    "idle cores": "(split_k|stream_k)$",
+    "alignment": "repack(_[ab])?$",
+    "L2 use": "l2_bypass$",
 }
-"""The parameters of each topic, by how their names end."""
+"""The names of each topic's parameters."""
 
 Rebuild = Callable[[Mapping[str, Any]], Plan]
 """Gives the run again, with these dotted keys replaced."""
@@ -82,9 +87,10 @@ def advise(record: Record, rebuild: Rebuild, stalls: list[Stall], progress: Prog
         with suppress(NpusimError):
             found = []
             if not (record.timing_only or change.only_moves_data):
-                found = new_faults(
-                    execute(rebuild({**change.keys, **expect}), rewrite=change.rewrite).diagnostics, record
-                )
+                changed = execute(rebuild({**change.keys, **expect}), rewrite=change.rewrite)
+                if change.keys and not longest.gives_the_same(record, changed):
+                    continue
+                found = new_faults(changed.diagnostics, record)
             if all(each.severity != "error" for each in found):
                 best[topic] = Advice(topic, plan.reword(change.words), cycles, 1 - cycles / record.cycles, found)
     return list(best.values())
@@ -118,15 +124,17 @@ class _LongestStep:
     def __init__(self, record: Record, plan: Plan, rebuild: Rebuild) -> None:
         self.number = number = max(range(len(record.steps)), key=lambda step: record.steps[step].cycles)
         self.rebuild, self.built_in = rebuild, plan.steps[number].built_in
-        self.keys = plan.steps[number].keys
+        self.keys, self.constants = plan.steps[number].keys, plan.steps[number].job.constants
+        self.tensors = {binding.name for binding in plan.steps[number].bindings.values()}
         self.params, self.times = record.steps[number].params, record.timing.launches[number]
+        self.traffic = record.steps[number].traffic
         self.prefix = "".join(f"{key}." for key in plan.steps[number].path)
         self.in_step = f" in step {record.steps[number].name}" * record.is_chain
 
     def trials(self) -> Iterator[Trial]:
         given, resolved = dict(self.keys.params or {}), self.params
-        for topic, endings in _TOPICS.items():
-            names = [name for name in resolved if name.endswith(endings)]
+        for topic, pattern in _TOPICS.items():
+            names = [name for name in resolved if re.search(pattern, name)]
             settings = [{name: value} for name in names for value in _alternatives(name, resolved[name])]
             if len(single := [name for name in names if topic == "double buffering" and resolved[name] == 1]) > 1:
                 settings += [dict.fromkeys(single, 2), {name: 2 for name in single if name in given}]
@@ -136,9 +144,13 @@ class _LongestStep:
                 kept = {name: value for name, value in given.items() if not ("swizzle" in setting and name == "grid")}
                 yield topic, partial(self.with_params, kept | setting, list(setting))
         for name in () if self.built_in else resolved:
-            if not any(name.endswith(endings) for endings in _TOPICS.values()):
-                for value in self.tunable_values(name, {k: v for k, v in given.items() if k != name}):
-                    yield "parameters", partial(self.with_params, given | {name: value}, [name])
+            topic = next((topic for topic, pattern in _TOPICS.items() if re.search(pattern, name)), "parameters")
+            for value in self.tunable_values(name, {k: v for k, v in given.items() if k != name}):
+                if value not in _alternatives(name, resolved[name]):
+                    yield topic, partial(self.with_params, given | {name: value}, [name])
+        for key in islice(filter(_TILE.search, self.constants), _MOST_CONSTANTS):
+            for value in _alternatives(key, self.constants[key]):
+                yield "tile shape", partial(self.with_constant, key, value)
         at_work, launched = metrics.cores_at_work(self.times)
         for name, value in () if self.built_in or not 0 < 2 * at_work <= launched else resolved.items():
             if type(value) is int:
@@ -158,6 +170,22 @@ class _LongestStep:
         differing = [name for name in varied if after[name] != self.params[name]]
         settings = ", ".join(f"{name}={dumps(after[name], separators=(',', ':'), default=str)}" for name in differing)
         return Change(f"set {settings}{self.in_step}", keys) if differing else None
+
+    def with_constant(self, key: str, value: int) -> Change | None:
+        """A count of tiles may be the size of the problem, so as many bytes must be stored as before."""
+        keys = {self.prefix + key: value}
+        after = execute(self.rebuild(keys), timing_only=True).steps[self.number].traffic
+        if any(after.get(path) != size for path, size in self.traffic.items() if path.endswith("to_gm")):
+            return None
+        return Change(f"set {key}={value}{self.in_step}, in place of {self.constants[key]}", keys)
+
+    def gives_the_same(self, record: Record, changed: Record) -> bool:
+        """A reference follows the parameters, so a run can pass its check and yet compute something else."""
+        checks = [run.steps[self.number].check for run in (record, changed)]
+        allowed = 2 * sum(check.max_abs_error for check in checks if check)
+        names = () if self.built_in else self.tensors.intersection(record.checked["outputs"], changed.tensors)
+        pairs = ((record.tensors[name], changed.tensors[name]) for name in names)
+        return all(old.shape == new.shape and np.allclose(old, new, 0, allowed, equal_nan=True) for old, new in pairs)
 
     def spread(self, params: dict[str, Any], name: str) -> Change | None:
         """A smaller value of a parameter counts if it gives more cores work, on the same tensors."""
@@ -216,7 +244,7 @@ def _alternatives(name: str, value: Any) -> list[Any]:
         return [value + 1]
     if name in ("block_q", "block_kv") and isinstance(value, int):
         return [value // 2, value * 2]
-    if name.endswith("tile") and isinstance(value, int):
+    if _TILE.search(name) and isinstance(value, int):
         return [size for size in (value // 4, value // 2, value * 2, value * 4, value * 16) if size]
     if name == "l1_tile" and value:
         m, n, k = value

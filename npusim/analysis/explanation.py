@@ -70,7 +70,8 @@ class Comparison:
 
     def __init__(self, a: Record, b: Record) -> None:
         self.a, self.b, self.failed = a, b, a.failed or b.failed
-        pairs = {name: (a.params.get(name), b.params.get(name)) for name in a.params | b.params}
+        ours, theirs = _settings(a), _settings(b)
+        pairs = {name: (ours.get(name), theirs.get(name)) for name in ours | theirs}
         self.params = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
         self.hardware = differences(a.hardware, b.hardware)
         first, second = _tables(a), _tables(b)
@@ -81,6 +82,15 @@ class Comparison:
         tables = {title: [row._asdict() for row in rows] for title, rows in self.tables.items()}
         speedup = self.a.time_us / self.b.time_us if self.b.time_us and not self.failed else None
         return {"a": self.a.to_dict(), "b": self.b.to_dict(), "speedup": speedup, **tables}
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    found: dict[str, Any] = {"l2": record.l2}
+    for step, launch in zip(record.steps, record.program.launches, strict=True):
+        cores = sum(core.kind == next(iter(launch.streams)).kind for core in launch.streams)
+        own = {"cores": cores, **step.params}
+        found |= {f"{step.name}." * record.is_chain + name: value for name, value in own.items()}
+    return found
 
 
 def _tables(record: Record) -> dict[str, Mapping[str, float]]:

@@ -3,6 +3,7 @@
 import argparse
 import runpy
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -51,7 +52,7 @@ def execute(args: argparse.Namespace) -> int:
             raise
         stopped, status = failure.diagnostics, failure.exit_status
     if args.json:
-        found = [each for launch in launches for each in launch["diagnostics"]] + [vars(each) for each in stopped]
+        found = [each for launch in launches for each in launch["diagnostics"]] + list(map(asdict, stopped))
         args.reply({"launches": launches, "time_us": sum(times), "diagnostics": found})
     else:
         errors = f", {sum(failed)} with errors" * any(failed)

@@ -49,6 +49,8 @@ class Job:
     """Once traced: the faults that the front end found itself, and went on after."""
     suggestions: Callable[[Launch], Iterator[Suggestion]] | None = None
     """What `explain` tries, where the user does not place buffers or flags."""
+    constants: dict[str, int] = field(default_factory=dict)
+    """Whole numbers that are no `params`, by the dotted keys that change them. `explain` varies those of tiles."""
     reword: Callable[[str], str] = str
     """Puts the text of a fault or of advice in the words of the user's language."""
     source_ops: Callable[[], Mapping[tuple[Site, str], int]] | None = None

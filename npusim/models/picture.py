@@ -11,11 +11,8 @@ from matplotlib.patches import Patch
 from npusim.hardware import Hardware
 from npusim.models.estimate import Phase
 from npusim.report import pictures
-from npusim.report.roofline import BOUNDS, plot_roofline
+from npusim.report.roofline import BOUND_COLOURS, plot_roofline
 from npusim.report.text import figure
-
-_COLOURS = {bound: f"C{number}" for number, bound in enumerate(BOUNDS)}
-_LINK = "0.75"
 
 
 def plot_operators(phases: Mapping[str, Phase], name: str, setting: str, ax: Axes | None) -> Figure:
@@ -26,7 +23,7 @@ def plot_operators(phases: Mapping[str, Phase], name: str, setting: str, ax: Axe
     panels = picture.subplots(1, len(phases), squeeze=False)[0] if ax is None else [ax]
     for axes, (title, phase) in zip(panels, phases.items(), strict=True):
         operators, rows = phase.operators, range(len(phase.operators))
-        colours = [_COLOURS.get(each.work.bound, _LINK) for each in operators]
+        colours = [BOUND_COLOURS[each.work.bound] for each in operators]
         axes.barh(rows, [each.count * each.time_us / 1000 for each in operators], color=colours)
         floors = [each.count * each.roofline_us / 1000 for each in operators]
         handles: dict[str, Any] = {each.work.bound: Patch(color=c) for each, c in zip(operators, colours, strict=True)}

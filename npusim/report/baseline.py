@@ -39,6 +39,8 @@ class Baseline(BaseModel):
 
     @classmethod
     def of(cls, record: Record) -> Self:
+        if not isinstance(record, Record):
+            raise error("input", f"a baseline holds the Result of npusim.run, and not a {type(record).__name__}")
         return cls.model_validate(record.to_dict())
 
     @classmethod

@@ -15,7 +15,7 @@ from npusim.report.text import Table, paragraphs, table, yaml_value
 from npusim.runner import Record
 
 _ROWS = 8
-_HARDWARE_ROWS = 12
+_HARDWARE_ROWS, _PARAMETER_ROWS = 12, 40
 _DATA_SHEET = (
     "clock_mhz",
     "cube_cores",
@@ -140,7 +140,7 @@ def comparison_text(comparison: Comparison, names: tuple[str, str]) -> str:
     sections = [
         [*table(rows, "<<<>><"), _ranking(comparison.a, comparison.b)],
         _settings("hardware", hardware, _HARDWARE_ROWS),
-        _settings("parameter", comparison.params, len(comparison.params)),
+        _settings("parameter", comparison.params, _PARAMETER_ROWS),
         *(_differences(_TITLES[name], rows) for name, rows in comparison.tables.items()),
     ]
     sides = defaultdict(list)

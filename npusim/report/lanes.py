@@ -49,7 +49,8 @@ def choose_cores(timing: Timing, names: Iterable[str] | str | None = None) -> li
     """The named cores, or else the core that ends last with the others of its group."""
     cores, chip = all_cores(timing), timing.program.hardware
     if names is not None:
-        known, wanted = {str(core): core for core in cores}, [names] if isinstance(names, str) else list(names)
+        known = {str(core): core for core in cores}
+        wanted = [str(names)] if isinstance(names, str | int) else list(map(str, names))
         for name in wanted:
             if name.lower() not in known:
                 raise error("input", f"no core '{name}' takes part in this run. {suggest(name, known)}")

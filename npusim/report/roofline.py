@@ -14,8 +14,9 @@ from npusim.report import pictures
 from npusim.runner.record import StepResult
 
 _TERA = {"cube": 1, "vector": 1e-3}
-BOUNDS = ("cube", "hbm", "launch", "vector", "l2", "mte2", "mte1", "fix", "mte3", "scalar")
-"""Each keeps its place in the cycle of colours, so that pictures can be compared."""
+_BOUNDS = ("cube", "hbm", "launch", "vector", "l2", "mte2", "mte1", "fix", "mte3", "scalar")
+BOUND_COLOURS = {bound: f"C{number}" for number, bound in enumerate(_BOUNDS)} | {"latency": "0.2", "link": "0.75"}
+"""Each keeps its colour, so that pictures can be compared."""
 _MOST_NAMES = 12
 _MAX_NAME = 16
 _MARGIN = 2.5
@@ -59,8 +60,8 @@ def plot_roofline(chip: Hardware, steps: Sequence[StepResult], ax: Axes | None =
         "clip_on": False,
     }
     handles = {
-        bound: axes.scatter(*places[bounds == bound].T, color=f"C{number}", **dots)
-        for number, bound in enumerate(dict.fromkeys([*BOUNDS, *bounds]))
+        bound: axes.scatter(*places[bounds == bound].T, color=BOUND_COLOURS[bound], **dots)
+        for bound in BOUND_COLOURS
         if bound in bounds
     }
     longest = sorted(range(len(steps)), key=lambda number: -steps[number].time_us)

@@ -4,15 +4,22 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
+from unicodedata import combining, east_asian_width
 
 
 def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
     """One line for each row. `alignments` holds `<` or `>` for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)).rstrip()
-        for row in rows
-    ]
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+
+    def padded(cell: str, side: str, width: int) -> str:
+        return f"{cell:{side}{width + len(cell) - _width(cell)}}"
+
+    return ["  ".join(map(padded, row, alignments, widths)).rstrip() for row in rows]
+
+
+def _width(text: str) -> int:
+    """In a terminal, a Chinese character takes two columns, and a combining accent none."""
+    return len(text) if text.isascii() else sum(0 if combining(c) else 1 + (east_asian_width(c) in "WF") for c in text)
 
 
 class Table(NamedTuple):

@@ -4,6 +4,7 @@ from base64 import b64encode
 from collections.abc import Iterable
 from functools import partial
 from html import escape
+from math import inf
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -57,10 +58,10 @@ def plot(
     """The user's axes get the lanes alone. A figure of our own has a title too, and an enlargement if that helps."""
     timing = result.timing
     lanes = lanes_of(timing, choose_cores(timing, cores))
-    if window is not None and not window[0] < window[1]:
+    if window is not None and not (len(window) == 2 and None not in window and -inf < window[0] < window[1] < inf):
         raise error("input", f"a window runs from one cycle to a later one, unlike {window}")
-    whole = window or (0, max(1, result.cycles))
-    axes = [ax] if ax else _own_axes(result, lanes, enlarge=not window)
+    whole = (0, max(1, result.cycles)) if window is None else window
+    axes = [ax] if ax else _own_axes(result, lanes, enlarge=window is None)
     _draw(axes[0], lanes, *whole)
     launching = [(launch.begin, first_issue(launch)) for launch in timing.launches]
     launching = [(begin, start) for begin, start in launching if start - begin > (whole[1] - whole[0]) / _BINS]

@@ -281,6 +281,10 @@ class LazyArrays(Mapping[str, np.ndarray]):
     def __len__(self) -> int:
         return len(self._names)
 
+    def __reduce__(self) -> tuple[type, tuple[dict[str, np.ndarray]]]:
+        """A Result can then be cached, or returned by another process."""
+        return dict, (dict(self),)
+
     def __repr__(self) -> str:
         return f"<arrays {', '.join(self._names)}>"
 

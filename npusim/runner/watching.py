@@ -1,6 +1,7 @@
 """Where a run's elements came from, in words: for `--watch`, and for the first bad element of a mismatch."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -79,7 +80,7 @@ def with_lines(plan: Plan, launches: Sequence[Launch], name: str, mismatch: Mism
             lines += [f"{name}{list(element)} is {value}."] * (element != mismatch.element)
             for kind, event, read_from in follower.causes(write, value):
                 tell(event, f"read the {kind} from {read_from}" if read_from else f"made the {kind}")
-        lines.append(f"To follow it back, run with --watch '{name}{list(mismatch.element)}'.")
+        lines.append(f"To follow it back, run with --watch {shlex.quote(f'{name}{list(mismatch.element)}')}.")
     else:
         lines.append("No instruction stored it.")
     return Diagnostic("mismatch", "\n  ".join(lines), tuple(dict.fromkeys(where)), "error", 1, tuple(spots))

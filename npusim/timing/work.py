@@ -113,6 +113,7 @@ class Work:
             "l2": self.gm_bytes / chip.bytes_per_cycle(chip.memory.l2_gbps),
             **{_UNITS.get(pipe, pipe): cycles for pipe, cycles in zip(PIPES, busiest.tolist(), strict=True)},
         }
+        needed["latency"] = self.cycles - sum(needed.values())  # what is left even if they all take turns
         return max(needed, key=needed.__getitem__)
 
     @property

@@ -29,14 +29,14 @@ def _(shape=(4096, 1024)):
 
 
 @npu.kernel
-def exp_flat(core, x, y, chunk=8192, piece=8192, lockstep=False, alone=False, meet=False):
-    ring = core.ub.ring(2, chunk, "fp32")
-    for part in core.tiles(x.size * (core.index == 0), chunk) if alone else core.my_tiles(x.size, chunk):
+def exp_flat(core, x, y, span=8192, piece=8192, lockstep=False, alone=False, meet=False):
+    ring = core.ub.ring(2, span, "fp32")
+    for part in core.tiles(x.size * (core.index == 0), span) if alone else core.my_tiles(x.size, span):
         tile = ring.next(part)
         core.copy(tile, x[part])
         if lockstep:
             core.barrier()
-        for some in core.tiles(chunk, piece):
+        for some in core.tiles(span, piece):
             core.exp(tile[some], tile[some])
         if lockstep:
             core.barrier()
@@ -54,7 +54,7 @@ def _(size=65536):
 
 @exp_flat.tunable
 def _():
-    return {"chunk": [64, 1024, 8192]}
+    return {"span": [64, 1024, 8192]}
 
 
 def flat(chip=None, **params):
@@ -76,11 +76,11 @@ FLAWED = {
     "a matmul's single buffers": ("double buffering", matmul(1536, 2048, 1024, l1_stages=1, l0_stages=1)),
     "a small tile": ("tile shape", matmul(1024, 1024, 1024, l1_tile=[32, 32, 256])),
     "short vectors": ("tile shape", {"kernel": "elementwise", "params": {"op": "add", "size": 1 << 21, "tile": 256}}),
-    "odd rows": ("alignment", matmul(1536, 2047, 2047) | {"l2": "warm"}),
+    "odd rows": ("alignment", matmul(1536, 2047, 2047, repack_a=False) | {"l2": "warm"}),
     "row-major order": ("block order", matmul(1024, 12288, 1024, swizzle=[1, 0]) | SMALL_L2),
     "few cores": ("idle cores", matmul(1536, 2048, 1024) | {"cores": 6}),
     "a barrier": ("needless barrier", {"kernel": exp_rows, "params": {"barrier": True}, "l2": "warm"}),
-    "a declared parameter": ("parameters", flat({"paths.gm_to_ub.startup": 100}, chunk=64, size=8192)),
+    "a declared parameter": ("parameters", flat({"paths.gm_to_ub.startup": 100}, span=64, size=8192)),
     "barriers in lockstep": ("needless barrier", flat(lockstep=True)),
     "a dear launch": ("launch", flat({"cube_cores": 8, "launch.cycles_per_core": 2000})),
     "spare cores": ("idle cores", flat({"cube_cores": 32, "launch.cycles_per_core": 50}, size=8192)),
@@ -146,13 +146,13 @@ SENTENCES = {
     "only 1 of the 4 cores has any work": flat({"cube_cores": 4}, alone=True),
     "on only 1 of the chip's 4 cores": flat({"cube_cores": 4}) | {"cores": 1},
     "fill only 3% of its lanes": flat(size=8192, piece=8),
-    "copies reach only 4% of their best rate": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
+    "copies reach only 4% of their best rate": flat({"paths.gm_to_ub.startup": 96}, span=64, size=8192),
     "The launch itself is": flat(LAUNCH, size=8192),
     "only 1 of the 8 cores has any work": flat({"cube_cores": 8}, alone=True, meet=True),
     # Each call takes 19 cycles to start and 1 to stream.
     "start-up and latency take 95% of its busy time": flat({"vector.startup": 19}, piece=256),
     "average 256 elements": flat({"vector.startup": 19}, piece=256),
-    "average 256 bytes, too few to pay": flat({"paths.gm_to_ub.startup": 96}, chunk=64, size=8192),
+    "average 256 bytes, too few to pay": flat({"paths.gm_to_ub.startup": 96}, span=64, size=8192),
     "takes longest after it. Its instructions are too short": flat(
         {"launch.cycles": 9000, "vector.startup": 19}, piece=256
     ),
@@ -183,7 +183,7 @@ def test_narrow_tiles_are_blamed_for_their_rows():
 
 @pytest.mark.parametrize(("k", "blamed"), [(1001, True), (1008, False)])
 def test_unaligned_rows_are_blamed_for_a_slow_conversion(k, blamed):
-    run = {"kernel": "matmul", "params": {"m": 256, "n": 256, "k": k}, "cores": 1, "l2": "warm"}
+    run = {"kernel": "matmul", "params": {"m": 256, "n": 256, "k": k, "repack_a": False}, "cores": 1, "l2": "warm"}
     assert ("slow unless the rows start on 32 bytes" in explained(run).bottleneck) == blamed
 
 

@@ -195,3 +195,41 @@ def test_only_a_slip_of_the_hand_gets_a_suggestion():
     names = ["sqrt", "min", "sub", "signal", "size"]
     assert all(suggest(typed, names).startswith("Choose") for typed in ("sort", "sin", "sum", "sigmoid"))
     assert all(suggest(typed, names).startswith("Did") for typed in ("sqtr", "sqr", "sise", "signals"))
+
+
+def test_advice_never_changes_what_is_computed():
+    @of_rows
+    def decay(core, x, y, chunks=64, tile_size=128):
+        for part in core.my_tiles(x.size, tile_size):
+            with core.scope():
+                core.copy(tile := core.ub.alloc(tile_size, "fp32"), x.reshape(-1)[part])
+                for _ in range(chunks // 16):
+                    core.add(tile, tile, tile)
+                core.copy(y.reshape(-1)[part], tile)
+
+    decay.reference(lambda x, chunks: {"y": x * 2 ** (chunks // 16)})
+    assert advised("tile shape", alone(decay))[0].change == "set tile_size=2048"
+    assert not [each for each in npu.explain(alone(decay, tile_size=2**15)).advice if "chunks" in each.change]
+
+
+TILED = """struct Tiling { int tileNum, tileLength; };
+constexpr int32_t TILE = 256;
+__global__ __aicore__ void k(__gm__ float* x, __gm__ float* y, Tiling t) {
+    GlobalTensor<float> X, Y; X.SetGlobalBuffer(x); Y.SetGlobalBuffer(y);
+    TPipe pipe; TBuf<> tile; pipe.InitBuffer(tile, LENGTH * 4);
+    for (int at = 0; at < t.tileNum * 2048; at += LENGTH) {
+        DataCopy(tile.Get<float>(), X[at], LENGTH); PipeBarrier<PIPE_ALL>();
+        DataCopy(Y[at], tile.Get<float>(), LENGTH); PipeBarrier<PIPE_ALL>();
+    }
+}"""
+
+
+@needs_compiler
+@pytest.mark.parametrize(("length", "key"), [("t.tileLength", "args.2.fields.tileLength"), ("TILE", "define.TILE")])
+def test_the_tiles_of_an_ascend_c_kernel_are_varied_but_not_the_size_of_its_problem(tmp_path, length, key):
+    (tmp_path / "k.cpp").write_text(HEAD + TILED.replace("LENGTH", length))
+    tiling = {"struct": "Tiling", "fields": {"tileNum": 16, "tileLength": 256}}
+    run = IMPORTED | {"kernel": f"{tmp_path}/k.cpp", "args": [*IMPORTED["args"], tiling]}
+    (advice,) = [each for each in npu.explain(run, timing_only=True).advice if each.topic == "tile shape"]
+    assert advice.change == f"set {key}=4096, in place of 256"
+    assert advice.cycles == npu.run(run, overrides={key: 4096}).cycles

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import pickle
 import random
 from itertools import combinations
 from pathlib import Path
@@ -17,6 +18,7 @@ from npusim.cli import main
 from npusim.explore.sweeping import Workload
 from npusim.files.documents import Document
 from npusim.frontends.user_code import load_module
+from npusim.report.text import table
 from tests.support.examples import PROGRAMS
 from tests.support.tunable import write_run
 
@@ -201,3 +203,26 @@ k.tensors(lambda: {{"x": npu.Input(1, "fp32")}})
     )
     with pytest.raises(npusim.InputError, match=r"size\.py' changed while"):
         npusim.sweep({"kernel": f"{tmp_path}/k.py:k", "cores": 1}, {"params.turn": [0, 1, 2]})
+
+
+def test_compare_lists_what_differs_in_a_chain():
+    run = {"steps": [{"name": "up", "kernel": "cast", "params": {"size": 64, "out_dtype": "fp32"}, "cores": 1}]}
+    keys = {"l2": "warm", "steps.up.cores": 2, "steps.up.params.stages": 2}
+    found = npusim.compare(run, overrides_b=keys, timing_only=True).params
+    assert found == {"l2": ("cold", "warm"), "up.cores": (1, 2), "up.stages": (3, 2)}
+
+
+def test_a_result_can_be_pickled():
+    result = npusim.run(STREAM)
+    again = pickle.loads(pickle.dumps(result))
+    assert str(again) == str(result) and np.array_equal(again.tensors["c"], result.tensors["c"])
+
+
+@pytest.mark.parametrize("options", [{"cores": 0}, {"cores": [0]}, {"window": (5, None)}, {"window": (0, np.inf)}])
+def test_a_picture_refuses_what_it_cannot_draw(chain, options):
+    with pytest.raises(npusim.InputError, match=r"core0|window"):
+        chain.plot(**options)
+
+
+def test_a_table_stays_aligned_with_chinese_names():
+    assert table([("输出层", "1"), ("e\u0301", "22")], "<>") == ["输出层   1", "e\u0301       22"]

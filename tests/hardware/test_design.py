@@ -150,3 +150,16 @@ def test_a_910b2_has_its_published_size_and_power():
     assert 250 < result.power_w < 450
     assert result.area_mm2 == approx(665.6, rel=0.15)
     assert result.bound == "cube"
+
+
+@pytest.mark.parametrize(("size", "bound"), [(16, "latency"), (4096, "mte2")])
+def test_copies_that_wait_for_each_other_are_bound_by_latency_while_they_are_short(size, bound):
+    @npusim.kernel
+    def fetch(core, x):
+        tile = core.ub.alloc(size, "fp32")
+        for _ in range(8):
+            core.copy(tile, x)
+            core.abs(tile, tile)
+
+    fetch.tensors(lambda: {"x": npusim.Input(size, "fp32")})
+    assert npusim.run({"hardware": "textbook_latency", "kernel": fetch, "cores": 1}).bound == bound  # 1 or 256, and 64

@@ -125,7 +125,18 @@ def _load(keys: Keys, context: Context) -> Job:
         rules=ASCEND_C,
         findings=lambda: [*findings.values(), *_idle(first, launches[0])],
         reword=reword,
+        constants=_constants(keys, first),
     )
+
+
+def _constants(keys: Keys, unit: Unit) -> dict[str, int]:
+    """The `constexpr` numbers of the source, the macros and the fields of the structs."""
+    in_source = re.findall(r"\bconstexpr (?:[\w:]+ )+(\w+) = ([1-9]\d*)[uUlL]* ;", " ".join(unit.words))
+    defined = {name: int(value) for name, value in in_source} | (keys.define or {})
+    found: dict[str, object] = {f"define.{name}": value for name, value in defined.items()}
+    for each in unit.request.structs:
+        found |= {f"args.{each.position}.fields.{path}": value for path, value in each.fields.items()}
+    return {key: value for key, value in found.items() if type(value) is int and "[" not in key}
 
 
 def _idle(unit: Unit, shared: Shared) -> Iterator[Diagnostic]:

@@ -176,6 +176,8 @@ scalar:
   cache_line: 64          # documented for A2: hardware constraints
   work:
     tiling: 6860  # fitted: the library's matmuls of few rows, whose shapes are given at launch
+    vector_tiling: 3000  # fitted: the library's short vector kernels in a model
+    matmul_step: 300  # documented: the median of nine profiles of the Matmul class, less the basic calls
     m: 13.61  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
     mte1: 13.61  # fitted
     fix: 13.61  # fitted

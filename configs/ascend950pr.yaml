@@ -181,6 +181,8 @@ scalar:
   cache_line: 64          # documented for A2: hardware constraints
   work:
     tiling: 5982  # fitted: the library's matmuls of few rows, whose shapes are given at launch
+    vector_tiling: 2600  # assumed: the same share of `tiling` as on A2
+    matmul_step: 200  # documented: the median of nine profiles of the Matmul class, less the basic calls
     m: 13.18  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
     mte1: 13.18  # fitted
     fix: 13.18  # fitted

@@ -23,7 +23,10 @@ VECTOR_OPS = (
     *("reduce_sum", "reduce_max", "reduce_min", "block_sum", "block_max", "block_min", "pair_sum"),
     *("gather_blocks", "gather_mask", "scatter", "sort", "merge"),
 )
-WORK_KINDS = ("call", "queue", "loop", "element", "index", "program", "tiling", "mte1", "mte2", "mte3", "m", "v", "fix")
+WORK_KINDS = (
+    *("call", "queue", "loop", "element", "index", "program", "tiling", "vector_tiling", "matmul_step"),
+    *("mte1", "mte2", "mte3", "m", "v", "fix"),
+)
 
 
 def proper_name(name: object) -> object:
@@ -210,8 +213,9 @@ class ScalarUnit(Model):
     gm_access_cycles: NonNegative = Field(0, description="The same in GM")
     work: dict[WorkKind, NonNegative] = Field(
         {},
-        description="Cycles of its own work, by kind. `tiling` is spent once by each built-in that uses the Cube, "
-        "and a pipe's entry on each instruction for that pipe",
+        description="Cycles of its own work, by kind. `tiling` is spent once by a built-in that uses the Cube, and "
+        "`vector_tiling` by one that works on rows. Ascend C's Matmul spends `tiling`, and `matmul_step` on each base "
+        "block. A pipe's entry is spent on each instruction for that pipe",
     )
     queue_depth: PositiveInt = Field(
         32, description="Instructions that can wait for each pipe. One full queue stalls all issue"

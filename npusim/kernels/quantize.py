@@ -178,6 +178,7 @@ def quantize_transpose(
     core: npu.Core, x: npu.View, q: npu.View, absmax: npu.View, partials: npu.View, params: Any
 ) -> None:
     """The codes of quantize, transposed on the way out."""
+    core.scalar_work("vector_tiling")
     _quantize(core, x, q, absmax, partials, params, transposed=True)
 
 

@@ -57,6 +57,7 @@ class PerTokenParams(RowsParams):
 @npu.kernel(params=PerTokenParams)
 def quantize_per_token(core: npu.Core, x: npu.View, x_rows: npu.View | None, q: npu.View, scale: npu.View) -> None:
     """scale = max|row| / L and q = rint(x / scale) for each row, as quant_matmul takes them."""
+    core.scalar_work("vector_tiling")
     x = _in_rows(core, x, x_rows)
     work = RowWork(len(x), x.shape[1], x.dtype, 1, 2, 7, _room_for_codes, whole_rows=True)
     tiles = RowTiles(core, work, stages=2)
@@ -121,6 +122,7 @@ def quantize_mx(
     core: npu.Core, x: npu.View, x_rows: npu.View | None, elements: npu.View, scales: npu.View, scale_rule: str
 ) -> None:
     """MX elements, and an e8m0 scale for each 32 along a row. Rows are padded with zeros to a multiple of 64."""
+    core.scalar_work("vector_tiling")
     x = _in_rows(core, x, x_rows)
     through_bf16 = elements.dtype.name not in core.chip.vector.casts.get("fp32", ())
     work = RowWork(len(x), elements.shape[1], x.dtype, 1, 2, 9, lambda tile: 5 * tile[0] * tile[1])

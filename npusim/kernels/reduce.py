@@ -79,6 +79,7 @@ def _tree(core: npu.Core, op: str, total: npu.View, partials: npu.View, y: npu.V
 @npu.kernel(params=ReduceParams)
 def reduce(core: npu.Core, x: npu.View, y: npu.View, partials: npu.View | None, params: Any) -> None:
     """y = the sum, the maximum or the minimum of all of x, as fp32."""
+    core.scalar_work("vector_tiling")
     with core.region("own share"):
         total = _own_share(core, x.reshape(-1), params)
     with core.region("across cores"):

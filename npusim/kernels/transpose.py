@@ -28,6 +28,7 @@ class TransposeParams(tiles.TiledParams):
 @npu.kernel(params=TransposeParams)
 def transpose(core: npu.Core, x: npu.View, y: npu.View, tile: int, stages: int) -> None:
     """y = x.T, for elements of 1, 2 or 4 bytes."""
+    core.scalar_work("vector_tiling")
     dtype = x.dtype
     unit = max(FRACTAL, dtype.per_block)
     height, width = square_tile(x.shape, tile, unit)

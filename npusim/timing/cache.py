@@ -44,9 +44,13 @@ class Cache:
 
     It holds cells: sets of bytes that are always touched together. `arrival[cell]` is when the data is there.
     Between evictions, a tile that is touched again costs one look-up, however many cells it has.
+
+    A `steady` cache is that of a long job, where as much is written back as is written. So a launch pays for its own
+    output at once, in place of the earlier output that it really evicts.
     """
 
-    def __init__(self, capacity: int, written_share: float) -> None:
+    def __init__(self, capacity: int, written_share: float, steady: bool = False) -> None:
+        self._steady = steady
         self.cells: dict[CacheLines, Tile] = {}
         self.sizes: list[int] = []
         self.arrival: list[float] = []
@@ -122,21 +126,23 @@ class Cache:
         return missing, ready
 
     def touch(self, tile: Tile, time: float, write: bool) -> int:
-        """Make the cells resident and most recent. Returns the written bytes that this evicts."""
+        """Make the cells resident and most recent. Returns the bytes that this sends to HBM."""
         self._recent[tile] = self._touches = self._touches + 1
         if tile in (self._written if write else self._landed):
             return 0
-        arrival, clean, dirty = self.arrival, self._clean, self._dirty
+        arrival, clean, dirty, written = self.arrival, self._clean, self._dirty, 0
         for cell in tile:
             if arrival[cell] < 0:
                 arrival[cell], clean[cell] = time, 0
                 self._room -= self.sizes[cell]
             if write and cell in clean:
                 dirty[cell] = clean.pop(cell)
-                self._written_room -= self.sizes[cell]
+                written += self.sizes[cell]
         if write:
             self._written.add(tile)
-        return self._evict() if self._room < 0 else 0
+            self._written_room -= written
+        evicted = self._evict() if self._room < 0 else 0
+        return written if self._steady else evicted
 
     def _catch_up(self) -> None:
         """Before cells leave: bring the queues up to date, and forget what was known of tiles."""

@@ -152,7 +152,7 @@ class SharedMemory:
         self._reads: dict[View, Footprint] = {}
         self._writes: dict[View, Footprint] = {}
         self._prepared: set[Launch] = set()
-        self._cache = Cache(memory.l2_size, memory.written_share)
+        self._cache = Cache(memory.l2_size, memory.written_share, steady=l2 == "running")
         self.prepare(upcoming)
         if l2 == "warm" and memory.l2_size:
             self._warm_up(upcoming)
@@ -255,10 +255,7 @@ class SharedMemory:
                 footprints[place] = Footprint(cache.cells.get(lines, ()), lines.pattern.nbytes, split, [])
 
     def _hold_activations(self) -> None:
-        """As if a launch had just written the inputs that are not weights, each from its start to its end.
-
-        Writing them back to HBM is that launch's cost, so here they are dropped for nothing.
-        """
+        """As if a launch had just written the inputs that are not weights, each from its start to its end."""
         written = [place for place in self._reads if place.tensor.role == "input" and not place.tensor.is_weight]
         for place in sorted(written, key=lambda place: place.offset / place.tensor.nbytes):
             self._cache.touch(self._reads[place].cells, 0.0, False)

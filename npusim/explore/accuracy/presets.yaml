@@ -35,6 +35,7 @@ families:
       scalar.ub_access_cycles: {prior: 10}
       scalar.work.m: {prior: 10, also: [scalar.work.mte1, scalar.work.fix]}
       scalar.work.tiling: {prior: 2000, of_library: true}
+      scalar.work.vector_tiling: {prior: 1000, of_library: true}
       launch.cycles: {prior: 3000}  # the manual's 1.7 microseconds
       launch.cycles_per_core: {prior: 16}  # Graph Engine
       launch.mixed_cycles: {prior: 1000}

@@ -60,6 +60,7 @@ class Engine:
         self.kernel, self.core, self.turns = kernel, kernel.core, {"l1": 0, "l0": 0, "l0c": 0}
         self.freed: set[tuple[str, str, int]] = set()
         self.layout: tuple[Any, ...] = ()
+        self.core.scalar_work("tiling")
 
     def _take(self, filler: str, user: str, turn: int) -> None:
         if (flag := (user, filler, _IDS[turn])) in self.freed:
@@ -144,6 +145,7 @@ class Engine:
         core, turn = self.core, self._next("l0")
         left = matrix(self._slot("l0a", turn, core.l0a.size // 2).of(a.dtype), a.shape[0], a.shape[1], "zz")
         right = matrix(self._slot("l0b", turn, core.l0b.size // 2).of(b.dtype), b.shape[0], b.shape[1], "zn")
+        core.scalar_work("matmul_step")
         self._take("mte1", "m", turn)
         core.copy(left, a)
         core.copy(right, b)

@@ -47,6 +47,7 @@ def kv_append(
     core: npu.Core, k: npu.View, v: npu.View, slots: npu.View, k_cache: npu.View, v_cache: npu.View, params: Any
 ) -> None:
     """Copies each token's key and value to its slot of the caches, in place."""
+    core.scalar_work("vector_tiling")
     tiles = RowTiles(core, work := _work(params, core.chip), params.tile, params.stages)
     k, v, *caches = (each.reshape(-1, work.columns) for each in (k, v, k_cache, v_cache))
     if core.index == 0:

@@ -33,6 +33,7 @@ def add_rmsnorm(
     core: npu.Core, x: npu.View, residual: npu.View, gamma: npu.View, y: npu.View, sum: npu.View, params: Any
 ) -> None:
     """sum = x + residual and y = rmsnorm(sum) * gamma, along the last axis."""
+    core.scalar_work("vector_tiling")
     tiles = RowTiles(core, work := _norm_work(params, core.chip), params.tile, params.stages)
     x, residual, y, sum = (each.reshape(work.rows, work.columns) for each in (x, residual, y, sum))
     (height, width), parts = tiles.tile, spans(work.columns, tiles.tile[1])
@@ -134,6 +135,7 @@ def gate_rows(tiles: RowTiles, x: npu.View, y: npu.View) -> None:
 @npu.kernel(params=SwigluParams)
 def swiglu(core: npu.Core, x: npu.View, y: npu.View, params: Any) -> None:
     """y = silu(first half) * second half, along the last axis of x."""
+    core.scalar_work("vector_tiling")
     tiles = RowTiles(core, swiglu_work(x.shape, x.dtype), params.tile, params.stages)
     gate_rows(tiles, x.reshape(-1, x.shape[-1]), y.reshape(-1, y.shape[-1]))
 

@@ -112,6 +112,7 @@ def rope(
     core: npu.Core, x: npu.View, cos: npu.View, sin: npu.View, positions: npu.View, y: npu.View, params: Any
 ) -> None:
     """Turns the pairs in each head of x by the angles of its token's position."""
+    core.scalar_work("vector_tiling")
     require_within("positions", core.peek(positions), 0, len(cos) - 1, f"cos and sin have {len(cos)} rows")
     pitch, half = _pitch(params), params.dim // 2
     tiles = RowTiles(core, _work(params, core.chip), (params.tile[0], round_up(params.tile[1], pitch)), params.stages)

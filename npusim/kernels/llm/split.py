@@ -36,6 +36,7 @@ def _work(params: SplitParams, chip: Hardware) -> RowWork:
 @npu.kernel(params=SplitParams)
 def split(core: npu.Core, x: npu.View, tensors: Mapping[str, npu.View], params: Any) -> None:
     """Cuts the last axis of x into y0, y1 and so on."""
+    core.scalar_work("vector_tiling")
     tiles = RowTiles(core, work := _work(params, core.chip), params.tile, params.stages)
     x, parts = x.reshape(work.rows, -1), params.parts
 

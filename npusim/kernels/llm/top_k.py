@@ -117,6 +117,7 @@ def top_k(
     core: npu.Core, x: npu.View, values: npu.View, indices: npu.View, lists: npu.View | None, params: Any
 ) -> None:
     """The k largest of each row and their columns, in descending order. Ties go to the lower column."""
+    core.scalar_work("vector_tiling")
     tiles = RowTiles(core, work := _work(params, core.chip), params.tile, params.stages)
     ranker, (height, width), k = Ranker(tiles, params.k), tiles.tile, params.k
     x, values, indices = (each.reshape(work.rows, -1) for each in (x, values, indices))

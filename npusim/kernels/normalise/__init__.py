@@ -58,6 +58,7 @@ def _arranged(problem: Lines, tensor: Any) -> Any:
 
 
 def _run(core: npu.Core, problem: Lines, params: Any, method: Any, x: npu.View, y: npu.View, *rest: Any) -> None:
+    core.scalar_work("vector_tiling")
     Passes(core, problem, params, method).run(_arranged(problem, x), _arranged(problem, y), *rest)
 
 

@@ -68,6 +68,14 @@ BASIC = {
     "WholeReduceMin(z, x, 64, 8, 1, 1, 8)": pairs(R.min(1), bits(*R.argmin(1))),
     "ReduceSum(z, x, x, 300); Adds(z[8], x, 0, 8)": [X[:300].sum(), *[-1] * 7, *X[:8]],
     "ReduceMax(z, x, w, 500, true)": [X[:500].max(), *bits(X[:500].argmax())],
+    "ReduceSum(w, x, w, 9); z(0) = GetAccVal<float>()": [X[:9].sum()],
+    "WholeReduceMin(x, x, 64, 8, 1, 1, 8, ReduceOrder::ORDER_ONLY_VALUE); Duplicate(x, 0, 512);"
+    "float v, i; GetReduceMaxMinCount(v, i); z(0) = v, z(1) = i": [X.min(), *bits(X.argmin())],
+    "auto i = y.ReinterpretCast<uint32_t>(); CreateVecIndex(y.ReinterpretCast<int32_t>(), 0, 64); Sort32(w, x, i, 2);"
+    "uint16_t n[4] = {32, 32}; uint32_t got[4]; MrgSort<float>(z, MrgSortSrcList<float>(w, w[64], w, w), n, got, 3, 1)": (
+        pairs(-np.sort(-X[:64]), bits(*np.argsort(-X[:64])))
+    ),
+    "z(0) = sbitset0(sbitset1(5, 3), 0) * PI + Align(5, 4)": [12 * np.pi + 8],
     "ReduceMin(z, x, w, 20, 8, 8)": [R[:, :20].min()],
     "auto i = y.ReinterpretCast<uint32_t>(); CreateVecIndex(y.ReinterpretCast<int32_t>(), 0, 160);"
     "Sort<float, true>(z, x, i, w, 5)": pairs(X[ORDER], bits(*ORDER)),

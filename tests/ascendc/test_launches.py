@@ -53,6 +53,35 @@ def test_an_operator_with_host_code_keys_and_its_tiling_in_op_host(tmp_path):
     assert (done.diagnostics, done.tensors["y"].tolist()) == ([], [3.0])
 
 
+SHARING = """#include "../inc/double.h"
+#include "../other/add.h"
+using AscendC::SetFlag;
+__global__ __aicore__ void my_op(__gm__ int* y, GM_ADDR workspace, GM_ADDR tiling) {
+    GET_TILING_DATA(data, tiling);
+    y[0] = added(doubled(data.sizes[1]));
+}"""
+
+
+def test_an_operator_finds_the_headers_and_the_tiling_of_its_repository(tmp_path):
+    files = {
+        "build.sh": "",
+        "common/inc/op_kernel/double.h": "constexpr int doubled(int x) { return 2 * x; }",
+        "math/other/op_kernel/add.h": '#include "one.h"\nconstexpr int added(int x) { return x + ONE; }',
+        "math/other/op_kernel/one.h": "constexpr int ONE = 1;",
+        "math/other/op_host/arch22/tiling.h": HOST.replace("(Op,", "(MyOp,"),
+        "math/third/op_kernel/add.h": "#error",
+        "norm/my_op/op_kernel/k.cpp": "",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    folder, y = tmp_path / "norm/my_op/op_kernel", result("y", [1], "int32")
+    listed = "{struct: OpTiling, fields: {unset: VALUE, sizes: VALUE, inner: VALUE}}"
+    assert listed in refusal(folder, SHARING, []).message
+    for tiling in ({"struct": "OpTiling", "fields": {"sizes": [5, 6]}}, given("tiling", np.array([0, 5, 6, 0, 0]))):
+        assert run(folder, SHARING, [y, None, tiling]).tensors["y"].tolist() == [13]
+
+
 WHO = """template <int CUBE_SIGNALS> __global__ __mix__(1, 2) void k(__gm__ int* seen) {
     if ASCEND_IS_AIC {
         WriteGmByPassDCache(seen + 48 * GetBlockIdx(), 100 * GetBlockNum());

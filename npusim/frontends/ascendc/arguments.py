@@ -227,7 +227,9 @@ def template(unit: Unit, parameters: list[Parameter], context: Context) -> Npusi
     ]
     for each in parameters:
         if (each.type == "void" and not each.is_pointer) or ("tiling" in each.name.lower() and each.is_pointer):
-            entry = "{struct: NAME, fields: {}}"
+            struct = unit.tiling if "tiling" in each.name.lower() else None
+            fields = ", ".join(f"{name}: VALUE" for name in (unit.fields_of(struct) if struct else ()))
+            entry = f"{{struct: {struct or 'NAME'}, fields: {{{fields}}}}}"
         elif each.is_pointer:
             dtype = "TYPE" if each.type in ("uint8", "void") else each.type
             entry = (

@@ -17,6 +17,7 @@ from tempfile import TemporaryDirectory, gettempdir
 from typing import NamedTuple
 
 from npusim.errors import Site, error
+from npusim.frontends.ascendc.project import Project
 
 INCLUDE = Path(__file__).with_name("include")
 MOST_CACHED = 256
@@ -31,6 +32,9 @@ _TOOLKIT = re.compile(
     re.VERBOSE | re.ASCII,
 )
 """The headers of the vendor's toolkit and of the host's libraries. They stand empty: ours replaces them."""
+_SUPPLIED = "supplied/1/2/3/4/5/6"
+_RELATIVE = re.compile(r"(\./)?(\.\./){0,6}(\w[\w.-]*/)*\w[\w.-]*", re.ASCII)
+"""A header's name that stays within the folder of stand-ins."""
 _FAULT = re.compile(
     r"^(.+?):(\d+):(?:\d+:)? +(?:fatal )?(error|note|required from|in .* expansion|warning):? ?(.*)", re.M
 )
@@ -114,7 +118,7 @@ def _probe(command: tuple[str, ...]) -> Compiler:
 
 
 def preprocess(
-    file: Path, folders: Sequence[Path], macros: Mapping[str, str], ending: str = "", for_host: bool = False
+    file: Path, project: Project, macros: Mapping[str, str], ending: str = "", for_host: bool = False
 ) -> str:
     """The file's text and then the `ending`, with macros expanded. `for_host` lets any header be missing."""
     compiler = find_compiler()
@@ -124,22 +128,38 @@ def preprocess(
         (stubs / "kernel_operator.h").touch()
         Path(work, "unit.cpp").write_text(ending, encoding="utf-8")
         command: list[str | Path] = [*compiler.command, "-std=c++20", "-w", "-nostdinc", "-nostdinc++", "-Istubs"]
-        command += [f"-I{folder.absolute()}" for folder in folders]
+        command += [f"-I{folder.absolute()}" for folder in project.folders]
         command += [f"-D{name}={value}" for name, value in macros.items()]
         command += [part for each in (INCLUDE / "macros.h", file) for part in ("-include", each.absolute())]
+        command.append(f"-I{_SUPPLIED}")
+        Path(work, _SUPPLIED).mkdir(parents=True)
         with suppress(CompileError):  # the next run says it again
-            for name in _run([*command, "-M", "-MG", "unit.cpp"], work).split()[2:]:
-                if _TOOLKIT.fullmatch(name) or (for_host and re.fullmatch(r"(\w[\w.-]*/)*\w[\w.-]*", name)):
-                    with suppress(OSError):
-                        Path(work, "missing", name).parent.mkdir(parents=True, exist_ok=True)
-                        Path(work, "missing", name).touch()
+            while True:
+                names = _run([*command, "-M", "-MG", "unit.cpp"], work).split()[2:]
+                if not sum(_supply(name, Path(work), project, for_host) for name in names):
+                    break
         try:
-            return _run([*command, "-Imissing", "-E", "unit.cpp"], work)
+            return _run([*command, "-E", "unit.cpp"], work)
         except CompileError as failure:
             message, ((place, line), *_) = failure.faults[0] if failure.faults else (failure.output.strip(), [("", 0)])
             if missing := re.match(r"(.*): No such file|'(.*)' file not found", message):
                 message = f"cannot find the header '{missing[1] or missing[2]}'. List its folder under 'include'"
             raise error("input", message, Site(place, line) if os.path.isfile(place) else None) from None
+
+
+def _supply(name: str, work: Path, project: Project, for_host: bool) -> bool:
+    """Write a stand-in for a header that is missing. Say whether it leads to another file, which may include more."""
+    stand_in = Path(os.path.normpath(work / _SUPPLIED / name))
+    if not _RELATIVE.fullmatch(name) or name.startswith(("stubs/", "supplied/")) or stand_in.exists():
+        return False
+    is_empty = for_host or _TOOLKIT.fullmatch(name)
+    found = None if is_empty else project.header(name)
+    if is_empty or (found and '"' not in str(found) and str(found).isprintable()):
+        with suppress(OSError):
+            stand_in.parent.mkdir(parents=True, exist_ok=True)
+            stand_in.write_text(f'#include "{found}"\n' if found else "", encoding="utf-8")
+            return bool(found)
+    return False
 
 
 def _cache_folder() -> Path:

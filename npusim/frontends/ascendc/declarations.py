@@ -42,9 +42,27 @@ _CONSTANTS = {
     "uint32_t": "TOTAL_UB_SIZE=192<<10 TOTAL_VEC_LOCAL_SIZE=184<<10 TMP_UB_OFFSET=184<<10 TMP_UB_SIZE=8<<10"
     " TOTAL_L1_SIZE=(512<<10)-128 TOTAL_L0A_SIZE=64<<10 TOTAL_L0B_SIZE=64<<10 TOTAL_L0C_SIZE=128<<10 CACHE_LINE_SIZE=64"
     " HALF_REPEAT_SIZE=128 FLOAT_REPEAT_SIZE=64 ONE_REPEAT_HALF_SIZE=128 ONE_REPEAT_FLOAT_SIZE=64 ONE_BLK_HALF_NUM=16"
-    " ONE_BLK_FLOAT_NUM=8 BRCB_BROADCAST_NUMBER=8 F32_INF=0x7f800000 F32_NEG_INF=0xff800000 F32_NAN=0x7fc00000",
+    " ONE_BLK_FLOAT_NUM=8 BRCB_BROADCAST_NUMBER=8 F32_INF=0x7f800000 F32_NEG_INF=0xff800000 F32_NAN=0x7fc00000"
+    " DROPOUT_MODE_BYTE_MISALIGN=1 DROPOUT_MODE_BYTE_ALIGN=2 DROPOUT_MODE_BIT_ALIGN=3 DROPOUT_MODE_BIT_MISALIGN=4",
+    "TEventID": "INVALID_TEVENTID=-1",
     "uint64_t": "FULL_MASK=~0ull MASK_PLACEHOLDER=0 MASK_PLACEHOLDER_LIST[2]={} RESERVED_WORKSPACE=16<<20",
 }
+
+_NUMERALS = "TWO=2 THREE=3 FOUR=4 FIVE=5 SIX=6 SEVEN=7 EIGHT=8 NINE=9 TWELVE=12 SIXTEEN=16 THIRTY_TWO=32"
+INTERNAL = {
+    **{each.partition("=")[0]: f"constexpr uint32_t {each};" for each in _NUMERALS.split()},
+    "PI": "constexpr float PI = M_PI;",
+    "FP32_MIN_V2": "constexpr float FP32_MIN_V2 = -8.8;",
+    "FP32_MAX_V2": "constexpr float FP32_MAX_V2 = 8.8;",
+    "inc": "constexpr int inc = 0;",
+    "Align": "template <class T> constexpr T Align(T a, T b) { return AscendC::CeilAlign(a, b); }",
+    "copy_data_align64": "inline void copy_data_align64(void* to, const void* from, size_t n) { memcpy(to, from, n); }",
+    "Ops": "namespace Ops::Base { using AscendC::CeilDiv, AscendC::CeilAlign;"
+    " template <class T> constexpr T FloorDiv(T a, T b) { return b ? a / b : a; }"
+    " template <class T> constexpr T FloorAlign(T a, T b) { return b ? a / b * b : 0; }"
+    " constexpr uint32_t GetUbBlockSize() { return 32; } }",
+}
+"""Names within the vendor's toolkit that kernels have come to use. Each is declared only if a kernel lacks it."""
 
 _SOFTMAX_TILING = (
     "{ u32 srcM srcK srcSize outMaxM outMaxK outMaxSize splitM splitK splitSize reduceM reduceK reduceSize rangeM tailM"
@@ -130,6 +148,7 @@ _STRUCTS = {
     " mainBsLength mainBsLengthAlign loopRound inputTailPos tailBshLength tailBsLength",
     "PadTiling": "{ u32 srcHeight srcWidth srcOriWidth others[23]",
     "UnPadTiling": "{ u32 srcHeight srcWidth others[6]",
+    "ConfusionTransposeTiling": "{ u32 " + " ".join(f"param{number}" for number in range(18)),
     "TopkTiling": "{ u32 tmpLocalSize others[31]",
     "TCubeTiling": "{ i32 usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1"
     " stepM stepN isBias transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN"

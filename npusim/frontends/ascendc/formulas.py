@@ -120,7 +120,7 @@ def scratch(kernel: Kernel, given: Operand | None, least: int, wanted: int) -> O
     top = max(
         [
             kernel.top("ub"),
-            *(t.addr + t.nbytes for t in placed if not t.name.startswith(("scratch", "cmpmask"))),
+            *(t.addr + t.nbytes for t in placed if not t.name.startswith(("scratch", "register_"))),
         ]
     )
     free = min(wanted, kernel.core.ub.size - round_up(top, BLOCK))

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from npusim.frontends.ascendc.declarations import DECLARATIONS
+from npusim.frontends.ascendc.declarations import DECLARATIONS, INTERNAL
 from npusim.frontends.ascendc.table import CALLS
 
 _MOST_ARGUMENTS = 24
@@ -30,6 +30,8 @@ _STANDARD_HEADERS = {
     "type_traits": r".*",
 }
 _C_MATHS = re.compile(r"(f?abs|sqrt|exp|log|log2|pow|ceil|floor|round|rint|fmax|fmin|tanh|sin|cos|erf)f?|isnan|isinf")
+_WRITTEN_OUT = {"GetAccVal", "GetReduceMaxMinCount", "TPipe"}
+"""The calls that `include/` declares in a form that a general one would clash with."""
 _OF_MACRO = re.compile(r"[A-Z][A-Z0-9_]*")
 _OF_MATMUL = re.compile(
     r"Matmul(Impl|Type|Config|ApiStaticTiling|ShapeParams)?|CFG_(NORM|MDL)|GetMmDstType|Get(MM|Normal|MDL|Basic)Config"
@@ -38,10 +40,12 @@ _OF_MATMUL = re.compile(
 
 def header(words: list[str], is_cube: bool, cube_only: bool, own: Collection[str], lacking: Collection[str]) -> str:
     """For a kernel with these tokens and `own` names. The `lacking` calls are refused only if they run."""
+    internal, lacking = INTERNAL.keys() & {*lacking}, {*lacking} - INTERNAL.keys()
     triples = list(zip(words, words[1:], words[2:], strict=False))
     standard = {name for space, colons, name in triples if space in ("std", "Std") and colons == "::"}
     headers = {next(h for h, names in _STANDARD_HEADERS.items() if re.fullmatch(names, name)) for name in standard}
     called = {name for before, name, after in triples if after in ("(", "<") and before not in (".", "->")}
+    called |= {name for space, colons, name in triples if (space, colons) == ("AscendC", "::")}
     templated = {name for _, name, after in triples if after == "<"}
     headers.update(["math.h"] * any(_C_MATHS.fullmatch(name) for name in called & {*lacking}))
     headers.update(["tuple"] * bool(called & {"MakeCoord", "MakeShape", "MakeStride", "MakeLayout"}))
@@ -52,13 +56,15 @@ def header(words: list[str], is_cube: bool, cube_only: bool, own: Collection[str
         if name in named:
             named.update(re.findall(r"\w+", text))
             declared.insert(0, text)
-    calls = sorted(name for name in called & CALLS.keys() | {*lacking} if not _C_MATHS.fullmatch(name))
+    calls = sorted(name for name in (called & CALLS.keys()) - _WRITTEN_OUT | {*lacking} if not _C_MATHS.fullmatch(name))
     tilings = [name for name in DECLARATIONS if name in named and name.endswith("Tiling")]
     everywhere = [name for name in calls if (name.islower() and name not in own) or name == "PRINTF" or name in lacking]
     lines = [
         *(f"#include <{name}>" for name in sorted(headers)),
         f"#define NPUSIM_IS_CUBE {int(is_cube)}\n#define NPUSIM_CUBE_ONLY {int(cube_only)}",
-        '#include "kernel_operator.h"\n#include "scalar.h"\nnamespace std {}\nnamespace AscendC {',
+        '#include "kernel_operator.h"\n#include "scalar.h"',
+        *(INTERNAL[name] for name in sorted(internal)),
+        "namespace std {}\nnamespace AscendC {",
         "namespace Std { using namespace std; }",
         *declared,
         *(_declare(name, name in templated) for name in calls),

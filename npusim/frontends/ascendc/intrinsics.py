@@ -1,5 +1,6 @@
 """The compiler's raw vector and copy intrinsics. Each is a basic call on pointers, under the mask that is set."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -50,6 +51,11 @@ _register("vcgadd=BlockReduceSum vcgmax=BlockReduceMax vcgmin=BlockReduceMin", "
 for _pair in ("f162f32", "f322f16", "bf162f32", "f322bf16", "f322s32", "s322f32", "f162s8", "s82f16", "u82f16"):
     for _mode, _letter in enumerate(("", *"rfcazo")):  # in RoundMode's order
         call(f"vconv_{_pair}{_letter}", "L L n n n n n")(partial(_cast, _mode))
+
+
+@call("TransDataTo5HDImpl DataCopyPadGm2UBImpl DataCopyPadUB2GMImpl", "...")
+def within_library(kernel: Kernel, *args: Any) -> None:
+    _as(re.sub(r"(Gm2UB|UB2GM)?Impl", "", kernel.word), kernel, *args)
 
 
 @call("vector_dup", "L n n n n n n")

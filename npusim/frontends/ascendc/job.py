@@ -23,6 +23,7 @@ from npusim.frontends.ascendc import (  # noqa: F401  (importing them fills the 
 )
 from npusim.frontends.ascendc.arguments import Arguments, Parameter, read_structs, template
 from npusim.frontends.ascendc.kernel import Kernel, Shared
+from npusim.frontends.ascendc.project import Project
 from npusim.frontends.ascendc.unit import Request, Unit, task_type
 from npusim.frontends.ascendc.wording import reword
 from npusim.frontends.table import Context
@@ -64,7 +65,8 @@ def _load(keys: Keys, context: Context) -> Job:
     if start == b"```":
         raise error("input", "this line is a Markdown fence, not C++. Delete it, and the one at the end", first_line)
     structs = read_structs(context.args, where)
-    request = Request(context.folder / file, function, _folders(keys, context), _macros(keys, context), structs, where)
+    project = Project(context.folder / file, _folders(keys, context))
+    request = Request(context.folder / file, function, project, _macros(keys, context), structs, where)
     units, lanes = task_type(request)
     first: Unit = next(iter(units.values()))
     if "NPUSIM_TILING" in first.words and not context.args:  # it cannot be compiled before they name its struct

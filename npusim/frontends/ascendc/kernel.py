@@ -58,6 +58,7 @@ class Program(NamedTuple):
 
     path: Path
     files: list[str]
+    reads_extremes: bool
 
 
 @dataclass
@@ -259,6 +260,11 @@ class Kernel:
             tensor.may_alias, tensor.follows = tensor.may_alias or may_alias, 0 if may_alias else BLOCK
             self._tensors[key], self.builder.origin = tensor, origin
         return self._tensors[key]
+
+    def reserved(self, name: str, size: int, below: int = 0) -> Operand:
+        """Bytes at the end of UB, which the vendor reserves, to stand for a register."""
+        tensor = self.allocate(f"register_{name}", "ub", self.core.ub.size - below - size, size, self.site, True)
+        return Operand(tensor, 0, TYPES["uint8"], size)
 
     def tensor_at(self, space: str, address: int) -> Tensor:
         """The tensor that a bare address lies in: the latest there, or else the whole buffer."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from npusim.dtypes import BLOCK
+from npusim.errors import error
 from npusim.frontends.ascendc.kernel import ALL_LANES, Kernel
 from npusim.frontends.ascendc.lanes import BLOCKS, Part, Strided, masked, per_repeat, repeated
 from npusim.frontends.ascendc.table import Operand, call, lacks
@@ -53,7 +55,9 @@ def reduce_repeats(kernel: Kernel, dst: Operand, src: Operand, mask: Any, repeat
     function, (pitch, block, repeat, order) = _function(kernel), rest
     order = _ONLY_VALUE if function == "sum" else order or _VALUE_INDEX
     step = pitch * (2 if order in (_VALUE_INDEX, _INDEX_VALUE) else 1)
-    for [view], lanes, first in _sources(kernel, src, mask, repeats, block, repeat):
+    sources = _sources(kernel, src, mask, repeats, block, repeat)
+    _keep_extreme(kernel, function, sources)
+    for [view], lanes, first in sources:
         if order == _ONLY_INDEX:
             places = dst.of("uint32").past(first * step).view((len(view),), (step,))
             getattr(kernel.core, f"arg{function}")(places, view, lanes=_lanes(view, lanes))
@@ -103,9 +107,11 @@ def reduce_tensor(kernel: Kernel, dst: Operand, src: Operand, work: Operand, *ex
         sources = _sources(kernel, src, None, 1, 1, BLOCKS)
     else:
         sources = list(masked(kernel, extent[0], extent[1], [Strided(src, 1, extent[2])], most=65535))
+    _keep_extreme(kernel, function, sources)
     if sources and with_index:
-        best, place = _first_extreme(kernel, function, work, sources, BLOCKS if len(extent) == 2 else extent[2])
-        _deliver(kernel, dst, best)
+        levels = _extremes(kernel, function, work, sources)
+        place = _place(kernel, levels, BLOCKS if len(extent) == 2 else extent[2])
+        _deliver(kernel, dst, levels[-1])
         core.store(_indices(dst).past(1).view((), ()), place)
     elif sources:
         reduce, results = getattr(core, f"reduce_{function}"), work.flat(sum(len(part.views[0]) for part in sources))
@@ -116,10 +122,8 @@ def reduce_tensor(kernel: Kernel, dst: Operand, src: Operand, work: Operand, *ex
         _deliver(kernel, dst, work)
 
 
-def _first_extreme(
-    kernel: Kernel, function: str, work: Operand, sources: list[Part], stride: int
-) -> tuple[Operand, int]:
-    """Each level keeps a value and its lane for each repeat of the one below. The lanes then lead back down."""
+def _extremes(kernel: Kernel, function: str, work: Operand, sources: list[Part]) -> list[Operand]:
+    """Each level keeps a value and its lane for each repeat of the one below."""
     levels, lanes = list[Operand](), per_repeat(work)
     while sources:
         count = sum(len(part.views[0]) for part in sources)
@@ -133,11 +137,33 @@ def _first_extreme(
         jobs = [(0, whole, 2**lanes // 3), (whole, 1, 2**rest // 3)] if count > 1 else []  # every other lane
         sources = [repeated(kernel, [Strided(work)], *job) for job in jobs if job[1] and job[2]]
         work = work.past(round_up(2 * count, work.dtype.per_block))
+    return levels
+
+
+def _place(kernel: Kernel, levels: list[Operand], stride: int) -> int:
+    """The lanes of the levels lead back down to the first extreme."""
     place = 0
     for level in reversed(levels):
-        pitch = stride * level.dtype.per_block if level is levels[0] else lanes
+        pitch = stride * level.dtype.per_block if level is levels[0] else per_repeat(level)
         place = place // 2 * pitch + kernel.value_of(_indices(level).past(place + 1).view((), ()))
-    return levels[-1], place
+    return place
+
+
+def _keep_extreme(kernel: Kernel, function: str, sources: list[Part]) -> None:
+    """The chip keeps the best of all repeats in a register. Ours is in UB, and only for a kernel that reads it."""
+    if function != "sum" and sources and kernel.program.reads_extremes:
+        size = round_up(9 * sum(len(part.views[0]) for part in sources), BLOCK) + 2 * BLOCK
+        room = kernel.reserved("extremes", size, below=BLOCK).of(sources[0].views[0].dtype)
+        kernel.set(extremes=tuple(_extremes(kernel, function, room, sources)))
+
+
+@call("GetReduceMaxMinCount", "n", live=True)
+def last_extreme(kernel: Kernel, is_index: int) -> int:
+    if not (levels := kernel.get("extremes")):
+        raise error(
+            "uninitialised", "GetReduceMaxMinCount has no result to give. Call WholeReduceMax or the like first"
+        )
+    return _place(kernel, list(levels), BLOCKS) if is_index else kernel.value_of(_indices(levels[-1]).view((), ()))
 
 
 @call("GetAccVal", "n", live=True)

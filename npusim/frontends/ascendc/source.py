@@ -169,6 +169,13 @@ class Source:
         inside = " ".join(self.tokens[function.parameters + 1 : self._partner[function.parameters]])
         return re.findall(r"(\w+) *(?:=[^,]*)?(?:,|$)", re.sub(r"<[^<>]*>", "", inside))
 
+    def members(self, struct: str) -> list[str]:
+        """The names of a struct's fields."""
+        found = next((each for each in self.declarations if each.is_class and each.names[:1] == [struct]), None)
+        body = next((at for at in range(found.start, found.stop) if self.tokens[at] == "{"), None) if found else None
+        inside = self._split(body + 1, self._partner[body], ()) if body in self._partner and body else ()
+        return [name for each in inside if not each.parameters for name in each.names]
+
     def _is_for_the_host(self, declaration: Declaration) -> bool:
         head = set(self.tokens[declaration.start : declaration.parameters])
         words = self.tokens[declaration.start : declaration.stop]
@@ -203,14 +210,14 @@ class Source:
         return [each for each in self.declarations if each in kept]
 
     def passed_as_arguments(self, kept: list[Declaration], names: Collection[str]) -> list[int]:
-        """The tokens at which one of these functions is a template's argument, as in `Loop<half, Exp<half>>`."""
+        """The tokens at which one of these functions is an argument, as in `Loop<half, Exp<half>>`."""
         tokens, wanted = self.tokens, set(names).difference(*(each.names for each in kept))
         uses = [(at, each.stop - 1) for each in kept for at in range(each.start, each.stop - 1) if tokens[at] in wanted]
         found, declared = [], set()
         for at, stop in uses:
             before = tokens[at - 3 if tokens[at - 2 : at] == ["AscendC", "::"] else at - 1]
             after = tokens[self._past_angles(at + 1, stop) if tokens[at + 1] == "<" else at + 1]
-            if before in ("<", ",") and after in (",", ">"):
+            if before in ("<", ",") and after in (",", ">", ")"):
                 found.append(at)
             elif after != "(" and before != "=":  # the kernel has a variable or a constant of this name
                 declared.add(tokens[at])

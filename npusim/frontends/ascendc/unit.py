@@ -1,7 +1,6 @@
 """A kernel's file as it is for one kind of core: its entry, what that reaches, and the program that they compile to."""
 
 import re
-from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -10,17 +9,18 @@ from typing import NamedTuple
 from npusim.errors import NpusimError, Site, error, suggest
 from npusim.files.documents import Locate
 from npusim.frontends.ascendc.compiler import CompileError, build, preprocess
-from npusim.frontends.ascendc.declarations import DECLARATIONS
+from npusim.frontends.ascendc.declarations import DECLARATIONS, INTERNAL
 from npusim.frontends.ascendc.header import as_function, header
 from npusim.frontends.ascendc.kernel import Program
+from npusim.frontends.ascendc.project import Project
 from npusim.frontends.ascendc.source import Declaration, Source
 from npusim.frontends.ascendc.table import CALLS
 
 _REFUSED = {
     "the 950's MicroAPI": "MicroAPI RegTensor MaskReg __VEC_SCOPE__ __simd_vf__ __simd_callee__",
-    "SIMT": "Simt __simt_vf__ __simt_callee__ threadIdx",
+    "SIMT": "Simt __simt_vf__ __simt_callee__ threadIdx asc_vf_call",
     "the template library CATLASS": "Catlass CATLASS_DEVICE CATLASS_GLOBAL",
-    "the template library ATVOSS": "ATVOSS Atvoss ATVC",
+    "the template library ATVOSS": "ATVOSS Atvoss ATVC ElementwiseSch ElementwiseSch16B BroadcastSch ReduceSch DAGSch",
     "the Tensor API": "Te",
     "communication between chips (HCCL)": "Hccl GetHcclContext",
     "Matmul with sparse weights": "SparseMatmulType",
@@ -28,6 +28,7 @@ _REFUSED = {
 }
 _OF_CUBE = {"Mmad", "LoadData", "Fixpipe", "MatmulImpl", "Matmul", "A1", "B1", "CO1", "L1", "MTE1_M"}
 _OF_VECTOR = {"VECIN", "VECOUT", "VECCALC", "LCM", "UB", "MTE2_V", "V_MTE3", "PIPE_V"}
+_READS_EXTREMES = {"GetReduceMaxMinCount", "GetReduceRepeatMaxMinSpr"}
 _CONSTANT = r"(\bconst(?:expr)?\s[\w\s:]*\s{}\s*=)([^;=][^;]*);"
 _UNDECLARED = re.compile(
     r"'(\w+)' (?:was not declared|is not a member of 'AscendC|in namespace 'AscendC'|has not been declared)"
@@ -49,7 +50,7 @@ class Request(NamedTuple):
 
     file: Path
     function: str
-    folders: list[Path]
+    project: Project
     macros: dict[str, str]
     structs: list[StructArgument]
     where: Locate
@@ -94,6 +95,8 @@ class Unit:
         self.entry = self._find_entry()
         self.name, self.site = self.entry.names[-1], source.site(self.entry.parameters)
         self._given = re.findall(r"\w+", " ".join([request.function, *(each.name for each in request.structs)]))
+        if "NPUSIM_TILING" in source.words(self.entry) and not request.structs:
+            self._given += re.findall(r"\w+", self.tiling or "")
         self.kept = source.reachable([self.name, *self._given])
         self.words = [word for each in self.kept for word in source.words(each)]
 
@@ -102,14 +105,14 @@ class Unit:
         request, macros = self.request, self._macros
         ending = "".join(f"NPUSIM_END {name} NPUSIM_END {value}\n" for name, value in macros.items())
         ending += "NPUSIM_END ASCENDC_CUBE_ONLY\n"
-        whole = preprocess(request.file, [request.file.parent, *request.folders], macros, ending)
+        whole = preprocess(request.file, request.project, macros, ending)
         text, *ends, last = whole.split("NPUSIM_END")
         self.cube_only = last.strip() != "ASCENDC_CUBE_ONLY"
         for (name, value), final, given in zip(list(macros.items()), ends[::2], ends[1::2], strict=True):
             spelt = re.escape(given.strip())
             if re.search(_CONSTANT.format(spelt), text) and not spelt.isidentifier():
                 alone = {key: each for key, each in macros.items() if key != name}
-                plain = preprocess(request.file, [request.file.parent, *request.folders], alone)
+                plain = preprocess(request.file, request.project, alone)
                 if re.search(_CONSTANT.format(name), plain):
                     self._constants[name], self._macros = value, alone
                     return self._preprocessed()
@@ -156,47 +159,51 @@ class Unit:
     def uses_matmul(self) -> bool:
         return not {"Matmul", "MatmulImpl"}.isdisjoint(self.words)
 
-    @cached_property
-    def _structs(self) -> tuple[dict[str, str], str, list[str]]:
-        """Each struct argument's full name; and the text and tokens of those that only the host's code defines."""
-        declared = {each.names[0]: each for each in self.source.declarations if each.names and not each.parameters}
-        names, text, words = {}, "", list[str]()
-        for each in self.request.structs:
-            last = each.name.rpartition(":")[2]
-            if last not in declared and last not in DECLARATIONS and f" {last};" not in text:
-                host = self._host_source(last, self.request.where("args", each.position))
-                wanted = [d for d in host.declarations if d.is_class and d.names and d.names[0] not in declared]
-                wanted = [d for d in wanted if d.names[0] in (last, *self.words)]
-                kept = [
-                    d for d in host.reachable(d.names[0] for d in wanted) if host.tokens[d.start] != "using" or d.names
-                ]
-                space = f"npusim_host{each.position}"
-                text += f"namespace {space} {{\n{host.text(kept)}\n}}\n"
-                wanted = [
-                    d for d in kept if d.is_class and d.names[0] in (last, *self.words) and d.names[0] not in declared
-                ]
-                text += "".join(f"using {space}::{d.qualified}; // {d.names[0]};\n" for d in wanted)
-                words += [word for d in kept for word in host.words(d)]
-            is_exact = last in declared and each.name == last
-            names[each.name] = (
-                "::".join((*declared[last].scope, last)) if is_exact else each.name if last in declared else last
-            )
-        return names, text, words
+    @property
+    def tiling(self) -> str | None:
+        """The struct that the kernel, or else its host, registers."""
+        stated = re.search(r"NPUSIM_DEFAULT_TILING \( (.*?) \)", " ".join(self.source.words(self.entry)))
+        key = self._macros.get("TILING_KEY_VAR", "0")
+        return stated[1].replace(" ", "") if stated else self.request.project.registered(self.name, key)
 
-    def _host_source(self, name: str, site: Site) -> Source:
-        folder = self.request.file.parent
-        folders = [folder, folder / ".." / "op_host", *self.request.folders]
-        defines = re.compile(rf"BEGIN_TILING_DATA_DEF\s*\(\s*{name}\s*\)|struct\s+{name}\s*\{{".encode())
-        for suffixes in ((".h", ".hpp"), (".cpp", ".cc")):
-            for file in _files(folders, suffixes):
-                if defines.search(file.read_bytes()):
-                    return Source(preprocess(file, folders, self._macros, for_host=True), self.files)
-        places = "the kernel, ../op_host or the 'include' folders"
-        known = [each.names[0] for each in self.source.declarations if each.is_class and each.names]
-        advice = suggest(name, known)
-        raise error(
-            "input", f"no struct '{name}' is defined in {places}" + f". {advice}" * advice.startswith("Did"), site
-        )
+    def fields_of(self, struct: str) -> list[str]:
+        last = struct.rpartition(":")[2]
+        file = None if last in self._declared else self.request.project.defining(last)
+        return (self._host_source(file) if file else self.source).members(last)
+
+    @cached_property
+    def _declared(self) -> dict[str, Declaration]:
+        return {each.names[0]: each for each in self.source.declarations if each.names and not each.parameters}
+
+    def _host_source(self, file: Path) -> Source:
+        return Source(preprocess(file, self.request.project, self._macros, for_host=True), self.files)
+
+    def _host_structs(self, named: dict[str, Site]) -> tuple[str, list[str]]:
+        """The text and the tokens of the structs that only the host's code defines: these, and the kernel's own."""
+        project, known = self.request.project, {*self._declared, *DECLARATIONS}
+        text, words, used = "", list[str](), {*named, *self.words}
+        for name in [*named, *sorted(project.tilings & used)]:
+            if name in known:
+                continue
+            if not (file := project.defining(name)):
+                advice = suggest(name, {*project.tilings, *(n for n, d in self._declared.items() if d.is_class)})
+                problem = f"no struct '{name}' is defined in the kernel, ../op_host or the 'include' folders"
+                raise error("input", problem + f". {advice}" * advice.startswith("Did"), named[name])
+            host, space = self._host_source(file), f"npusim_host{len(known)}"
+            structs = [d for d in host.declarations if d.is_class and d.names and host.tokens[d.start] != "class"]
+            wanted = {d.names[0]: d for d in structs if d.names[0] in used - known and host.tokens[d.start] != "enum"}
+            kept = [d for d in host.reachable(wanted) if host.tokens[d.start] != "using" or d.names]
+            text += f"namespace {space} {{\n{host.text(kept)}\n}}\n"
+            text += "".join(f"using {space}::{d.qualified};\n" for d in wanted.values())
+            known |= {name, *wanted}
+            words += [word for d in kept for word in host.words(d)]
+        return text, words
+
+    def _full_name(self, struct: str) -> str:
+        last = struct.rpartition(":")[2]
+        if last not in self._declared:
+            return last
+        return self._declared[last].qualified if struct == last else struct
 
     def compile(self) -> Program:
         for what, marks in _REFUSED.items():
@@ -211,30 +218,32 @@ class Unit:
             raise error(
                 "input", f"{self.name} is a template. Give its arguments, as in {example}", self.request.where("kernel")
             )
-        names, host_text, host_words = self._structs
+        structs = {each.name: self.request.where("args", each.position) for each in self.request.structs}
+        if "NPUSIM_TILING" in self.words and not structs:
+            if not (registered := self.tiling):
+                problem = "GET_TILING_DATA names no type, so the last of 'args' must: {struct: NAME, fields: {...}}"
+                raise error("input", problem, self.request.where("args"))
+            structs[registered] = self.site
+        host_text, host_words = self._host_structs({name.rpartition(":")[2]: at for name, at in structs.items()})
         source, text = self.source, ""
         passed = source.passed_as_arguments(self.kept, [name for name in CALLS if name[0].isupper()])
         for at, site in zip(passed, map(source.site, passed), strict=True):
             text += as_function(source.tokens[at], at, self.files.index(site.file), site.line)
         text += source.text(self.kept, passed)
-        if "NPUSIM_TILING" in self.words:
-            stated = re.search(r"NPUSIM_DEFAULT_TILING\((.*)\)", text)
-            if not names and not stated:
-                problem = "GET_TILING_DATA names no type, so the last of 'args' must: {struct: NAME, fields: {...}}"
-                raise error("input", problem, self.request.where("args"))
-            text = re.sub(r"\bNPUSIM_TILING\b", [*names.values()][-1] if names else stated[1], text)  # type: ignore[index]
+        if structs:
+            text = re.sub(r"\bNPUSIM_TILING\b", self._full_name([*structs][-1]), text)
         entry = f"&::{self.entry.qualified}{self._template or '<>' * self.entry.is_template}"
         lines = ['#line 1 "kernel"', f"static auto* npusim_entry() {{ return {entry}; }}"]
         lines += ["void npusim::run() { run_entry(npusim_entry()); }", "static void npusim_structs() {"]
         for each in self.request.structs:
-            lines += [f'#line 1 "args {each.position}"', f"{{ using T = {names[each.name]};"]
+            lines += [f'#line 1 "args {each.position}"', f"{{ using T = {self._full_name(each.name)};"]
             lines[-1] += (
                 ' alignas(T) static char room[sizeof(T)]; npusim::send("struct", npusim::Site(), {}, {sizeof(T)});'
             )
             lines += [f"npusim::describe_field(room, ((T*)room)->{path});" for path in each.fields] + ["}"]
         lines += ["}", "void npusim::describe() { describe_entry(npusim_entry()); npusim_structs(); }"]
         path = self._build("\n".join([host_text, text, *lines, ""]), [*self.words, *host_words, *self._given, "", ""])
-        return Program(path, self.files)
+        return Program(path, self.files, not _READS_EXTREMES.isdisjoint(self.words))
 
     def _build(self, text: str, words: list[str]) -> Path:
         """Compile. A call that nothing declares is one that we lack, and matters only if it runs."""
@@ -245,8 +254,8 @@ class Unit:
             try:
                 return build(header(words, self.kind == "cube", self.cube_only, own, sorted(lacking)) + text)
             except CompileError as failure:
-                missing = [_undeclared(message) for message, _ in failure.faults]
-                more = {name for name in missing if name and name in called and name not in own} - lacking
+                missing = [_undeclared(message) or "" for message, _ in failure.faults]
+                more = {name for name in missing if name in called - own or name in INTERNAL} - lacking
                 if not more:
                     is_about_them = first and failure.faults and any(name in failure.faults[0][0] for name in lacking)
                     raise self._explain(first if first and (is_about_them or not failure.faults) else failure) from None
@@ -296,8 +305,3 @@ def _initialised(value: str, constant: re.Match[str]) -> str:
 def _undeclared(message: str) -> str | None:
     found = _UNDECLARED.search(message)
     return found and next(filter(None, found.groups()))
-
-
-def _files(folders: Sequence[Path], suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for folder in filter(Path.is_dir, folders):
-        yield from (file for file in sorted(folder.iterdir()) if file.suffix in suffixes and file.is_file())

@@ -194,9 +194,7 @@ def compare(kernel: Kernel, dst: Operand, a: Operand, b: Operand | float, relati
 
 
 def _mask_register(kernel: Kernel) -> Operand:
-    """The register of compare bits, kept in UB's last block, which the vendor reserves."""
-    start = kernel.core.ub.size - BLOCK
-    return Operand(kernel.allocate("cmpmask", "ub", start, BLOCK, kernel.site, may_alias=True), 0, TYPES["uint16"], 8)
+    return kernel.reserved("cmpmask", BLOCK).of("uint16")._replace(size=8)
 
 
 @call("Compare", "L L n mask BinaryRepeatParams")

@@ -69,6 +69,10 @@ template <class... None> void* memcpy(void* to, const void* from, size_t bytes, 
     for (size_t at = 0; at < bytes; at++) ((char*)to)[at] = ((const char*)from)[at];
     return to;
 }
+inline uint64_t sbitset0(uint64_t word, int64_t bit) { return word & ~(1ull << bit); }
+inline uint64_t sbitset1(uint64_t word, int64_t bit) { return word | 1ull << bit; }
+inline int64_t sff1(uint64_t word) { return __builtin_ffsll(word) - 1; }
+inline int64_t sff0(uint64_t word) { return sff1(~word); }
 inline int64_t get_block_idx() { return launch.block; }
 inline int64_t get_block_num() { return launch.blocks; }
 inline int64_t get_subblockid() { return launch.sub_block; }

@@ -51,9 +51,19 @@ template <class T> void WriteGmByPassDCache(T* address, typename npusim::Bare<T>
 inline int64_t GetSystemCycle(NPUSIM_HERE) { return npusim::ask("GetSystemCycle", site, {}, {}); }
 template <class T> T GetAccVal(NPUSIM_HERE) { return npusim::from_bits<T>(npusim::ask("GetAccVal", site, {}, {0})); }
 template <class T> T GetReduceRepeatSumSpr(NPUSIM_HERE) { return GetAccVal<T>(site); }
+template <class T> void GetReduceMaxMinCount(T& value, T& index, NPUSIM_HERE) {
+    int which = 0;
+    for (T* each : {&value, &index}) *each = npusim::from_bits<T>(npusim::ask("GetReduceMaxMinCount", site, {}, {which++}));
+}
+template <class T> void GetReduceRepeatMaxMinSpr(T& value, T& index, NPUSIM_HERE) { GetReduceMaxMinCount(value, index, site); }
 inline void GetMrgSortResult(uint16_t& a, uint16_t& b, uint16_t& c, uint16_t& d, NPUSIM_HERE) {
     int list = 0;
     for (uint16_t* count : {&a, &b, &c, &d}) *count = npusim::ask("GetMrgSortResult", site, {}, {list++});
+}
+template <class T, bool stops = false, class Lists>
+void MrgSort(const LocalTensor<T>& dst, const Lists& lists, const uint16_t* lengths, uint32_t* taken, uint16_t valid, int32_t repeats, NPUSIM_HERE) {
+    npusim::send("MrgSort", site, {}, {dst, lists, {{lengths[0], lengths[1], lengths[2], lengths[3]}, stops, valid, repeats}});
+    for (int list = 0; stops && list < 4; list++) taken[list] = npusim::ask("GetMrgSortResult", site, {}, {list});
 }
 template <class... Types>
 void GatherMask(npusim::Arg dst, npusim::Arg src, npusim::Arg pattern, bool counts, uint32_t mask, npusim::Arg params, uint64_t& kept, NPUSIM_HERE) {

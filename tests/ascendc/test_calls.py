@@ -72,7 +72,7 @@ BASIC = {
     "WholeReduceMin(x, x, 64, 8, 1, 1, 8, ReduceOrder::ORDER_ONLY_VALUE); Duplicate(x, 0, 512);"
     "float v, i; GetReduceMaxMinCount(v, i); z(0) = v, z(1) = i": [X.min(), *bits(X.argmin())],
     "auto i = y.ReinterpretCast<uint32_t>(); CreateVecIndex(y.ReinterpretCast<int32_t>(), 0, 64); Sort32(w, x, i, 2);"
-    "uint16_t n[4] = {32, 32}; uint32_t got[4]; MrgSort<float>(z, MrgSortSrcList<float>(w, w[64], w, w), n, got, 3, 1)": (
+    "uint16_t n[4] = {32, 32}; uint32_t got[4]; MrgSort(z, MrgSortSrcList(w, w[64], w, w), n, got, 3, 1)": (
         pairs(-np.sort(-X[:64]), bits(*np.argsort(-X[:64])))
     ),
     "z(0) = sbitset0(sbitset1(5, 3), 0) * PI + Align(5, 4)": [12 * np.pi + 8],
@@ -93,7 +93,7 @@ LIBRARY = {
     "Tanh(z, x, w.ReinterpretCast<uint8_t>(), 500)": np.tanh(X[:500]),
     "Erf(z, x)": [math.erf(x) for x in X],
     "Muls(x, x, 32, 512); Sin(z, x)": np.sin(32 * X),
-    "Cos(z, x)": np.cos(X),
+    "TBuf<> rest; pipe.InitBuffer(rest, 184 * 1024 - 768); Cos(z, x)": np.cos(X),
     "Atan(z, x)": np.arctan(X),
     "Muls(x, y, 0.5f, 512); Acos(z, x)": np.arccos(Y / 2),
     "Asinh(z, x)": np.arcsinh(X),

@@ -49,11 +49,11 @@ _CONSTANTS = {
 }
 
 _NUMERALS = "TWO=2 THREE=3 FOUR=4 FIVE=5 SIX=6 SEVEN=7 EIGHT=8 NINE=9 TWELVE=12 SIXTEEN=16 THIRTY_TWO=32"
+_REALS = "PI=M_PI FP32_MIN_V2=-8.8 FP32_MAX_V2=8.8 DOUBLE_X=2"
 INTERNAL = {
     **{each.partition("=")[0]: f"constexpr uint32_t {each};" for each in _NUMERALS.split()},
-    "PI": "constexpr float PI = M_PI;",
-    "FP32_MIN_V2": "constexpr float FP32_MIN_V2 = -8.8;",
-    "FP32_MAX_V2": "constexpr float FP32_MAX_V2 = 8.8;",
+    **{each.partition("=")[0]: f"constexpr float {each};" for each in _REALS.split()},
+    "Barrier": "inline void Barrier() {}",
     "inc": "constexpr int inc = 0;",
     "Align": "template <class T> constexpr T Align(T a, T b) { return AscendC::CeilAlign(a, b); }",
     "copy_data_align64": "inline void copy_data_align64(void* to, const void* from, size_t n) { memcpy(to, from, n); }",
@@ -149,7 +149,7 @@ _STRUCTS = {
     "PadTiling": "{ u32 srcHeight srcWidth srcOriWidth others[23]",
     "UnPadTiling": "{ u32 srcHeight srcWidth others[6]",
     "ConfusionTransposeTiling": "{ u32 " + " ".join(f"param{number}" for number in range(18)),
-    "TopkTiling": "{ u32 tmpLocalSize others[31]",
+    "TopkTiling": "{ u32 tmpLocalSize allDataSize innerDataSize others[29]",
     "TCubeTiling": "{ i32 usedCoreNum M N Ka Kb singleCoreM singleCoreN singleCoreK baseM baseN baseK depthA1 depthB1"
     " stepM stepN isBias transLength iterateOrder shareMode shareL1Size shareL0CSize shareUbSize batchM batchN"
     " singleBatchM singleBatchN stepKa stepKb depthAL1CacheUB depthBL1CacheUB dbL0A dbL0B dbL0C ALayoutInfoB"
@@ -177,6 +177,9 @@ _OTHERS = {
     **{
         name: "template <class... Any> constexpr SoftMaxTiling " + name + "(const SoftMaxShapeInfo& shape, Any...)"
         " { return {shape.srcM, shape.srcK}; }"
+        " template <class... Any> constexpr SoftMaxTiling "
+        + name
+        + "(uint32_t m, uint32_t k, Any...) { return {m, k}; }"
         for name in ("SoftMaxTilingFunc", "SoftMaxFlashV2TilingFunc", "SoftMaxFlashV2TilingFuncImpl")
     },
 }

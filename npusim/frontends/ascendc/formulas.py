@@ -190,7 +190,9 @@ class _Plan:
         each = _FP32.nbytes(self.counts[FULL]) if is_flat else self.counts[FULL] * self.pitch + self.counts[ROW] * BLOCK
         fixed, step = self.counts[COLUMN] * self.pitch, round_up(total, unit)
         if each:
-            self.room = scratch(self.kernel, given, fixed + each * unit, fixed + each * step)
+            least = BLOCK if is_flat else 1  # even for bytes, so many fill a block
+            self.room = scratch(self.kernel, given, fixed + each * least, fixed + each * step)
+            unit = unit if self.room.size >= fixed + each * unit else least
             step = min(step, (self.room.size - fixed) // each // unit * unit)
         step -= step % 16 if 16 < step < total else 0
         self.sizes = {FULL: _FP32.nbytes(step) if is_flat else step * self.pitch, ROW: step * BLOCK, COLUMN: self.pitch}

@@ -53,9 +53,10 @@ for _pair in ("f162f32", "f322f16", "bf162f32", "f322bf16", "f322s32", "s322f32"
         call(f"vconv_{_pair}{_letter}", "L L n n n n n")(partial(_cast, _mode))
 
 
-@call("TransDataTo5HDImpl DataCopyPadGm2UBImpl DataCopyPadUB2GMImpl", "...")
+@call("TransDataTo5HDImpl DataCopyPadUB2GMImpl DataCopyGM2UBImpl DataCopyUB2GMImpl", "any any any")
+@call("DataCopyPadGm2UBImpl", "any any any any")
 def within_library(kernel: Kernel, *args: Any) -> None:
-    _as(re.sub(r"(Gm2UB|UB2GM)?Impl", "", kernel.word), kernel, *args)
+    _as(re.sub(r"(?i)(GM2UB|UB2GM)?Impl", "", kernel.word), kernel, *args)
 
 
 @call("vector_dup", "L n n n n n n")

@@ -405,6 +405,7 @@ struct BufferBase {
         uint32_t bytes = count == ~0u ? home.bytes : uint64_t(count) * bits_of<T> / 8;
         return AscendC::LocalTensor<T>({bytes, home.start + offset, slot, uint8_t(position), home});
     }
+    AscendC::TBuffAddr GetBufferAddr(Slot*) const { return Get<uint8_t>().address_; }
     template <class T> AscendC::LocalTensor<T> Get(uint32_t count = ~0u) const { return GetWithOffset<T>(count, 0); }
     void InitStartBufHandle(Slot* first, uint8_t, uint32_t) { slot = first; }
     template <class Owner> void InitBufHandle(Owner* owner, uint32_t, Slot*, uint32_t start, uint32_t bytes, NPUSIM_HERE) {

@@ -49,8 +49,8 @@ template <class T> void WriteGmByPassDCache(T* address, typename npusim::Bare<T>
     npusim::send("dcci", site, {}, {address});
 }
 inline int64_t GetSystemCycle(NPUSIM_HERE) { return npusim::ask("GetSystemCycle", site, {}, {}); }
-template <class T> T GetAccVal(NPUSIM_HERE) { return npusim::from_bits<T>(npusim::ask("GetAccVal", site, {}, {0})); }
-template <class T> T GetReduceRepeatSumSpr(NPUSIM_HERE) { return GetAccVal<T>(site); }
+template <class T = int64_t> T GetAccVal(NPUSIM_HERE) { return npusim::from_bits<T>(npusim::ask("GetAccVal", site, {}, {0})); }
+template <class T = int64_t> T GetReduceRepeatSumSpr(NPUSIM_HERE) { return GetAccVal<T>(site); }
 template <class T> void GetReduceMaxMinCount(T& value, T& index, NPUSIM_HERE) {
     int which = 0;
     for (T* each : {&value, &index}) *each = npusim::from_bits<T>(npusim::ask("GetReduceMaxMinCount", site, {}, {which++}));

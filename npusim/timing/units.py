@@ -126,21 +126,27 @@ def _unknown_times(count: int) -> Times:
 
 
 class MemoryTurn(Event):
-    """A unit's turn at the shared memory. Turns at one time go in the order of `rank`, after all other events."""
+    """A unit's turns at the shared memory. Turns at one time go in the order of `rank`, after all other events."""
 
-    def __init__(self, env: Environment, time: float, rank: int) -> None:
-        self.env, self.callbacks, self._ok, self._value = env, [], True, None
-        env.schedule(self, rank, time - env.now)  # type: ignore[arg-type]
+    def __init__(self, env: Environment, rank: int) -> None:
+        self.env, self.rank, self._ok, self._value = env, rank, True, None
+
+    def at(self, time: float) -> MemoryTurn:
+        self.callbacks, env = [], self.env
+        env.schedule(self, self.rank, time - env._now)  # type: ignore[arg-type]
+        return self
 
 
 class WakeUp(Event):
-    """What a blocked unit waits for, again and again.
+    """What a blocked unit waits for, again and again: that `times[position]` is known.
 
     It is never scheduled. The unit that wakes it moves its callback to the event in hand, which saves SimPy a step.
     """
 
     def __init__(self, env: Environment) -> None:
         self.env, self.callbacks, self._ok, self._value = env, [], True, None
+        self.times: Times = None
+        self.position = 0
 
 
 class Rendezvous:
@@ -184,9 +190,10 @@ class CoreUnits:
         self.issued, self.start, self.end = (_unknown_times(len(stream) + 2) for _ in range(3))
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
-        self._blocked: list[tuple[int, Times, int]] = []
-        self._wake_ups = [WakeUp(env) for _ in PIPES]
-        units = {SCALAR: self._scalar(), **{pipe: self._pipe(pipe) for pipe in queues.pipes if pipe != SCALAR}}
+        pipes = [pipe for pipe in queues.pipes if pipe != SCALAR]
+        # The Scalar unit is woken last, so that it finds its queues empty.
+        *wake_ups, last = self._wake_ups = [WakeUp(env) for _ in range(len(pipes) + 1)]
+        units = {SCALAR: self._scalar(last)} | dict(zip(pipes, map(self._pipe, pipes, wake_ups), strict=True))
         self.processes = [env.process(unit) for unit in units.values()]
         self._starts = {pipe: process.target.callbacks for pipe, process in zip(units, self.processes, strict=True)}
         self._resumed = self._starts[SCALAR]  # the callbacks of the event that this core is running in
@@ -195,24 +202,15 @@ class CoreUnits:
         by_position = (np.frombuffer(times)[:-2] for times in (self.issued, self.start, self.end))
         return CoreTimes(self.begin, *by_position, *map(np.frombuffer, (self.freed, self.hit_bytes, self.contended)))
 
-    def _hand_over(self, pipe: int = SCALAR, times: Times = None, position: int = 0) -> Event:
-        """Wake a unit that can go on. The Scalar unit comes last, so that it finds its queues empty.
-
-        A pipe that must wait until `times[position]` is known names that, and yields the result.
-        """
-        blocked = self._blocked
-        for waiting in blocked:
-            other, theirs, awaited = waiting
-            if theirs[awaited] >= 0.0:
-                blocked.remove(waiting)
-                self._resumed.append(self._wake_ups[other].callbacks.pop())
+    def _hand_over(self, blocked: Any = None, times: Times = None, position: int = 0) -> Event:
+        """Wake a unit that can go on. One that is `blocked` until `times[position]` is known yields the result."""
+        for other in self._wake_ups:
+            if other.callbacks and other.times[other.position] >= 0.0:
+                self._resumed.append(other.callbacks.pop())
                 break
-        if times is not None:
-            if pipe == SCALAR:
-                blocked.append((pipe, times, position))
-            else:
-                blocked.insert(0, (pipe, times, position))
-        return self._wake_ups[pipe]
+        if blocked:
+            blocked.times, blocked.position = times, position
+        return blocked
 
     def _meet(self, position: int) -> Generator[Event, Any, float]:
         rendezvous = self.meetings[position]
@@ -223,7 +221,7 @@ class CoreUnits:
             self._resumed = resumed
         return rendezvous.time
 
-    def _scalar(self) -> Process:
+    def _scalar(self, wake_up: WakeUp) -> Process:
         """Issue in order. An instruction needs room in its pipe's queue, and one full queue holds up all."""
         issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         own = iter(self.queues.pipes.get(SCALAR, ((), ()))[1])
@@ -234,7 +232,7 @@ class CoreUnits:
                 if room > now:
                     now = room
                 elif room < 0.0:
-                    yield self._hand_over(SCALAR, start, gate)
+                    yield self._hand_over(wake_up, start, gate)
                     if (room := start[gate]) > now:
                         now = room
                 issued[position] = now = now + cycles
@@ -248,13 +246,13 @@ class CoreUnits:
                 continue
             elif kind == WAIT:
                 if end[links[position]] < 0:
-                    yield self._hand_over(SCALAR, end, links[position])
+                    yield self._hand_over(wake_up, end, links[position])
                 now = max(now, end[links[position]])
             elif kind == SIGNAL:
                 self.meetings[position].arrive(now)
             else:
                 if kind in (BARRIER, MEET_ALL):
-                    yield from self._drain(position)
+                    yield from self._drain(wake_up, position)
                     now, drained = max(now, *end[drained:position], 0) + hold, position
                 if kind == MEET_ALL:
                     self.meetings[position].arrive(now)
@@ -263,22 +261,23 @@ class CoreUnits:
             end[position] = now
         self._hand_over()
 
-    def _drain(self, position: int) -> Process:
+    def _drain(self, wake_up: WakeUp, position: int) -> Process:
         for positions, _ in self.queues.pipes.values():
             earlier = bisect_left(positions, position)
             if earlier and self.end[positions[earlier - 1]] < 0:
-                yield self._hand_over(SCALAR, self.end, positions[earlier - 1])
+                yield self._hand_over(wake_up, self.end, positions[earlier - 1])
 
-    def _pipe(self, pipe: int) -> Process:
+    def _pipe(self, pipe: int, wake_up: WakeUp) -> Process:
         """Start instructions in order. The next may start before the last is complete."""
         issued, start, end, links = self.issued, self.start, self.end, self.queues.links
         free = complete = self.begin
+        turn = MemoryTurn(self.env, self.rank + pipe)
         self._resumed, places, transfer = self._starts[pipe], self.stream.places, self.memory.transfer
         for position, (kind, hold, latency) in zip(*self.queues.pipes[pipe], strict=True):
             now = issued[position]
             if now < free:
                 if now < 0.0:
-                    yield self._hand_over(pipe, issued, position)
+                    yield self._hand_over(wake_up, issued, position)
                     if (now := issued[position]) < free:
                         now = free
                 else:
@@ -288,7 +287,7 @@ class CoreUnits:
                 free = end[links[position]]
                 if free < now:
                     if free < 0.0:
-                        yield self._hand_over(pipe, end, links[position])
+                        yield self._hand_over(wake_up, end, links[position])
                         if (free := end[links[position]]) < now:
                             free = now
                     else:
@@ -306,8 +305,7 @@ class CoreUnits:
             elif kind == TRANSFER:
                 start[position], number = now, links[position]
                 self._hand_over()
-                turn = MemoryTurn(self.env, now, self.rank + pipe)
-                resumed = turn.callbacks
+                resumed = turn.at(now).callbacks
                 yield turn
                 self._resumed = resumed
                 free, now, self.hit_bytes[number], self.contended[number] = transfer(hold, places[number], now)
@@ -320,7 +318,7 @@ class CoreUnits:
             elif kind == FOLLOW:
                 awaited, lead = hold, latency
                 if end[awaited] < 0:
-                    yield self._hand_over(pipe, end, awaited)
+                    yield self._hand_over(wake_up, end, awaited)
                 free = max(now, start[awaited], end[awaited] - lead)
             elif kind == SIGNAL:
                 start[position] = free = now

@@ -107,7 +107,7 @@ class _Core:
             yield from self.finish(position, delay=hold)
         else:
             if place is not None and pipe != "s":
-                yield MemoryTurn(env, env.now, 2 + self.number * len(PIPES) + PIPES.index(pipe))
+                yield MemoryTurn(env, 2 + self.number * len(PIPES) + PIPES.index(pipe)).at(env.now)
                 free, end, *_ = self.memory.transfer(self.memory.route(instruction), place, env.now)
                 hold, latency = free - env.now, end - free
             self.foreseen[position].succeed((env.now, env.now + hold + latency))

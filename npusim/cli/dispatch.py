@@ -85,6 +85,11 @@ def _answer(words: list[str]) -> int:
     return status
 
 
+# CPython keeps frames in chunks of 16 KB, and maps and unmaps one for each call that crosses the end of the last. Deep
+# imports do that thousands of times, a tenth of a small run. A frame this large starts a chunk with room for the rest.
+_answer.__code__ = _answer.__code__.replace(co_stacksize=1 << 14)
+
+
 def _parse(words: list[str]) -> argparse.Namespace | None:
     """The arguments of the one subcommand that is named, or None when help or the version was all that was asked."""
     try:

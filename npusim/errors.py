@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import InitVar, dataclass, replace
-from difflib import SequenceMatcher, get_close_matches
 from typing import ClassVar, Literal, NamedTuple
 
 Kind = Literal[
@@ -95,18 +94,25 @@ def located(fault: NpusimError, site: Site | None) -> NpusimError:
     return type(fault)(*(replace(found, where=found.where or place) for found in fault.diagnostics))
 
 
+def similar(name: str, options: Iterable[str], likeness: float = 0.6) -> list[str]:
+    """Up to three options that are at least so like a name, the nearest first."""
+    from difflib import get_close_matches
+
+    return get_close_matches(name, options, cutoff=likeness)
+
+
 def suggest(name: object, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else all of them."""
     names = {option.lower(): option for option in valid}
     typed = str(name).lower()
-    nearest = [option for option in get_close_matches(typed, names) if _is_slip(typed, option)]
+    nearest = [option for option in similar(typed, names) if _is_slip(typed, option)]
     return f"Did you mean '{names[nearest[0]]}'?" if nearest else f"Choose from: {', '.join(names.values())}."
 
 
 def _is_slip(typed: str, name: str) -> bool:
     """Whether a similar name is a slip of the hand away: letters dropped, added or swapped, or a neighbouring key."""
     extra, missing = list(Counter(typed) - Counter(name)), list(Counter(name) - Counter(typed))
-    if len(extra + missing) <= 1 or typed in name or name in typed or SequenceMatcher(None, typed, name).ratio() >= 0.8:
+    if len(extra + missing) <= 1 or typed in name or name in typed or similar(name, [typed], 0.8):
         return True
     return len(extra) == len(missing) == 1 and abs(_KEYS.get(extra[0], -9) - _KEYS.get(missing[0], -99)) < 1.5
 

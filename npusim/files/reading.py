@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from difflib import get_close_matches
 from io import BytesIO, TextIOWrapper
 from json import detect_encoding
 from os import PathLike, listdir
@@ -12,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from npusim.errors import Site, error
+from npusim.errors import Site, error, similar
 
 # The presets and examples are inside the package when it is installed, and beside it in a checkout.
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -41,7 +40,7 @@ def open_input(path: str | PathLike[str], where: Site | None = None) -> Iterator
 def _similar_file(path: Path) -> str:
     with suppress(OSError):
         names = {name.lower(): name for name in listdir(path.parent)}
-        for nearest in get_close_matches(path.name.lower(), names, n=1, cutoff=0.8):
+        for nearest in similar(path.name.lower(), names, 0.8)[:1]:
             return f". Did you mean '{path.with_name(names[nearest])}'?"
     return ""
 

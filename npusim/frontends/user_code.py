@@ -11,7 +11,6 @@ from importlib.machinery import EXTENSION_SUFFIXES, ExtensionFileLoader, FileFin
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from traceback import extract_tb
 from types import ModuleType
 from typing import Any
 from zlib import crc32
@@ -122,6 +121,8 @@ def guarded(where: Site, lead: bool = False) -> Iterator[None]:
 
 def _authors_frames(failure: BaseException) -> list[tuple[Site, str]]:
     """The frames that are in neither the simulator nor an installed library, outermost first."""
+    from traceback import extract_tb
+
     examples = [_PACKAGE / "kernels", _PACKAGE / "programs"]
     return [
         (Site(frame.filename, frame.lineno or 0), f"in {frame.name}: {frame.line or ''}".rstrip(": "))

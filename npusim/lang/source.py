@@ -3,7 +3,7 @@
 import ast
 import linecache
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from itertools import islice
@@ -63,9 +63,11 @@ def calling_frames(frame: FrameType | None) -> list[FrameType]:
     return found
 
 
-def innermost_site(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
+def innermost_site(fault: Exception) -> Site | None:
     """The last line of a traceback that a kernel's author wrote."""
-    sites = [Site(frame.f_code.co_filename, line) for frame, line in frames]
+    from traceback import walk_tb
+
+    sites = [Site(frame.f_code.co_filename, line) for frame, line in walk_tb(fault.__traceback__)]
     return next((site for site in reversed(sites) if OWNERS[site.file] in (LIBRARY, USER)), None)
 
 

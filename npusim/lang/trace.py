@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from traceback import walk_tb
 
 from npusim.errors import NpusimError, error, located
 from npusim.hardware.model import Hardware
@@ -100,7 +99,7 @@ class Tracer:
                 body(core := Core(builder, repeats))
                 builder.require_fit()
             except NpusimError as fault:
-                site = builder.origin.site if builder.origin else innermost_site(walk_tb(fault.__traceback__))
+                site = builder.origin.site if builder.origin else innermost_site(fault)
                 raise located(fault, site) from None
             stream = builder.stream
             stream.ops = shared.setdefault((stream.ops.tobytes(), *stream.elements), stream.ops)

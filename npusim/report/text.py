@@ -4,7 +4,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
-from unicodedata import combining, east_asian_width
 
 
 def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
@@ -19,7 +18,11 @@ def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
 
 def _width(text: str) -> int:
     """In a terminal, a Chinese character takes two columns, and a combining accent none."""
-    return len(text) if text.isascii() else sum(0 if combining(c) else 1 + (east_asian_width(c) in "WF") for c in text)
+    if text.isascii():
+        return len(text)
+    from unicodedata import combining, east_asian_width
+
+    return sum(0 if combining(c) else 1 + (east_asian_width(c) in "WF") for c in text)
 
 
 class Table(NamedTuple):

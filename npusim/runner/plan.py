@@ -4,11 +4,10 @@ import re
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from functools import cached_property, partial
 from typing import Any
 
-from npusim.errors import NpusimError, Site, error, suggest
+from npusim.errors import NpusimError, Site, error, similar, suggest
 from npusim.files.documents import Document
 from npusim.files.schema import Key
 from npusim.frontends.args import TensorEntry, Undeclared, read_args, tensors_in
@@ -385,7 +384,7 @@ class _Spellings:
         text = name.lower()
         names = ChainMap(*(self._alike[re.sub(part, "", text)] for part in (r"\d", r"\D")))
         swaps = (text[:at] + text[at + 1] + text[at] + text[at + 2 :] for at in range(len(text) - 1))
-        close = [each for each in swaps if each in names] or get_close_matches(text, names, 1, 0.8)
+        close = [each for each in swaps if each in names] or similar(text, names, 0.8)[:1]
         return names[close[0]] if close else None
 
 

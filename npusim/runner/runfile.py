@@ -1,10 +1,10 @@
 """The keys of a run file. Each front end adds the keys of its own launches."""
 
-from difflib import get_close_matches
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, GetPydanticSchema, NonNegativeFloat, NonNegativeInt, WithJsonSchema
 
+from npusim.errors import similar
 from npusim.files.documents import Document
 from npusim.files.schema import MAX_REPORTED, Count, Model, Size, sections_with, validate
 from npusim.frontends.args import Values
@@ -91,7 +91,7 @@ def read_keys(document: Document) -> RunFile:
     for key in unknown:
         if home := _home(key, document):
             raise document.error(f"unknown key '{key}'. Did you mean '{home}'?", key)
-        if ".py" in str(document.data.get("kernel")) and not get_close_matches(key, RunFile.model_fields, cutoff=0.75):
+        if ".py" in str(document.data.get("kernel")) and not similar(key, RunFile.model_fields, 0.75):
             raise document.error(f"unknown key '{key}'. If it is a parameter of the kernel, write 'params.{key}'", key)
     return validate(RunFile, document.data, document.where)
 

@@ -25,8 +25,8 @@ from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, OutputTile, cut
 from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
-_STRIP = 1 << 14
-"""Elements of a block that stay in the host's cache between NumPy's passes."""
+_STRIP = 16
+"""Rows of a block that stay in the host's cache between NumPy's passes."""
 Arrays = Mapping[str, np.ndarray]
 Tensors = dict[str, Any]
 Random = Callable[["np.random.Generator", tuple[int, ...]], np.ndarray]
@@ -244,7 +244,7 @@ def _product(
     if spec.block_scaled or (whole_numbers and spec.a.name not in ("int8", "int4")):
         precision = np.float64  # fp32 holds neither every element times its scale, nor a run of these integers' sums
     (height, width), norms_a, norms_b = tile.shape, [], []
-    strips = spans(height, ceil_div(_STRIP, width))
+    strips = spans(height, _STRIP)
     so_far: dict[int, tuple[np.ndarray, Any]] = {}  # each strip's sums, and the largest that they may have been
     for depth in spans(spec.k, _SIDE):
         a, terms_a = _as_multiplied(spec, arrays, "a", tile.problem, (tile.rows, depth), precision)

@@ -99,7 +99,7 @@ def _as_written(value: Any, document: Document, key: tuple[Key, ...]) -> Any:
         if not (os.path.isfile(file) and value.body.__globals__.get(value.name) is value):
             raise document.error(f"a run file cannot name {value.name}. Define it at the top of a .py file", *key)
         return f"{os.path.abspath(file)}:{value.name}"
-    if isinstance(value, np.ndarray) and key[0] != "expect" and value.dtype.name not in _TYPES_OF_LISTS:
+    if isinstance(value, np.ndarray) and key[0] != "expect" and str(value.dtype) not in _TYPES_OF_LISTS:
         advice = "Save it with numpy.save, and give the file's path"
         raise document.error(f"a run file cannot hold the {value.dtype} array of {dotted(key)}. {advice}", *key)
     return value

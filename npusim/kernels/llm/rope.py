@@ -70,7 +70,7 @@ class Neighbours:
         size, pitch = tiles.work.size(tiles.tile), _pitch(params)
         self._angles = [apart(core, wide, tiles.tile[0] * pitch, "angles").reshape(-1, pitch) for wide in tiles.wide]
         self._doubled, self._signs = core.ub.alloc(self._angles[0].shape, "int32"), core.ub.alloc((1, pitch), FP32)
-        self._partners = partners = core.ub.alloc(size, "int32")
+        self._partners = partners = apart(core, tiles.wide[1], size, "partners").reinterpret("int32")
         odd = tiles.wide[1].reinterpret("int32")
         core.iota(self._doubled)
         core.shift_right(self._doubled, self._doubled, 1)
@@ -86,19 +86,21 @@ class Neighbours:
         angles = [each[:tokens, : self.width] for each in self._angles]
         for doubled, table in zip(angles, (cos, sin), strict=True):
             core.gather(doubled, _flat(table), self._doubled[:tokens, : self.width])
-        core.mul(angles[1], angles[1], self._signs[:, : self.width])
         values = tiles.widen(slot)
         if slot.dtype is FP32:
             core.gather(swapped := matrix(tiles.wide[1], *slot.shape), _flat(slot), matrix(self._partners, *slot.shape))
         else:  # turning each word by 16 bits is several times as quick as a gather
             words = slot.reinterpret("uint32")
-            high = matrix(self._partners.reinterpret("uint32"), *words.shape)
+            high, low = (matrix(each.reinterpret("uint32"), *words.shape) for each in (self._partners, tiles.wide[1]))
             core.shift_left(high, words, 16)
-            core.shift_right(words, words, 16)
-            core.bit_or(words, words, high)
+            core.shift_right(low, words, 16)
+            core.bit_or(words, low, high)
             swapped = tiles.widen(slot, 1)
-        core.mul(_heads(swapped, tokens), _heads(swapped, tokens), angles[1][:, None])
-        core.mul_add(_heads(values, tokens), angles[0][:, None], _heads(swapped, tokens))
+        core.mul(angles[1], angles[1], self._signs[:, : self.width])
+        # In place, a product that runs down the heads would come back to the banks that it has just written.
+        sines = matrix(tiles.wide[0] if slot.dtype is FP32 else self._partners.reinterpret(FP32), *slot.shape)
+        core.mul(_heads(sines, tokens), _heads(swapped, tokens), angles[1][:, None])
+        core.mul_add(_heads(values, tokens), angles[0][:, None], _heads(sines, tokens))
         return values
 
 

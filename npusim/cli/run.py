@@ -9,7 +9,6 @@ from typing import Any
 from npusim.cli import options
 from npusim.cli.output import also_raising, as_error, failure_json, progress_bar
 from npusim.errors import NpusimError, error
-from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
 from npusim.files.watching import watch_arrays
 from npusim.files.writing import among, plain
 from npusim.result import Result, run_plan
@@ -110,6 +109,8 @@ def _run(args: argparse.Namespace, plan: Plan) -> tuple[Result, list[Any]]:
 
 def _run_for_saving(args: argparse.Namespace, folder: Path) -> tuple[Result, list[Any]]:
     """Refuse early if a file is in the way. If the run stops, save why, so that no earlier verdict stands."""
+    from npusim.files.folders import REPORTS, SavedFolder, array_files, json_file
+
     inputs = list(folder.glob("*.npy"))  # until the run file has been read, any of them may be an input
 
     opened: list[Path] = []

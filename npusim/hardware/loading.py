@@ -66,10 +66,10 @@ class _Origin(NamedTuple):
 
 
 class _Resolved(NamedTuple):
-    """A chip, where each of its keys was last written, and the preset that it started from."""
+    """A chip, the mappings that were laid over one another to make it, and the preset that it started from."""
 
     chip: Hardware
-    origins: dict[KeyPath, _Origin]
+    layers: tuple[tuple[Mapping[str, Any], _Origin], ...]
     preset: str | None = None
 
 
@@ -92,7 +92,7 @@ def _resolve(spec: object, origin: _Origin, parents: tuple[str, ...]) -> _Resolv
     if name := _preset_name(spec):
         return _resolve_preset(name)
     if isinstance(spec, Hardware):
-        return _Resolved(spec, {})
+        return _Resolved(spec, ())
     if isinstance(spec, Mapping):
         return _apply({"base": DEFAULT_PRESET, **spec} if _missing(spec) else spec, origin, parents)
     if not isinstance(spec, str | PathLike):
@@ -133,7 +133,7 @@ def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]
             raise origin.at("base").error(f"base must be a preset or a file, but is {describe(changes['base'])}")
         base = _resolve(changes.pop("base"), origin.at("base"), parents)
     data = base.chip.model_dump() if base else {}
-    origins = {**(base.origins if base else {}), (): origin}
+    layers = (*(base.layers if base else ()), (changes, origin))
     written: dict[KeyPath, _Origin] = {}
     for path, value, source in _settings(changes, (), origin):
         if isinstance(value, Mapping):
@@ -143,16 +143,26 @@ def _apply(changes: Mapping[str, Any], origin: _Origin, parents: tuple[str, ...]
                 raise source.error(f"'{dotted(path)}' is given twice, first at {written[path].site()}")
             written[path] = source
             _set(data, path, value, source)
-        origins.update({path[:length]: source for length in range(1, len(path) + 1) if path[:length] not in origins})
-        origins[path] = source
+
+    @cache
+    def find_origins() -> dict[KeyPath, _Origin]:
+        """Where each key was last written."""
+        origins: dict[KeyPath, _Origin] = {}
+        for settings, top in layers:
+            origins[()] = top
+            for path, _, source in _settings(settings, (), top):
+                origins |= {path[:length]: source for length in range(1, len(path)) if path[:length] not in origins}
+                origins[path] = source
+        return origins
 
     def locate(*path: Key) -> Site:
+        origins = find_origins()
         return next(origins[path[:n]] for n in range(len(path), -1, -1) if path[:n] in origins).site()
 
     chip = validate(Hardware, data, locate, extra_keys=("base",))
     if base and "measured" not in changes and chip.model_dump(exclude=UNTIMED) != base.chip.model_dump(exclude=UNTIMED):
         chip = chip.model_copy(update={"measured": False})
-    return _Resolved(chip, origins, base.preset if base else None)
+    return _Resolved(chip, layers, base.preset if base else None)
 
 
 def _settings(changes: Mapping[str, Any], prefix: KeyPath, origin: _Origin) -> Iterator[tuple[KeyPath, Any, _Origin]]:

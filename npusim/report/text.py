@@ -18,7 +18,7 @@ def table(rows: Sequence[Iterable[str]], alignments: str) -> list[str]:
 
 def _width(text: str) -> int:
     """In a terminal, a Chinese character takes two columns, and a combining accent none."""
-    if text.isascii():
+    if max(text, default="") < "\u0300":  # where the accents start
         return len(text)
     from unicodedata import combining, east_asian_width
 

@@ -207,7 +207,7 @@ def test_saved_names_stay_in_the_folder(tmp_path):
 
 
 def test_a_matmul_imports_nothing_that_only_other_kernels_use():
-    unused = {"isa.reduce", "isa.shuffle", "isa.sort", "checks.garbage", "values.rounding", "kernels.rows"}
+    unused = {"isa.reduce", "isa.shuffle", "isa.sort", "checks.garbage", "values.rounding", "kernels.matmul.thin"}
     code = "import sys, npusim; npusim.run({'kernel': 'matmul', 'params': dict(m=16, n=16, k=16)}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.split()
     assert "npusim.isa.cube" in loaded and not {*unused, "difflib"} & {name.removeprefix("npusim.") for name in loaded}

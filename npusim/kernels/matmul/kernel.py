@@ -3,25 +3,29 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 import npusim as npu
 from npusim import Hardware, ceil_div, error, round_up
 from npusim.kernels.activations import Activation
-from npusim.kernels.matmul import candidates, host, thin
+from npusim.kernels.matmul import candidates, host
 from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
-from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
 from npusim.kernels.matmul.params import FAMILY, CommonParams, infer_params
 from npusim.kernels.matmul.plan import BAND_READY, BAND_WRITTEN, HAND_OVER, PARTS_READY, MatmulPlan, Order, Task
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.tiles import Converter
 
+if TYPE_CHECKING:
+    from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
+
 
 def multiply(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], policy: Policy | None = None) -> None:
     spec = plan.spec
     core.expect_instructions(plan.least_instructions)
+    if plan.uses_vector:
+        from npusim.kernels.matmul.epilogue import TileHandover, VectorEpilogue
     # A cube core and its vector cores must agree on the slots' addresses, so these are allocated first.
     handover = TileHandover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)
@@ -93,8 +97,8 @@ class TileWriter:
     core: npu.Core
     plan: MatmulPlan
     tensors: Mapping[str, npu.View]
-    handover: TileHandover | None
-    epilogue: VectorEpilogue | None
+    handover: "TileHandover | None"
+    epilogue: "VectorEpilogue | None"
 
     def __post_init__(self) -> None:
         core, plan, self._partial = self.core, self.plan, self.tensors.get("partial")
@@ -143,7 +147,7 @@ class TileWriter:
                 epilogue.finish(values, task, rows, columns, rows)
 
 
-def _add_parts(core: npu.Core, plan: MatmulPlan, partial: npu.View, epilogue: VectorEpilogue) -> None:
+def _add_parts(core: npu.Core, plan: MatmulPlan, partial: npu.View, epilogue: "VectorEpilogue") -> None:
     """The vector cores share out the strips of every tile that was cut along K."""
     sums = plan.work.sums
     height = ceil_div(sum(tile.shape[0] for tile, _ in sums), core.count)
@@ -249,6 +253,8 @@ def assemble(
         if not params.on_vector:
             _multiply_panels(core, plans_of(params, core.chip, cores), tensors, policy)
         elif core.has_vector:
+            from npusim.kernels.matmul import thin
+
             thin.ThinProduct(core, Spec(params, core.chip, cores), tensors).run()
 
     def units(params: CommonParams, chip: Hardware, cores: int | None = None) -> str:
@@ -266,8 +272,11 @@ def assemble(
     def schedules(params: CommonParams, chip: Hardware, cores: int) -> Iterator[tuple[dict[str, Any], npu.Sketch]]:
         spec = Spec(params, chip, cores, epilogue)
         spec = spec.within(spec.panels()[0])
-        if thin.is_offered(spec, own_parts=bool(order or policy or epilogue)):
-            yield {"on_vector": True, "dtype_b": spec.name_b, "out_dtype": spec.out.name}, thin.sketch(spec)
+        if spec.widens_b or params.on_vector:
+            from npusim.kernels.matmul import thin
+
+            if thin.is_offered(spec, own_parts=bool(order or policy or epilogue)):
+                yield {"on_vector": True, "dtype_b": spec.name_b, "out_dtype": spec.out.name}, thin.sketch(spec)
         for each in () if params.on_vector else candidates.schedules(spec, plain=bool(order or policy)):
             if order:
                 each.sketch.cores = cores  # it may deal tiles to any of them
@@ -277,6 +286,8 @@ def assemble(
     def declare(params: CommonParams, chip: Hardware, cores: int) -> host.Tensors:
         spec = Spec(params, chip, cores, epilogue)
         if params.on_vector:
+            from npusim.kernels.matmul import thin
+
             return host.declare(spec) | thin.workspaces(spec)
         first, *others = (host.workspaces(plan) for _, plan in plans_of(params, chip, cores))
         for name, other in others[-1].items() if others else ():  # a narrower last panel may be cut into more parts

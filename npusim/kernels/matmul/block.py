@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import npusim as npu
 from npusim import ceil_div, error, spans
@@ -151,6 +151,14 @@ class Accumulator(NamedTuple):
     scales: npu.View | None = None
 
 
+class Store(Protocol):
+    def __call__(self, task: Task, accumulators: list[Accumulator]) -> None:
+        """Take a finished task out of L0C."""
+
+    def target(self, task: Task) -> npu.View | None:
+        """Where in GM that puts it, if nothing else tells one such store from another."""
+
+
 class KStep(NamedTuple):
     """A range of K over which L1 holds the same tiles. `loads` bring those that the step before did not use."""
 
@@ -172,7 +180,7 @@ class Block:
         core: npu.Core,
         plan: MatmulPlan,
         tensors: Mapping[str, npu.View],
-        store: Callable[[Task, list[Accumulator]], None],
+        store: Store,
         bands: BandWaiter | None,
     ) -> None:
         spec, tiling = plan.spec, plan.tiling
@@ -254,15 +262,26 @@ class Block:
         """Run the tasks, with each operand's loads as far ahead as its buffers allow, up to `reach`."""
         waiting = self._waiting
         for task in tasks:
-            count = len(self._route_of(task, start))
-            for done, step in enumerate(self.steps(task, start), start=1):
-                self._advance(step, reach)
-                # From here on this task alone is at work, and it does what most others do, elsewhere in GM.
-                if len(waiting) <= done < count - 1 and (not self._bands or self._bands.is_done):
-                    self._repeat_rest(task, start, done, reach)
-                    break
+            stores = [(step.depth, self._store.target(step.task)) for step in waiting if step.last]
+            if stores and all(target for _, target in stores) and self.params.full_load == "none" and self._has_bands():
+                self._repeat(task, start, reach, 0, stores)
+            else:
+                self._run(task, start, reach, 0)
         while waiting:
             self.compute(waiting.popleft())
+
+    def _run(self, task: Task, start: int, reach: float, skip: int) -> None:
+        """Advance through the task's steps after the first `skip`. The last of them is never computed here."""
+        count = len(self._route_of(task, start))
+        for done, step in enumerate(self.steps(task, start, skip), start=skip + 1):
+            self._advance(step, reach)
+            # From here on this task alone is at work, so it does not matter what came before.
+            if not skip and len(self._waiting) <= done < count - 1 and self._has_bands():
+                self._repeat(task, start, reach, done, [])
+                return
+
+    def _has_bands(self) -> bool:
+        return not self._bands or self._bands.is_done
 
     def _advance(self, step: KStep, reach: float) -> None:
         """Load a step. Earlier ones are computed first, as far as that takes."""
@@ -285,17 +304,16 @@ class Block:
         ]
         return len(self._waiting), None if self._waiting[0].first else self._accumulators, held
 
-    def _repeat_rest(self, task: Task, start: int, done: int, reach: float) -> None:
-        """Advance through the task's steps after the first `done`. The last of them is never computed here."""
+    def _repeat(self, task: Task, start: int, reach: float, done: int, stores: list[Any]) -> None:
+        """`_run`, which most tasks do alike, elsewhere in GM. Meanwhile earlier tasks end with these `stores`."""
 
         def rest() -> tuple[Any, ...]:
-            for step in self.steps(task, start, done):
-                self._advance(step, reach)
+            self._run(task, start, reach, done)
             return self._progress()
 
         route, earlier = self._route_of(task, start), list(self._waiting)
         sources = [queue.source(task.tile, task.depth) for queue in self._queues.values()]
-        key = self._plan, reach, task.depth, route[0][0].start, done, sources, self._progress()
+        key = self._plan, reach, task.depth, route[0][0].start, done, sources, stores, self._progress()
         count, accumulators, held = self.core.repeat(rest, key=key)
         self._waiting.clear()
         self._waiting += [*earlier, *self.steps(task, start, max(done, len(route) - count))][-count:]

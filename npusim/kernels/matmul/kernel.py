@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 import npusim as npu
-from npusim import Hardware, ceil_div, error, round_up
+from npusim import Hardware, ceil_div, error, round_up, spans
 from npusim.kernels.activations import Activation
 from npusim.kernels.matmul import candidates, host
 from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
@@ -30,7 +30,7 @@ def multiply(core: npu.Core, plan: MatmulPlan, tensors: Mapping[str, npu.View], 
     handover = TileHandover(core, plan, tensors) if spec.hands_over else None
     _prologue(core, plan, tensors)
     tasks = plan.work.tasks[core.group]
-    epilogue = VectorEpilogue(core, plan, tensors) if core.has_vector and plan.uses_vector else None
+    epilogue = VectorEpilogue(core, plan, tensors) if core.has_vector and plan.finishes_on_vector else None
     bands = BandWaiter(core, plan) if core.has_cube and len(plan.band_ends) > 1 else None
     if core.has_cube and tasks:
         store = TileWriter(core, plan, tensors, handover, epilogue)
@@ -105,6 +105,12 @@ class TileWriter:
         self._unit_flag = HAND_OVER if plan.spec.params.unit_flag else 0
         self._parts_left = sum(task.slot is not None for task in plan.work.tasks[core.group])
 
+    def target(self, task: Task) -> npu.View | None:
+        """The task's part of C, if it goes straight there."""
+        if task.slot is not None or self.handover or not self.plan.spec.drain_finishes:
+            return None
+        return self.plan.matrix(self.tensors, "c", task.tile.problem)[task.tile.rows, task.tile.columns]
+
     def __call__(self, task: Task, accumulators: list[Accumulator]) -> None:
         spec, params = self.plan.spec, self.plan.spec.params
         if self._partial and task.slot is not None:
@@ -115,8 +121,7 @@ class TileWriter:
                 self.core.signal(PARTS_READY, "fix")
         elif self.handover:
             self.handover.give(accumulators)
-        elif spec.drain_finishes:
-            c = self.plan.matrix(self.tensors, "c", task.tile.problem)[task.tile.rows, task.tile.columns]
+        elif c := self.target(task):
             scale = params.out_scale if isinstance(params.out_scale, float) else None
             for values, rows, columns, scales in accumulators:
                 self._drain(c[rows, columns], values, params.relu, scales or scale)
@@ -182,12 +187,15 @@ def rewrite(core: npu.Core, target: npu.View, source: npu.View, layout: str, ban
     ]
     widens = target.dtype is not source.dtype
     shape = _tile_shape(core, [src for _, src in bands[0]], _BYTES_TO_WIDEN if widens else source.dtype.nbytes(2))
-    sources = core.ub.ring(2, shape, source.dtype)
-    results = core.ub.ring(2, shape, target.dtype) if widens else None
+    sources = core.ub.ring(2, shape, source.dtype, name="sources")
+    results = core.ub.ring(2, shape, target.dtype, name="results") if widens else None
     convert = Converter(core, shape, source.dtype, target.dtype)
     for number, band in enumerate(bands):
-        tiles = [(dst, src, place) for dst, src in band for place in core.tiles(src.shape, shape)]
-        for dst, src in ((dst[place], src[place]) for dst, src, place in core.my_tasks(tiles)):
+        strips = [(dst, src, rows) for dst, src in band for rows in spans(len(src), shape[0])]
+        across = spans(band[0][1].shape[1], shape[1])
+        for task in core.my_tasks(len(strips) * len(across)):
+            (dst, src, rows), columns = strips[task // len(across)], across[task % len(across)]
+            dst, src = dst[rows, columns], src[rows, columns]
             tile = sources.next(src)
             core.copy(tile, src)
             if results:

@@ -191,7 +191,8 @@ class MatmulPlan:
         # For each L0 step: a load, an MMAD, and a flag each way between them.
         self.least_instructions = 6 * spec.tile_count(self.tiling.m0, self.tiling.n0) * ceil_div(spec.k, self.tiling.k0)
         self.slots = sum(len(slots) for _, slots in self.work.sums) if spec.cuts_k else 0  # of partial tiles
-        self.uses_vector = not spec.ends_in_fixpipe or spec.rewrites or self.slots > 0
+        self.finishes_on_vector = not spec.ends_in_fixpipe or self.slots > 0
+        self.uses_vector = self.finishes_on_vector or spec.rewrites
 
     def matrix(self, tensors: Mapping[str, npu.View], name: str, problem: int) -> npu.View:
         """One product's part of a tensor. Where the Cube reads another form than is given, that is NAME_elements."""

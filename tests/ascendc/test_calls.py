@@ -86,6 +86,7 @@ BASIC = {
     "DataCopyPad(z, X, {2, 20, 4, 0, 0}, {true, 2, 1, 9})": [9, 9, *X[:5], 9, 9, 9, *X[6:11], 9],
     "z.SetValue(1, x.GetValue(3) + X.GetValue(4))": [-1, X[3] + X[4]],
     "for (int n = 0; n < 3; n++) z(n) = gx[n] * half(1.0004f)": X[:3],
+    "float a[4]; std::memcpy(a, gx, 8); std::copy(gy, gy + 2, a + 2); z(0) = a[1], z(1) = a[3]": [X[1], Y[1]],
     "Duplicate(z, 1, x(0) < y(0) ? 8 : 16)": [1] * (8 if X[0] < Y[0] else 16),
 }
 LIBRARY = {
@@ -99,6 +100,11 @@ LIBRARY = {
     "Asinh(z, x)": np.arcsinh(X),
     "Power(z, x, 3.0f)": X**3,
     "Power(z, y, x, 77)": (Y**X)[:77],
+    "auto i = w.ReinterpretCast<int>(); CreateVecIndex(i, -9, 16); Power(i[16], i, 9, 16); Power(i[32], -1, i, 16);"
+    "ShiftLeft(i[16], i[16], 24, 16); Cast(z, i[16], RoundMode::CAST_NONE, 32)": [
+        *np.arange(-9, 7, dtype=np.int32) ** 9 << 24,
+        *[-1, 1] * 8,
+    ],
     "SwiGLU(z, x, y, 1.0f)": X * Y / (1 + np.exp(-Y)),
     "SoftMax(z, x, SoftMaxTiling{}, {8, 64, 8, 50})": rows(softmax(R[:, :50]), 64),
     "SoftMax(w, z, z[64], x, SoftMaxTiling{}, {8, 64, 8, 64})": np.repeat(

@@ -124,6 +124,21 @@ SILENT_ON_THE_CHIP = {
     "Cast(w.ReinterpretCast<int>(), x, RoundMode::CAST_NONE, 8)": ("error", "needs a rounding mode"),
     "Cast(w, x.ReinterpretCast<half>(), RoundMode::CAST_RINT, 8)": ("error", "takes only CAST_NONE"),
     "DataCopy(w.ReinterpretCast<half>(), X, 16)": ("error", "needs one type"),
+    "Add(z, z, y, 128, 4, {})": ("warning", "each repeat takes only 64"),
+    "DataCopyPad(z, X, {1, 20, 0, 0, 0}, {true, 0, 11, 0})": ("error", "not by 44"),
+    "Transpose(z, x)": ("error", "not of fp32"),
+    "Silu(x, x, 512)": ("error", "cannot work in place"),
+    "Frac(x, x, 512)": ("warning", "cannot work in place"),
+    "Sigmoid(z, x, x.ReinterpretCast<uint8_t>(), 512)": ("warning", "lies on its source"),
+    "Tanh(z.ReinterpretCast<bfloat16_t>(), x.ReinterpretCast<bfloat16_t>())": ("error", "is given bf16"),
+    "Select(z, x.ReinterpretCast<uint8_t>(), x, y, SELMODE::VSEL_TENSOR_SCALAR_MODE, 64)": ("error", "takes a number"),
+    "TBuf<> all; pipe.InitBuffer(all, 184 << 10); auto t = all.Get<float>()[176 << 8]; Duplicate(t, 3, 64);"
+    "Select(z, x.ReinterpretCast<uint8_t>(), x, 1, SELMODE::VSEL_TENSOR_SCALAR_MODE, 64); Abs(z, t, 64)": (
+        "error",
+        "scratch_of_Select",
+    ),
+    "uint32_t a[] = {8, 64}, b[] = {8, 2}; Broadcast<float, 2, 1>(z, x, a, b)": ("error", "only axes of 1"),
+    "Sum(z, x, SumParams{4, 64, 70})": ("error", "n is 70"),
 }
 
 
@@ -132,7 +147,7 @@ def test_a_call_that_does_less_than_it_says(number, tmp_path):
     args = [*(result(name, [512]) for name in "xyz"), number]
     try:
         [found] = run(tmp_path, on_vectors(SILENT_ON_THE_CHIP), args).diagnostics
-    except npusim.InputError as refused:
+    except npusim.NpusimError as refused:
         [found] = refused.diagnostics
     severity, words = list(SILENT_ON_THE_CHIP.values())[number]
     assert (found.severity, found.where) == (severity, (f"k.cpp:{12 + number}",)) and words in found.message
@@ -145,6 +160,11 @@ def test_define_sets_a_constant_and_is_never_silently_overridden(tmp_path):
     )
     assert run(tmp_path, source, args, define={"C": 3, "A": 3, "B": 10}).tensors["x"][0] == 16
     assert "#ifndef B" in refusal(tmp_path, source, args, define={"B": 20, "C": 3}).message
+
+
+def test_sync_all_needs_a_core_for_each_block(tmp_path):
+    found = refusal(tmp_path, ENTRY + "SyncAll(); }", [X, 0], cores=96)
+    assert (found.kind, found.where) == ("deadlock", ("k.cpp:4",))
 
 
 def test_a_kernel_that_writes_nothing(tmp_path):

@@ -147,6 +147,8 @@ def test_the_matmul_class(keys, by_tiles, tmp_path):
     assert done.diagnostics == []
     assert np.array_equal(done.tensors["c"], np.maximum(wanted, 0) if by_tiles else wanted)
     assert any("own schedule" in note for note in done.notes)
+    tiling["fields"] |= {"baseM": 64, "baseK": 576}
+    assert "L0A overflows" in refusal(tmp_path, MATMUL, args, **keys).message
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,8 @@ def load_padded(kernel: Kernel, dst: Operand, src: Operand, params: Params, padd
             np.array([value % 2**dst.dtype.bits], f"u{dst.dtype.bits // 8}").view(dst.dtype.codes), dst.dtype
         ).item()
     left, right = map(dst.dtype.nbytes, margins)
+    if max(left, right) > BLOCK:
+        kernel.note("bounds", f"DataCopyPad pads each side by at most {BLOCK} bytes, not by {max(left, right)}", True)
     length = round_up(left + params.blockLen + right, BLOCK)
     options: dict[str, Any] = {"pad": value} if any(margins) else {}
     if left or length > round_up(params.blockLen, BLOCK):

@@ -26,7 +26,7 @@ _numbers = count()
 
 
 def _operator(operation: str, reflected: bool = False) -> Callable[..., Value]:
-    return lambda self, other: Value(operation, *((other, self) if reflected else (self, other)))
+    return lambda self, other: Value(operation, *((other, self) if reflected else (self, other)), dtype=self.dtype)
 
 
 class Value:

@@ -19,7 +19,7 @@ _TEMPLATES = (
 """The forms that a call's explicit template arguments may have, and how they are sent."""
 _STANDARD_HEADERS = {
     "limits": r"numeric_limits",
-    "algorithm": r"min|max|clamp|sort|fill|copy",
+    "algorithm": r"min|max|clamp|sort|(fill|copy)(_n)?",
     "utility": r"pair|make_pair|swap|move|forward|declval|\w+_sequence",
     "tuple": r"\w*tuple\w*|tie|get",
     "array": r"array",
@@ -29,6 +29,11 @@ _STANDARD_HEADERS = {
     "cstring": r"mem\w+",
     "type_traits": r".*",
 }
+_WATCH_MEMORY = "\n".join(
+    f'extern "C" void* __tsan_{name}(void*, {source}, __SIZE_TYPE__);\n#define __builtin_{name} __tsan_{name}'
+    for name, source in (("memcpy", "const void*"), ("memmove", "const void*"), ("memset", "int"))
+)
+"""The C library is not instrumented, so its copies go by way of runtime.cpp."""
 _C_MATHS = re.compile(r"(f?abs|sqrt|exp|log|log2|pow|ceil|floor|round|rint|fmax|fmin|tanh|sin|cos|erf)f?|isnan|isinf")
 _WRITTEN_OUT = {"GetAccVal", "GetReduceMaxMinCount", "TPipe"}
 """The calls that `include/` declares in a form that a general one would clash with."""
@@ -60,6 +65,7 @@ def header(words: list[str], is_cube: bool, cube_only: bool, own: Collection[str
     tilings = [name for name in DECLARATIONS if name in named and name.endswith("Tiling")]
     everywhere = [name for name in calls if (name.islower() and name not in own) or name == "PRINTF" or name in lacking]
     lines = [
+        _WATCH_MEMORY,
         *(f"#include <{name}>" for name in sorted(headers)),
         f"#define NPUSIM_IS_CUBE {int(is_cube)}\n#define NPUSIM_CUBE_ONLY {int(cube_only)}",
         '#include "kernel_operator.h"\n#include "scalar.h"',

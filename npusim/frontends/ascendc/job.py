@@ -106,7 +106,7 @@ def _load(keys: Keys, context: Context) -> Job:
         if not launches or launches[0].launch is not builder.launch:
             in_gm = [_whole(views[name], first.site) for name in arguments.pointers]
             mail = views[_MAIL].tensor if _MAIL in views else None
-            launches[:] = [Shared(builder.launch, in_gm, is_mixed, mail, findings)]
+            launches[:] = [Shared(builder.launch, in_gm, is_mixed, blocks > groups, mail, findings)]
         kernel = Kernel(core, programs[builder.core.kind], launches[0])
         kernel.site, is_lane = first.site, is_mixed and core.has_vector
         start = core.group if is_mixed else core.index

@@ -68,6 +68,7 @@ class Shared:
     launch: LaunchState
     gm: list[Tensor]
     is_mixed: bool
+    takes_turns: bool
     mail: Tensor | None
     """Where Matmul passes data between a cube core and its vector cores."""
     findings: dict[Hashable, Diagnostic]

@@ -77,6 +77,8 @@ def masked(
     if mask is not None and kernel.switches(True)[0]:
         set_mask(kernel, mask)
     lanes, bits = per_repeat(*(each.operand for each in operands)), kernel.registers.mask
+    if isinstance(mask, int) and mask > lanes and not kernel.registers.counts and kernel.switches(True)[0]:
+        kernel.note("bounds", f"{kernel.word} is given the mask {mask}, but each repeat takes only {lanes} elements")
     if kernel.registers.counts:
         whole, rest = divmod(bits % 2**64, lanes)
         jobs = [(0, whole, 2**lanes - 1), (whole, 1, 2**rest - 1)]

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from math import e, inf, log, pi, prod, sqrt
 from typing import Any
 
-from npusim.dtypes import BLOCK, TYPES
+from npusim.dtypes import BLOCK, TYPES, DType
+from npusim.errors import error
 from npusim.frontends.ascendc import formulas as f
 from npusim.frontends.ascendc.declarations import ENUMS
 from npusim.frontends.ascendc.formulas import COLUMN, Value, compute, exp, ln, load, polynomial, where, whole
@@ -55,7 +56,25 @@ def _gelu(x: Value) -> Value:
     return _gated(x, (x * x * 0.044715 + 1) * x * (2 * sqrt(2 / pi)))
 
 
-def _power(base: Value, exponent: Value) -> Value:
+def _filled(x: Any, dtype: DType = TYPES["fp32"]) -> Value:
+    return x if isinstance(x, Value) else Value("fill", x, extent=f.FULL, dtype=dtype)
+
+
+def _whole_power(base: Any, exponent: Any) -> Value:
+    """By squaring, in int32. Above 31 the exponent counts only for its lowest bit, which a base of -1 needs."""
+    int32, exponent = TYPES["int32"], _filled(exponent)
+    base = base.sources[0] if isinstance(base, Value) else _filled(base, int32)
+    odd, size = exponent - whole(exponent * 0.5, "floor") * 2, abs(base.to(TYPES["fp32"]))
+    result = where(exponent, "lt", 0, where(size, "eq", 1, size, 0), _filled(1)).to(int32)
+    rest = where(exponent, "lt", 0, odd, f.minimum(exponent, odd + 30))
+    for _ in range(5):
+        bit = rest - (rest := whole(rest * 0.5, "floor")) * 2
+        result, base = result * ((base + -1) * bit.to(int32) + 1), base * base
+    return result
+
+
+def _power(base: Any, exponent: Any) -> Value:
+    base, exponent = _filled(base), _filled(exponent)
     size, half = exp(ln(abs(base)) * exponent), exponent * 0.5
     signed = where(
         half, "eq", whole(half, "floor"), size, where(exponent, "eq", whole(exponent, "floor"), -size, ln(base))
@@ -109,6 +128,29 @@ _BINARY: dict[str, Callable[[Value, Any], Value]] = {
     "ClampMin": f.maximum,
     "ClampMax": f.minimum,
 }
+_ALSO_TAKES = {"Power": "int32", "ReGlu": "bf16"}
+_NEVER_IN_PLACE = ("Silu", "Swish")
+_NOT_IN_PLACE = ("Asin", "Acos", "Frac", "Sign", "Power", "Fmod", "GeGLU", "ReGlu", "SwiGLU", *_NEVER_IN_PLACE)
+"""The vendor's routines that write their result before their last read of a source."""
+
+
+def _routine(
+    kernel: Kernel, formula: Callable[..., Value], dst: Operand, sources: list[Any], spare: Any, count: Any
+) -> None:
+    """An elementwise routine, held to the vendor's rules."""
+    name, tensors = kernel.word, [each for each in sources if isinstance(each, Operand)]
+    count = min(each.size for each in tensors) if count is None else count
+    types, known = sorted({each.dtype.name for each in (dst, *tensors)}), ("fp16", "fp32", _ALSO_TAKES.get(name))
+    if len(types) > 1 or types[0] not in known:
+        problem = f"{name} takes tensors of one type, {' or '.join(filter(None, known))}"
+        raise error("unsupported", f"{problem}, but is given {' and '.join(types)}. Use Cast")
+    if name in _NOT_IN_PLACE and any(dst.starts_within(each, count) for each in tensors):
+        problem = f"{name} cannot work in place: the vendor's routine overwrites its source before it is done with it"
+        kernel.note("race", f"{problem}. Give it another tensor for its result", name in _NEVER_IN_PLACE)
+    if spare and any(spare.starts_within(each, count) for each in (dst, *tensors)):
+        kernel.note("race", f"the sharedTmpBuffer of {name} lies on its source or its result. Give it other bytes")
+        spare = None
+    _elementwise(kernel, _whole_power if types == ["int32"] else formula, dst, sources, spare, count)
 
 
 def _elementwise(
@@ -121,22 +163,17 @@ def _elementwise(
 
 @call(" ".join(_UNARY), "L L B? u32?")
 def unary(kernel: Kernel, dst: Operand, src: Operand, *rest: Any) -> None:
-    _elementwise(kernel, _UNARY[kernel.word], dst, [src], *rest)
+    _routine(kernel, _UNARY[kernel.word], dst, [src], *rest)
 
 
 @call("Power Fmod GeGLU ReGlu", "L L L B? u32?")
 def binary(kernel: Kernel, dst: Operand, a: Operand, b: Operand, *rest: Any) -> None:
-    _elementwise(kernel, _BINARY[kernel.word], dst, [a, b], *rest)
+    _routine(kernel, _BINARY[kernel.word], dst, [a, b], *rest)
 
 
 @call("Power", "L L n B? u32?", "L n L B? u32?")
 def power(kernel: Kernel, dst: Operand, a: Any, b: Any, *rest: Any) -> None:
-    def formula(base: Any, exponent: Any) -> Value:
-        return _power(
-            *(each if isinstance(each, Value) else Value("fill", each, extent=f.FULL) for each in (base, exponent))
-        )
-
-    _elementwise(kernel, formula, dst, [a, b], *rest)
+    _routine(kernel, _power, dst, [a, b], *rest)
 
 
 @call("ClampMin ClampMax", "L L B? n u32")
@@ -146,12 +183,12 @@ def clamp(kernel: Kernel, dst: Operand, src: Operand, spare: Any, limit: float, 
 
 @call("Swish", "L L u32 n")
 def swish(kernel: Kernel, dst: Operand, src: Operand, count: int, beta: float) -> None:
-    _elementwise(kernel, lambda x: _gated(x, x * beta), dst, [src], None, count)
+    _routine(kernel, lambda x: _gated(x, x * beta), dst, [src], None, count)
 
 
 @call("SwiGLU", "L L L n B? u32?")
 def swiglu(kernel: Kernel, dst: Operand, a: Operand, b: Operand, beta: float, *rest: Any) -> None:
-    _elementwise(kernel, lambda a, b: a * _gated(b, b * beta), dst, [a, b], *rest)
+    _routine(kernel, lambda a, b: a * _gated(b, b * beta), dst, [a, b], *rest)
 
 
 @call("Axpy", "L L n B u32")
@@ -202,6 +239,8 @@ def broadcast(kernel: Kernel, dst: Operand, src: Operand, shape: list[int], give
     [rank] = kernel.switches(2)
     (rows, width), (own_rows, own_width) = ([1, *each[:rank]][-2:] for each in (shape, given))
     block, core = dst.dtype.per_block, kernel.core
+    if own_rows not in (1, rows) or own_width not in (1, width):
+        raise error("input", f"{kernel.word} repeats only axes of 1, so {given[:rank]} cannot become {shape[:rank]}")
     if (rows, width) == (own_rows, own_width):
         core.copy(dst.flat(rows * width), src.flat(rows * width))
     elif width % block and rows > 1:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, NamedTuple
 
-from npusim.dtypes import TYPES
+from npusim.dtypes import TYPES, DType
 from npusim.errors import Site, error
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.matmul_engine import SIDE_BYTES, Engine, Product, Result, handshake
@@ -96,6 +96,7 @@ class Matmul:
     def product(self, a: View, b: View, batch: int = 0) -> Product:
         tiling, n = self.tiling, b.shape[1]
         base = (tiling.baseM or 128, tiling.baseN or 256, tiling.baseK or 64)
+        _require_fit(self.kernel, (*a.shape, n), tiling, a.dtype)
         bias = self.bias and self._in_gm(self.bias.past(batch * n * self.config.isBiasBatch).flat(n), 2)
         scales = self.scales.flat(n) if isinstance(self.scales, Operand) else self.scales
         bypass = self.operands["A"][0].bypass, self.operands["B"][0].bypass
@@ -171,6 +172,18 @@ class Matmul:
             for each, place in zip(local, places, strict=True):
                 core.copy(place, _extent(each))
             handshake(kernel, "mte2", "v")
+
+
+def _require_fit(kernel: Kernel, sizes: tuple[int, ...], tiling: Params, dtype: DType) -> None:
+    """Our schedule would cut such tiles further, and the vendor's does not."""
+    m, k, n = map(min, sizes, (tiling.baseM, tiling.baseK, tiling.baseN))
+    for space, names, size in (
+        ("l0a", "baseM × baseK", dtype.nbytes(m * k)),
+        ("l0b", "baseK × baseN", dtype.nbytes(k * n)),
+        ("l0c", "baseM × baseN", 4 * m * n),
+    ):
+        if size > (room := kernel.core.chip.buffers[space]):
+            raise error("capacity", f"{space.upper()} overflows: the tiling's {names} takes {size:,} B of its {room:,}")
 
 
 def _extent(job: Product) -> View:

@@ -145,6 +145,8 @@ def deep_norm(kernel: Kernel, dst: Operand, means: Operand, variances: Operand, 
 @call("Sum", "L L B? SumParams")
 @call("Mean", "L L B? MeanParams")
 def sum_rows(kernel: Kernel, dst: Operand, src: Operand, spare: Any, sizes: Params) -> None:
+    if sizes.n > sizes.inner and sizes.outter > 1:
+        raise error("bounds", f"{kernel.word} is given rows of {sizes.inner} elements, but n is {sizes.n}")
     x = load(src.rows(sizes.outter, sizes.n, sizes.inner))
     result = f.reduced("sum", x) if kernel.word == "Sum" else _mean(x, sizes.n)
     compute(kernel, (sizes.outter, sizes.n), spare, (dst.flat(sizes.outter), result))

@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 from npusim.dtypes import BLOCK
+from npusim.errors import error
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.lanes import BLOCKS, Strided, masked, per_repeat
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
@@ -87,6 +88,8 @@ def gather_mask(
 
 @call("Transpose", "L L")
 def transpose(kernel: Kernel, dst: Operand, src: Operand) -> None:
+    if src.dtype.bits != 16:
+        raise error("unsupported", f"Transpose turns 16×16 elements of two bytes, not of {src.dtype}")
     kernel.core.scalar_work("call")
     kernel.core.transpose(dst.of("uint16").rows(FRACTAL, FRACTAL), src.of("uint16").rows(FRACTAL, FRACTAL))
 

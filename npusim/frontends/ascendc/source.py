@@ -21,6 +21,7 @@ _RESPELT = (
     (re.compile(r"\[ *(?:host *, *)?aicore *(?:, *host *)?\]|__attribute__\(\(aicore\)\)"), " __aicore__ "),
     (re.compile(r'\bextern *"C"'), 'extern "C++"'),  # so that an entry may be named like a function of C's library
     (re.compile(r"\b(?:std::)?printf\b(?= *\()"), "PRINTF"),
+    (re.compile(r"(?:::)?\bstd::(?=mem(?:cpy|move|set)\b)"), "__builtin_"),
 )
 _CLOSES = {"(": ")", "[": "]", "{": "}"}
 _CLASS_KEYS = ("class", "struct", "union", "enum")

@@ -186,6 +186,8 @@ def cross_core_message(kernel: Kernel, pipe: int, message: int) -> None:
 def _signal(kernel: Kernel, number: int, mode: int, pipe: int) -> None:
     if mode >= len(_SCOPES):
         raise lacks(f"{kernel.word} in mode {mode}")
+    if _SCOPES[mode] == "all":
+        _require_all_at_once(kernel)
     kernel.signals[number, _SCOPES[mode]] += 1
     if PIPES[pipe] == "all":
         kernel.core.barrier()
@@ -201,8 +203,15 @@ def cross_core_wait(kernel: Kernel, number: int) -> None:
     kernel.core.wait(number, "s", scope)
 
 
+def _require_all_at_once(kernel: Kernel) -> None:
+    if kernel.shared.takes_turns:
+        problem = f"{kernel.word} waits for ever: the blocks outnumber the cores, so some start only after others end"
+        raise error("deadlock", f"{problem}. Lower 'cores'")
+
+
 @call("SyncAll", live=True)
 def sync_all(kernel: Kernel) -> None:
+    _require_all_at_once(kernel)
     kernel.phase += 1
     [own_kind] = kernel.switches(True)
     kernel.core.sync_all(kernel.kind if own_kind else None)
@@ -210,6 +219,7 @@ def sync_all(kernel: Kernel) -> None:
 
 @call("SyncAll", "G L i32?", live=True)
 def sync_through_memory(kernel: Kernel, counters: Operand, staging: Operand, cores: int | None) -> None:
+    _require_all_at_once(kernel)
     if kernel.kind != "cube":
         kernel.core.sync_all("vector", range(cores) if cores else None)
 

@@ -49,6 +49,10 @@ class Operand(NamedTuple):
         moved = elements * self.dtype.bits // 8 + blocks * BLOCK
         return self._replace(offset=self.offset + moved, size=self.size - moved * 8 // self.dtype.bits)
 
+    def starts_within(self, other: "Operand", count: int) -> bool:
+        start = self.tensor.addr + self.offset - other.tensor.addr - other.offset
+        return 0 <= start < other.dtype.nbytes(count)
+
     def of(self, dtype: object) -> "Operand":
         new = as_dtype(dtype)
         return self._replace(dtype=new, size=self.size * self.dtype.bits // new.bits)

@@ -5,6 +5,7 @@ from typing import Any
 
 from npusim.dtypes import BLOCK, TYPES, DType
 from npusim.errors import error
+from npusim.frontends.ascendc.declarations import ENUMS
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
@@ -21,6 +22,7 @@ _THEN_RELU = {"MulAddRelu": "mul_add", "FusedMulAddRelu": "mul_add"}
 _OPERATIONS = _BINARY | _UNARY | _WITH_SCALAR | _THEN_RELU
 _RELATIONS = ("lt", "gt", "eq", "le", "ge", "ne")
 _ROUNDING = ("rint", "rint", "floor", "ceil", "round", "trunc", "odd")
+_KEPT_FOR_SELECT = 8192
 _BIT = TYPES["bit"]
 _ONLY_TAKE = dict.fromkeys(("And", "Or", "Not"), ("int16", "uint16")) | {"Select": ("fp16", "fp32")}
 """The calls that refuse types which their instruction could take as bits."""
@@ -218,6 +220,17 @@ def set_compared(kernel: Kernel, src: Operand) -> None:
 
 
 @call("Select", "L L L L n u32", f"L L L L n {BINARY_EXTENT}", "L L L n n u32", f"L L L n n {BINARY_EXTENT}")
+def select_in_mode(kernel: Kernel, dst: Operand, mask: Operand, a: Operand, b: Any, mode: int, *extent: Any) -> None:
+    """Modes 1 and 2 pass a value to the chip through the start of UB's last 8 KB, whatever the kernel keeps there."""
+    if isinstance(b, Operand) == (mode == 1):
+        problem = f"Select takes a {'number' if mode == 1 else 'tensor'} as its second source in"
+        kernel.note("input", f"{problem} {ENUMS['SELMODE'].split()[mode]}, and gives no result with another", True)
+    if mode and kernel.top("ub") > (start := kernel.core.ub.size - _KEPT_FOR_SELECT):
+        scratch = kernel.allocate("scratch_of_Select", "ub", start, 2 * BLOCK, kernel.site)
+        kernel.core.fill(Operand(scratch, 0, TYPES["uint16"], BLOCK).flat(BLOCK), 0)
+    select(kernel, dst, mask, a, b, mode, *extent)
+
+
 def select(kernel: Kernel, dst: Operand, mask: Operand, a: Operand, b: Any, mode: int, *extent: Any) -> None:
     """In mode 0, every repeat takes the first repeat's bits."""
     operands, lanes = [dst, a, b] if isinstance(b, Operand) else [dst, a], per_repeat(dst)

@@ -92,7 +92,8 @@ class Tensor:
         return self.values.item()
 
     def __bool__(self) -> bool:
-        return bool(self.item())
+        """A pointer's value is only its offset in a tensor."""
+        return bool(self.item()) or self.dtype.kind == POINTER
 
     def __index__(self) -> int:
         return index(self.item())

@@ -266,8 +266,8 @@ def test_a_running_launch_does_not_write_back_what_the_last_one_wrote():
 
 @pytest.mark.parametrize(("l2", "written"), [("cold", 0), ("warm", 0), ("running", 1024)])
 def test_a_running_launch_pays_once_for_writing_back_its_output(l2, written):
-    tensors = {"y": {"shape": [1024], "dtype": "int8"}, "t": {"space": "ub", "shape": [512], "dtype": "fp16"}}
-    store = {"op": "copy", "dst": "y", "src": {"tensor": "t", "shape": [1024], "dtype": "int8"}}
+    tensors = {"y": {"shape": [1024], "dtype": "int8"}, "t": {"space": "ub", "shape": [1024], "dtype": "int8"}}
+    store = {"op": "copy", "dst": "y", "src": "t"}
     run_file = {"hardware": {"base": "textbook", **L2}, "tensors": tensors, "streams": {"core0": [store] * 2}, "l2": l2}
     assert npu.run(run_file, timing_only=True).timing.launches[0].hbm_bytes == (0, written)
 

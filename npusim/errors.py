@@ -120,3 +120,9 @@ def _is_slip(typed: str, name: str) -> bool:
 def counted(number: int, noun: str) -> str:
     """As `1 wait` or `1,024 waits`."""
     return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(items: Iterable[object], most: int, noun: str = "") -> str:
+    """As `a, b and 3 more`, or with a noun `a, b and 3 more lines`."""
+    words = list(map(str, items))
+    return ", ".join(words[:most]) + f" and {len(words) - most:,} more {noun}".rstrip() * (len(words) > most)

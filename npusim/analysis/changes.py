@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from npusim.analysis import placement, reordering, rewrites
 from npusim.analysis.delays import Stall
 from npusim.checks import check
-from npusim.errors import Diagnostic, Site
+from npusim.errors import Diagnostic, Site, listed
 from npusim.isa.program import Launch, Program
 from npusim.isa.sync import Barrier, Flag
 from npusim.isa.views import Tensor
@@ -93,8 +93,7 @@ def _align(record: Record) -> Change | None:
 
 
 def _drop_barriers(record: Record, sites: list[Site]) -> Change | None:
-    places = ", ".join(map(str, sites[:_MOST_NAMED]))
-    places += f" and {len(sites) - _MOST_NAMED} more lines" * (len(sites) > _MOST_NAMED)
+    places = listed(sites, _MOST_NAMED, "lines")
     these, them = (f"the barriers at {places}", "them") if len(sites) > 1 else (f"the barrier at {places}", "it")
     bare = partial(rewrites.without_barriers, set(sites))
     remedies: dict[str, Callable[[Launch], Launch]] = {

@@ -58,7 +58,7 @@ def execute(args: argparse.Namespace) -> int:
         figures["watch"] = plain([[row._asdict() for row in trail] for trail in trails], strict=True)
         tables += map(show_trail, trails)
     if args.lowering:
-        from npusim.report.summary import lowering, show_lowering
+        from npusim.report.lowering import lowering, show_lowering
 
         lines = lowering(result)
         figures["lowering"] = [line._asdict() for line in lines]

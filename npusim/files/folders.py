@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from npusim.errors import NpusimError, error
+from npusim.errors import NpusimError, error, listed
 from npusim.files.reading import load_npy
 from npusim.files.writing import Batch, among, plain, require_writable, safe_name, write_errors
 
@@ -31,11 +31,11 @@ class SavedFolder:
         self.from_release_1 = not (path / LIST).exists() and _has_reports(path)
         self.unchanged: dict[str, str] = {}
         """The checksums of the files that are still as the last save wrote them."""
-        for name, listed in self._listed().items():
+        for name, checksum in self._listed().items():
             with suppress(OSError, ValueError, TypeError):
                 file = path / name
                 inside = file.resolve().is_relative_to(path.resolve()) and not file.is_symlink()
-                if inside and file.is_file() and listed in (None, found := _checksum(file)):
+                if inside and file.is_file() and checksum in (None, found := _checksum(file)):
                     self.unchanged[name] = found
 
     def _listed(self) -> dict[str, str | None]:
@@ -62,14 +62,13 @@ class SavedFolder:
             message = f"writing '{self.path / read}' would replace a file that the run reads; write elsewhere"
             raise error("input", f"nothing was saved: {message}")
         if names:
-            shown = ", ".join(f"'{self.path / name}'" for name in names[:_NAMES_SHOWN])
-            shown += f" and {len(names) - _NAMES_SHOWN:,} more" * (len(names) > _NAMES_SHOWN)
+            shown = listed((f"'{self.path / name}'" for name in names), _NAMES_SHOWN)
             message = f"it would replace {shown}, which you may have written or changed"
             raise error("input", f"nothing was saved: {message}. Save elsewhere, or move what is in the way")
 
     def save(self, contents: Iterable[tuple[str, Content]]) -> None:
         """Put these files in the place of the last run's, all together or not at all."""
-        listed = {name: checksum for name, checksum in self.unchanged.items() if self._is_input(name)}
+        saved = {name: checksum for name, checksum in self.unchanged.items() if self._is_input(name)}
         taken = []
         with Batch() as batch:
             for name, content in contents:
@@ -78,12 +77,12 @@ class SavedFolder:
                     taken.append(name)
                 elif not stays or (self.from_release_1 and not self._is_input(name)):
                     with batch.open(self.path / name, "wb") as file:
-                        listed[name] = _write(file, content)
+                        saved[name] = _write(file, content)
             self._refuse(taken)
             with batch.open(self.path / LIST) as file:
-                json.dump({"format_version": 1, "files": listed}, file, indent=2)
-        folded = {name.lower(): self.path / name for name in listed}  # some file systems ignore letter case
-        for name in self.unchanged.keys() - listed.keys():
+                json.dump({"format_version": 1, "files": saved}, file, indent=2)
+        folded = {name.lower(): self.path / name for name in saved}  # some file systems ignore letter case
+        for name in self.unchanged.keys() - saved.keys():
             if name.lower() not in folded or not among(self.path / name, [folded[name.lower()]]):
                 self._remove(Path(name))
 

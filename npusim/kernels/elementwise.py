@@ -11,7 +11,7 @@ import npusim as npu
 from npusim import Hardware, as_dtype, spans
 from npusim.kernels.activations import ACTIVATIONS
 from npusim.kernels.formats import HOST_CHUNK, epsilon, is_mx, round_to, smallest
-from npusim.kernels.tiles import Candidates, Count, TiledParams, stream, tile_choices, tile_sizes
+from npusim.kernels.tiles import Candidates, Count, TiledParams, require_size, stream, tile_choices, tile_sizes
 
 _STEPS = 8
 """About the instructions of an activation."""
@@ -72,10 +72,7 @@ class ElementwiseParams(TiledParams):
 
     @model_validator(mode="after")
     def _consistent(self) -> "ElementwiseParams":
-        if not self.size and not self.shape:
-            raise ValueError("'size' is missing")
-        if self.size and self.shape and self.size != prod(self.shape):
-            raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
+        require_size(self.size, self.shape)
         if is_mx(self.dtype):
             raise ValueError(f"elementwise takes plain types, not {self.dtype}")
         dtype = as_dtype(self.dtype)

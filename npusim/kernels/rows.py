@@ -8,7 +8,7 @@ from pydantic import Field
 
 import npusim as npu
 from npusim import DType, Hardware, ceil_div, round_up, spans
-from npusim.kernels.tiles import FP32, Candidates, Count, FloatType, apart, largest_fitting, matrix
+from npusim.kernels.tiles import FP32, SMALLEST_TILE, Candidates, Count, FloatType, apart, largest_fitting, matrix
 
 Tile = tuple[int, int]
 """Rows and columns."""
@@ -17,8 +17,6 @@ _SPARE_BYTES = 3584
 """For the padding that keeps tensors in different bank groups."""
 _BURST = 256
 """Elements: a row is cut at multiples of this, for the sake of GM."""
-_SMALLEST_TILE = 1024
-"""Below this many elements, a tile's fixed costs outweigh the use of more cores."""
 
 
 class RowParams(npu.Params):
@@ -62,7 +60,7 @@ class RowWork(NamedTuple):
         share = ceil_div(self.rows * cuts, cores)
         height = max(1, largest_fitting(min(share, self.rows), lambda rows: fits((rows, width))))
         height = ceil_div(share, ceil_div(share, height))
-        while not found or height * width >= _SMALLEST_TILE:
+        while not found or height * width >= SMALLEST_TILE:
             found[height, width] = None
             if height > 1:
                 height = ceil_div(height, 2)
@@ -70,7 +68,7 @@ class RowWork(NamedTuple):
                 width = round_up(ceil_div(width, 2), self.unit)
             else:
                 break
-        if self.rows > height and (few := min(self.rows, _SMALLEST_TILE // width)) > height and fits((few, width)):
+        if self.rows > height and (few := min(self.rows, SMALLEST_TILE // width)) > height and fits((few, width)):
             found[few, width] = None
         return list(found)
 

@@ -1,5 +1,6 @@
 """What the kernels share: the sizes and shapes of tiles, casts in UB, and one tile of a matrix product."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from math import ceil, lcm, prod
@@ -22,7 +23,7 @@ FRACTAL = 16
 PITCH_OVERHEAD = 1.25
 """The most that `spread_pitch` adds."""
 
-_SMALLEST_TILE = 1024
+SMALLEST_TILE = 1024
 """Below this many elements, a tile's fixed costs outweigh the use of more cores."""
 
 Candidates = Iterator[tuple[dict[str, Any], npu.Sketch]]
@@ -38,6 +39,19 @@ Matrix = Annotated[npu.Shape, AfterValidator(_two_axes)]
 InputLayout = Annotated[Literal["row", "col"], Field(description="How GM stores x; col is for a matrix")]
 
 
+def require_size(size: int | None, shape: tuple[int, ...] | None) -> None:
+    """For a kernel that takes either."""
+    if not size and not shape:
+        raise ValueError("'size' is missing")
+    if size and shape and size != prod(shape):
+        raise ValueError(f"size is {size}, but the shape {list(shape)} has {prod(shape)} elements")
+
+
+def sizes_of(given: Any, *axes: str) -> dict[str, Any]:
+    """For an `infer` hook: an input's type and the extent of each named axis, or nothing if it is not given."""
+    return dict(zip(axes, given.shape, strict=True), dtype=given.dtype) if given else {}
+
+
 class TiledParams(npu.Params):
     tile: Count | None = Field(None, description="Elements in a tile")
     stages: Count = Field(2, description="Tiles in flight; 2 is double buffering")
@@ -45,9 +59,9 @@ class TiledParams(npu.Params):
 
 def tile_sizes(given: int | None, size: int, bytes_each: float, chip: Hardware, reserved: int = 0) -> list[int]:
     """The tile that the user gave, or else the powers of two that fit UB at `bytes_each` for an element."""
-    most = int(max(1, min((chip.buffers["ub"] - reserved) / bytes_each, max(_SMALLEST_TILE, 2 * size - 1))))
+    most = int(max(1, min((chip.buffers["ub"] - reserved) / bytes_each, max(SMALLEST_TILE, 2 * size - 1))))
     sizes = [1 << shift for shift in reversed(range(most.bit_length()))]
-    return [given] if given else [tile for tile in sizes if tile >= min(sizes[0], _SMALLEST_TILE)]
+    return [given] if given else [tile for tile in sizes if tile >= min(sizes[0], SMALLEST_TILE)]
 
 
 def stream(
@@ -102,11 +116,7 @@ def matrix(buffer: npu.View, rows: int, columns: int, pitch: int = 0) -> npu.Vie
 
 def largest_fitting(limit: int, fits: Callable[[int], bool]) -> int:
     """The largest number up to `limit` that fits, or 0. Whatever is smaller than one that fits must fit too."""
-    low, high = 0, limit
-    while low < high:
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle - 1)
-    return low
+    return bisect_left(range(1, limit + 1), True, key=lambda number: not fits(number))
 
 
 FP32 = as_dtype("fp32")

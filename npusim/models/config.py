@@ -287,7 +287,7 @@ def _rope(source: Document, keys: _Keys, data: Mapping[str, Any]) -> Rope:
     if kind == "llama3":
         for missing in (name for name, value in rope if value is None):
             raise source.error(f"{key} has rope_type 'llama3', but lacks {missing}", key)
-        if given["low_freq_factor"] > given["high_freq_factor"]:
+        if (rope.low_freq_factor or 0) > (rope.high_freq_factor or 0):
             raise source.error("low_freq_factor is above high_freq_factor", key, "low_freq_factor")
     return rope
 

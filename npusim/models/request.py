@@ -17,6 +17,7 @@ from npusim.models.config import find_config, read_config
 from npusim.models.network import Network, Pass
 from npusim.runner.paths import files_of
 from npusim.runner.runfile import Limits
+from npusim.runner.sources import load_document
 
 PHASES = ("prefill", "decode")
 DEFAULT_PROMPT = 512
@@ -48,9 +49,7 @@ def model_document(
     document = Document({"model": str(find_config(path)), "hardware": DEFAULT_PRESET}, lines=Site(Path(path).name, 0))
     for key, value in options.items():
         document = document if value is None else document.override(key, value, "option")
-    for key, value in (overrides or {}).items():
-        document = document.override(key, value)
-    return document
+    return load_document(document, overrides)
 
 
 class Request:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, NonNegativeFloat, NonNegativeInt, ValidationErro
 
 from npusim.errors import Site, error
 from npusim.files.reading import read_text
-from npusim.report.text import paragraphs, table, yaml_value
+from npusim.report.text import first_rows, paragraphs, yaml_value
 from npusim.runner.record import Record
 
 DEFAULT_TOLERANCE = 0.02
@@ -119,7 +119,6 @@ def _changes(heading: str, old: Mapping[str, float], new: Mapping[str, float]) -
     names = sorted(filter(change.get, change), key=lambda name: -abs(change[name]))
     rows = [
         (f"  {name}", *(f"{run[name]:,.0f}" if name in run else "-" for run in (old, new)), f"{change[name]:+,}")
-        for name in names[:_ROWS]
+        for name in names
     ]
-    rest = [f"  and {len(names) - _ROWS} more"] * (len(names) > _ROWS)
-    return table([(heading, "saved", "now", "change"), *rows], "<>>>") + rest if rows else []
+    return first_rows((heading, "saved", "now", "change"), rows, "<>>>", _ROWS)

@@ -11,7 +11,7 @@ from npusim.analysis.explanation import Comparison, Difference, Explanation
 from npusim.analysis.sensitivity import Sensitivity
 from npusim.errors import Site
 from npusim.report.summary import remarks, title, verdict
-from npusim.report.text import Table, paragraphs, table, yaml_value
+from npusim.report.text import Table, first_rows, paragraphs, table, yaml_value
 from npusim.runner import Record
 
 _ROWS = 8
@@ -167,8 +167,7 @@ def _settings(heading: str, changed: dict[str, tuple[Any, Any]], most: int) -> l
         (f"  {name}", *("-" if value is None else yaml_value(value) for value in both))
         for name, both in changed.items()
     ]
-    rest = [f"  and {len(rows) - most} more"] * (len(rows) > most)
-    return table([(heading, "A", "B"), *rows[:most]], "<<<") + rest if rows else []
+    return first_rows((heading, "A", "B"), rows, "<<<", most)
 
 
 def _differences(heading: str, differences: list[Difference]) -> list[str]:

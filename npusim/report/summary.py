@@ -1,9 +1,8 @@
 """A result as text for the terminal."""
 
-from collections import Counter, defaultdict
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from npusim.errors import Site, counted, error
+from npusim.errors import counted, listed
 from npusim.report.text import figure, paragraphs, table, yaml_value
 from npusim.runner.compare import Check
 from npusim.runner.record import Record
@@ -116,9 +115,8 @@ def remarks(result: Record) -> list[str]:
 def notes(result: Record) -> list[str]:
     notes, name, changes = list(result.notes), result.hardware.name, result.hardware_changes
     if changes:
-        shown = [f"{key}={yaml_value(value)}" for key, value in changes.items()][:_MOST_CHANGES]
-        more = f" and {len(changes) - len(shown)} more" * (len(changes) > len(shown))
-        notes.append(f"the chip is {result.hardware_base} with {', '.join(shown)}{more}")
+        shown = listed((f"{key}={yaml_value(value)}" for key, value in changes.items()), _MOST_CHANGES)
+        notes.append(f"the chip is {result.hardware_base} with {shown}")
         name = f"this variant of {name}" if name == result.hardware_base else name
     if not result.measured:
         notes.append(f"{name} has not been compared with measurements of a real chip")
@@ -152,51 +150,3 @@ def show_trail(trail: "list[Watched]") -> str:
         value = "" if row.value is None else f"{row.value:.7g}" if isinstance(row.value, float) else str(row.value)
         rows.append(("  " * (row.depth + 1) + row.element, value, row.op, row.where, row.core, row.remark))
     return "\n".join(table(rows, "<><<<<"))
-
-
-class LoweredLine(NamedTuple):
-    """One line of the file, summed over all cores. `automatic` counts the flags and barriers placed for it."""
-
-    where: str
-    op: str
-    runs: int
-    instructions: dict[str, int]
-    automatic: int
-
-
-def lowering(result: Record) -> list[LoweredLine]:
-    program, runs = result.program, Counter[Site]()
-    names: dict[Site, dict[str, None]] = defaultdict(dict)
-    became: dict[Site, Counter[str | None]] = defaultdict(Counter)
-    for ops, launch in zip(result.source_ops, program.launches, strict=True):
-        if ops is not None:
-            for (site, name), count in ops.items():
-                runs[site] += count
-                names[site][name] = None
-            for instruction, count in zip(launch.instructions, launch.counts.tolist(), strict=True):
-                if count:
-                    became[instruction.site][None if instruction.automatic else instruction.op] += count
-    if all(ops is None for ops in result.source_ops):
-        raise error(
-            "input",
-            "only an imported kernel has a lowering to show. `npusim dump` lists any run's instructions",
-        )
-    return [
-        LoweredLine(
-            str(site), ", ".join(names[site]), runs[site], {op: n for op, n in counts.items() if op}, counts[None]
-        )
-        for site, counts in sorted(became.items())
-    ]
-
-
-def show_lowering(lines: list[LoweredLine]) -> str:
-    rows = [("line", "op", "runs", "instructions", "each", "auto sync", "made of")]
-    for line in lines:
-        total = sum(line.instructions.values())
-        parts = ", ".join(f"{count:,} {op}" for op, count in line.instructions.items())
-        each = f"{total / line.runs:,.1f}".removesuffix(".0") if line.runs else ""
-        rows.append((line.where, line.op, f"{line.runs:,}", f"{total:,}", each, f"{line.automatic:,}", parts))
-    runs, automatic = sum(line.runs for line in lines), sum(line.automatic for line in lines)
-    total = sum(sum(line.instructions.values()) for line in lines)
-    rows.append(("total", "", f"{runs:,}", f"{total:,}", f"{total / max(1, runs):,.1f}", f"{automatic:,}", ""))
-    return "\n".join(table(rows, "<<>>>><"))

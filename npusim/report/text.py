@@ -25,6 +25,12 @@ def _width(text: str) -> int:
     return sum(0 if combining(c) else 1 + (east_asian_width(c) in "WF") for c in text)
 
 
+def first_rows(head: Sequence[str], rows: Sequence[Sequence[str]], alignments: str, most: int) -> list[str]:
+    """A table that counts the rows that it leaves out, and is nothing if there are none."""
+    rest = [f"  and {len(rows) - most} more"] * (len(rows) > most)
+    return table([head, *rows[:most]], alignments) + rest if rows else []
+
+
 class Table(NamedTuple):
     """Rows for the terminal or for the page."""
 

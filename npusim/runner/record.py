@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
 
-from npusim.errors import Diagnostic, Site
+from npusim.errors import Diagnostic, Site, listed
 from npusim.files.writing import plain
 from npusim.hardware import Hardware
 from npusim.hardware.area import area_by_part
@@ -302,7 +302,7 @@ def notes_on_coverage(timing: Timing, checked: Checked) -> list[str]:
     if checked["outputs"] and checked["unchecked"]:
         notes.append(f"partly checked: no reference or 'expect' covers {', '.join(checked['unchecked'])}")
     if steered := list(dict.fromkeys(str(site) for launch in timing.program.launches for site in launch.steered)):
-        lines = ", ".join(steered[:3]) + f" and {len(steered) - 3} more lines" * (len(steered) > 3)
+        lines = listed(steered, 3, "lines")
         proved = "checks and the cycles" if checked["hazards"] else "cycles"
         notes.append(f"steered by its own values at {lines}: the {proved} hold for the path that these inputs took")
     notes += note_on_measurements(chip, unmeasured_features(timing))

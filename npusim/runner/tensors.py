@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from npusim.dtypes import TYPES, DType, type_name
-from npusim.errors import Site, error
+from npusim.errors import Site, error, listed
 from npusim.files.documents import scalar
 from npusim.files.reading import load_npy, native
 from npusim.frontends.user_code import guarded
@@ -303,8 +303,7 @@ class Host:
                 if tensor.given is None and isinstance(tensor.operand, Input) and tensor.operand.default is not None:
                     tensor.given = self._fit(name, tensor.operand.default, broadcast=True)
                     defaults.append(f"{name} = {tensor.operand.default}")
-        more = f" and {len(defaults) - 4} more" * (len(defaults) > 4)
-        self.notes = [f"not given, so {', '.join(defaults[:4])}{more}"] if defaults else []
+        self.notes = [f"not given, so {listed(defaults, 4)}"] if defaults else []
 
     @property
     def random_inputs(self) -> list[str]:

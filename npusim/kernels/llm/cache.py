@@ -10,7 +10,7 @@ import npusim as npu
 from npusim import Hardware, as_dtype, ceil_div, error
 from npusim.kernels.llm.indices import IndexReader, require_within, runs
 from npusim.kernels.rows import RowParams, RowTiles, RowWork, choose_tiles
-from npusim.kernels.tiles import Count
+from npusim.kernels.tiles import Count, sizes_of
 
 _SKIP = -1
 CACHE_AXES = "blocks", "block_size", "kv_heads", "dim"
@@ -67,10 +67,8 @@ def kv_append(
 
 @kv_append.infer
 def _infer(k: Any, v: Any, slots: Any, k_cache: Any, v_cache: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {"tokens": slots and slots.size}
-    for given, axes in ((k_cache or v_cache, CACHE_AXES), (k or v, ("tokens", "kv_heads", "dim"))):
-        found |= dict(zip(axes, given.shape, strict=True), dtype=given.dtype) if given else {}
-    return found
+    of_cache = sizes_of(k_cache or v_cache, *CACHE_AXES)
+    return {"tokens": slots and slots.size} | of_cache | sizes_of(k or v, "tokens", "kv_heads", "dim")
 
 
 @kv_append.tensors

@@ -17,7 +17,7 @@ from npusim.kernels.matmul.kernel import multiply
 from npusim.kernels.matmul.params import GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, plain_plan
 from npusim.kernels.rows import RowTiles
-from npusim.kernels.tiles import Count
+from npusim.kernels.tiles import Count, sizes_of
 
 _MOST_EXPERTS = 2048
 """A token's logits are sorted in one tile."""
@@ -98,9 +98,7 @@ def _infer(x: Any, logits: Any, w_gate_up: Any, w_down: Any) -> dict[str, Any]:
     if w_gate_up:
         experts, hidden, both = w_gate_up.shape
         found |= {"experts": experts, "hidden": hidden, "n": both // 2, "dtype": w_gate_up.dtype}
-    for given, axes in ((w_down, ("experts", "n", "hidden")), (x, ("tokens", "hidden"))):
-        found |= dict(zip(axes, given.shape, strict=True), dtype=given.dtype) if given else {}
-    return found
+    return found | sizes_of(w_down, "experts", "n", "hidden") | sizes_of(x, "tokens", "hidden")
 
 
 @moe.tensors

@@ -15,7 +15,7 @@ from npusim.kernels.attention.work import AttentionParams, KeyBlock, Partition, 
 from npusim.kernels.formats import epsilon
 from npusim.kernels.llm.cache import CACHE_AXES
 from npusim.kernels.llm.indices import require_within
-from npusim.kernels.tiles import FRACTAL, Candidates, Count, FloatType
+from npusim.kernels.tiles import FRACTAL, Candidates, Count, FloatType, sizes_of
 
 _STRETCH = 2
 """How much wider a tile of packed heads may be than the Cube's square."""
@@ -161,9 +161,7 @@ def _infer(q: Any, k_cache: Any, v_cache: Any, block_table: Any, lengths: Any) -
     found: dict[str, Any] = {"batch": lengths and lengths.size}
     if block_table:
         found["batch"], found["max_blocks"] = block_table.shape
-    for given, axes in ((k_cache or v_cache, CACHE_AXES), (q, ("batch", "heads", "dim"))):
-        found |= dict(zip(axes, given.shape, strict=True), dtype=given.dtype) if given else {}
-    return found
+    return found | sizes_of(k_cache or v_cache, *CACHE_AXES) | sizes_of(q, "batch", "heads", "dim")
 
 
 @paged_attention.candidates

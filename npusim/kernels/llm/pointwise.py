@@ -12,7 +12,7 @@ from npusim.kernels.activations import ACTIVATIONS, silu
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, largest, round_to, smallest
 from npusim.kernels.normalise import NormParams, rmsnorm
 from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
-from npusim.kernels.tiles import BLOCK_LANES, FP32, Converter, Count, FloatType, apart, matrix, stops
+from npusim.kernels.tiles import BLOCK_LANES, FP32, Converter, Count, FloatType, apart, matrix, require_size, stops
 
 
 class AddNormParams(RowParams):
@@ -164,10 +164,7 @@ class CastParams(RowParams):
 
     @model_validator(mode="after")
     def _consistent(self) -> "CastParams":
-        if not self.size and not self.shape:
-            raise ValueError("'size' is missing")
-        if self.size and self.shape and self.size != prod(self.shape):
-            raise ValueError(f"size is {self.size}, but the shape {list(self.shape)} has {prod(self.shape)} elements")
+        require_size(self.size, self.shape)
         return self
 
 

@@ -11,7 +11,7 @@ from npusim import Hardware, as_dtype, ceil_div, round_up, spans
 from npusim.kernels.formats import HOST_CHUNK, epsilon, finite_or_zero, smallest
 from npusim.kernels.llm.indices import IndexReader, require_within, runs
 from npusim.kernels.rows import RowParams, RowTiles, RowWork, Tile, choose_tiles
-from npusim.kernels.tiles import FP32, Count, apart, matrix
+from npusim.kernels.tiles import FP32, Count, apart, matrix, sizes_of
 
 _USUAL_BASE = 10_000.0
 
@@ -152,7 +152,7 @@ def _infer(x: Any, cos: Any, sin: Any, positions: Any) -> dict[str, Any]:
     if table := cos or sin:
         rows, half = table.shape
         found |= {"max_positions": rows, "dim": 2 * half, "dtype": table.dtype}
-    return found | dict(zip(("tokens", "heads", "dim"), x.shape, strict=True), dtype=x.dtype) if x else found
+    return found | sizes_of(x, "tokens", "heads", "dim")
 
 
 @rope.tensors

@@ -195,6 +195,35 @@ def test_a_store_that_selects_does_not_read_an_unwritten_output(first, tmp_path)
     assert (result.diagnostics, result.tensors["out"].tolist()) == ([], list(range(8)))
 
 
+UNCLEARED = """
+import torch, triton, triton.language as tl
+
+@triton.jit
+def total(out, first, ATOMIC: tl.constexpr):
+    lanes = tl.arange(0, 8)
+    if first:
+        tl.store(first + lanes, 0, lanes < 7)
+    elif ATOMIC:
+        tl.atomic_add(out + lanes, 1)
+    else:
+        tl.store(out + lanes, tl.load(out + lanes) + 1)
+
+out = torch.empty(8, dtype=torch.{}, device="npu")
+total[(1,)](out, out, False)
+total[(1,)](out, None, {})
+assert out[:7].tolist() == [1] * 7
+"""
+
+
+@pytest.mark.parametrize(("dtype", "atomic"), [("float32", True), ("bfloat16", False), ("int64", False)])
+def test_what_torch_empty_leaves_unwritten(dtype, atomic, tmp_path, capsys):
+    pytest.importorskip("torch")
+    (tmp_path / "script.py").write_text(UNCLEARED.format(dtype, atomic))
+    assert main(["triton", str(tmp_path / "script.py"), "--json"]) == atomic
+    [found] = json.loads(capsys.readouterr().out)["diagnostics"]
+    assert (found["kind"], found["where"]) == ("uninitialised", [f"script.py:{10 if atomic else 12}"])
+
+
 LIBRARY = """
 import importlib.util, torch, triton
 assert importlib.util.find_spec("torch_npu")

@@ -17,6 +17,7 @@ import numpy as np
 from npusim.errors import error
 
 from . import modules
+from .language.memory import RUBBISH
 from .language.types import PUBLIC_TYPES, ElementType
 
 _LIBRARIES = ("torch", "triton", "npusim", "functorch", "importlib")
@@ -26,6 +27,7 @@ _TYPES = PUBLIC_TYPES | {
     "float8_e4m3fn": PUBLIC_TYPES["float8e4nv"],
     "float8_e5m2": PUBLIC_TYPES["float8e5"],
 }
+_LEAVE_UNWRITTEN = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 _ADDRESSED: WeakValueDictionary[int, Any] = WeakValueDictionary()
 """The storages whose address the script has asked for, and may pass in a table."""
 
@@ -162,7 +164,11 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
             operands = [x for each in args for x in (each if isinstance(each, list | tuple) else [each])]
             was_there = any(map(on_chip, operands))
             is_there = _names_device(target) if target is not None or name == "cpu" else was_there
+            if name == "histc" and was_there and not args[0].is_floating_point():  # which the CPU lacks
+                return marked(func(args[0].double(), *args[1:], **kwargs).to(args[0].dtype))
             result = func(*args, **kwargs)
+            if is_there and name in _LEAVE_UNWRITTEN and result.element_size() > 1 and "out" not in kwargs:
+                torch.empty(0, dtype=torch.int16).set_(result.untyped_storage()).fill_(RUBBISH)
             if name in ("to", "cpu") and result is args[0]:
                 result = result if is_there == on_chip(result) else result.clone()
             return marked(result) if is_there and not (name.endswith("_") and name[0] != "_") else result
@@ -178,7 +184,7 @@ def _add_device(torch: Any, stack: ExitStack) -> None:
     stack.enter_context(patch.object(torch, "Generator", Generator))
     for owner, name in ((torch, "get_autocast_dtype"), (torch, "is_autocast_enabled"), (torch.autocast, "__init__")):
         stack.enter_context(patch.object(owner, name, _on_cpu(getattr(owner, name))))
-    queries = ("synchronize", "current_device", "get_device_name", "get_device_properties")
+    queries = ("synchronize", "current_device", "get_device_name", "get_device_properties", "device")
     stack.enter_context(patch.multiple(torch.cuda, **{name: getattr(modules.NPU, name) for name in queries}))
     backward = torch.autograd.function.BackwardCFunction
     stack.enter_context(patch.object(backward, "apply", _within(Device, backward.apply)))

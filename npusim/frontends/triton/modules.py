@@ -152,6 +152,10 @@ _ACTIVE = SimpleNamespace(
     get_current_target=lambda: SimpleNamespace(backend="npu", arch=CHIP.get().name, warp_size=0),
     get_active_torch_device=lambda: "npu",
 )
+_FAILURES = {
+    name: type(name, (Exception,), {}) for name in ("OutOfResources", "CompilationError", "MLIRCompilationError")
+}
+"""For `except` clauses. Nothing raises them."""
 _TRITON = {
     **{f.__name__: f for f in (jit.jit, jit.autotune, jit.heuristics, jit.Config, cdiv, next_power_of_2)},
     "JITFunction": jit.JitFunction,
@@ -160,6 +164,7 @@ _TRITON = {
     "Heuristics": jit.Heuristics,
     "constexpr_function": Inert(),
     "set_allocator": Inert(),
+    **_FAILURES,
     "reinterpret": lambda tensor, dtype: SimpleNamespace(base=tensor, dtype=dtype, data_ptr=tensor.data_ptr),
     "__version__": TRITON_VERSION,
 }
@@ -170,6 +175,8 @@ _BY_PATH: dict[str, dict[str, Any]] = {
     "triton.language.standard": names.NAMES | {"_log2": lambda n: index(n).bit_length() - 1},
     "triton.runtime": {name: value for name, value in _TRITON.items() if name != "jit"},
     "triton.runtime.driver": {"active": _ACTIVE, "driver": SimpleNamespace(active=_ACTIVE)},
+    **dict.fromkeys(("triton.runtime.errors", "triton.compiler.errors"), _FAILURES),
+    "triton.backends.ascend.testing": {"do_bench_npu": _do_bench},
     "triton.runtime.libentry": {"libentry": Inert()},
     "triton.tools.tensor_descriptor": {"TensorDescriptor": HostDescriptor},
     "triton.testing": {

@@ -38,6 +38,10 @@ def _each(function: Callable[[float], float]) -> Callable[[Any], Any]:
     return lambda x: np.vectorize(guarded, otypes=[np.float64])(x)[()]
 
 
+def _lgamma(x: float) -> float:
+    return math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x)
+
+
 def _erfinv(x: float) -> float:
     return x * math.inf if abs(x) == 1 else NormalDist().inv_cdf((x + 1) / 2) / math.sqrt(2)
 
@@ -108,8 +112,10 @@ FLOAT_FUNCTIONS = {
     "erf": _in_fp32(_each(math.erf), _polynomial(10, "min max div")),
     "erfc": _in_fp32(_each(math.erfc), _polynomial(10, "min max div")),
     "erfinv": _in_fp32(_each(_erfinv), _polynomial(16, "ln sqrt div")),
-    "gamma": _in_fp32(_each(math.gamma), _polynomial(16, "ln exp div")),
-    "lgamma": _in_fp32(_each(math.lgamma), _polynomial(16, "ln ln div")),
+    "gamma": _in_fp32(
+        _each(lambda x: math.gamma(x) if x else math.copysign(math.inf, x)), _polynomial(16, "ln exp div")
+    ),
+    "lgamma": _in_fp32(_each(_lgamma), _polynomial(16, "ln ln div")),
     "cyl_bessel_i0": _in_fp32(lambda x: np.i0(x)[()], _polynomial(30, "abs exp sqrt div")),
     "floor": Function(np.floor, "cast"),
     "ceil": Function(np.ceil, "cast"),

@@ -20,6 +20,8 @@ from .program import Findings, Program
 from .types import ElementType, code_type
 
 Ints = tuple[int, ...]
+RUBBISH = 0x7F65
+"""What each two bytes of a script's `torch.empty` hold. In any type it is huge, or a NaN."""
 
 
 @dataclass(slots=True)
@@ -165,6 +167,11 @@ def _put(array: np.ndarray, lanes: Lanes, values: Any) -> None:
         array[lanes] = values
 
 
+def is_rubbish(codes: Any) -> Any:
+    size = codes.dtype.itemsize
+    return codes.view(f"u{size}") == RUBBISH * (2 ** (8 * size) // 0xFFFF)
+
+
 def _listed(lanes: Lanes) -> np.ndarray:
     return lanes.offset + _ramp(lanes.shape, lanes.strides) if isinstance(lanes, Piece) else lanes
 
@@ -187,7 +194,7 @@ class Buffer:
         self.view, self.name, self.nbytes, self.address = view, view.tensor.name, view.tensor.nbytes, address
         self.has_values, self._peek, self._guessed = peek is not None, peek, guessed
         self.span = range(self.nbytes)  # the bytes of it that the arguments cover
-        self._read_a_guess = False
+        self._read_a_guess = self.has_rubbish = False
         self._unit = view.dtype.bits // 8
         self._stores: list[Any] = [None]
         self._first_store: dict[Program, int] = {}
@@ -219,6 +226,7 @@ class Buffer:
             if self._bytes is not None:
                 first = np.where((self._writers > 0).repeat(self._unit), self._bytes, first)
             self._bytes, self._peek = first, None
+            self.has_rubbish = bool(is_rubbish(first[: first.size - first.size % 2].view("u2")).any())
         if self._bytes is None:
             self._bytes = np.zeros(self.nbytes, np.uint8)
         elif not reading and len(self._stores) == 1:

@@ -12,7 +12,7 @@ import numpy as np
 
 from npusim.errors import error
 
-from .memory import Access, Lanes, Piece, Visit, bounding_box, cut, elements, regular
+from .memory import Access, Lanes, Piece, Visit, bounding_box, cut, elements, is_rubbish, regular
 from .program import Node, Overrun, running
 from .tensor import (
     LOADED,
@@ -28,7 +28,7 @@ from .tensor import (
     record,
     where,
 )
-from .types import POINTER, ElementType, as_type, code_type, from_codes, int1, int32, int64, to_codes
+from .types import FLOAT, POINTER, ElementType, as_type, code_type, from_codes, int1, int32, int64, to_codes
 
 
 @dataclass(slots=True)
@@ -117,7 +117,12 @@ def _access(op: str, operand: Tensor, access: Access, values: Any) -> Tensor:
 
 def _read(pointer: Tensor, reach: _Reach, other: Tensor, atomic: bool = False, unpadded: bool = False) -> Tensor:
     program, dtype = running(), other.dtype
-    values = from_codes(pointer.buffer.read(reach.lanes, dtype, Visit(program, program.place().site, atomic)), dtype)
+    codes = pointer.buffer.read(reach.lanes, dtype, Visit(program, site := program.place().site, atomic))
+    if pointer.buffer.has_rubbish and dtype.itemsize > 1 + (dtype.kind != FLOAT) and is_rubbish(codes).any():
+        what = f"'{pointer.buffer.name}' comes from torch.empty, and {program} {'updates' if atomic else 'loads'}"
+        message = f"{what} elements that nothing has written. Use torch.zeros, or mask them"
+        program.shared.findings.add("uninitialised", (site,), lambda: message, is_error=atomic)
+    values = from_codes(codes, dtype)
     if reach.mask is not None:
         live, values = values, np.empty(pointer.shape, dtype.carrier)
         values[...] = other.values

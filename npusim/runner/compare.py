@@ -65,7 +65,9 @@ def compare(
         if got.dtype == wanted.dtype and actual.tobytes() == target.tobytes():
             continue
         gap = _distance(actual, target)
-        allowed = stretch(atol, part) + stretch(rtol, part) * np.abs(target, dtype=np.float64)
+        allowed = np.abs(target, dtype=np.float64)
+        allowed *= stretch(rtol, part)
+        allowed += stretch(atol, part)
         passes = (gap <= allowed) & np.isfinite(gap)
         if passes.all():
             worst = max(worst, float(gap.max()))
@@ -117,7 +119,8 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """|a - b| in float64. The low bits of 64-bit integers, which that would lose, are subtracted apart."""
     a, b = (encode(each, "fp32") if each.dtype == np.float16 else each for each in (a, b))  # quicker than NumPy
     if not any(each.dtype.kind in "iu" and each.itemsize == 8 for each in (a, b)):
-        return np.abs(np.subtract(a, b, dtype=np.float64))
+        gap = np.subtract(a, b, dtype=np.float64)
+        return np.abs(gap, out=gap)
     low_a, low_b = (each & 0x7FF if each.dtype.kind in "iu" and each.itemsize == 8 else 0 for each in (a, b))
     return np.abs(np.subtract(a - low_a, b - low_b, dtype=np.float64) + np.subtract(low_a, low_b, dtype=np.float64))
 

@@ -75,7 +75,7 @@ class CommonParams(npu.Params):
     @property
     def rows(self) -> tuple[int, ...]:
         """The m of each problem."""
-        return getattr(self, "group_sizes", None) or (self.m or 0,) * getattr(self, "batch", 1)
+        return (self.m or 0,)
 
     @model_validator(mode="after")
     def _choices_agree(self) -> Self:
@@ -104,6 +104,10 @@ class BatchedParams(MatmulParams):
 
     batch: Annotated[Count, Field(le=2**20)] = Field(description="The number of products")
 
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return (self.m,) * self.batch
+
 
 class GroupedParams(CommonParams):
     """Each group of a's rows times its own matrix of b, as in a mixture of experts."""
@@ -113,6 +117,10 @@ class GroupedParams(CommonParams):
         "none", description="Which elements share scale_a, and within a group's matrix, scale_b"
     )
     zero_points: ClassVar = "none"
+
+    @property
+    def rows(self) -> tuple[int, ...]:
+        return self.group_sizes
 
     @model_validator(mode="after")
     def _scales_go_with_plain_operands(self) -> Self:

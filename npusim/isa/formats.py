@@ -56,8 +56,8 @@ _HF32_FRACTION_BITS = 10
 """The fewest that a Cube keeps."""
 _PIECE = 1 << 18
 """Elements that are converted at a time, since the temporaries take tens of bytes for each."""
-_LONG = 2048
-"""Elements from which tables and bit arithmetic beat NumPy's fp16 conversions, which are done in software."""
+_TABLE_FROM, _BITS_FROM = 2048, 8192
+"""Elements from which a table, and bit arithmetic, beat NumPy's fp16 conversions, which are done in software."""
 
 
 def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: bool | None = None) -> np.ndarray:
@@ -75,11 +75,11 @@ def encode(values: ArrayLike, dtype: DType | str, mode: str = "rint", saturate: 
     if values.size > _PIECE:
         return _in_pieces(lambda piece: encode(piece, dtype, mode, saturate), values, dtype.codes)
     if values.dtype == np.float16 and dtype.codes == "float32" and not saturate:
-        if values.size <= 2 * _LONG:
+        if values.size < _BITS_FROM:
             return values.astype(np.float32)
         if _is_finite_fp16(values):
             return _fp16_to_fp32(values)
-    if values.dtype == np.float16 and values.size >= _LONG:
+    if values.dtype == np.float16 and values.size >= _TABLE_FROM:
         table, codes = _from_fp16_table(dtype, mode, saturate), values.view(np.uint16)
         return table.take(codes.T, mode="wrap").T if codes.flags.f_contiguous else table.take(codes, mode="wrap")
     return _convert(np.atleast_1d(values), dtype, mode, saturate).reshape(values.shape)
@@ -256,7 +256,7 @@ def _convert(values: np.ndarray, dtype: DType, mode: str, saturate: bool) -> np.
         codes = _to_integer(values, dtype, mode, saturate)
         return codes & (0xF if dtype.name == "int4" else 1) if dtype.name in ("int4", "bit") else codes
     if mode == "rint" and not saturate:
-        if dtype.name == "fp16" and values.dtype in (np.float32, np.int32) and values.size >= _LONG:
+        if dtype.name == "fp16" and values.dtype in (np.float32, np.int32) and values.size >= _BITS_FROM:
             return _fp32_to_fp16(values.astype(np.float32, copy=False))
         if dtype.name in _NATIVE_FLOATS:
             return values.astype(dtype.codes)

@@ -1,6 +1,7 @@
 """When every instruction ran. Times are in cycles from the start of the first launch."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -81,41 +82,47 @@ class LaunchTiming:
 
         The Scalar unit's cycles for issue, and its stalls at full queues, are not among them: see `queue_stalls`.
         """
+        spent = np.zeros((2, len(self.launch.streams[core])))
+        for _, at, busy, stalled in self._spent_by_pipe(core):
+            spent[0, at], spent[1, at] = busy, stalled
+        return spent[0], spent[1]
+
+    def _spent_by_pipe(self, core: CoreId) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+        """Each pipe that the core uses, the positions that can hold it, and their part of `spent`."""
         ids, times = self.launch.streams[core].ids, self.cores[core]
-        pipes = np.where(self.holds_nothing[ids], -1, self.launch.pipe_index[ids])
-        covered = np.full(len(ids), times.begin)
-        for pipe in np.flatnonzero(np.bincount(pipes + 1)[1:]):
-            at = np.flatnonzero(pipes == pipe)
-            covered[at[1:]] = np.maximum.accumulate(times.end[at[:-1]])
-        added = np.where(pipes < 0, 0, np.maximum(0, times.end - np.maximum(times.start, covered)))
-        busy = added * self.is_work[ids]
-        stalled = added - busy
-        follows = list(self.links.local[core].follows)
-        stalled[follows] = np.maximum(0, times.start[follows] - np.maximum(times.issued[follows], covered[follows]))
-        return busy, stalled
+        pipes, follows = self.launch.pipe_index.take(ids), np.fromiter(self.links.local[core].follows, np.intp)
+        holds, is_work = ~self.holds_nothing.take(ids), self.is_work.take(ids)
+        for pipe in range(len(PIPES)):
+            if (ours := pipes == pipe).any():
+                at = np.flatnonzero(ours & holds)
+                covered = np.maximum.accumulate(np.concatenate([[times.begin], times.end[at]]))
+                added = np.maximum(0, covered[1:] - np.maximum(times.start[at], covered[:-1]))
+                busy = added * is_work[at]
+                stalled, late = added - busy, follows[ours[follows]]
+                ready = np.maximum(times.issued[late], covered[at.searchsorted(late)])
+                stalled[at.searchsorted(late)] = np.maximum(0, times.start[late] - ready)
+                yield pipe, at, busy, stalled
 
     def queue_stalls(self, core: CoreId) -> np.ndarray:
         """The cycles for which the Scalar unit waited, before each instruction, for room in its queue."""
         ids, times = self.launch.streams[core].ids, self.cores[core]
         ready = np.concatenate([[times.begin], self.scalar_left(core)])[:-1]
-        return times.issued - self.issue_cycles[ids] - ready
+        return times.issued - self.issue_cycles.take(ids) - ready
 
     def scalar_left(self, core: CoreId) -> np.ndarray:
         """When the Scalar unit was done with each instruction."""
         ids, times = self.launch.streams[core].ids, self.cores[core]
-        return np.where((self.launch.pipe_index[ids] == 0) & ~self.holds_nothing[ids], times.end, times.issued)
+        return np.where(((self.launch.pipe_index == 0) & ~self.holds_nothing).take(ids), times.end, times.issued)
 
     def core_pipes(self, core: CoreId) -> dict[str, tuple[float, float]]:
         """Busy and stalled cycles of the pipes that a core uses."""
         ids = self.launch.streams[core].ids
         if not len(ids):
             return {}
-        pipes = self.launch.pipe_index[ids]
-        busy, stalled = (np.bincount(pipes, cycles, len(PIPES)) for cycles in self.spent(core))
-        busy[0] += self.issue_cycles[ids].sum()
-        stalled[0] += self.queue_stalls(core).sum()
-        used = np.bincount(pipes, minlength=len(PIPES))
-        return {name: (float(busy[p]), float(stalled[p])) for p, name in enumerate(PIPES) if used[p] or p == 0}
+        spent = {PIPES[pipe]: (float(b.sum()), float(s.sum())) for pipe, _, b, s in self._spent_by_pipe(core)}
+        busy, stalled = spent.pop("s", (0.0, 0.0))
+        busy += float(self.issue_cycles.take(ids).sum())
+        return {"s": (busy, stalled + float(self.queue_stalls(core).sum()))} | spent
 
 
 @dataclass(eq=False)

@@ -45,12 +45,9 @@ class CacheCheck:
         self._size = self._launch.hardware.scalar.cache_line
         self._stays: dict[Tensor, dict[int, list[_Stay]]] = defaultdict(lambda: defaultdict(list))
 
-    def run(self) -> None:
+    def run(self, cached: set[Tensor]) -> None:
+        """`cached` are the tensors that the launch writes, and that some scalar access touches."""
         instructions = self._launch.instructions
-        stored = {view.tensor for each in instructions for view in each.writes if view.space == "gm"}
-        cached = stored & {each.gm.tensor for each in instructions if isinstance(each, Load | Store) and each.gm}
-        if not cached or not self._launch.rules.gm_races:
-            return
         watched = np.array([isinstance(i, CleanCache) or bool(i.gm and i.gm.tensor in cached) for i in instructions])
         copies = [copy for core in self._launch.streams for copy in self._follow(core, watched)]
         for lines in self._stays.values():

@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from functools import partial
 
-from npusim.checks.cache import CacheCheck
 from npusim.checks.findings import Findings, Messages, spare_bytes
 from npusim.checks.flags import FlagCheck
 from npusim.checks.memory import GlobalMemory, MemoryCheck
@@ -12,6 +11,7 @@ from npusim.checks.ordering import Ordering
 from npusim.errors import Diagnostic, counted
 from npusim.isa.instruction import Instruction
 from npusim.isa.program import NEVER, Launch, Program
+from npusim.isa.scalar import Load, Store
 from npusim.isa.sync import Barrier, CrossFlag, Flag
 from npusim.isa.views import Tensor
 
@@ -28,7 +28,10 @@ class Checker:
         memory = MemoryCheck(ordering, self._gm, self._findings, messages)
         memory.run()
         FlagCheck(ordering, self._findings, messages, memory.racing_pipes).run()
-        CacheCheck(ordering, self._findings, messages).run()
+        if launch.rules.gm_races and (cached := _written_and_cached(launch.instructions)):
+            from npusim.checks.cache import CacheCheck
+
+            CacheCheck(ordering, self._findings, messages).run(cached)
         chip = launch.hardware
         for tensor in launch.tensors:
             if tensor.space in chip.spare_buffers and tensor.addr + tensor.nbytes > chip.buffers[tensor.space]:
@@ -40,6 +43,11 @@ class Checker:
             if tensor.role == "output":
                 self._gm.check_output(tensor, self._findings)
         return self._findings
+
+
+def _written_and_cached(instructions: list[Instruction]) -> set[Tensor]:
+    stored = {view.tensor for each in instructions for view in each.writes if view.space == "gm"}
+    return stored & {each.gm.tensor for each in instructions if isinstance(each, Load | Store) and each.gm}
 
 
 def check(program: Program) -> list[Diagnostic]:

@@ -6,7 +6,7 @@ from os.path import isfile
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from npusim.errors import error
 from npusim.files.documents import Document, parse_value
@@ -74,6 +74,8 @@ def overrides(args: argparse.Namespace, option: str = "--set") -> dict[str, Any]
 
 def count(text: str) -> int:
     """The `type` of an option that takes a positive whole number, such as `500` or `1e6`."""
+    from pydantic import TypeAdapter
+
     try:
         return TypeAdapter(Count).validate_python(text)
     except ValidationError:

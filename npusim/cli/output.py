@@ -1,6 +1,5 @@
 """What commands put out. stdout is kept for the answer, and progress and a kernel's own prints go to stderr."""
 
-import json
 import os
 import sys
 import time
@@ -34,6 +33,8 @@ class JsonReply:
     text = "{}"
 
     def __call__(self, answer: Mapping[str, Any]) -> None:
+        import json
+
         from npusim.files.writing import plain
 
         self.text = json.dumps(plain(answer, strict=True), indent=2)

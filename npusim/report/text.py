@@ -1,6 +1,5 @@
 """Plain text: tables, and the values in them."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -58,6 +57,8 @@ def yaml_value(value: Any) -> str:
 
 def as_text(value: Any) -> str:
     """A value in a cell of a table: text as it is, None as nothing, and anything else as JSON."""
+    import json
+
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

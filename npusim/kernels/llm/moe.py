@@ -14,8 +14,8 @@ from npusim.kernels.llm.pointwise import gate_rows, swiglu_work
 from npusim.kernels.llm.routing import Router, group_sizes
 from npusim.kernels.llm.top_k import best_columns
 from npusim.kernels.matmul.kernel import multiply
-from npusim.kernels.matmul.params import GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, plain_plan
+from npusim.kernels.matmul.variants import GroupedParams
 from npusim.kernels.rows import RowTiles
 from npusim.kernels.tiles import Count, sizes_of
 

@@ -21,7 +21,6 @@ from npusim.kernels.formats import (
     smallest,
     widen,
 )
-from npusim.kernels.matmul.params import BatchedParams, GroupedParams
 from npusim.kernels.matmul.plan import MatmulPlan, OutputTile, cut
 from npusim.kernels.matmul.spec import INDEX_DEPTH, Spec
 
@@ -79,9 +78,9 @@ def workspaces(plan: MatmulPlan) -> Tensors:
 def _leading_axes(spec: Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Those of A before k, and those of B before k."""
     params = spec.params
-    if isinstance(params, BatchedParams):
-        return (params.batch, params.m), (params.batch,)
-    return (sum(params.rows),), (len(params.rows),) if isinstance(params, GroupedParams) else ()
+    if params.problems == "batch":
+        return (len(params.rows), params.rows[0]), (len(params.rows),)
+    return (sum(params.rows),), (len(params.rows),) if params.problems == "groups" else ()
 
 
 def _operands(spec: Spec, rows: tuple[int, ...], matrices: tuple[int, ...]) -> Tensors:
@@ -217,7 +216,7 @@ def expected(spec: Spec, arrays: Arrays) -> npu.Expect:
                 c[place], slack = _epilogue(spec, arrays, place, sums, finite_or_zero(slack))
                 if not exact:
                     atol[place] = slack * (1 + epsilon(out)) + smallest(out) / 2 if out.is_float else slack + 0.5
-    shape_c = (params.batch, params.m, params.n) if isinstance(params, BatchedParams) else shape
+    shape_c = *_leading_axes(spec)[0], params.n
     if exact:
         return npu.Expect(c.reshape(shape_c))
     rtol = 4 * epsilon("fp32") + bool(params.out_scale) * 2.0**-spec.chip.fixpipe.scale_fraction_bits

@@ -1,4 +1,4 @@
-"""What each core of a matmul runs, and the four kernels that are put together from it."""
+"""What each core of a matmul runs, and how a kernel is put together from it."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from npusim import Hardware, ceil_div, error, round_up, spans
 from npusim.kernels.activations import Activation
 from npusim.kernels.matmul import candidates, host
 from npusim.kernels.matmul.block import Accumulator, BandWaiter, Block, Policy, pingpong, preload
-from npusim.kernels.matmul.params import FAMILY, CommonParams, infer_params
+from npusim.kernels.matmul.params import CommonParams, MatmulParams, infer_params
 from npusim.kernels.matmul.plan import BAND_READY, BAND_WRITTEN, HAND_OVER, PARTS_READY, MatmulPlan, Order, Task
 from npusim.kernels.matmul.spec import Spec
 from npusim.kernels.tiles import Converter
@@ -240,9 +240,21 @@ def assemble(
     epilogue: Activation | None = None,
 ) -> npu.Kernel:
     """The built-in kernel `base`, with its parameters, tensors and reference, and with parts of your own."""
-    if base not in FAMILY:
-        raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(FAMILY)}.")
-    model = FAMILY[base]
+    from npusim.kernels.matmul.variants import VARIANTS
+
+    family: dict[str, type[CommonParams]] = {"matmul": MatmulParams, **VARIANTS}
+    if base not in family:
+        raise error("input", f"unknown matmul kernel '{base}'. Choose from: {', '.join(family)}.")
+    return kernel_of(base, family[base], order, policy, epilogue)
+
+
+def kernel_of(
+    base: str,
+    model: type[CommonParams],
+    order: Order | None = None,
+    policy: Policy | None = None,
+    epilogue: Activation | None = None,
+) -> npu.Kernel:
     last: list[tuple[Spec, list[tuple[slice, MatmulPlan]]]] = []
 
     def plans_of(params: CommonParams, chip: Hardware, cores: int) -> list[tuple[slice, MatmulPlan]]:
@@ -319,4 +331,4 @@ def assemble(
     return kernel
 
 
-matmul, batched_matmul, grouped_matmul, quant_matmul = map(assemble, FAMILY)
+matmul = kernel_of("matmul", MatmulParams)

@@ -25,6 +25,8 @@ class GridParams(npu.Params):
 class CommonParams(npu.Params):
     """What every kernel of the family takes."""
 
+    problems: ClassVar[Literal["one", "batch", "groups"]] = "one"
+
     m: Count | None = Field(None, description="Rows of A and C")
     n: Count = Field(description="Columns of B and C")
     k: Count = Field(description="Columns of A and rows of B")
@@ -99,72 +101,6 @@ class MatmulParams(CommonParams):
     m: Count = Field(description="Rows of A and C")
 
 
-class BatchedParams(MatmulParams):
-    """c[i] = a[i] @ b[i], with the tiles of all the products shared among the cores."""
-
-    batch: Annotated[Count, Field(le=2**20)] = Field(description="The number of products")
-
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return (self.m,) * self.batch
-
-
-class GroupedParams(CommonParams):
-    """Each group of a's rows times its own matrix of b, as in a mixture of experts."""
-
-    group_sizes: tuple[NonNegativeInt, ...] = Field(description="Rows of A in each group; zero allowed")
-    scaling: Literal["none", "per_tensor", "per_token"] = Field(
-        "none", description="Which elements share scale_a, and within a group's matrix, scale_b"
-    )
-    zero_points: ClassVar = "none"
-
-    @property
-    def rows(self) -> tuple[int, ...]:
-        return self.group_sizes
-
-    @model_validator(mode="after")
-    def _scales_go_with_plain_operands(self) -> Self:
-        if self.scaling != "none" and (self.sparse or self.dtype.startswith("mx")):
-            raise ValueError("sparse and MX operands take no further scales")
-        return self
-
-    @model_validator(mode="after")
-    def _groups_cover_a(self) -> Self:
-        total = sum(self.group_sizes)
-        if total == 0:
-            raise ValueError("group_sizes has no rows, so there is nothing to multiply")
-        if self.m not in (None, total):
-            raise ValueError(f"group_sizes add up to {total} rows, but m is {self.m}")
-        return self
-
-
-class QuantParams(MatmulParams):
-    """A matmul of quantized operands, scaled afterwards on the vector unit."""
-
-    # Sparse and MX operands take no further scales, so these are constants here, and no parameters.
-    sparse: ClassVar = False  # type: ignore[misc]
-    prequantized: ClassVar = "none"  # type: ignore[misc]
-    scale_rule: ClassVar = "floor"  # type: ignore[misc]
-    l1_k_scale: ClassVar = None  # type: ignore[misc]
-
-    dtype: npu.TypeName = Field("int8", description="The type of A")
-    scaling: Literal["per_tensor", "per_token", "per_group", "per_block"] = Field(
-        "per_token", description="Which elements share a scale"
-    )
-    group_size: Count = Field(USUAL_SPAN, description="Elements along K that share a scale, per group and per block")
-    block_size: tuple[Count, Count] = Field(
-        (USUAL_SPAN, USUAL_SPAN), description="Rows of A and columns of B in a block"
-    )
-    zero_points: Literal["none", "a", "b", "both"] = Field("none", description="Which of zero_a and zero_b exist")
-
-
-FAMILY: dict[str, type[CommonParams]] = {
-    "matmul": MatmulParams,
-    "batched_matmul": BatchedParams,
-    "grouped_matmul": GroupedParams,
-    "quant_matmul": QuantParams,
-}
-
 Inputs = Mapping[str, Any]
 """The shape and type of each input that is given."""
 
@@ -175,7 +111,7 @@ def infer_params(model: type[CommonParams], given: Inputs, written: Mapping[str,
     """`written` has the parameters that the run file sets, not yet validated."""
     found: dict[str, Any] = {**_sizes(model, given), **_types(model, given, written)}
     found.update(setting for name, setting in _SWITCHES.items() if name in given)
-    if model is GroupedParams and given.keys() & {"scale_a", "scale_b"}:
+    if model.problems == "groups" and given.keys() & {"scale_a", "scale_b"}:
         one_each = "scale_b" in given and given["scale_b"].shape == (len(written.get("group_sizes") or ()),)
         by_tensor = (
             one_each
@@ -183,7 +119,11 @@ def infer_params(model: type[CommonParams], given: Inputs, written: Mapping[str,
             and ("scale_a" not in given or given["scale_a"].size == 1)
         )
         found["scaling"] = "per_tensor" if by_tensor else "per_token"
-    return found | (_quantization(given, found | dict(written)) if model is QuantParams else {})
+    return found | (_quantization(given, found | dict(written)) if _is_quantized(model) else {})
+
+
+def _is_quantized(model: type[CommonParams]) -> bool:
+    return "zero_points" in model.model_fields
 
 
 def _operand(given: Inputs, name: str) -> Any:
@@ -191,11 +131,7 @@ def _operand(given: Inputs, name: str) -> Any:
 
 
 def _sizes(model: type[CommonParams], given: Inputs) -> dict[str, int]:
-    leading: dict[type, tuple[list[str], list[str]]] = {
-        BatchedParams: (["batch"], ["batch"]),
-        GroupedParams: ([], ["groups"]),
-    }
-    before_a, before_b = leading.get(model, ([], []))
+    before_a, before_b = {"one": ([], []), "batch": (["batch"], ["batch"]), "groups": ([], ["groups"])}[model.problems]
     found: dict[str, int] = {}
     for name, axes in (("a", [*before_a, "m", "k"]), ("b", [*before_b, "k", "n"])):
         if operand := _operand(given, name):
@@ -213,13 +149,13 @@ def _sizes(model: type[CommonParams], given: Inputs) -> dict[str, int]:
 def _types(model: type[CommonParams], given: Inputs, written: Mapping[str, Any]) -> dict[str, str]:
     found = {}
     a, b = _operand(given, "a"), _operand(given, "b")
-    if model is not QuantParams and (ready := [name for name in "ab" if f"{name}_elements" in given]):
+    if not _is_quantized(model) and (ready := [name for name in "ab" if f"{name}_elements" in given]):
         found["prequantized"] = "both" if len(ready) == 2 else ready[0]
         # A type that NumPy lacks travels as float32, and then only the parameters can say which it is.
         for key, name in (("dtype", ready[0]), ("dtype_b", "b")):
             if name in ready and (elements := given[f"{name}_elements"].dtype).startswith(("fp8", "fp6", "fp4")):
                 found[key] = f"mx{elements}"
-    elif first := a or (b if model is not QuantParams else None):
+    elif first := a or (b if not _is_quantized(model) else None):
         found["dtype"] = first.dtype
     # An array may be wider than its tensor, so B's type counts only for integer weights, or with nothing else to go by.
     type_a = str(written.get("dtype") or found.get("dtype")).lower()

@@ -7,7 +7,7 @@ from typing import Any
 from npusim import DType, Hardware, as_dtype, ceil_div, error, round_up, spans
 from npusim.kernels.activations import ACTIVATIONS, Activation
 from npusim.kernels.formats import element_type, is_mx
-from npusim.kernels.matmul.params import CommonParams, GroupedParams
+from npusim.kernels.matmul.params import CommonParams
 from npusim.kernels.tiles import BLOCK, FP32, FRACTAL
 
 PAIRED_DEPTH = 64
@@ -28,7 +28,7 @@ class Spec:
         self.params, self.chip, self.cores = params, chip, cores
         self.activation = own or ACTIVATIONS.get(params.epilogue)
         self.quant: Any = params if getattr(params, "scaling", "none") != "none" else None
-        self.scales_by_problem = bool(self.quant) and isinstance(params, GroupedParams)
+        self.scales_by_problem = bool(self.quant) and params.problems == "groups"
         self._problems_by_rows = Counter(params.rows)
         self._choose_types()
         self._measure()
@@ -195,7 +195,7 @@ def _check_cuts(spec: Spec) -> None:
     if params.grid:
         sides = zip("mn", params.grid.block, (max(params.rows), params.n), strict=True)
         cuts += [(f"{axis} of grid.block", axis, size) for axis, size, extent in sides if size < extent]
-    if isinstance(params, GroupedParams) and params.layout_a == "col":
+    if params.problems == "groups" and params.layout_a == "col":
         cuts += [("an entry of group_sizes", "m", rows) for rows in [size for size in params.rows if size][:-1]]
     matrices = ("a", "mk", spec.a, spec.layout_a), ("b", "kn", spec.b, spec.layout_b)
     for name, axes, dtype, layout in (*matrices, ("c", "mn", spec.out, params.layout_c)):

@@ -44,7 +44,7 @@ def _suits(spec: Spec) -> bool:
     layouts = (spec.layout_a, params.layout_c) == ("row", "row") and spec.layout_b in ("row", "col")
     scales = not quant or (quant.scaling != "per_block" and quant.zero_points in ("none", "b"))
     types = "fp16" in casts.get(spec.stored_b.name, ()) and "fp32" in casts.get(spec.a.name, ()) and spec.out.bits >= 16
-    few = not hasattr(params, "batch") and not hasattr(params, "group_sizes") and params.rows[0] <= _MOST_ROWS
+    few = params.problems == "one" and params.rows[0] <= _MOST_ROWS
     aligned = spec.groups == 1 or spec.stored_b.nbytes(spec.group) % BLOCK == 0
     roomy = spec.chip.buffers["ub"] >= _LEAST_UB and spec.chip.vector.ops.keys() >= {"fma", "block_sum"}
     return all((spec.widens_b, plain, layouts, scales, types, spec.out.is_float, few, aligned, roomy))

@@ -58,6 +58,7 @@ memory:
   min_request: 128  # documented: hardware constraints
   straddle_cost: 1  # assumed: a line costs the same however little of it is used
   written_share: 0.12  # assumed: the 8192^3 matmuls lose their operands from L2 if it is much more
+  steady_write_back: true  # documented: written lines go to HBM when evicted, and a running model keeps L2 full
   hbm_page: 4KB  # assumed: a page of 1 or 2 KB in each of a few channels
   load_window: 8192  # assumed: a few large transfers
   channel_span: 32KB  # assumed: the largest pitch that was measured

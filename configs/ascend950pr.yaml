@@ -62,6 +62,7 @@ memory:
   hbm_page: 4KB  # assumed: as on A2
   load_window: 8192  # assumed: as on A2
   written_share: 0.12  # assumed: as on A2
+  steady_write_back: true  # assumed: as on A2
   l2_gbps: 4521  # fitted
   hbm_gbps: 1643  # fitted
   hbm_size: 128GB  # assumed: the largest part

@@ -107,6 +107,7 @@ class Memory(Model):
     written_share: float = Field(
         1, ge=0, description="A full L2 evicts written data first while it fills over this share; 1 is plain LRU"
     )
+    steady_write_back: bool = Field(False, description="Under `l2: running`, each byte written sends one to HBM")
     l2_queueing: NonNegative = Field(0, description="What full load adds to latency; it grows as load squared")
     hbm_queueing: NonNegative = Field(0, description="The same for a miss")
     load_window: Positive = Field(8192, description="The cycles over which load is averaged")

@@ -152,7 +152,7 @@ class SharedMemory:
         self._reads: dict[View, Footprint] = {}
         self._writes: dict[View, Footprint] = {}
         self._prepared: set[Launch] = set()
-        self._cache = Cache(memory.l2_size, memory.written_share, steady=l2 == "running")
+        self._cache = Cache(memory.l2_size, memory.written_share, l2 == "running" and memory.steady_write_back)
         self.prepare(upcoming)
         if l2 == "warm" and memory.l2_size:
             self._warm_up(upcoming)

@@ -147,6 +147,10 @@ def test_the_matmul_class(keys, by_tiles, tmp_path):
     assert done.diagnostics == []
     assert np.array_equal(done.tensors["c"], np.maximum(wanted, 0) if by_tiles else wanted)
     assert any("own schedule" in note for note in done.notes)
+    launch = done.program.launches[0]
+    kinds = [getattr(each, "kind", "") for stream in launch.streams.values() for each, _ in launch.walk(stream)]
+    blocks_down, blocks_deep = 3 + 3 + 3 + 2, 10  # of 70, 70, 70 and 40 rows by 32, and of 600 by 64
+    assert (kinds.count("tiling"), kinds.count("matmul_step")) == (keys["cores"], blocks_down * blocks_deep)
     tiling["fields"] |= {"baseM": 64, "baseK": 576}
     assert "L0A overflows" in refusal(tmp_path, MATMUL, args, **keys).message
 

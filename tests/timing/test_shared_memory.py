@@ -269,7 +269,9 @@ def test_a_running_launch_pays_once_for_writing_back_its_output(l2, written):
     tensors = {"y": {"shape": [1024], "dtype": "int8"}, "t": {"space": "ub", "shape": [1024], "dtype": "int8"}}
     store = {"op": "copy", "dst": "y", "src": "t"}
     run_file = {"hardware": {"base": "textbook", **L2}, "tensors": tensors, "streams": {"core0": [store] * 2}, "l2": l2}
-    assert npu.run(run_file, timing_only=True).timing.launches[0].hbm_bytes == (0, written)
+    for steady in (False, True):
+        result = npu.run(run_file, overrides={"hardware.memory.steady_write_back": steady}, timing_only=True)
+        assert result.timing.launches[0].hbm_bytes == (0, written * steady)
 
 
 def test_a_run_file_can_mark_a_weight():

@@ -82,17 +82,10 @@ class Measurement(Columns):
 
     def files(self) -> set[Path]:
         """Every file that the row depends on, down to the bases of its chip."""
-        found, waiting = set(), files_of(Document({"kernel": self.kernel, "hardware": self.chip}, self.file))
-        waiting += [self.file.parent / self.model] if self.model else []
+        found = files_of(Document({"kernel": self.kernel, "hardware": self.chip, "model": self.model}, self.file))
         with suppress(NpusimError):  # a file that cannot be read is reported when the row is run
-            waiting += files_of(self.run_file())
-        while waiting:
-            if (file := waiting.pop()).resolve() not in found:
-                found.add(file.resolve())
-                if file.suffix.lower() in (".yaml", ".yml", ".json"):
-                    with suppress(NpusimError):
-                        waiting += files_of(Document({"hardware": load_yaml(file).data.get("base")}, file))
-        return found
+            found += files_of(self.run_file())
+        return {file.resolve() for file in found}
 
     def runs_on(self) -> str | None:
         """Its own chip, its run file's or the default. None if the run file describes one in place."""

@@ -1,6 +1,7 @@
 """A NaN, a wrong index and a stale tile are planted in kernels of three front ends, and must lead to their lines."""
 
 import json
+import shlex
 
 import numpy as np
 import pytest
@@ -186,3 +187,9 @@ def test_an_elements_address_is_where_the_machine_stores_it(layout):
         index = divmod(number, 37) if number > 0 else None
         assert element_at(tensor.view, 16 * place) == index
         assert index is None or bit_of(tensor.view, index) == 16 * place
+
+
+def test_the_suggested_option_can_be_pasted_into_a_shell():
+    step = {"kernel": "elementwise", "params": {"op": "abs"}, "bind": {"x": "x", "z": "y' $HOME"}}
+    (mismatch,) = npu.run({"steps": [step], "inputs": {"x": [1.0]}, "expect": {"y' $HOME": [2]}}).diagnostics
+    assert shlex.split(mismatch.message.rpartition("run with ")[2].removesuffix(".")) == ["--watch", "y' $HOME[0]"]

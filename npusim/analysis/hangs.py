@@ -48,6 +48,7 @@ def _stopped(launch: LaunchTiming) -> tuple[LaunchTiming, list[Spot]]:
         for head in heads:
             reached = times.end[(pipes == pipes[head]) & ~launch.holds_nothing[ids]].max(initial=issued[head])
             start[head], end[head] = horizon if launch.is_work[ids[head]] else reached, horizon
-        cores[core] = replace(times, issued=issued, start=start, end=end)
+        cores[core] = replace(times, start=start, end=end)
+        cores[core].issued = issued
         stuck += [Spot(launch.launch.name, str(core), position) for position in heads.tolist()]
     return replace(launch, cores=cores, cycles=horizon - launch.begin), stuck

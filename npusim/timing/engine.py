@@ -15,7 +15,7 @@ from npusim.isa.program import NEVER, CoreId, Launch, Meeting, Program, list_cor
 from npusim.isa.sync import CrossFlag, SyncAll, WaitFlag
 from npusim.timing.memory import CacheState, SharedMemory
 from npusim.timing.record import CoreTimes, LaunchTiming, Timing, on_tick
-from npusim.timing.units import CoreUnits, PipeQueues, Rendezvous, entry_of, issue_cycles
+from npusim.timing.units import UNKNOWN, CoreUnits, PipeQueues, Rendezvous, entry_of, issue_cycles
 
 _PROGRESS_CYCLES = 200_000
 
@@ -112,7 +112,7 @@ def _run_with_progress(env: Environment, cores: list[CoreUnits], progress: Calla
         horizon = env.peek() + _PROGRESS_CYCLES
         while env.peek() < horizon:  # run(until) would leave an event of its own in the queue
             env.step()
-        issued = sum(bisect_left(units.issued, True, key=lambda time: time < 0) for units in cores)
+        issued = sum(bisect_left(units.start, True, hi=len(units.stream), key=UNKNOWN.__eq__) for units in cores)
         progress(issued - reported)
         reported = issued
 

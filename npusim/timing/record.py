@@ -29,6 +29,14 @@ class PipeTime(NamedTuple):
     idle: float
 
 
+class Issuing(NamedTuple):
+    """What paces the Scalar unit through a stream."""
+
+    cycles: np.ndarray  # by position
+    gates: np.ndarray  # by position: the one whose start makes room in its queue. Negative if there is none
+    holding: np.ndarray  # the positions that must end before the next is issued
+
+
 @dataclass(eq=False)
 class CoreTimes:
     """`issued`, `start` and `end` go by position in the stream; the rest go by GM operand, like `Stream.places`.
@@ -38,7 +46,7 @@ class CoreTimes:
     """
 
     begin: float  # when the Scalar unit starts
-    issued: np.ndarray
+    issuing: Issuing
     start: np.ndarray
     end: np.ndarray
     freed: np.ndarray  # when the transfer let the next instruction of its pipe start
@@ -48,6 +56,24 @@ class CoreTimes:
     @property
     def finish(self) -> float:
         return float(self.end.max(initial=self.begin))
+
+    @cached_property
+    def issued(self) -> np.ndarray:
+        return self.issue_times()
+
+    def issue_times(self) -> np.ndarray:
+        """`issued` follows from the other times. Keeping it would take half as much memory again."""
+        cycles, gates, holding = self.issuing
+        ready, left = self.start.take(gates, mode="clip"), self.end[holding]
+        ready[gates < 0] = self.begin
+        never = np.concatenate([np.flatnonzero(ready < 0), holding[left < 0] + 1]).min(initial=len(ready))
+        ready[holding + 1] = np.maximum(ready[holding + 1], left)
+        # issued[p] = max(issued[p - 1], ready[p]) + cycles[p], which less the cycles so far is a running maximum.
+        total = cycles.astype(float).cumsum()
+        ready[1:] -= total[:-1]
+        total += np.maximum.accumulate(ready, out=ready)
+        total[never:] = -1
+        return total
 
 
 @dataclass(eq=False)
@@ -83,11 +109,13 @@ class LaunchTiming:
         The Scalar unit's cycles for issue, and its stalls at full queues, are not among them: see `queue_stalls`.
         """
         spent = np.zeros((2, len(self.launch.streams[core])))
-        for _, at, busy, stalled in self._spent_by_pipe(core):
+        for _, at, busy, stalled in self._spent_by_pipe(core, self.cores[core].issued):
             spent[0, at], spent[1, at] = busy, stalled
         return spent[0], spent[1]
 
-    def _spent_by_pipe(self, core: CoreId) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
+    def _spent_by_pipe(
+        self, core: CoreId, issued: np.ndarray
+    ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
         """Each pipe that the core uses, the positions that can hold it, and their part of `spent`."""
         ids, times = self.launch.streams[core].ids, self.cores[core]
         pipes, follows = self.launch.pipe_index.take(ids), np.fromiter(self.links.local[core].follows, np.intp)
@@ -99,7 +127,7 @@ class LaunchTiming:
                 added = np.maximum(0, covered[1:] - np.maximum(times.start[at], covered[:-1]))
                 busy = added * is_work[at]
                 stalled, late = added - busy, follows[ours[follows]]
-                ready = np.maximum(times.issued[late], covered[at.searchsorted(late)])
+                ready = np.maximum(issued[late], covered[at.searchsorted(late)])
                 stalled[at.searchsorted(late)] = np.maximum(0, times.start[late] - ready)
                 yield pipe, at, busy, stalled
 
@@ -116,13 +144,15 @@ class LaunchTiming:
 
     def core_pipes(self, core: CoreId) -> dict[str, tuple[float, float]]:
         """Busy and stalled cycles of the pipes that a core uses."""
-        ids = self.launch.streams[core].ids
-        if not len(ids):
+        times = self.cores[core]
+        if not len(issued := times.issue_times()):
             return {}
-        spent = {PIPES[pipe]: (float(b.sum()), float(s.sum())) for pipe, _, b, s in self._spent_by_pipe(core)}
+        spent = {PIPES[pipe]: (float(b.sum()), float(s.sum())) for pipe, _, b, s in self._spent_by_pipe(core, issued)}
         busy, stalled = spent.pop("s", (0.0, 0.0))
-        busy += float(self.issue_cycles.take(ids).sum())
-        return {"s": (busy, stalled + float(self.queue_stalls(core).sum()))} | spent
+        issuing, holding = float(times.issuing.cycles.sum(dtype=float)), times.issuing.holding
+        # The sum of `queue_stalls`: the rest of the time until the last issue.
+        stalled += float(issued[-1] - times.begin - issuing - (times.end[holding] - issued[holding]).sum())
+        return {"s": (busy + issuing, stalled)} | spent
 
 
 @dataclass(eq=False)

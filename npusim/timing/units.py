@@ -9,6 +9,8 @@ from __future__ import annotations
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Generator
+from math import inf
+from sys import float_info
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ from npusim.isa.program import NEVER, CoreId, Launch, LocalLinks, Meeting, Strea
 from npusim.isa.scalar import VectorCount
 from npusim.isa.sync import Barrier, SetFlag, Signal, SyncAll, Wait, WaitFlag
 from npusim.timing.memory import SharedMemory
-from npusim.timing.record import CoreTimes, on_tick
+from npusim.timing.record import CoreTimes, Issuing, on_tick
 
 WORK, WAIT, SET, TRANSFER, BARRIER, FOLLOW, SIGNAL, MEET, MEET_ALL = range(9)
 Entry = tuple[int, Any, Any]
@@ -100,6 +102,8 @@ class PipeQueues:
             self.pipes[pipe] = _integers(at), entries.tolist()
         gates[pipes == PIPES.index("s")] = OWN
         self.gates = _integers(gates)
+        own = np.flatnonzero(pipes[:-1] == SCALAR)
+        self.holding = own[~np.array([isinstance(each, SetFlag) for each in launch.instructions], bool)[ids[own]]]
         self.issue = array("f", issue.astype(np.float32)[ids].tobytes())  # exact, as they are whole ticks
         links = local.partner.copy()
         links[links == NEVER] = len(ids)  # and one more, which never comes
@@ -115,7 +119,10 @@ class PipeQueues:
         return FOLLOW, awaited, unit_flag_lead(launch.instructions[op], costs[op], costs[stream.ops[awaited]])
 
 
-UNKNOWN = -1.0
+UNKNOWN = -inf
+"""A time that is not yet worked out. An instruction that waits in its queue has the start `-1 - when it was issued`."""
+_QUEUED = -float_info.max
+"""The least such start."""
 Process = Generator[Event, Any, None]
 Times = Any
 
@@ -138,7 +145,7 @@ class MemoryTurn(Event):
 
 
 class WakeUp(Event):
-    """What a blocked unit waits for, again and again: that `times[position]` is known.
+    """What a blocked unit waits for, again and again: that `times[position]` is `least` or more.
 
     It is never scheduled. The unit that wakes it moves its callback to the event in hand, which saves SimPy a step.
     """
@@ -146,7 +153,7 @@ class WakeUp(Event):
     def __init__(self, env: Environment) -> None:
         self.env, self.callbacks, self._ok, self._value = env, [], True, None
         self.times: Times = None
-        self.position = 0
+        self.position, self.least = 0, 0.0
 
 
 class Rendezvous:
@@ -187,7 +194,7 @@ class CoreUnits:
         )
         self.meetings = {position: rendezvous[meeting] for position, meeting in meetings.items()}
         self.rank = 2 + number * len(PIPES)
-        self.issued, self.start, self.end = (_unknown_times(len(stream) + 2) for _ in range(3))
+        self.start, self.end = (_unknown_times(len(stream) + 2) for _ in range(2))
         self.start[-1] = begin
         self.freed, self.hit_bytes, self.contended = (array("d", [0]) * len(stream.places) for _ in range(3))
         pipes = [pipe for pipe in queues.pipes if pipe != SCALAR]
@@ -199,17 +206,22 @@ class CoreUnits:
         self._resumed = self._starts[SCALAR]  # the callbacks of the event that this core is running in
 
     def times(self) -> CoreTimes:
-        by_position = (np.frombuffer(times)[:-2] for times in (self.issued, self.start, self.end))
-        return CoreTimes(self.begin, *by_position, *map(np.frombuffer, (self.freed, self.hit_bytes, self.contended)))
+        start, end = (np.frombuffer(times)[:-2] for times in (self.start, self.end))
+        if any(process.is_alive for process in self.processes):
+            start, end = np.where(start < 0, -1.0, start), np.maximum(end, -1.0)
+        freed, hit_bytes, contended = map(np.frombuffer, (self.freed, self.hit_bytes, self.contended))
+        queues = self.queues
+        issuing = Issuing(np.frombuffer(queues.issue, np.float32), np.frombuffer(queues.gates, np.intc), queues.holding)
+        return CoreTimes(self.begin, issuing, start, end, freed, hit_bytes, contended)
 
-    def _hand_over(self, blocked: Any = None, times: Times = None, position: int = 0) -> Event:
+    def _hand_over(self, blocked: Any = None, times: Times = None, position: int = 0, least: float = 0.0) -> Event:
         """Wake a unit that can go on. One that is `blocked` until `times[position]` is known yields the result."""
         for other in self._wake_ups:
-            if other.callbacks and other.times[other.position] >= 0.0:
+            if other.callbacks and other.times[other.position] >= other.least:
                 self._resumed.append(other.callbacks.pop())
                 break
         if blocked:
-            blocked.times, blocked.position = times, position
+            blocked.times, blocked.position, blocked.least = times, position, least
         return blocked
 
     def _meet(self, position: int) -> Generator[Event, Any, float]:
@@ -223,7 +235,7 @@ class CoreUnits:
 
     def _scalar(self, wake_up: WakeUp) -> Process:
         """Issue in order. An instruction needs room in its pipe's queue, and one full queue holds up all."""
-        issued, start, end, links = self.issued, self.start, self.end, self.queues.links
+        start, end, links = self.start, self.end, self.queues.links
         own = iter(self.queues.pipes.get(SCALAR, ((), ()))[1])
         now, drained, self._resumed = self.begin, 0, self._starts[SCALAR]
         for position, gate, cycles in zip(range(len(self.stream)), self.queues.gates, self.queues.issue, strict=True):
@@ -235,9 +247,10 @@ class CoreUnits:
                     yield self._hand_over(wake_up, start, gate)
                     if (room := start[gate]) > now:
                         now = room
-                issued[position] = now = now + cycles
+                now += cycles
+                start[position] = -1.0 - now
                 continue
-            issued[position] = start[position] = now = now + cycles
+            start[position] = now = now + cycles
             kind, hold, latency = next(own)
             if kind == WORK:
                 now += hold
@@ -269,18 +282,17 @@ class CoreUnits:
 
     def _pipe(self, pipe: int, wake_up: WakeUp) -> Process:
         """Start instructions in order. The next may start before the last is complete."""
-        issued, start, end, links = self.issued, self.start, self.end, self.queues.links
+        start, end, links = self.start, self.end, self.queues.links
         free = complete = self.begin
         turn = MemoryTurn(self.env, self.rank + pipe)
         self._resumed, places, transfer = self._starts[pipe], self.stream.places, self.memory.transfer
         for position, (kind, hold, latency) in zip(*self.queues.pipes[pipe], strict=True):
-            now = issued[position]
+            now = -1.0 - start[position]
             if now < free:
-                if now < 0.0:
-                    yield self._hand_over(wake_up, issued, position)
-                    if (now := issued[position]) < free:
-                        now = free
-                else:
+                now = free
+            elif now == inf:
+                yield self._hand_over(wake_up, start, position, _QUEUED)
+                if (now := -1.0 - start[position]) < free:
                     now = free
             if kind == WAIT:
                 start[position] = now

@@ -16,7 +16,7 @@ from npusim.timing.units import MemoryTurn, issue_cycles, unit_flag_lead
 
 
 def plain_times(program, l2="cold"):
-    """The cycles, and for each launch and core when each instruction ended."""
+    """The cycles, and for each launch and core when each instruction was issued and when it ended."""
     memory, cycles, ends = SharedMemory(program.hardware, program.launches, l2), 0, []
     for launch in program.launches:
         env, links = simpy.Environment(cycles), launch.links
@@ -28,8 +28,8 @@ def plain_times(program, l2="cold"):
             for number, (core, stream) in enumerate(launch.streams.items())
         }
         env.run()
-        ends.append({name: [core.end[p] for p in range(len(core.end))] for name, core in cores.items()})
-        cycles = ceil(max([begin, *(time for core in ends[-1].values() for time in core)]))
+        ends.append({name: (it.issued, [it.end[p] for p in range(len(it.end))]) for name, it in cores.items()})
+        cycles = ceil(max([begin, *(time for core in cores.values() for time in core.end.values())]))
     return cycles, ends
 
 
@@ -48,7 +48,7 @@ class _Core:
         self.room = {pipe: simpy.Container(env, init=self.chip.scalar.queue_depth) for pipe in PIPES}
         self.flags = defaultdict(lambda: simpy.Store(env))
         self.foreseen, self.ended = defaultdict(env.event), defaultdict(env.event)
-        self.in_flight, self.end = defaultdict(list), {}
+        self.in_flight, self.issued, self.end = defaultdict(list), [], {}
         env.process(self.scalar(begin))
         for pipe in PIPES[1:]:
             env.process(self.unit(pipe))
@@ -62,6 +62,7 @@ class _Core:
             if instruction.pipe != "s":
                 yield self.room[instruction.pipe].get(1)
             yield self.env.timeout(issue_cycles(self.chip, instruction))
+            self.issued.append(self.env.now)
             if instruction.pipe == "s":
                 yield from self.execute(position)
             else:

@@ -12,7 +12,11 @@ SLOW_FLAGS = {"sync.flag_cycles": 7.5, "scalar.queue_depth": 3, "scalar.sync_iss
 def assert_same_times(result):
     cycles, ends = plain_times(result.program, result.l2)
     for launch, plain in zip(result.timing.launches, ends, strict=True):
-        assert {core: times.end.tolist() for core, times in launch.cores.items()} == plain
+        assert {core: (times.issued.tolist(), times.end.tolist()) for core, times in launch.cores.items()} == plain
+        for core in filter(launch.core_pipes, launch.cores):  # which has a shortcut for the sum of the queue stalls
+            own = launch.launch.pipe_index[launch.launch.streams[core].ids] == 0
+            stalled = launch.spent(core)[1][own].sum() + launch.queue_stalls(core).sum()
+            assert launch.core_pipes(core)["s"][1] == stalled
     assert result.cycles == cycles
 
 

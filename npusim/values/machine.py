@@ -21,7 +21,7 @@ from npusim.isa.instruction import Immediate, Instruction, Register
 from npusim.isa.program import CoreId, Launch, Stream
 from npusim.isa.schedule import Run, execution_order
 from npusim.isa.views import Tensor, View
-from npusim.values.tiles import SPACES, Tile, Tiles, is_tile
+from npusim.values.tiles import SPACES, Loads, Tile, Tiles, is_tile
 
 _PROGRESS_STEP = 4096
 _RELEASED_IN_MEMORY = 16 * 2**20
@@ -92,7 +92,10 @@ class Machine:
         def step(op: int) -> Step:
             return partial(execute, table[op]) if execute else table[op].execute
 
-        Execution(self._chip, table, launch.streams, self.bytes_of, launch.buffer_peaks(), step).run(runs, progress)
+        written = {view.tensor for each in table for view in each.writes}
+        loads = Loads({each.gm.tensor for each in table if each.gm} - written)
+        sizes = launch.buffer_peaks()
+        Execution(self._chip, table, launch.streams, self.bytes_of, sizes, step, loads).run(runs, progress)
 
 
 Step = Callable[["CoreMemory"], None]
@@ -114,6 +117,7 @@ class Execution:
         gm: Callable[[Tensor], np.ndarray],
         sizes: Mapping[str, int],
         step: Callable[[int], Step | None],
+        loads: Loads | None = None,
     ) -> None:
         forms, buffers = cache(ArrayForm), dict[tuple[CoreId, str], np.ndarray]()
         tiles = defaultdict[tuple[CoreId, str], Tiles](Tiles)
@@ -145,7 +149,7 @@ class Execution:
 
         def memory(core: CoreId) -> CoreMemory:
             held = {space: tiles[core.owner(space, None, chip), space] for space in SPACES}
-            return CoreMemory(chip, forms, partial(buffer, core), held)
+            return CoreMemory(chip, forms, partial(buffer, core), held, loads)
 
         self._memories = {core: memory(core) for core in streams}
         self._issue = {core: issue(stream) for core, stream in streams.items()}
@@ -248,8 +252,9 @@ class CoreMemory:
         forms: Callable[[View], ArrayForm],
         buffer: Callable[[View, int | None], np.ndarray],
         tiles: Mapping[str, Tiles],
+        loads: Loads | None = None,
     ) -> None:
-        self.chip, self._forms, self._buffer, self._tiles = chip, forms, buffer, tiles
+        self.chip, self._forms, self._buffer, self._tiles, self._loads = chip, forms, buffer, tiles, loads
         self._arrays: dict[tuple[View, int | None], tuple[ArrayForm, np.ndarray]] = {}
         self._sides: dict[str, np.ndarray] = {}
         self._registers: dict[Register, list[tuple[int, Any]]] = {}
@@ -312,11 +317,17 @@ class CoreMemory:
         form.write(array, codes)
 
     def copy(self, dst: View, src: View) -> None:
-        loads = src.space == "l1" and dst.space in ("l0a", "l0b") and dst.shape == src.shape
-        if loads and (tile := self._tiles["l1"].slice_of(src)):
+        if tile := dst.space in SPACES and dst.shape == src.shape and self._shared_tile(dst, src):
             self._hold(dst, tile)
         else:
             self.write_codes(dst, self.read_codes(src))
+
+    def _shared_tile(self, dst: View, src: View) -> Tile | None:
+        if src.space == "l1":
+            return self._tiles["l1"].slice_of(src) if dst.space in ("l0a", "l0b") else None
+        if self._loads and src.tensor in self._loads.constant and (dst in self._tiles[dst.space] or is_tile(dst)):
+            return self._loads.tile(src.at(src.offset + self.gm_offset), partial(self.read_codes, src))
+        return None
 
     def read_wide(self, view: View) -> np.ndarray:
         tile = self._tiles[view.space].get(view)

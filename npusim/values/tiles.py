@@ -3,7 +3,8 @@
 A tile is mostly read whole, or in L1 slice by slice, so it is laid out only when another view touches its bytes.
 """
 
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Container
 from operator import itemgetter
 
 import numpy as np
@@ -11,10 +12,14 @@ import numpy as np
 from npusim.dtypes import DType
 from npusim.isa import formats
 from npusim.isa.layouts import TRANSPOSED
-from npusim.isa.views import View
+from npusim.isa.views import Tensor, View
 
 SPACES = ("l1", "l0a", "l0b", "l0c")
 Cut = Callable[[np.ndarray], np.ndarray]
+_MOST_RECENT = 2**23
+"""Elements of loaded tiles that are kept. More would fall out of the host's cache, which costs what they save."""
+_OVERHEAD = 256
+"""What a tile's own objects weigh, in elements."""
 
 
 class Tile:
@@ -68,6 +73,22 @@ class Tiles(dict[View, Tile]):
     def _under(self, view: View) -> list[View]:
         start, end = view.address, view.address + view.pattern.span
         return [tile for tile in self if tile.address < end and start < tile.address + tile.pattern.span]
+
+
+class Loads:
+    """The latest tiles that were loaded from `constant` tensors. Loads of one place share a tile, to widen it once."""
+
+    def __init__(self, constant: Container[Tensor]) -> None:
+        self.constant, self._recent, self._room = constant, OrderedDict[View, Tile](), _MOST_RECENT
+
+    def tile(self, place: View, read: Callable[[], np.ndarray]) -> Tile:
+        if (tile := self._recent.pop(place, None)) is None:
+            tile = Tile(read().copy("K"))
+            self._room -= tile.codes.size + _OVERHEAD
+        self._recent[place] = tile
+        while self._room < 0:
+            self._room += self._recent.popitem(last=False)[1].codes.size + _OVERHEAD
+        return tile
 
 
 def is_tile(view: View) -> bool:

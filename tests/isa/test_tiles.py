@@ -5,6 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
+import npusim
 from npusim.dtypes import as_dtype
 from npusim.hardware import load_hardware
 from npusim.isa import formats
@@ -48,3 +49,24 @@ def test_tiles_hold_what_bytes_would(name):
             assert held.read(dst).tobytes() == wanted.tobytes()
             np.testing.assert_array_equal(held.read_wide(dst), formats.encode(wanted, "fp32"))
     assert 100 < shared < 400
+
+
+@pytest.mark.parametrize("kept", [0, 600, 2**23])
+def test_loads_share_a_tile_only_if_the_place_is_the_same_and_unchanged(monkeypatch, kept):
+    monkeypatch.setattr("npusim.values.tiles._MOST_RECENT", kept)
+    rng, tops = np.random.default_rng(0), [0, 0, 16, 0, 16, 16]
+    x = rng.integers(-9, 9, (16, 16)).astype(float)
+    w = np.vstack([np.eye(16)[rng.permutation(16)] * scale for scale in (2, -1)])
+    buffers = {"x1": ("l1", "nz"), "w1": ("l1", "nz"), "x0": ("l0a", "zz"), "w0": ("l0b", "zn"), "sum": ("l0c", "nz")}
+    tensors = {name: {"space": "gm", "shape": [rows, 16], "dtype": "fp16"} for name, rows in (("x", 16), ("w", 32))}
+    for name, (space, layout) in buffers.items():
+        dtype = "fp32" if space == "l0c" else "fp16"
+        tensors[name] = {"space": space, "shape": [16, 16], "dtype": dtype, "layout": layout}
+    stream, wanted = [], x
+    for top in tops:
+        loads = {"x1": "x", "w1": f"w[{top}:{top + 16}]", "x0": "x1", "w0": "w1"}
+        stream += [{"op": "copy", "dst": dst, "src": src} for dst, src in loads.items()]
+        stream += [{"op": "mmad", "dst": "sum", "a": "x0", "b": "w0"}, {"op": "copy", "dst": "x", "src": "sum"}]
+        wanted = wanted @ w[top : top + 16]
+    result = npusim.run({"tensors": tensors, "streams": {"cube0": stream}, "sync": "auto", "inputs": {"x": x, "w": w}})
+    np.testing.assert_array_equal(result.tensors["x"], wanted)

@@ -95,10 +95,10 @@ def _as_written(value: Any, document: Document, key: tuple[Key, ...]) -> Any:
     if isinstance(value, list | tuple):
         return [_as_written(item, document, (*key, number)) for number, item in enumerate(value)]
     if isinstance(value, Kernel):
-        file = value.body.__code__.co_filename
-        if not (os.path.isfile(file) and value.body.__globals__.get(value.name) is value):
-            raise document.error(f"a run file cannot name {value.name}. Define it at the top of a .py file", *key)
-        return f"{os.path.abspath(file)}:{value.name}"
+        file, name = value.body.__code__.co_filename, value.name
+        if not (os.path.isfile(file) and value.body.__globals__.get(name) is value):
+            raise document.error(f"a run file cannot name {name}. Define it at the top of a .py file", *key)
+        return f"{os.path.abspath(file)}:{name}"
     if isinstance(value, np.ndarray) and key[0] != "expect" and str(value.dtype) not in _TYPES_OF_LISTS:
         advice = "Save it with numpy.save, and give the file's path"
         raise document.error(f"a run file cannot hold the {value.dtype} array of {dotted(key)}. {advice}", *key)

@@ -11,7 +11,7 @@ description: Atlas A2 training chip
 measured: true
 unmeasured: [bf16, fp32, hf32, int4, sparse, atomics, sync_all]
 time_range:  # fitted: by `calibrate --leave-one-out`
-  {own_short: [0.92, 2.02], own_long: [0.91, 1.28], library_short: [0.92, 3.16], library_long: [0.86, 2.42]}
+  {own_short: [0.92, 2.01], own_long: [0.91, 1.29], library_short: [0.92, 2.61], library_long: [0.86, 2.24]}
 
 clock_mhz: 1800           # documented: chip file
 cube_cores: 24            # documented: chip file
@@ -177,7 +177,7 @@ scalar:
   cache_line: 64          # documented for A2: hardware constraints
   work:
     tiling: 6860  # fitted: the library's matmuls of few rows, whose shapes are given at launch
-    vector_tiling: 3000  # fitted: the library's short vector kernels in a model
+    vector_tiling: 2554  # fitted: the library's short vector kernels in a model
     matmul_step: 300  # documented: the median of nine profiles of the Matmul class, less the basic calls
     m: 13.61  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
     mte1: 13.61  # fitted

@@ -11,7 +11,7 @@ description: Ascend 950 for prefill, with fp8 and block-scaled types
 measured: true
 unmeasured: [bf16, fp32, hf32, int8, fp8_e4m3, fp8_e5m2, mxfp8_e4m3, mxfp8_e5m2, vector, atomics, sync_all]
 time_range:  # assumed: as on A2, since only one source has complete rows
-  {own_short: [0.92, 2.02], own_long: [0.91, 1.28], library_short: [0.92, 3.16], library_long: [0.86, 2.42]}
+  {own_short: [0.92, 2.01], own_long: [0.91, 1.29], library_short: [0.92, 2.61], library_long: [0.86, 2.24]}
 
 clock_mhz: 1650           # documented: chip file
 cube_cores: 32            # documented: chip file
@@ -182,7 +182,7 @@ scalar:
   cache_line: 64          # documented for A2: hardware constraints
   work:
     tiling: 5982  # fitted: the library's matmuls of few rows, whose shapes are given at launch
-    vector_tiling: 2600  # assumed: the same share of `tiling` as on A2
+    vector_tiling: 2227  # assumed: the same share of `tiling` as on A2
     matmul_step: 200  # documented: the median of nine profiles of the Matmul class, less the basic calls
     m: 13.18  # fitted, with the next two: to the Scalar unit's time in matmuls on the basic calls
     mte1: 13.18  # fitted

@@ -177,13 +177,14 @@ class Matmul:
 def _require_fit(kernel: Kernel, sizes: tuple[int, ...], tiling: Params, dtype: DType) -> None:
     """Our schedule would cut such tiles further, and the vendor's does not."""
     m, k, n = map(min, sizes, (tiling.baseM, tiling.baseK, tiling.baseN))
-    for space, names, size in (
-        ("l0a", "baseM × baseK", dtype.nbytes(m * k)),
-        ("l0b", "baseK × baseN", dtype.nbytes(k * n)),
-        ("l0c", "baseM × baseN", 4 * m * n),
+    buffers = kernel.core.chip.buffers
+    for space, room, names, size in (
+        ("L0A", buffers["l0a"], "baseM × baseK", dtype.nbytes(m * k)),
+        ("L0B", buffers["l0b"], "baseK × baseN", dtype.nbytes(k * n)),
+        ("L0C", buffers["l0c"], "baseM × baseN", 4 * m * n),
     ):
-        if size > (room := kernel.core.chip.buffers[space]):
-            raise error("capacity", f"{space.upper()} overflows: the tiling's {names} takes {size:,} B of its {room:,}")
+        if size > room:
+            raise error("capacity", f"{space} overflows: the tiling's {names} takes {size:,} B of its {room:,}")
 
 
 def _extent(job: Product) -> View:

@@ -81,6 +81,9 @@ BASIC = {
     "Sort<float, true>(z, x, i, w, 5)": pairs(X[ORDER], bits(*ORDER)),
     "uint64_t to[16], from[16]; for (int n = 0; n < 16; n++) from[n] = x[8 * n].GetPhyAddr(),"
     "to[n] = z[8 * n].GetPhyAddr(); TransDataTo5HD<float>(to, from, {})": B[:16].T,
+    "SetMaskCount(); Copy(z, x, 80, 3, {1, 1, 10, 16})": X[:384].reshape(3, 128)[:, :80],
+    "SetMaskCount(); Copy(z, x, 12, 2, {1, 2, 2, 8})": rows(R[:2, [*range(8), *range(16, 20)]], 16),
+    "SetMaskCount(); uint64_t n; GatherMask(w, x, 1, true, 16, {1, 1, 8, 0}, n); Abs(z, y, 64, 2, {})": Y[:128],
     "DataCopy(z, X, 15)": X[:8],
     "DataCopy(z, X, {2, 1, 3, 1})": [*X[:8], *[-1] * 8, *X[32:40]],
     "DataCopyPad(z, X, {2, 20, 4, 0, 0}, {true, 2, 1, 9})": [9, 9, *X[:5], 9, 9, 9, *X[6:11], 9],
@@ -89,7 +92,17 @@ BASIC = {
     "float a[4]; std::memcpy(a, gx, 8); std::copy(gy, gy + 2, a + 2); z(0) = a[1], z(1) = a[3]": [X[1], Y[1]],
     "Duplicate(z, 1, x(0) < y(0) ? 8 : 16)": [1] * (8 if X[0] < Y[0] else 16),
 }
+HALVES = "auto h = y.ReinterpretCast<half>(), g = w.ReinterpretCast<half>(); Cast(h, x, RoundMode::CAST_RINT, 512);"
+H = R.astype(np.float16).astype(np.float64)
 LIBRARY = {
+    f"{HALVES} Sum(g, h, SumParams{{8, 64, 60}}); Cast(z, g, RoundMode::CAST_NONE, 8)": np.float16(H[:, :60].sum(1)),
+    f"{HALVES} SoftMax(h, g, g[128], h, SoftMaxTiling{{}}, {{8, 64, 8, 64}}); Cast(z, g, RoundMode::CAST_NONE, 256)": (
+        np.float16([np.exp(H - H.max(1, keepdims=True)).sum(1), H.max(1)]).repeat(16)
+    ),
+    "uint32_t a[] = {4, 64}, b[] = {4, 1}; w.ReinterpretCast<int>()(0) = 0x3f404142;"
+    "Broadcast<uint8_t, 2, 1>(z.ReinterpretCast<uint8_t>(), w.ReinterpretCast<uint8_t>(), a, b)": bits(
+        0x42424242, 0x41414141, 0x40404040, 0x3F3F3F3F
+    ).repeat(16),
     "Sigmoid(z, x)": 1 / (1 + np.exp(-X)),
     "Tanh(z, x, w.ReinterpretCast<uint8_t>(), 500)": np.tanh(X[:500]),
     "Erf(z, x)": [math.erf(x) for x in X],

@@ -31,6 +31,13 @@ RUNNING = {
     "Adds(LocalTensor<int>(), t, 1, 8);": ("bounds", "has no memory"),
     "pipe.InitBuffer(queue, 2, 100000);": ("capacity", "UB overflows"),
     "queue.AllocTensor<int>();": ("bounds", "Call InitBuffer"),
+    "Compare(t.ReinterpretCast<uint8_t>()[8], t, t, CMPMODE::EQ, 64);": ("alignment", "starts at UB byte 8"),
+    "Gather(t[8], t, t.ReinterpretCast<uint32_t>(), 2, 8);": ("alignment", "2 is not a multiple of 4"),
+    "RmsNorm(t, t, t, 1, RmsNormTiling{});": ("input", "a size or a stride of 0"),
+    "SoftMax(t, t, SoftMaxTiling{}, {1, 30, 1, 32});": ("bounds", "1×32 does not fit in the padded 1×30"),
+    "uint32_t a[] = {2, 2, 8}, b[] = {1, 2, 8}; Broadcast<int, 3, 0>(t, t, a, b);": ("unsupported", "3 axes"),
+    "uint32_t a[] = {2, 8}, b[] = {2, 1}; Broadcast<int, 2, 0>(t, t, a, b);": ("input", "axis 0 of [2, 1]"),
+    "SyncAll(g[60], t);": ("bounds", "out of bounds for 'x'"),
     "x[64] = 1;": ("bounds", "out of bounds for 'x'"),
     "assert(n < 0);": ("bounds", "n < 0"),
     "*(volatile int*)(long)n = 1;": ("bounds", "the kernel crashes"),
@@ -116,6 +123,8 @@ def test_without_a_compiler(tmp_path, monkeypatch):
         run(tmp_path, ENTRY + "}", [X, 1])
 
 
+FREED = "TQue<TPosition::VECCALC, 1> q; pipe.InitBuffer(q, 1, 256); auto t = q.AllocTensor<float>();"
+FREED += " Abs(t, x, 64); q.FreeTensor(t);"
 SILENT_ON_THE_CHIP = {
     "DataCopy(z, X, 250)": ("warning", "only 248 of these 250 elements"),
     "CompareScalar(w.ReinterpretCast<uint8_t>(), x, 0, CMPMODE::GT, 100)": ("warning", "skips the last 36"),
@@ -139,6 +148,23 @@ SILENT_ON_THE_CHIP = {
     ),
     "uint32_t a[] = {8, 64}, b[] = {8, 2}; Broadcast<float, 2, 1>(z, x, a, b)": ("error", "only axes of 1"),
     "Sum(z, x, SumParams{4, 64, 70})": ("error", "n is 70"),
+    "uint32_t a[] = {8, 64}, b[] = {8, 1}; Broadcast<float, 2, 1>(x, x, a, b)": ("error", "cannot work in place"),
+    "SoftMax(z, w, w, x, SoftMaxTiling{}, {4, 32, 4, 32})": ("error", "two results of SoftMax share bytes"),
+    "SoftMax(z, x, x.ReinterpretCast<uint8_t>(), SoftMaxTiling{}, {4, 32, 4, 32})": ("warning", "lies on its source"),
+    "Tanh(z[8], z, 256)": ("warning", "lies on part of a source"),
+    "Sigmoid(z, x, y.ReinterpretCast<uint8_t>(), 8); Add(z, z, y, 8)": ("error", "as scratch_of_Sigmoid"),
+    "Erf(z, x, y.ReinterpretCast<uint8_t>()[2016], 512); Add(z, z, y, 512)": ("error", "as scratch_of_Erf"),
+    "Sin<float, true>(z, x, 64); Add(z, z, x, 64)": ("error", "as scratch_of_Sin"),
+    "uint32_t s[] = {4, 128}; ReduceSum<float, Pattern::Reduce::AR, true>(w, x, s, true); Abs(z, x, 64)": (
+        "error",
+        "as scratch_of_ReduceSum",
+    ),
+    "uint32_t s[] = {4, 30}; ReduceSum<float, Pattern::Reduce::AR>(z, x, s, false)": ("warning", "srcInnerPad"),
+    "Brcb(z, x, 1, {0, 8})": ("warning", "dstBlkStride of 0"),
+    "SyncAll<false>()": ("warning", "both kinds of core"),
+    "TPipe other": ("warning", "another TPipe is still open"),
+    f"{FREED} Abs(z, t, 64)": ("warning", "a tensor of 'q' is used after FreeTensor"),
+    f"{FREED} auto u = q.AllocTensor<float>(); Abs(u, y, 64); z(0) = t.GetValue(0)": ("warning", "after FreeTensor"),
 }
 
 
@@ -160,6 +186,17 @@ def test_define_sets_a_constant_and_is_never_silently_overridden(tmp_path):
     )
     assert run(tmp_path, source, args, define={"C": 3, "A": 3, "B": 10}).tensors["x"][0] == 16
     assert "#ifndef B" in refusal(tmp_path, source, args, define={"B": 20, "C": 3}).message
+
+
+@pytest.mark.parametrize(("n", "words"), [(0, "a C++ variable that nothing has set"), (2, "the index 2 is out of")])
+def test_faults_of_plain_cpp(n, words, tmp_path):
+    if "-ftrivial-auto-var-init=pattern" not in compiler.find_compiler().instrumented:
+        pytest.skip("only g++ 12 and later mark them")
+    source = "struct Op { float scale; int sizes[2]; };" + ENTRY + "Op op; if (n) op.scale = 2;\n"
+    source += "op.sizes[n] = 8; Duplicate(LocalTensor<float>(TPosition::VECCALC, 0, 8), op.scale, 8); x[0] = 1; }"
+    assert not run(tmp_path, source, [result("x", [1], "int32"), 1]).diagnostics
+    found = refusal(tmp_path, source, [X, n])
+    assert found.where == ("k.cpp:5",) and words in found.message
 
 
 def test_sync_all_needs_a_core_for_each_block(tmp_path):

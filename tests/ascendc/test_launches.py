@@ -140,7 +140,7 @@ def test_the_matmul_class(keys, by_tiles, tmp_path):
     a, b = (rng.integers(-3, 4, (rows, 600)).astype(np.float16) for rows in (250, 48))
     bias = rng.integers(-3, 4, 48).astype(np.float32)
     sizes = {"M": 250, "N": 48, "Ka": 600, "Kb": 600, "singleCoreM": 70, "singleCoreN": 48, "singleCoreK": 600}
-    tiling = {"struct": "TCubeTiling", "fields": sizes | {"baseM": 32, "baseN": 48, "baseK": 64}}
+    tiling = {"struct": "TCubeTiling", "fields": sizes | {"baseM": 32, "baseN": 48, "baseK": 64, "isBias": 1}}
     args = [given("a", a), given("b", b), given("bias", bias), result("c", [250, 48]), tiling, by_tiles]
     done = run(tmp_path, MATMUL, args, **keys)
     wanted = a.astype(np.float32) @ b.astype(np.float32).T + bias
@@ -153,6 +153,15 @@ def test_the_matmul_class(keys, by_tiles, tmp_path):
     assert (kinds.count("tiling"), kinds.count("matmul_step")) == (keys["cores"], blocks_down * blocks_deep)
     tiling["fields"] |= {"baseM": 64, "baseK": 576}
     assert "L0A overflows" in refusal(tmp_path, MATMUL, args, **keys).message
+
+
+def test_a_matmul_call_that_its_type_or_its_tiling_does_not_allow(tmp_path):
+    sizes = dict.fromkeys(("M", "N", "Ka", "singleCoreM", "singleCoreN", "singleCoreK"), 16)
+    args = [*(result(name, [256], "fp16") for name in "ab"), result("bias", [16]), result("c", [256])]
+    args += [{"struct": "TCubeTiling", "fields": sizes}, 0]
+    done = run(tmp_path, MATMUL.replace("half, true>", "half>"), args, cores=1, define={"ASCENDC_CUBE_ONLY": 1})
+    found = {each.severity: each.message for each in done.diagnostics}
+    assert "ISTRANS" in found["error"] and "isBias" in found["warning"]
 
 
 @pytest.mark.parametrize(

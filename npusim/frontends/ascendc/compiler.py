@@ -56,8 +56,12 @@ class Compiler(NamedTuple):
 
     @property
     def instrumented(self) -> list[str]:
-        every_read = ["-mllvm", "-tsan-instrument-read-before-write"] * ("clang" in self.version)
-        return ["-O0", "-fno-builtin", "-fsanitize=thread", *every_read]
+        common = ["-O0", "-fno-builtin", "-fsanitize=thread"]
+        if "clang" in self.version:
+            return [*common, "-mllvm", "-tsan-instrument-read-before-write"]
+        release = re.search(r"\) (\d+)\.\d", self.version)
+        marks_unset = release is not None and int(release[1]) >= 12
+        return [*common, "-fsanitize=bounds", *["-ftrivial-auto-var-init=pattern"] * marks_unset]
 
 
 class CompileError(Exception):

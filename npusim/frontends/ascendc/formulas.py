@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from itertools import count
+from itertools import combinations, count
 from typing import Any
 
 from npusim.dtypes import BLOCK, TYPES, DType
@@ -15,6 +15,7 @@ from npusim.errors import error
 from npusim.frontends.ascendc.kernel import ALL_LANES, Kernel
 from npusim.frontends.ascendc.table import Operand
 from npusim.isa.layouts import round_up, spans
+from npusim.isa.overlap import first_shared_byte
 from npusim.isa.views import View
 
 FULL, ROW, COLUMN = "full", "row", "column"
@@ -126,7 +127,9 @@ def scratch(kernel: Kernel, given: Operand | None, least: int, wanted: int) -> O
     free = min(wanted, kernel.core.ub.size - round_up(top, BLOCK))
     own = min(given.of("uint8").size, given.of("uint8").room) // BLOCK * BLOCK if given else 0
     if given and own >= max(least, free // 4):
-        return given.of("uint8")._replace(size=own)
+        return kernel.borrow(given, own)
+    if given and own:
+        kernel.spoil(given)
     if free < least:
         problem = f"{kernel.word} needs {least:,} B of scratch in npusim, but has {max(own, free):,} B"
         raise error("capacity", f"{problem}. Give it a larger sharedTmpBuffer, or leave more of UB free")
@@ -134,12 +137,37 @@ def scratch(kernel: Kernel, given: Operand | None, least: int, wanted: int) -> O
     return Operand(tensor, 0, TYPES["uint8"], free)
 
 
+def reuse(kernel: Kernel, src: Operand, dst: Operand) -> None:
+    """What `isReuseSource` does to a source."""
+    if src.address != dst.address:
+        kernel.spoil(src)
+
+
 def compute(kernel: Kernel, shape: Sequence[int], given: Operand | None, *results: tuple[View, Value]) -> None:
     """Store each value in its view. `shape` is that of the full values: a count, or rows and columns."""
     kernel.core.scalar_work("call")
     kernel.set(counts=False, mask=ALL_LANES)
     if all(shape):
-        _Plan(kernel, tuple(shape), [(view, value.to(view.dtype)) for view, value in results]).run(given)
+        plan = _Plan(kernel, tuple(shape), [(view, value.to(view.dtype)) for view, value in results])
+        sources = [each.sources[0] for each in plan.order if each.operation in ("load", "gather")]
+        plan.run(_held_apart(kernel, [view for view, _ in results], sources, given))
+
+
+def _held_apart(kernel: Kernel, results: list[View], sources: list[View], given: Operand | None) -> Operand | None:
+    """Tell of operands that share bytes, and give the part of the sharedTmpBuffer that is clear of them."""
+    if any(first_shared_byte(*pair) is not None for pair in combinations(results, 2)):
+        kernel.note("race", f"two results of {kernel.word} share bytes. Give each a tensor of its own", True)
+    if any(a.address != b.address and first_shared_byte(a, b) is not None for a in results for b in sources):
+        kernel.note("race", f"a result of {kernel.word} lies on part of a source. Let them start together, or apart")
+    for view in (*results, *sources):
+        if given and 0 <= given.address - view.address < view.pattern.span:
+            kernel.note(
+                "race", f"the sharedTmpBuffer of {kernel.word} lies on its source or its result. Give it other bytes"
+            )
+            return None
+        if given and view.address > given.address:
+            given = given._replace(size=min(given.size, view.address - given.address))
+    return given
 
 
 class _Plan:
@@ -230,7 +258,7 @@ class _Plan:
             elif value.operation == "iota":
                 core.iota(dst, part.start)
             elif value.extent == ROW and value.operation == "cast":
-                core.cast(dst, sources[0][:, : dst.shape[1]], value.sources[1])
+                core.cast(dst, sources[0][:, : min(dst.shape[1], sources[0].shape[1])], value.sources[1])
             else:
                 getattr(core, value.operation)(dst, *sources)
         for view, value in self.results:

@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from struct import calcsize, unpack
 from typing import IO, Any, NamedTuple
 
 from npusim.dtypes import BLOCK, TYPES, DType
@@ -32,6 +33,8 @@ ALL_LANES = 2**128 - 1
 _HAND_PLACED = -2
 _STORED_AS = {"uint64": "int64", "fp64": "int64", "bool": "uint8", "void": "uint8"}
 _MOST_REMEMBERED = 50_000
+_UNSET = [unpack(code, b"\xfe" * calcsize(code))[0] for code in "iIqQf"]
+"""What g++ is told to leave in a variable that nothing sets, in the wider types."""
 _NAMED = (
     r"InitBuffer\s*\(\s*(?:[\w.>-]*[.>])?(\w+)\s*(?:\[[^,]*\])?\s*,",
     r"(\w+)(?:\[[^=]*\])?\s*=[^=]",
@@ -140,6 +143,8 @@ class Kernel:
         """Run a record for the first time, and give the quickest way to run it again."""
         name, file, line, templates, args = json.loads(body.decode(errors="replace"))
         site = Site(self.program.files[int(file)], line) if file.isdigit() else self.site
+        if name != "PRINTF" and any(each in _UNSET for each in args):
+            raise error("uninitialised", f"{name} is given a C++ variable that nothing has set", site)
         step: Step = partial(_run_live, name, site, templates, args)
         if name in ("GetValue", "SetValue") or name.endswith("a pointer"):
             step = self._element_access(name, site, *args)
@@ -194,6 +199,8 @@ class Kernel:
         before, registers = len(self.builder), self.registers
         try:
             answer = form.handler(self, *taken)
+        except ZeroDivisionError:
+            raise error("input", f"{name} is given a size or a stride of 0. Check its tiling") from None
         except NpusimError as fault:
             # The chip does not hold a kernel to the size that it states for a tensor which it places itself.
             wider = [self.in_whole_buffer(each) if isinstance(each, Operand) else each for each in taken]
@@ -267,11 +274,30 @@ class Kernel:
         tensor = self.allocate(f"register_{name}", "ub", self.core.ub.size - below - size, size, self.site, True)
         return Operand(tensor, 0, TYPES["uint8"], size)
 
+    def borrow(self, operand: Operand, size: int) -> Operand:
+        """A tensor's bytes as the running call's scratch. Under that name, the checks see that its values are lost."""
+        if operand.tensor.name.startswith("scratch"):
+            return operand.of("uint8")._replace(size=size)
+        self.require_aligned(operand, "scratch")
+        tensor = self.allocate(
+            f"scratch_of_{self.word}", "ub", operand.address, size, self.site, bool(operand.tensor.may_alias)
+        )
+        return Operand(tensor, 0, TYPES["uint8"], size)
+
+    def spoil(self, operand: Operand) -> None:
+        """Overwrite the first block of what the vendor's routine works in, and ours does not need."""
+        self.core.fill(self.borrow(operand, BLOCK).of("uint16").flat(BLOCK // 2), 0xFFFF)
+
+    def require_aligned(self, operand: Operand, role: str) -> None:
+        if operand.address % BLOCK:
+            problem = f"the {role} of {self.word} starts at UB byte {operand.address}"
+            raise error("alignment", f"{problem}, but needs a multiple of {BLOCK} bytes")
+
     def tensor_at(self, space: str, address: int) -> Tensor:
         """The tensor that a bare address lies in: the latest there, or else the whole buffer."""
         known = reversed([*self.builder.launch.tensors.known.values(), *self._tensors.values()])
         holding = (t for t in known if t.space == space and t.addr <= address < t.addr + t.nbytes)
-        return next(holding, None) or self._whole(space)
+        return next((t for t in holding if not t.name.startswith("scratch_of")), None) or self._whole(space)
 
     def operand_at(self, space: str, address: int, dtype: str) -> Operand:
         tensor = self.tensor_at(space, address)

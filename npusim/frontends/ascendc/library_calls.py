@@ -14,6 +14,7 @@ from npusim.frontends.ascendc.shuffle_calls import SORTED_AT_ONCE, sort_all, spl
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
 from npusim.frontends.ascendc.vector_calls import spread
 from npusim.isa.layouts import round_up
+from npusim.isa.overlap import first_shared_byte
 
 
 def _gated(x: Value, gate: Value) -> Value:
@@ -132,6 +133,8 @@ _ALSO_TAKES = {"Power": "int32", "ReGlu": "bf16"}
 _NEVER_IN_PLACE = ("Silu", "Swish")
 _NOT_IN_PLACE = ("Asin", "Acos", "Frac", "Sign", "Power", "Fmod", "GeGLU", "ReGlu", "SwiGLU", *_NEVER_IN_PLACE)
 """The vendor's routines that write their result before their last read of a source."""
+_MAY_REUSE = {"Sin": 0, "Cos": 0, "Exp": 1}
+"""Those that work in their source under `isReuseSource`, and where that stands among their switches."""
 
 
 def _routine(
@@ -147,10 +150,9 @@ def _routine(
     if name in _NOT_IN_PLACE and any(dst.starts_within(each, count) for each in tensors):
         problem = f"{name} cannot work in place: the vendor's routine overwrites its source before it is done with it"
         kernel.note("race", f"{problem}. Give it another tensor for its result", name in _NEVER_IN_PLACE)
-    if spare and any(spare.starts_within(each, count) for each in (dst, *tensors)):
-        kernel.note("race", f"the sharedTmpBuffer of {name} lies on its source or its result. Give it other bytes")
-        spare = None
     _elementwise(kernel, _whole_power if types == ["int32"] else formula, dst, sources, spare, count)
+    if name in _MAY_REUSE and types == ["fp32"] and count and kernel.switches(0, 0)[_MAY_REUSE[name]]:
+        f.reuse(kernel, tensors[0], dst)
 
 
 def _elementwise(
@@ -223,27 +225,40 @@ def _rearrange(
     kernel: Kernel, dst: Operand, src: Operand, spare: Any, shape: list[int], strides: list[int], start: int = 0
 ) -> None:
     """Gather a view whose rows need not start on blocks."""
-    if src.dtype.bits < 16:
-        raise lacks(f"{kernel.word} of bytes whose rows are not whole blocks")
+    if src.dtype.bits < 8:
+        raise lacks(f"{kernel.word} of {src.dtype} whose rows are not whole blocks")
     rest, index = f.positions(), None
     for extent, stride in zip(shape[::-1], strides[::-1], strict=True):
         above = _quotient(rest, extent)
         index = (rest - above * extent) * stride + (start if index is None else index)
         rest = above
     table = src.flat(start + 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True)))
+    if src.dtype.bits == 8:  # the chip gathers no bytes
+        size = round_up(2 * table.size, BLOCK)
+        room = f.scratch(kernel, spare, size + 2048, size + 16 * prod(shape) + 2048)
+        kernel.core.cast(wide := room.of("fp16").flat(table.size), table)
+        table, spare = wide, room.past(size)
     compute(kernel, [prod(shape)], spare, (dst.flat(prod(shape)), f.looked_up(table, index)))  # type: ignore[arg-type]
 
 
 @call("Broadcast BroadCast", "L L list list B?")
 def broadcast(kernel: Kernel, dst: Operand, src: Operand, shape: list[int], given: list[int], spare: Any) -> None:
-    [rank] = kernel.switches(2)
+    rank, axis = kernel.switches(2, None)
+    if rank > 2:
+        raise lacks(f"{kernel.word} of {rank} axes")
     (rows, width), (own_rows, own_width) = ([1, *each[:rank]][-2:] for each in (shape, given))
     block, core = dst.dtype.per_block, kernel.core
     if own_rows not in (1, rows) or own_width not in (1, width):
         raise error("input", f"{kernel.word} repeats only axes of 1, so {given[:rank]} cannot become {shape[:rank]}")
+    if axis in (0, 1) and 1 < own_rows * own_width < rows * width and given[axis] != 1:
+        raise error("input", f"{kernel.word} is told to repeat axis {axis} of {given[:rank]}, which is not 1")
+    if own_width < width and own_rows > 1 and first_shared_byte(dst.flat(rows * width), src.flat(own_rows)) is not None:
+        kernel.note("race", f"{kernel.word} cannot work in place. Give it another tensor for its result", True)
+    if dst.dtype.name == "bf16":  # which has no vector instructions
+        dst, src = dst.of("int16"), src.of("int16")
     if (rows, width) == (own_rows, own_width):
         core.copy(dst.flat(rows * width), src.flat(rows * width))
-    elif width % block and rows > 1:
+    elif (width % block and rows > 1) or (block == BLOCK and own_width == 1):
         _rearrange(kernel, dst, src, spare, [rows, width], [own_width * (own_rows > 1), int(own_width > 1)])
     elif own_width > 1:
         spread(kernel, dst.rows(rows, width), src.rows(rows, width, 0))

@@ -251,7 +251,7 @@ def init(kernel: Kernel, is_client: int, types: list[Any], config: list[Any], is
     )
     is_second = types[0][3] and types[1][3] and kernel.kind == "vector" and kernel.core.lane  # A and B are shared
     settings.is_idle = kernel.kind == "vector" and (not is_client or is_second)
-    objects = kernel.part(Client).objects
+    settings.may_turn, objects = {"A": types[0][4], "B": types[1][4]}, kernel.part(Client).objects
     objects.append(
         Matmul(kernel, [each[0] for each in types], [each[2] for each in types], tiling, whole, sizes, settings)
     )
@@ -302,11 +302,17 @@ def set_single(matmul: Matmul, *sizes: int | None) -> None:
 
 @method("SetTensorA SetTensorB", "X n?")
 def set_tensor(matmul: Matmul, operand: Operand, turned: int | None) -> None:
-    matmul.operands[matmul.kernel.word[-1]], matmul.tiles = (operand, bool(turned)), None
+    side = matmul.kernel.word[-1]
+    if turned and not matmul.config.may_turn[side]:
+        problem = f"SetTensor{side} is told to transpose, which gives wrong values unless its MatmulType has ISTRANS"
+        matmul.kernel.note("input", f"{problem}. Make that type's fourth argument true", True)
+    matmul.operands[side], matmul.tiles = (operand, bool(turned)), None
 
 
 @method("SetBias DisableBias ClearBias", "X?")
 def set_bias(matmul: Matmul, bias: Operand | None) -> None:
+    if bias and not matmul.tiling.isBias:
+        matmul.kernel.note("input", "SetBias needs a tiling with isBias: 1, or the vendor's Matmul has no room for it")
     matmul.bias = bias
 
 

@@ -7,6 +7,7 @@ from npusim.errors import error
 from npusim.frontends.ascendc import formulas as f
 from npusim.frontends.ascendc.formulas import COLUMN, ROW, Value, compute, exp, ln, load
 from npusim.frontends.ascendc.kernel import Kernel
+from npusim.frontends.ascendc.lanes import per_repeat
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
 from npusim.isa.layouts import round_up
 
@@ -20,6 +21,9 @@ def _softmax_shape(kernel: Kernel, src: Operand, info: Params | None, nz_switch:
     switches = kernel.switches(*[False] * 5)
     if switches[nz_switch] is True or switches[nz_switch] == 1 or any(getattr(each, "mode", 0) for each in switches):
         raise lacks(f"{kernel.word} in NZ format, or without broadcast results")
+    if info and (info.oriSrcM > info.srcM > 0 or info.oriSrcK > info.srcK > 0):
+        sizes = f"{info.oriSrcM}×{info.oriSrcK} does not fit in the padded {info.srcM}×{info.srcK}"
+        raise error("bounds", f"{kernel.word}'s true shape {sizes}. SoftMaxShapeInfo has the padded one first")
     if info and info.srcM:
         return info.oriSrcM or info.srcM, info.oriSrcK or info.srcK, info.srcK
     if not src.shape:
@@ -159,22 +163,22 @@ def reduce_axis(kernel: Kernel, dst: Operand, src: Operand, spare: Any, shape: l
         {"mean": "sum", "any": "max", "all": "min"}.get(name, name),
         src.rows(rows, width, round_up(width, src.dtype.per_block)),
     )
-    if "AR" in kernel.templates:
+    if not is_padded and width % src.dtype.per_block and rows > 1:
+        problem = f"on this chip, {kernel.word} takes rows as padded to 32 bytes, whatever srcInnerPad says"
+        kernel.note("alignment", f"{problem}. These have {width} elements")
+    [reuses], along_rows = kernel.switches(False), "AR" in kernel.templates
+    if along_rows:
         x = load(matrix)
-        return compute(
-            kernel,
-            (rows, width),
-            spare,
-            (dst.flat(rows), _mean(x, width) if name == "mean" else f.reduced(function, x)),
-        )
-    size = -(-rows // 2) * src.dtype.nbytes(matrix.strides[0])
-    room = (
-        matrix
-        if kernel.switches(False)[0]
-        else f.scratch(kernel, spare, size, size).of(src.dtype).flat(size * 8 // src.dtype.bits)
-    )
-    getattr(kernel.core, f"reduce_{function}")(dst.flat(width), matrix, room, axis=0)
-    return kernel.core.mul(dst.flat(width), dst.flat(width), 1 / rows) if name == "mean" else None
+        result = _mean(x, width) if name == "mean" else f.reduced(function, x)
+        compute(kernel, (rows, width), spare, (dst.flat(rows), result))
+    else:
+        size = -(-rows // 2) * src.dtype.nbytes(matrix.strides[0])
+        room = matrix if reuses else f.scratch(kernel, spare, size, size).of(src.dtype).flat(size * 8 // src.dtype.bits)
+        getattr(kernel.core, f"reduce_{function}")(dst.flat(width), matrix, room, axis=0)
+        if name == "mean":
+            kernel.core.mul(dst.flat(width), dst.flat(width), 1 / rows)
+    if reuses and (width > per_repeat(src) if along_rows else rows > 2):  # a shorter axis takes one instruction
+        f.reuse(kernel, src, dst)
 
 
 @call("AdjustSoftMaxRes", "L L u32 n SoftMaxShapeInfo", live=True)

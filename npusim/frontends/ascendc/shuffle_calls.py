@@ -20,6 +20,8 @@ MOST_MERGED = 4
 @call("Brcb", "L L u8 BrcbRepeatParams")
 def broadcast(kernel: Kernel, dst: Operand, src: Operand, repeats: int, params: Params) -> None:
     kernel.core.scalar_work("call")
+    if not params.dstBlkStride:
+        kernel.note("input", "Brcb is undefined with a dstBlkStride of 0. Give it 1, as npusim takes it")
     width, block, repeat = dst.dtype.per_block, params.dstBlkStride or 1, params.dstRepStride
     if repeats == 1 or repeat == BLOCKS * block:
         return kernel.core.broadcast(dst.rows(repeats * BLOCKS, width, block * width), src.flat(repeats * BLOCKS))
@@ -32,6 +34,10 @@ def broadcast(kernel: Kernel, dst: Operand, src: Operand, repeats: int, params: 
 
 def _table(src: Operand, base: int, dst: Operand) -> View:
     """All that offsets may reach: the rest of the source's buffer, up to a result that shares it."""
+    if base % src.dtype.nbytes(1):
+        raise error(
+            "alignment", f"Gather's srcBaseAddr counts bytes, and {base} is not a multiple of {src.dtype.nbytes(1)}"
+        )
     table = src.of("uint8").past(base).of(src.dtype)
     ahead = (dst.offset - table.offset) * 8 // src.dtype.bits if dst.tensor is src.tensor else 0
     return table.flat(ahead if ahead > 0 else table.room)
@@ -63,6 +69,7 @@ def gather_mask(
 ) -> int:
     """With `counts`, each repeat takes `mask` elements."""
     kernel.core.scalar_work("call")
+    kernel.set(counts=False)
     width, length, repeats = src.dtype.per_block, mask if counts else per_repeat(src), params.repeatTimes
     if not length * repeats:
         return 0

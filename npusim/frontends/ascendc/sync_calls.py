@@ -2,6 +2,7 @@
 
 import re
 import signal
+from collections import Counter
 from typing import Any
 
 from npusim.errors import Kind, Site, counted, error
@@ -41,6 +42,7 @@ _FAULTS: dict[str, tuple[Kind, str]] = {
     ),
     "too many buffers": ("capacity", "a TPipe has at most {0} buffers in all"),
     "pool is full": ("capacity", "a TBufPool overflows: {0:,} B needed, {1:,} B available"),
+    "index": ("bounds", "the index {0} is out of bounds for a C++ array, {1}"),
     "assert": ("bounds", "the assertion fails: {0}"),
     "endless": (
         "input",
@@ -56,10 +58,23 @@ _FAULTS: dict[str, tuple[Kind, str]] = {
 }
 
 
+_DOUBTS: dict[str, tuple[Kind, str]] = {
+    "freed": (
+        "race",
+        "a tensor of '{0}' is used after FreeTensor, so AllocTensor can give its bytes to another. Free it later",
+    ),
+    "second pipe": (
+        "flag",
+        "another TPipe is still open, and both give out the same bytes and event ids. Share one, or Destroy it first",
+    ),
+}
+"""What may be meant, and often works."""
+
+
 @call("fault", "...")
 def fault(kernel: Kernel, *details: Any) -> None:
     [name], site = kernel.templates, kernel.site
-    kind, message = _FAULTS[name]
+    kind, message = (_FAULTS | _DOUBTS)[name]
     words = [re.sub(r"(_\d+)+$", "", each.tensor.name) if isinstance(each, Operand) else each for each in details]
     if name == "no ids":
         words = ["_".join(_pipes(details[0])).upper()]
@@ -68,7 +83,9 @@ def fault(kernel: Kernel, *details: Any) -> None:
         if found := line_of_code(kernel.program.path, details[1]):
             site = Site(kernel.program.files[found[0]], found[1])
         message += f" (at or after this line, on {kernel.builder.core})"
-    raise error(kind, message.format(*words), site)
+    if name not in _DOUBTS:
+        raise error(kind, message.format(*words), site)
+    kernel.note(kind, message.format(*words))
 
 
 @call("Trap trap")
@@ -214,6 +231,8 @@ def sync_all(kernel: Kernel) -> None:
     _require_all_at_once(kernel)
     kernel.phase += 1
     [own_kind] = kernel.switches(True)
+    if not (own_kind or kernel.shared.is_mixed):
+        kernel.note("deadlock", "SyncAll<false> waits for both kinds of core, so it hangs in a launch on one kind")
     kernel.core.sync_all(kernel.kind if own_kind else None)
 
 
@@ -221,6 +240,11 @@ def sync_all(kernel: Kernel) -> None:
 def sync_through_memory(kernel: Kernel, counters: Operand, staging: Operand, cores: int | None) -> None:
     _require_all_at_once(kernel)
     if kernel.kind != "cube":
+        count = cores or min(Counter(each.kind for each in kernel.shared.launch.cores).values())
+        for each in (counters, staging):  # a block for each core
+            each.flat(count * each.dtype.per_block)
+        kernel.core.barrier()
+        kernel.spoil(staging)
         kernel.core.sync_all("vector", range(cores) if cores else None)
 
 

@@ -32,6 +32,10 @@ class Operand(NamedTuple):
         return self.tensor.space
 
     @property
+    def address(self) -> int:
+        return self.tensor.addr + self.offset
+
+    @property
     def room(self) -> int:
         """The elements from here to the end of the tensor."""
         return (self.tensor.nbytes - self.offset) * 8 // self.dtype.bits
@@ -50,8 +54,7 @@ class Operand(NamedTuple):
         return self._replace(offset=self.offset + moved, size=self.size - moved * 8 // self.dtype.bits)
 
     def starts_within(self, other: "Operand", count: int) -> bool:
-        start = self.tensor.addr + self.offset - other.tensor.addr - other.offset
-        return 0 <= start < other.dtype.nbytes(count)
+        return 0 <= self.address - other.address < other.dtype.nbytes(count)
 
     def of(self, dtype: object) -> "Operand":
         new = as_dtype(dtype)

@@ -7,7 +7,7 @@ from npusim.dtypes import BLOCK, TYPES, DType
 from npusim.errors import error
 from npusim.frontends.ascendc.declarations import ENUMS
 from npusim.frontends.ascendc.kernel import Kernel
-from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated
+from npusim.frontends.ascendc.lanes import Part, Strided, counted, masked, per_repeat, repeated, set_mask
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
 from npusim.isa.overlap import same_elements
 from npusim.isa.views import View
@@ -107,8 +107,27 @@ def copy(kernel: Kernel, dst: Operand, src: Operand, mask: Any, repeats: int, pa
         Strided(dst, params.dstStride, params.dstRepeatSize),
         Strided(src, params.srcStride, params.srcRepeatSize),
     ]
-    for views, lanes, _ in masked(kernel, mask, repeats, operands):
-        spread(kernel, views[0], views[1], lanes)
+    if not kernel.registers.counts:
+        for views, lanes, _ in masked(kernel, mask, repeats, operands):
+            spread(kernel, views[0], views[1], lanes)
+        return
+    if kernel.switches(True)[0]:
+        set_mask(kernel, mask)
+    count, width = kernel.registers.mask % 2**64, dst.dtype.per_block  # here it counts each repeat, and not them all
+    if params.dstStride == params.srcStride == 1:
+        pieces = [[each.rows(repeats, count, (step or 0) * width) for each, _, step in operands]]
+    else:
+        pieces = [
+            [
+                each.past(blocks=at * (step or 0) + first * block).rows(rows, length, block * width)
+                for each, block, step in operands
+            ]
+            for at in range(repeats)
+            for first, rows, length in ((0, count // width, width), (count // width, 1, count % width))
+            if rows * length
+        ]
+    for result, source in pieces if count and repeats else ():
+        spread(kernel, result, source)
 
 
 def spread(kernel: Kernel, dst: View, src: View, lanes: Any = None) -> None:
@@ -180,6 +199,7 @@ def _bits(mask: Operand, like: View, lanes: int, first: int, advances: bool = Tr
 def compare(kernel: Kernel, dst: Operand, a: Operand, b: Operand | float, relation: int, *extent: Any) -> None:
     """The chip compares whole repeats, whatever the mask or the count."""
     kernel.core.scalar_work("call")
+    kernel.require_aligned(dst, "result")
     sources, lanes = [a, b] if isinstance(b, Operand) else [a], per_repeat(a)
     if len(extent) == 1:
         views = [each.flat(extent[0] // lanes * lanes) for each in sources]
@@ -225,6 +245,7 @@ def select_in_mode(kernel: Kernel, dst: Operand, mask: Operand, a: Operand, b: A
     if isinstance(b, Operand) == (mode == 1):
         problem = f"Select takes a {'number' if mode == 1 else 'tensor'} as its second source in"
         kernel.note("input", f"{problem} {ENUMS['SELMODE'].split()[mode]}, and gives no result with another", True)
+    kernel.require_aligned(mask, "mask")
     if mode and kernel.top("ub") > (start := kernel.core.ub.size - _KEPT_FOR_SELECT):
         scratch = kernel.allocate("scratch_of_Select", "ub", start, 2 * BLOCK, kernel.site)
         kernel.core.fill(Operand(scratch, 0, TYPES["uint16"], BLOCK).flat(BLOCK), 0)

@@ -164,6 +164,7 @@ struct TBuffAddr {
     TBufHandle bufferHandle = nullptr;
     uint8_t logicPos = 0;
     npusim::Home home = {};
+    uint32_t turn = 0;
 };
 
 }  // namespace AscendC
@@ -190,6 +191,10 @@ struct Local : Shaped {
     Ref ref(const char* type, int64_t offset = 0) const {
         int space = space_of(AscendC::TPosition(address_.logicPos));
         return {type, space == GM ? SPACES : space, uint32_t(address_.bufferAddr + offset), address_.dataLen, address_.home};
+    }
+    Ref used(const char* type, int64_t offset = 0) const {
+        if (address_.turn) use(address_.bufferHandle, address_.turn);
+        return ref(type, offset);
     }
     void SetAddr(const AscendC::TBuffAddr& address) { address_ = address; }
     AscendC::TBufHandle GetBufferHandle() const { return address_.bufferHandle; }
@@ -244,10 +249,10 @@ public:
     uint32_t GetSize() const { return uint64_t(address_.dataLen) * 8 / BITS; }
     void SetSize(uint32_t count) { address_.dataLen = count * BITS / 8; }
     uint64_t GetPhyAddr(uint32_t offset = 0) const { return npusim::base_of(ref(TYPE).space) + address_.bufferAddr + offset * BITS / 8; }
-    T GetValue(uint32_t index, NPUSIM_HERE) const { return npusim::from_bits<T>(npusim::load(ref(TYPE, index * BITS / 8), site)); }
+    T GetValue(uint32_t index, NPUSIM_HERE) const { return npusim::from_bits<T>(npusim::load(used(TYPE, index * BITS / 8), site)); }
     template <class U> void SetValue(uint32_t index, U value, NPUSIM_HERE) const {
         T held = T(value);
-        npusim::store(ref(TYPE, index * BITS / 8), &held, sizeof(T), site);
+        npusim::store(used(TYPE, index * BITS / 8), &held, sizeof(T), site);
     }
     T& operator()(uint32_t index, NPUSIM_HERE) const { return *(T*)npusim::lend(ref(TYPE, index * BITS / 8), site); }
 
@@ -257,11 +262,11 @@ public:
     NPUSIM_OPERATOR(&, "And", -1) NPUSIM_OPERATOR(|, "Or", -1) NPUSIM_OPERATOR(<, "Compare", 0) NPUSIM_OPERATOR(>, "Compare", 1)
     NPUSIM_OPERATOR(==, "Compare", 2) NPUSIM_OPERATOR(<=, "Compare", 3) NPUSIM_OPERATOR(>=, "Compare", 4) NPUSIM_OPERATOR(!=, "Compare", 5)
     void operator=(const npusim::Expression& it) {
-        npusim::Ref a = it.first.ref(it.type), b = it.second.tensor.ref(it.type);
+        npusim::Ref a = it.first.used(it.type), b = it.second.tensor.used(it.type);
         if (it.relation < 0) npusim::send(it.call, it.second.site, {}, {*this, a, b, GetSize()});
         else npusim::send(it.call, it.second.site, {}, {*this, a, b, it.relation, GetSize()});
     }
-    void npusim_put() const { put_with_shape(ref(TYPE)); }
+    void npusim_put() const { put_with_shape(used(TYPE)); }
 };
 
 template <class T> class GlobalTensor : public npusim::Shaped {
@@ -366,7 +371,7 @@ struct QueueBase : Queue {
         position = space_of(target) == GM ? source : target;
         space = space_of(position), free_event = event(ready_event % 8, ready_event / 8);
     }
-    AscendC::TBuffAddr GetBufferAddr(Slot* slot) const { return {slot->home.bytes, slot->home.start, slot, uint8_t(position), slot->home}; }
+    AscendC::TBuffAddr GetBufferAddr(Slot* slot) const { return {slot->home.bytes, slot->home.start, slot, uint8_t(position), slot->home, slot->turn}; }
     template <class T> AscendC::LocalTensor<T> tensor_in(Slot* slot) const { return AscendC::LocalTensor<T>(GetBufferAddr(slot)); }
 
     template <class T> AscendC::LocalTensor<T> AllocTensor(NPUSIM_HERE) { return tensor_in<T>(alloc_tensor(*this, site)); }
@@ -469,16 +474,20 @@ template <TPosition at, uint32_t buffers = 4> struct TBufPool : npusim::PoolBase
 
 class TPipe : public npusim::PoolBase {
     npusim::Site made;
-    bool is_open;
+    bool is_open = false;
+    static inline int open_now;
 
 public:
     static inline TPipe* current;
     TPipe(NPUSIM_HERE) : made(site) { Init(site); }
     ~TPipe() { Destroy(made); }
-    void Init(NPUSIM_HERE) { current = this, is_open = true, npusim::open_pipe(pool, site); }
+    void Init(NPUSIM_HERE) {
+        if (!is_open && open_now++) npusim::send("fault", site, {"second pipe"}, {});
+        current = this, is_open = true, npusim::open_pipe(pool, site);
+    }
     void Reset(NPUSIM_HERE) { npusim::reset_pool(pool, true, site); }
-    void Destroy(NPUSIM_HERE) { if (is_open) is_open = false, npusim::close_pipe(pool, true, site); }
-    void DestroyWithoutPipeAll(NPUSIM_HERE) { if (is_open) is_open = false, npusim::close_pipe(pool, false, site); }
+    void Destroy(NPUSIM_HERE) { if (is_open) is_open = false, open_now--, npusim::close_pipe(pool, true, site); }
+    void DestroyWithoutPipeAll(NPUSIM_HERE) { if (is_open) is_open = false, open_now--, npusim::close_pipe(pool, false, site); }
     template <HardEvent event> static TEventID AllocEventID(NPUSIM_HERE) { return npusim::event_id(int(event), true, site); }
     template <HardEvent event> static void ReleaseEventID(TEventID id) { npusim::release_id(int(event), id); }
     template <HardEvent event> static TEventID FetchEventID(NPUSIM_HERE) { return FetchEventID(event, site); }

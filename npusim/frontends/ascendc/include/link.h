@@ -127,6 +127,7 @@ struct Slot {
     bool taken;
     int ready_event, ready_id, free_event, free_id;  // an id is -1 once its wait is issued
     Slot* next;
+    uint32_t turn;  // how often it was given out or freed
 };
 
 struct Pool {
@@ -153,6 +154,7 @@ Slot* alloc_tensor(Queue& queue, Site site);
 void enque(Queue& queue, Slot* slot, int event, Site site);
 Slot* deque(Queue& queue, Slot* slot, Site site);
 void free_tensor(Queue& queue, Slot* slot, Site site);
+void use(const Slot* slot, uint32_t turn);
 void free_events(Queue& queue, Site site);
 int event_id(int event, bool take, Site site);
 void release_id(int event, int id);

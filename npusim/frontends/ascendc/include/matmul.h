@@ -100,14 +100,14 @@ struct MatmulType {
     static constexpr CubeFormat format = FORMAT;
     static constexpr LayoutMode layout = LAYOUT;
     static constexpr bool isTrans = TRANSPOSES, ibShare = SHARED;
-    void npusim_put() const { npusim::put({format, npusim::name_of<T>, layout, ibShare}); }
+    void npusim_put() const { npusim::put({format, npusim::name_of<T>, layout, ibShare, isTrans}); }
 };
 template <class T> struct GetMmDstType { using Type = typename Conditional<npusim::bits_of<T> <= 8, int32_t, float>::type; };
 template <auto... callbacks> struct MatmulCallBackFunc { static constexpr bool npusim_used = (!__is_same(decltype(callbacks), decltype(nullptr)) || ...); };
 
 template <class...> constexpr MatmulApiStaticTiling GetMatmulApiTiling(const MatmulConfig& config, int32_t = 0) {
     MatmulApiStaticTiling tiling;
-    tiling.cfg = config;
+    tiling.cfg = config, tiling.isBias = config.enableSetBias;
     tiling.M = tiling.singleCoreM = config.singleCoreM, tiling.N = tiling.singleCoreN = config.singleCoreN;
     tiling.Ka = tiling.Kb = tiling.singleCoreK = config.singleCoreK;
     tiling.baseM = config.basicM, tiling.baseN = config.basicN, tiling.baseK = config.basicK;

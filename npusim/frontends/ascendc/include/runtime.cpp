@@ -23,6 +23,7 @@ uint64_t origin, tensor_bytes[MOST_TENSORS], tensors, records, most_records, rec
 bool is_constant[MOST_TENSORS], is_cube, only_counting;
 Site last_site("", 0);
 const void* last_code;
+const Slot* stale;  // a freed buffer that the record in hand uses
 
 char out[1 << 16], body[1 << 14];
 size_t out_size, body_size;
@@ -66,6 +67,8 @@ void add_items(const Arg* items, size_t count) {
     add(']');
 }
 
+Ref ref_of(const Slot& slot) { return {"uint8", slot.space, slot.home.start, slot.home.bytes, slot.home}; }
+
 // A line is what changes from run to run of a call (its GM offset, or an element and its bits), a space, and the rest.
 void write_record(const char* call, Site site, Args templates, Args args, const uint64_t* bits = nullptr) {
     body_size = 0;
@@ -79,6 +82,7 @@ void write_record(const char* call, Site site, Args templates, Args args, const 
     memcpy(out + out_size, body + size, body_size - size);
     memcpy(out + out_size + body_size - size, body, size);
     out_size += body_size, has_head = false;
+    if (const Slot* slot = stale) stale = nullptr, write_record("fault", site, {"freed"}, {ref_of(*slot)});
 }
 
 [[noreturn]] void stop(const char* fault, Site site, Args args) {
@@ -225,8 +229,6 @@ void wait(const char* word, int event, int& id, Site site) {
     if (id >= 0) release_id(event, id);
     id = -1;
 }
-
-Ref ref_of(const Slot& slot) { return {"uint8", slot.space, slot.home.start, slot.home.bytes, slot.home}; }
 
 void require_buffers(const Queue& queue, const char* word, Site site) {
     if (!queue.count) stop("no buffers", site, {word});
@@ -401,7 +403,7 @@ Slot* alloc_tensor(Queue& queue, Site site) {
         Slot* slot = queue.slots + queue.cursor;
         queue.cursor = (queue.cursor + 1) % queue.count;
         if (slot->taken) continue;
-        slot->taken = true;
+        slot->taken = true, slot->turn++;
         // A queue that serves both directions hands a buffer that MTE3 read to MTE2.
         bool turns = slot->free_id >= 0 && slot->free_event == event(MTE3, V) && queue.free_event == event(V, MTE2);
         wait("AllocTensor", slot->free_event, slot->free_id, site);
@@ -440,11 +442,13 @@ void free_tensor(Queue& queue, Slot* slot, Site site) {
     if (slot->free_id >= 0) stop("freed twice", site, {ref_of(*slot)});
     for (int at = queue.length; at--;)
         if (queue.entries[at] == slot) remove(queue, at);
-    slot->taken = false;
+    slot->taken = false, slot->turn++;
     if (queue.space == GM) return;
     slot->free_event = queue.free_event, slot->free_id = event_id(queue.free_event, true, site);
     flag("queue_set", "FreeTensor", slot->free_event, slot->free_id, site);
 }
+
+void use(const Slot* slot, uint32_t turn) { if (slot && slot->turn != turn) stale = slot; }
 
 void free_events(Queue& queue, Site site) {
     for (Slot* slot = queue.slots; slot < queue.slots + queue.count; slot++)
@@ -477,6 +481,11 @@ void* __tsan_memcpy(void* to, const void* from, size_t bytes) { return __tsan_me
 void* __tsan_memset(void* to, int value, size_t bytes) {
     npusim::touch(to, bytes, true, __builtin_return_address(0));
     return memset(to, value, bytes);
+}
+// The compiler describes an array by its place in the source, and by types whose names start at their fifth byte.
+struct Array { const char* file; uint32_t line, column; const char* type; };
+void __ubsan_handle_out_of_bounds(const Array* array, intptr_t index) {
+    npusim::stop("index", npusim::Site(array->file, array->line), {int32_t(index), array->type + 4});
 }
 void __cxa_pure_virtual() { abort(); }
 }

@@ -193,3 +193,58 @@ def test_lanes_that_disagree_and_a_break():
     assert (warning.kind, warning.severity, warning.where) == ("race", "warning", (line_of(halved, "tl.store"),))
     with pytest.raises(npusim.InputError, match="Triton has no `break`"):
         launch(halved, (1,), np.zeros(4, np.int32), 0)
+
+
+@triton.jit
+def under_a_lock(lock, total, FAULT: tl.constexpr):
+    early = tl.load(total) if FAULT == "loads early" else 0
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    new = (early if FAULT == "loads early" else tl.load(total)) + 1
+    if FAULT != "stores late":
+        tl.store(total, new)
+    if FAULT == "none, with a plain release":
+        tl.store(lock, 0)
+    else:
+        tl.atomic_xchg(lock, 0)
+    if FAULT == "stores late":
+        tl.store(total, new)
+
+
+@triton.jit
+def summed_by_the_last(count, parts, FAULT: tl.constexpr):
+    if FAULT != "stores late":
+        tl.store(parts + tl.program_id(0), 1)
+    early = tl.load(parts + tl.arange(0, 4)) if FAULT == "loads early" else 0
+    arrived = tl.atomic_add(count, 1)
+    if FAULT == "stores late":
+        tl.store(parts + tl.program_id(0), 1)
+    if arrived == 3:
+        tl.store(parts, tl.sum(early if FAULT == "loads early" else tl.load(parts + tl.arange(0, 4))))
+        tl.store(count, 0)
+
+
+@pytest.mark.parametrize("kernel", [under_a_lock, summed_by_the_last])
+@pytest.mark.parametrize("fault", ["none", "none, with a plain release", "loads early", "stores late"])
+def test_atomics_order_only_what_lies_between_them(kernel, fault):
+    total = np.zeros(4, np.int32)
+    found = launch(kernel, (4,), np.zeros(1, np.int32), total, fault).diagnostics
+    assert {(each.kind, each.severity) for each in found} == (set() if "none" in fault else {("race", "error")})
+    assert total[0] == 4
+
+
+@triton.jit
+def corner(x, out, width, CHECKED: tl.constexpr):
+    tl.assume(width > 2)
+    block = tl.make_block_ptr(x, (4, width), (width, 1), (0, 0), (2, 4), (1, 0))
+    tl.store(out, tl.sum(tl.load(block, boundary_check=CHECKED)))
+
+
+def test_a_block_that_runs_into_the_next_row_and_a_false_assumption():
+    x, out = np.ones(12, np.float32), np.zeros(1, np.float32)
+    launch_cleanly(corner, (1,), x, out, 3, (1,))
+    assert out[0] == 6
+    (found,) = launch(corner, (1,), x, out, 3, (0,)).diagnostics
+    assert "0 to 3 of axis 1, which has 3" in found.message and found.where == (line_of(corner, "tl.load"),)
+    (found,) = launch(corner, (1,), x, out, 2, (1,)).diagnostics
+    assert found.where == (line_of(corner, "tl.assume"),)

@@ -176,11 +176,20 @@ def _listed(lanes: Lanes) -> np.ndarray:
     return lanes.offset + _ramp(lanes.shape, lanes.strides) if isinstance(lanes, Piece) else lanes
 
 
-@dataclass(slots=True)
 class Visit:
-    program: Program
-    site: Site
-    atomic: bool
+    """A program's access, and where it stands among that program's locks."""
+
+    __slots__ = ("acquired", "atomic", "program", "releases", "site")
+
+    def __init__(self, program: Program, site: Site, atomic: bool) -> None:
+        self.program, self.site, self.atomic = program, site, atomic
+        self.acquired, self.releases = program.acquired, program.releases
+
+    def is_ordered_with(self, other: Visit) -> bool:
+        """The program that ran first must let go after its access, and the other must have waited before its own."""
+        first, second = (self, other) if self.program.number < other.program.number else (other, self)
+        has_waited = second.acquired or (second.atomic and (first.atomic or first.acquired))
+        return has_waited and first.program.releases > first.releases
 
 
 class Buffer:
@@ -284,11 +293,9 @@ class Buffer:
         """Whether any of the stores with these numbers races with the visit."""
         found = False
         for number in np.unique(numbers[clash]).tolist():
-            other, ours = self._stores[number], visit.program
-            locked = ours.has_atomics and other.program.has_atomics and (ours.acquired or other.program.acquired)
-            if not (locked or (visit.atomic and other.atomic)):
+            if not visit.is_ordered_with(other := self._stores[number]):
                 unit = int(np.asarray(_listed(units))[clash & (numbers == number)][0])
-                self._race(ours.shared.findings, visit, verb, other, unit, is_error)
+                self._race(visit.program.shared.findings, visit, verb, other, unit, is_error)
                 found = True
         return found
 

@@ -351,6 +351,14 @@ def device_assert(cond: Any, msg: str = "", mask: Any = None) -> None:
         program.shared.findings.add("mismatch", (program.place().site,), lambda: text, is_error=False)
 
 
+def assume(cond: Any) -> None:
+    """The compiler may drop whatever would run if it did not hold."""
+    if not as_tensor(cond, int1).values.all():
+        program = running()
+        text = f"tl.assume is given what does not hold in {program}, so the compiler may get the kernel wrong"
+        program.shared.findings.add("mismatch", (program.place().site,), lambda: text, is_error=False)
+
+
 def device_print(prefix: Any, *args: Any, hex: bool = False) -> None:
     program = running()
     if program.shared.prints:

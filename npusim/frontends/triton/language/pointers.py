@@ -135,6 +135,7 @@ def _write(pointer: Tensor, reach: _Reach, value: Tensor, atomic: bool) -> None:
     codes = np.asarray(to_codes(value.values, value.dtype), code_type(value.dtype))
     visit = Visit(program, program.place().site, atomic)
     pointer.buffer.write(reach.lanes, value.dtype, codes if reach.mask is None else codes[reach.mask], visit)
+    program.releases += pointer.buffer in program.atomic_buffers
 
 
 def _check_lanes_agree(pointer: Tensor, offsets: np.ndarray, values: np.ndarray) -> None:
@@ -220,7 +221,8 @@ def _atomic(op: str, pointer: Any, mask: Any, *operands: Any) -> Tensor:
     pointer, mask, dtype = _operands(pointer, mask, f"atomic_{op}")
     pointer, *values = broadcast(pointer, *(as_tensor(x, dtype) for x in operands))
     program, offsets = running(), np.asarray(pointer.values)
-    program.has_atomics = True
+    if pointer.buffer not in program.atomic_buffers:
+        program.atomic_buffers.append(pointer.buffer)
     waiting = np.flatnonzero(np.broadcast_to(True if mask is None else mask.values, offsets.shape))
     old = as_tensor(0, dtype)
     while True:
@@ -282,7 +284,16 @@ class BlockPointer:
             if axis in checked and not 0 <= first.item() <= self.shape[axis].item() - extent:
                 inside = (lanes >= 0) & (lanes < self.shape[axis])
                 mask = inside if mask is None else mask & inside
+            elif axis not in checked and not 0 <= first.values.item() <= self.shape[axis].values.item() - extent:
+                self._tell_unchecked(axis)
         return pointer, mask
+
+    def _tell_unchecked(self, axis: int) -> None:
+        """Its lanes may stay in the tensor, as those of the next row, so that nothing else would tell."""
+        program, first, size = running(), self.offsets[axis].values, self.shape[axis].values
+        reach = f"{first} to {first + self.block_shape[axis] - 1} of axis {axis}, which has {size}"
+        message = f"in {program}, a block pointer reaches {reach}. Add that axis to boundary_check"
+        program.shared.findings.add("bounds", (program.place().site,), lambda: message, is_error=False)
 
     def load(self, *args: Any, **options: Any) -> Tensor:
         return load(self, *args, **options)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import product
+from itertools import count, product
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -74,14 +74,14 @@ class Findings:
     def add(self, kind: Kind, sites: tuple[Site, ...], describe: Callable[[], str], is_error: bool = True) -> None:
         key = kind, frozenset(sites), is_error
         where = tuple(dict.fromkeys(map(str, sites)))
-        first, count = self._found.get(key) or (
+        first, times = self._found.get(key) or (
             Diagnostic(kind, describe(), where, "error" if is_error else "warning"),
             0,
         )
-        self._found[key] = first, count + 1
+        self._found[key] = first, times + 1
 
     def diagnostics(self) -> list[Diagnostic]:
-        return [Diagnostic(d.kind, d.message, d.where, d.severity, count) for d, count in self._found.values()]
+        return [Diagnostic(d.kind, d.message, d.where, d.severity, times) for d, times in self._found.values()]
 
 
 class Program:
@@ -94,7 +94,9 @@ class Program:
         self.turns = 0  # of its while loops
         self.last_turn: object = None
         self.overruns: list[Overrun] = []
-        self.has_atomics = False
+        self.number = next(shared.started)
+        self.atomic_buffers: list[Any] = []
+        self.releases = 0  # its atomics, and its plain stores to their tensors: either may let another program go on
         self.atomic_results: list[Node] = []
         self.acquired = False  # it has branched on the result of an atomic
         self.frame: Any = None
@@ -139,7 +141,7 @@ class Shared:
         self.grid, self.check_size = grid, check_size
         self.atomics = set(product(chip.atomic_ops, chip.atomic_types))
         self.buffers: list[Any] = []
-        self.prints = True
+        self.prints, self.started = True, count()
         self.findings = Findings()
         self.places: dict[tuple[int, tuple[Site, ...]], dict[int, Place]] = {}
 

@@ -208,8 +208,14 @@ def changes_from(preset: str, chip: Hardware) -> dict[str, Any]:
 
 
 def nearest_preset(chip: Hardware) -> str:
-    """The preset that differs from a chip in the fewest figures."""
-    return min(presets(), key=lambda name: (len(changes_from(name, chip)), name != chip.name))
+    """The preset that differs from a chip in the fewest figures. Those it lacks, as old files do, only break ties."""
+
+    def distance(name: str) -> tuple[int, ...]:
+        changes = changes_from(name, chip)
+        labels = name != chip.name, _preset(name).description != chip.description
+        return sum(value is not None for value in changes.values()), len(changes), *labels
+
+    return min(preset_names(), key=distance)
 
 
 def as_spec(chip: Hardware) -> str | dict[str, Any]:

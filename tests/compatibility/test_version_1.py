@@ -23,6 +23,12 @@ def test_a_run_file_and_its_hardware_file():
     assert result.check.passed
 
 
+@pytest.mark.parametrize(("chip", "preset"), [("a2.yaml", "ascend910b2"), ("a5.yaml", "ascend950pr")])
+def test_a_whole_chip_is_described_by_the_preset_that_it_was(chip, preset):
+    run = {"hardware": str(SAMPLES / chip), "kernel": "elementwise", "params": {"size": 64}}
+    assert f"the chip is {preset} with" in npu.run(run, timing_only=True).summary()
+
+
 def assert_holds(found, kept, path="result"):
     """Keys may be added and messages reworded, but what was there keeps its place and its value."""
     if isinstance(kept, dict):

@@ -177,6 +177,8 @@ class ModelResult(Displayed):
             notes.append("the times assume that each token picks its experts at random, all equally likely")
         if self.prefill and (passes := sum(runs for _, runs in self.request.passes("prefill"))) > 1:
             notes.append(f"the prompts are taken in {passes} passes, as a serving engine would")
+        if self.measured and not all(phase.time_range_ms for phase in self.phases.values()):
+            notes.append(f"{self.hardware.name} has no time_range for a model, so the error of its time is not known")
         used = {words: None for phase in self.phases.values() for each in phase.operators for words in each.unmeasured}
         return [*notes, *self.request.notes, *note_on_measurements(self.hardware, used)]
 

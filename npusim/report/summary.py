@@ -120,6 +120,8 @@ def notes(result: Record) -> list[str]:
         name = f"this variant of {name}" if name == result.hardware_base else name
     if not result.measured:
         notes.append(f"{name} has not been compared with measurements of a real chip")
+    elif not result.time_range_us:
+        notes.append(f"{name} has no time_range for this kind of run, so the error of its time is not known")
     return notes
 
 

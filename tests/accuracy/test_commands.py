@@ -267,3 +267,19 @@ def test_a_shortened_run_is_marked_and_stays_close():
     (whole,), (cut,) = predict(RowToTime(row)), predict(RowToTime(row, limit=70_000))
     assert (whole.shortened, cut.shortened) == (False, True)
     assert cut.time_us == pytest.approx(whole.time_us, rel=0.03)
+
+
+def test_a_fitted_chip_has_a_range_that_holds_the_errors_of_its_fit(capsys):
+    """A run of 33 cycles after a launch of 967 takes 1 µs. The 95th percentile of 1, 1 and 1.5 is 1.45."""
+    ranges = "{own_short: [0.5, 1.1], own_long: [0.9, 1.1]}"
+    save(f"{{base: textbook, launch.cycles: 900, time_range: {ranges}}}", "chip.yaml")
+    save(HEADER + "".join(f',,elementwise,1,"{{op: relu, size: 512, tile: 512}}",{time}\n' for time in (1, 1, 1.5)))
+    words = "calibrate mine.csv --hardware chip.yaml --fit launch.cycles --out fitted.yaml"
+    assert reply(capsys, *words.split())[0] == 0
+    found = load_hardware("fitted.yaml").time_range
+    assert found == {"own_short": [0.5, pytest.approx(1.45, rel=0.02)], "own_long": [0.9, 1.1]}
+
+
+def test_a_bad_start_is_blamed_on_its_option(capsys):
+    assert main(["calibrate", timings("textbook"), "--fit", "memory.hbm_gbps=0"]) == 2
+    assert capsys.readouterr().err.startswith("error: --fit: memory.hbm_gbps must be")

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import npusim as npu
+from npusim.cli import main
 from npusim.explore.accuracy.measurements import Measurement
 from npusim.explore.accuracy.prediction import Prediction
 from npusim.explore.accuracy.scoring import Scored, Scores
@@ -30,6 +31,15 @@ def test_a_changed_chip_has_no_range():
     assert relu("ascend910b3").time_range_us
     result = relu({"base": "ascend910b2", "memory.hbm_gbps": 900})
     assert result.to_dict()["time_range_us"] is None and "likely" not in result.summary()
+
+
+def test_a_measured_chip_without_a_range_says_so(capsys):
+    """As one is that was fitted over `textbook`, or that release 1.0.0 saved."""
+    assert "has no time_range" in relu({"base": "textbook", "measured": True}).summary()
+    assert "has no time_range" not in relu(CHIP).summary() + relu("textbook").summary()
+    kinds = (f"--set=hardware.time_range.library_{length}=null" for length in ("short", "long"))
+    assert main(["model", "dense-8b", *kinds]) == 0
+    assert "has no time_range" in capsys.readouterr().out
 
 
 def test_a_run_that_is_mostly_launch_gives_the_other_state_too():

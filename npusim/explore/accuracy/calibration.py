@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
-from npusim.errors import error, suggest
+from npusim.errors import Site, error, suggest
 from npusim.explore.accuracy.measurements import Measurement
-from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime, changed
+from npusim.explore.accuracy.prediction import Prediction, Predictor, RowToTime
 from npusim.explore.accuracy.scoring import Scored, Scores
-from npusim.files.documents import load_yaml, parse_value
+from npusim.files.documents import Document, load_yaml, parse_value
 from npusim.files.writing import write_yaml
 from npusim.hardware import Hardware, load_hardware
 from npusim.report.text import paragraphs, table
@@ -168,7 +168,7 @@ class Calibration:
         if not any(row.fit for row in rows):
             raise error("input", "there is nothing to fit to: every row has a 'skip', or 'fit' set to no")
         figures = named_parameters(load_hardware(_one_chip(rows)), keys) if keys else preset_parameters()
-        self.parameters = _needed(figures, rows)
+        self.parameters, self._of_one_chip = _needed(figures, rows), bool(keys)
         self.rows = [row for row in rows if _needed(self.parameters, [row])]
         self.left_out |= {row.id: "its chip is no preset with fitted figures" for row in rows if row not in self.rows}
         self.fitted = [row for row in self.rows if row.fit]
@@ -222,7 +222,16 @@ class Calibration:
         keys: dict[str, Any] = {"format_version": 1, "base": base, "measured": True}
         for parameter, value in zip(self.parameters, self.values, strict=True):
             keys |= dict.fromkeys(parameter.keys if chip in (parameter.chips or [chip]) else (), value)
+        keys |= self._wider_ranges(load_hardware(chip)) if self._of_one_chip else {}
         write_yaml(path, keys, f"calibrate: these figures are fitted, with a mean error of {self.now:.1%}.", named)
+
+    def _wider_ranges(self, base: Hardware) -> dict[str, list[float]]:
+        """The base's ranges know nothing of these rows, so each is widened to the errors that the fit leaves."""
+        wider = {}
+        for kind, (low, high) in self.scores.time_range()["kinds"].items():
+            if (ends := base.time_range.get(kind)) and (low < ends[0] or high > ends[1]):
+                wider[f"time_range.{kind}"] = [min(low, ends[0]), max(high, ends[1])]
+        return wider
 
     def to_dict(self) -> dict[str, Any]:
         figures = [
@@ -279,9 +288,11 @@ def named_parameters(chip: Hardware, names: Sequence[str]) -> list[Variable]:
             raise error("input", f"'{key}' is not a rate or a time of {chip.name}. {advice}")
         if key in parameters:
             raise error("input", f"'{key}' is named twice")
-        start = (
-            real_figures(changed(chip, ((key, parse_value(text, f"--fit {key}")),))).get(key) if equals else values[key]
-        )
+        if equals:
+            given = Document({"base": chip, key: parse_value(text, f"--fit {key}")}, lines=Site("--fit", 0))
+            start = real_figures(load_hardware(given.data, given)).get(key)
+        else:
+            start = values[key]
         if not start:
             raise error("input", f"a fit scales a figure, so give '{key}' a start above zero, as in --fit {key}=10")
         parameters[key] = Variable((key,), start, start, USER_SPREAD)

@@ -162,3 +162,13 @@ def test_a_scratch_tile_on_a_tile_that_is_still_needed(tmp_path, statement, resu
         return [each[:2] for each in findings(tmp_path, body, "%y_ptr: !pto.ptr<f32>")]
 
     assert (faults(0), faults(4096)) == ([("error", "uninitialised")], [])
+
+
+@pytest.mark.parametrize(("first", "words"), [(12, None), (16, "runs 4 columns past")])
+def test_a_partition_that_runs_into_the_next_row(tmp_path, first, words):
+    body = f"""%all = pto.make_tensor_view %x, shape = [%c4, %c20], strides = [%c20, %c1]
+        %part = pto.partition_view %all, offsets = [%c0, %c{first}], sizes = [%c2, %c8]
+        %t = pto.alloc_tile : !pto.tile_buf<vec, 2x8xf32> {window("y", (2, 8))}
+        pto.tload ins(%part) outs(%t) pto.tstore ins(%t) outs(%y_gm)"""
+    found = run_text(tmp_path, function("%x: !pto.ptr<f32>, %y_ptr: !pto.ptr<f32>", body)).diagnostics
+    assert [(each.severity, words in each.message) for each in found] == [("warning", True)] * bool(words)

@@ -56,6 +56,12 @@ def test_sizes_come_from_the_sources_and_not_from_the_result(tmp_path):
     run_tiles(tmp_path, MOVES + body, inputs(), {"d": in_l0c(PRODUCT)}, operands())
 
 
+def test_a_tail_of_k_that_only_one_operand_is_told_of(tmp_path):
+    body = MOVES + "pto.set_validshape %right, %c50, %c40 pto.tmatmul ins(%left, %right) outs(%d)"
+    with pytest.raises(AssertionError, match=r"sums over the 64 valid columns .* only 50 valid rows"):
+        run_tiles(tmp_path, body, inputs(), {"d": in_l0c(PRODUCT)}, operands())
+
+
 def test_bias(tmp_path):
     bias = RNG.integers(-9, 9, (1, 40)).astype(np.float32)
     spare = operands() | {"table": tile_type("bias", (1, 64), "f32", "valid=1x40")}

@@ -78,6 +78,11 @@ def _multiply(run: Interpreter, op: Op, dst: Tile, a: Tile, b: Tile, start: Tile
         raise error("unsupported", f"the Cube accumulates in place, but {start.whole} and {dst.whole} lie apart")
     if not m * k * n:
         return
+    if b.rows < a.columns and not one_row:
+        sums = f"{op.name} sums over the {a.columns} valid columns of {a.whole}"
+        run.report(
+            "bounds", f"{sums}, but {b.whole} has only {b.rows} valid rows. The rest hold older values", "warning"
+        )
     corners = dst.part(0, 0, m, n), a.part(0, 0, m, k), b.part(0, 0, k, n)
     total, left, right = (overlay(corner, corner.shape) for corner in corners)
     if one_row and not scaled:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from npusim.dtypes import BLOCK
-from npusim.errors import error
+from npusim.errors import counted, error
 from npusim.frontends.pto.cube_ops import PHASES, as_written, load_scales, record_packing
 from npusim.frontends.pto.interpreter import Interpreter
 from npusim.frontends.pto.syntax import Op
@@ -85,6 +85,10 @@ def _pieces(run: Interpreter, op: Op, tile: Tile, window: Window) -> Iterator[tu
     while outer and outer[-1][1] == height * pitch:
         height *= outer.pop()[0]
     total, columns = _extent(run, op, tile, (height * prod(extent for extent, _ in outer), width))
+    if (excess := columns - width - window.margin) > 0 and len(window.shape) > 1 and width == window.shape[-1]:
+        run.report(
+            "bounds", f"{op.name} runs {counted(excess, 'column')} past the end of its tensor view's rows", "warning"
+        )
     for plane, index in enumerate(product(*(range(extent) for extent, _ in outer))):
         rows = min(height, total - plane * height)
         if rows <= 0:

@@ -206,6 +206,8 @@ class Window(NamedTuple):
     strides: tuple[int, ...]
     layout: str | None = None
     """As the file states it."""
+    margin: int = 0
+    """How many columns of the tensor view lie past its own. A partition that runs into the next row has under 0."""
 
     @classmethod
     def dense(cls, start: Pointer, shape: tuple[int, ...]) -> "Window":

@@ -68,7 +68,8 @@ def partition(run: Interpreter, op: Op, window: Window) -> Window:
     offsets, sizes = (run.clause(op, keyword, len(window.shape)) for keyword in ("offsets", "sizes"))
     if min(sizes) < 0:
         raise error("bounds", f"a partition cannot have the sizes {sizes}")
-    return window._replace(start=window.start.advanced(sum(map(mul, offsets, window.strides))), shape=tuple(sizes))
+    start, margin = sum(map(mul, offsets, window.strides)), window.margin + window.shape[-1] - offsets[-1] - sizes[-1]
+    return window._replace(start=window.start.advanced(start), shape=tuple(sizes), margin=margin)
 
 
 @lowers("subview", "subset", keywords=("offsets", "sizes", "valid"))

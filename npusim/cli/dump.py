@@ -15,8 +15,10 @@ from npusim.cli.output import prints_to_stderr
 from npusim.files.writing import atomic_write
 from npusim.frontends.streams.dump import dump_program, flow, section
 from npusim.hardware.loading import as_spec
+from npusim.isa.program import Program
 from npusim.lang.operands import Input
 from npusim.runner import Plan
+from npusim.runner.memory import RunMemory
 from npusim.runner.paths import relative_path
 
 MAX_INLINE_ELEMENTS = 16384
@@ -37,7 +39,9 @@ def execute(args: argparse.Namespace) -> int:
 
 def dump(plan: Plan, out: Path | None = None) -> Iterator[str]:
     """The lines of the stream file `out` for a run. All of the kernels' code has run by the time this returns."""
-    program = plan.trace()
+    # A dump is checked later in its kernel's place, so no call of `core.repeat` may be taken on trust.
+    launches = list(plan.launches(RunMemory(plan.hardware, plan.host, sparing=False)))
+    program = Program(list(plan.tensors.values()), launches)
     instructions = [each for launch in program.launches for each in launch.instructions]
     # A compiler may add a workspace of its own.
     program.tensors = list(dict.fromkeys([*program.tensors, *(each.gm.tensor for each in instructions if each.gm)]))

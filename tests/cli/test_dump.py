@@ -167,3 +167,30 @@ def test_flow_is_read_back_exactly():
         None,
     ]
     assert repr(parse_value(flow(values))) == repr(values)
+
+
+SCALES_ONE_ROW = """
+import npusim as npu
+
+@npu.kernel
+def rows(core, x, y):
+    tile, state = core.ub.alloc(64, "fp32"), {}
+
+    def move(dst, src):
+        core.copy(tile, src)
+        if state["row"] == 11:
+            core.mul(tile, tile, 2.0)
+        core.copy(dst, tile)
+
+    for state["row"] in range(24):
+        core.repeat(move, y[state["row"]], x[state["row"]])
+
+rows.tensors(lambda: {"x": npu.Input((24, 64), "fp32"), "y": npu.Output((24, 64), "fp32")})
+"""
+
+
+def test_a_repeat_that_differs_is_not_dumped_as_the_others(tmp_path, capsys):
+    (tmp_path / "rows.py").write_text(SCALES_ONE_ROW)
+    (run := tmp_path / "rows.yaml").write_text("{kernel: 'rows.py:rows', cores: 1}")
+    assert main(["dump", str(run)]) == 2
+    assert "move did something else" in capsys.readouterr().err

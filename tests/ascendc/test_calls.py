@@ -125,6 +125,18 @@ LIBRARY = {
     ),
     "RmsNorm(z, x, y, 1e-5f, RmsNormTiling{2, 4, 64, 64})": R / np.sqrt((R**2).mean(1, keepdims=True) + 1e-5) * S[0],
     "LayerNorm(z, w, w[8], x, y, y[64], 1e-5f, LayerNormTiling{1, 8, 64, 64})": normalised(R) * S[0] + S[1],
+    "GroupNorm(z, w, w[8], x, y, y[64], 1e-5f, GroupNormTiling{2, 4, 64, 2})": (
+        normalised(X.reshape(4, 128)).reshape(2, 4, 64) * S[0, :4, None] + S[1, :4, None]
+    ),
+    "auto i = y.ReinterpretCast<int>(); auto h = w.ReinterpretCast<half>(); CreateVecIndex(i, -3, 16);"
+    "SetDeqScale(half(0.25f)); CastDeq(h, i, 16); AddDeqRelu(h[16], i, i, 16); Cast(z, h, RoundMode::CAST_NONE, 32)": [
+        *np.arange(-3, 13) / 4,
+        *np.arange(-3, 13).clip(0) / 2,
+    ],
+    "TBuf<> rest; pipe.InitBuffer(rest, 184 * 1024 - 512); auto t = rest.Get<float>(); CreateVecIndex(t, 0, 8192);"
+    "Mean(z, t, MeanParams{2, 4096, 4001})": [2000, 6096],
+    "TBuf<> rest; pipe.InitBuffer(rest, 184 * 1024 - 512);"
+    "uint32_t a[] = {30, 16}, b[] = {30, 1}; Broadcast<float, 2, 1>(z, x, a, b)": X[:30].repeat(16),
     "Sum(z, x, SumParams{8, 64, 60})": R[:, :60].sum(1),
     "uint32_t s[] = {8, 64}; ReduceMax<float, Pattern::Reduce::RA>(z, x, s, true)": R.max(0),
     "uint32_t a[] = {5, 24}, b[] = {5, 1}; Broadcast<float, 2, 1>(z, x, a, b)": X[:5].repeat(24),

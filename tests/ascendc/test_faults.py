@@ -207,3 +207,29 @@ def test_sync_all_needs_a_core_for_each_block(tmp_path):
 def test_a_kernel_that_writes_nothing(tmp_path):
     [found] = run(tmp_path, ENTRY + "for (int i = 0; i < n; i++) x[i] = 1; }", [X, 0]).diagnostics
     assert (found.severity, found.where) == ("warning", ("k.cpp:3",)) and "writes nothing" in found.message
+
+
+ON_THE_CUBE = {
+    "Fixpipe(Y, c, p)": "needs the quantPre F322F16",
+    "p.quantPre = F322BF16; Fixpipe(Y, c, p)": "needs the quantPre F322F16",
+    "LoadData(l1, Y, LoadData2DParams(0, 1, 1, 0, 0, true, 0))": "only on their way from L1",
+    "DataCopy(a, l1, 256)": "does not move L1 to L0A. Use LoadData",
+    "DataCopy(Y.ReinterpretCast<float>(), c, 256)": "Use Fixpipe",
+    "Duplicate(l1, 0, 256)": "Use InitConstValue",
+}
+
+
+@pytest.mark.parametrize("number", range(len(ON_THE_CUBE)), ids=list(ON_THE_CUBE))
+def test_a_cube_call_with_the_wrong_mode_or_buffer(number, tmp_path):
+    source = """__global__ __cube__ void k(__gm__ half* y, int n) { GlobalTensor<half> Y; Y.SetGlobalBuffer(y);
+        LocalTensor<half> l1(TPosition::A1, 0, 256), a(TPosition::A2, 0, 256), b(TPosition::B2, 0, 256);
+        LocalTensor<float> c(TPosition::CO1, 0, 256); FixpipeParamsV220 p(16, 16, 16, 16, false);
+        InitConstValue(a, {1, 1, 0, 1}), InitConstValue(b, {1, 1, 0, 1}), PipeBarrier<PIPE_ALL>();
+        MmadParams m; m.m = m.n = m.k = 16; Mmad(c, a, b, m), PipeBarrier<PIPE_ALL>();\n"""
+    source += "".join(f"if (n == {n}) {{ {text}; }}\n" for n, text in enumerate(ON_THE_CUBE)) + "}"
+    try:
+        [found] = run(tmp_path, source, [result("y", [256], "fp16"), number]).diagnostics
+    except npusim.NpusimError as refused:
+        [found] = refused.diagnostics
+    assert (found.severity, found.where) == ("error", (f"k.cpp:{8 + number}",))
+    assert list(ON_THE_CUBE.values())[number] in found.message

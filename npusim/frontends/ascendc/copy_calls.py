@@ -16,6 +16,7 @@ from npusim.isa.views import View
 
 _UNITS = {"bt": 64, "fb": 128}
 """The bytes that a length counts in these buffers. Elsewhere it counts blocks."""
+_BY_OTHER_CALLS = {"l0a": "LoadData", "l0b": "LoadData", "l0c": "Fixpipe"}
 _ALLOCATED_IN = 512
 """torch_npu rounds each tensor's bytes up to this. Kernels count on it, so a run goes on after a shorter overrun."""
 
@@ -59,6 +60,10 @@ def _bursts(
 ) -> None:
     """So many runs of `size` bytes of the source, which start these bytes apart in the result and in the source."""
     kernel.core.scalar_work("call")
+    if other := _BY_OTHER_CALLS.get(dst.space) or _BY_OTHER_CALLS.get(src.space):
+        raise error(
+            "unsupported", f"{kernel.word} does not move {src.space.upper()} to {dst.space.upper()}. Use {other}"
+        )
     if "gm" in (dst.space, src.space):
         _check_types(kernel, *((dst, src) if dst.space == "gm" else (src, dst)))
     if dst.space != "bt" or dst.dtype.bits != 2 * src.dtype.bits:
@@ -92,8 +97,6 @@ def copy_count(kernel: Kernel, dst: Operand, src: Operand, count: int) -> None:
 
 @call("DataCopy", "L X DataCopyParams DataCopyEnhancedParams?", "G L DataCopyParams DataCopyEnhancedParams?")
 def copy_blocks(kernel: Kernel, dst: Operand, src: Operand, params: Params, enhanced: Params | None) -> None:
-    if src.space == "l0c":
-        raise lacks("DataCopy out of L0C with DataCopyParams, which is for earlier chips")
     unit = _UNITS.get(dst.space, BLOCK)
     size, widens = params.blockLen * unit, 2 if dst.space == "bt" and dst.dtype.bits > src.dtype.bits else 1
     pitches = size * widens + params.dstStride * unit, size + params.srcStride * BLOCK

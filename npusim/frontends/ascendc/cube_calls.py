@@ -14,6 +14,15 @@ from npusim.isa.views import View
 _FRACTAL_BLOCKS = 16
 _SCALED_BY_ONE, _SCALED_BY_COLUMN = (3, 5, 7), (4, 6, 8)
 """Of QuantMode_t."""
+_CONVERSIONS = {
+    ("fp32", "fp16"): {1: "F322F16"},
+    ("fp32", "bf16"): {2: "F322BF16"},
+    ("int32", "fp16"): {3: "DEQF16", 4: "VDEQF16"},
+    **{("fp32", byte): {5: "QF322B8_PRE", 6: "VQF322B8_PRE"} for byte in ("int8", "uint8")},
+    **{("int32", byte): {7: "REQ8", 8: "VREQ8"} for byte in ("int8", "uint8")},
+    **{(same, same): {0: "NoQuant"} for same in ("fp32", "int32")},
+}
+"""The modes for each pair of types. The chip follows the mode, whatever the tensors' types."""
 
 
 def matrix(operand: Operand, rows: int, columns: int, layout: str) -> View:
@@ -28,6 +37,8 @@ def load_fractals(kernel: Kernel, dst: Operand, src: Operand, params: Params) ->
     size, shape = FRACTAL * width, (FRACTAL, count * width)
     if params.addrMode:
         raise lacks("LoadData that walks its source backwards")
+    if params.ifTranspose and src.space != "l1":
+        raise error("unsupported", "LoadData turns fractals only on their way from L1 to L0A or L0B")
     if params.ifTranspose and width != FRACTAL:
         raise error("unsupported", "LoadData turns only fractals of two-byte types. Use LoadDataWithTranspose")
     source = src.past(params.startIndex * size).view(shape, (size, params.srcStride * size), "nz")
@@ -223,6 +234,9 @@ def drain(
 
 
 def _fixpipe(kernel: Kernel, dst: Operand, src: Operand, params: Params, in_rows: bool, scales: Operand | None) -> None:
+    if (modes := _CONVERSIONS.get((src.dtype.name, dst.dtype.name))) and params.quantPre not in modes:
+        problem = f"{kernel.word} from {src.dtype} to {dst.dtype} needs the quantPre {' or '.join(modes.values())}"
+        kernel.note("input", f"{problem}. With another, the chip writes another type", True)
     options: dict[str, Any] = {"relu": bool(params.reluEn), "unit_flag": params.unitFlag}
     if params.quantPre in _SCALED_BY_ONE:
         options |= scale_options(params.deqScalar, dst)

@@ -146,6 +146,7 @@ _STRUCTS = {
     "LayerNormSeparateTiling": "{ u32 aLength rLength others[24]",
     "RmsNormTiling": "{ u32 bLength sLength hLength originalHLength float reciprocalOfHLength u32 mainBshLength"
     " mainBsLength mainBsLengthAlign loopRound inputTailPos tailBshLength tailBsLength",
+    "GroupNormTiling": "{ u32 n c hw g d hwAlignSize dhwAlignSize others[21]",
     "PadTiling": "{ u32 srcHeight srcWidth srcOriWidth others[23]",
     "UnPadTiling": "{ u32 srcHeight srcWidth others[6]",
     "ConfusionTransposeTiling": "{ u32 " + " ".join(f"param{number}" for number in range(18)),

@@ -12,8 +12,8 @@ from npusim.frontends.ascendc.formulas import COLUMN, Value, compute, exp, ln, l
 from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.shuffle_calls import SORTED_AT_ONCE, sort_all, split_records
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
-from npusim.frontends.ascendc.vector_calls import spread
-from npusim.isa.layouts import round_up
+from npusim.frontends.ascendc.vector_calls import deq_scale, spread
+from npusim.isa.layouts import round_up, spans
 from npusim.isa.overlap import first_shared_byte
 
 
@@ -204,6 +204,13 @@ def then_cast(kernel: Kernel, dst: Operand, a: Operand, b: Operand, count: int) 
     _elementwise(kernel, formulas[kernel.word[0]], dst, [a, b], None, count)
 
 
+@call("AddDeqRelu", "L L L i32")
+def add_dequantized(kernel: Kernel, dst: Operand, a: Operand, b: Operand, count: int) -> None:
+    x, y = (Value("load", each.flat(count), extent=f.FULL, dtype=each.dtype) for each in (a, b))
+    scaled = (x + y).to(TYPES["fp32"]) * deq_scale(kernel)
+    compute(kernel, [count], None, (dst.flat(count), f.maximum(scaled, 0)))
+
+
 @call("Xor", "L L L B? u32?")
 def xor(kernel: Kernel, dst: Operand, a: Operand, b: Operand, spare: Any, count: int | None) -> None:
     count = a.size if count is None else count
@@ -265,9 +272,12 @@ def broadcast(kernel: Kernel, dst: Operand, src: Operand, shape: list[int], give
     elif width == block and rows == own_rows:
         core.broadcast(dst.rows(rows, block), src.flat(rows))
     else:
-        blocks = f.scratch(kernel, spare, own_rows * BLOCK, own_rows * BLOCK).of(dst.dtype)
-        core.broadcast(blocks.rows(own_rows, block), src.flat(own_rows))
-        core.max(dst.rows(rows, width), *[blocks.rows(own_rows, min(block, width))] * 2)
+        blocks = f.scratch(kernel, spare, min(own_rows, block) * BLOCK, own_rows * BLOCK).of(dst.dtype)
+        room = blocks.size // block
+        for part in spans(own_rows, own_rows if room >= own_rows else room - room % block):
+            count, result = part.stop - part.start, dst.rows(rows, width)
+            core.broadcast(blocks.rows(count, block), src.past(part.start).flat(count))
+            core.max(result[part] if own_rows > 1 else result, *[blocks.rows(count, min(block, width))] * 2)
 
 
 @call("Transpose", "L L B TransposeParamsExt")

@@ -10,6 +10,10 @@ from npusim.frontends.ascendc.kernel import Kernel
 from npusim.frontends.ascendc.lanes import per_repeat
 from npusim.frontends.ascendc.table import Operand, Params, call, lacks
 from npusim.isa.layouts import round_up
+from npusim.isa.views import View
+
+_LONG_ROW = 2000
+"""A longer row of floats may not fit in the free UB, and the vendor's sums need next to none."""
 
 
 def _blocks(operand: Operand, rows: int) -> Any:
@@ -138,6 +142,20 @@ def layer_norm_rstd(kernel: Kernel, dst: Operand, means: Operand, rstds: Operand
     _layer_norm(kernel, load(src.rows(*shape)), shape, [dst, means, rstds, gamma, beta], spare, epsilon, as_rstd=True)
 
 
+@call("GroupNorm", "L L L L L L B? n GroupNormTiling")
+def group_norm(kernel: Kernel, dst: Operand, means: Operand, variances: Operand, src: Operand, *args: Any) -> None:
+    gamma, beta, spare, epsilon, tiling = args
+    if tiling.hw % src.dtype.per_block:
+        raise lacks("GroupNorm of channels that are not whole blocks")
+    width = tiling.c // tiling.g * tiling.hw
+    shape = tiling.n * tiling.g, width, width
+    _layer_norm(kernel, load(src.rows(*shape)), shape, [dst, means, variances, None, None], spare, epsilon)
+    for image in range(tiling.n):
+        channels = dst.past(image * tiling.c * tiling.hw).rows(tiling.c, tiling.hw)
+        result = load(channels) * load(gamma.flat(tiling.c), ROW) + load(beta.flat(tiling.c), ROW)
+        compute(kernel, channels.shape, spare, (channels, result))
+
+
 @call("DeepNorm", "L L L L L L L B? n n DeepNormTiling")
 def deep_norm(kernel: Kernel, dst: Operand, means: Operand, variances: Operand, src: Operand, *args: Any) -> None:
     other, beta, gamma, spare, alpha, epsilon, tiling = args
@@ -151,9 +169,22 @@ def deep_norm(kernel: Kernel, dst: Operand, means: Operand, variances: Operand, 
 def sum_rows(kernel: Kernel, dst: Operand, src: Operand, spare: Any, sizes: Params) -> None:
     if sizes.n > sizes.inner and sizes.outter > 1:
         raise error("bounds", f"{kernel.word} is given rows of {sizes.inner} elements, but n is {sizes.n}")
-    x = load(src.rows(sizes.outter, sizes.n, sizes.inner))
-    result = f.reduced("sum", x) if kernel.word == "Sum" else _mean(x, sizes.n)
-    compute(kernel, (sizes.outter, sizes.n), spare, (dst.flat(sizes.outter), result))
+    _reduce_rows(kernel, kernel.word.lower(), dst, src.rows(sizes.outter, sizes.n, sizes.inner), spare)
+
+
+def _reduce_rows(kernel: Kernel, name: str, dst: Operand, matrix: View, spare: Any) -> None:
+    rows, width = matrix.shape
+    if name in ("sum", "mean") and width > _LONG_ROW and matrix.dtype.name == "fp32":
+        kernel.core.scalar_work("call")
+        for at, row in enumerate(matrix):
+            kernel.core.total(dst.past(at).flat(1), row)
+        if name == "mean":
+            kernel.core.mul(dst.flat(rows), dst.flat(rows), 1 / width)
+    else:
+        x = load(matrix)
+        compute(
+            kernel, matrix.shape, spare, (dst.flat(rows), _mean(x, width) if name == "mean" else f.reduced(name, x))
+        )
 
 
 @call("ReduceSum ReduceMax ReduceMin ReduceMean ReduceAny ReduceAll", "L L B? list n")
@@ -168,9 +199,7 @@ def reduce_axis(kernel: Kernel, dst: Operand, src: Operand, spare: Any, shape: l
         kernel.note("alignment", f"{problem}. These have {width} elements")
     [reuses], along_rows = kernel.switches(False), "AR" in kernel.templates
     if along_rows:
-        x = load(matrix)
-        result = _mean(x, width) if name == "mean" else f.reduced(function, x)
-        compute(kernel, (rows, width), spare, (dst.flat(rows), result))
+        _reduce_rows(kernel, name if name == "mean" else function, dst, matrix, spare)
     else:
         size = -(-rows // 2) * src.dtype.nbytes(matrix.strides[0])
         room = matrix if reuses else f.scratch(kernel, spare, size, size).of(src.dtype).flat(size * 8 // src.dtype.bits)

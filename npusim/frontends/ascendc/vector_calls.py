@@ -90,6 +90,8 @@ def shift_right(kernel: Kernel, dst: Operand, src: Operand, places: int, *extent
 
 @call("Duplicate", "L n i32", "L n mask i32 u16 u8")
 def duplicate(kernel: Kernel, dst: Operand, value: float, *extent: Any) -> None:
+    if dst.space != "ub":
+        raise error("unsupported", f"{kernel.word} fills only UB, not {dst.space.upper()}. Use InitConstValue")
     kernel.core.scalar_work("call")
     pieces = (
         counted(kernel, *extent, [dst])
@@ -142,6 +144,14 @@ def set_deq_scale(kernel: Kernel, scale: float) -> None:
     kernel.set(deq_scale=scale)
 
 
+def deq_scale(kernel: Kernel) -> float:
+    if (scale := kernel.get("deq_scale")) is None:
+        raise error(
+            "uninitialised", f"{kernel.word} from int32_t to half multiplies by a scale. Call SetDeqScale first"
+        )
+    return scale
+
+
 def _check_rounding(kernel: Kernel, source: DType, target: DType, mode: int) -> None:
     """With a mode that the pair of types lacks, the vendor's Cast compiles and does nothing."""
     is_exact = target.bits > source.bits if target.is_float else not source.is_float
@@ -154,15 +164,22 @@ def _check_rounding(kernel: Kernel, source: DType, target: DType, mode: int) -> 
 @call("Cast", "L L n i32", f"L L n {UNARY_EXTENT}")
 def cast(kernel: Kernel, dst: Operand, src: Operand, mode: int, *extent: Any) -> None:
     scales = (src.dtype.name, dst.dtype.name) == ("int32", "fp16")
-    if scales and kernel.get("deq_scale") is None:
-        raise error("uninitialised", "Cast from int32_t to half multiplies by a scale. Call SetDeqScale first")
     if not scales:
         _check_rounding(kernel, src.dtype, dst.dtype, mode)
     for (result, source), lanes, _ in parts(kernel, [dst, src], extent):
         if scales:
-            kernel.core.dequantize(result, source, kernel.get("deq_scale"), lanes=lanes)
+            kernel.core.dequantize(result, source, deq_scale(kernel), lanes=lanes)
         else:
             kernel.core.cast(result, source, _ROUNDING[mode], lanes=lanes)
+
+
+@call("CastDeq CastDequant", "L L i32", f"L L {UNARY_EXTENT}")
+def cast_scaled(kernel: Kernel, dst: Operand, src: Operand, *extent: Any) -> None:
+    if (src.dtype.name, dst.dtype.name) != ("int32", "fp16"):
+        raise lacks(f"{kernel.word} from {src.dtype} to {dst.dtype}")
+    if len(extent) == 1:
+        kernel.templates = []  # this form has no isSetMask
+    cast(kernel, dst, src, 0, *extent)
 
 
 @call("CreateVecIndex", "L n u32", "L n mask i32 u16 u8")

@@ -101,7 +101,9 @@ def _captured(thing: object, met: dict[int, object]) -> object:
 def _can_return_again(result: object) -> bool:
     if isinstance(result, tuple):
         return all(map(_can_return_again, result))
-    return result.space != "gm" if isinstance(result, View) else isinstance(result, _IMMUTABLE)
+    if isinstance(result, View):
+        return result.space != "gm"
+    return isinstance(result, _IMMUTABLE) and result == result  # a NaN would not match its recording
 
 
 def _replay(builder: Builder, known: Recording, shifts: dict[Tensor, int]) -> bool:

@@ -149,3 +149,17 @@ def test_a_function_that_reads_a_value_runs_every_time():
 
     npu.run(kernel_of(body), timing_only=True)
     assert len(set(seen)) == ROWS
+
+
+def test_a_function_may_return_nan():
+    results = []
+
+    def loop(core, row, x, y):
+        def task(dst, src):
+            row(dst, src, 2.0)
+            return float("nan")
+
+        results.extend(core.repeat(task, y[i], x[i]) for i in core.my_tasks(ROWS))
+
+    npu.run(kernel_of(loop))
+    assert list(map(str, results)) == ["nan"] * ROWS

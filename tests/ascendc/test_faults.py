@@ -149,7 +149,7 @@ SILENT_ON_THE_CHIP = {
     "uint32_t a[] = {8, 64}, b[] = {8, 2}; Broadcast<float, 2, 1>(z, x, a, b)": ("error", "only axes of 1"),
     "Sum(z, x, SumParams{4, 64, 70})": ("error", "n is 70"),
     "uint32_t a[] = {8, 64}, b[] = {8, 1}; Broadcast<float, 2, 1>(x, x, a, b)": ("error", "cannot work in place"),
-    "SoftMax(z, w, w, x, SoftMaxTiling{}, {4, 32, 4, 32})": ("error", "two results of SoftMax share bytes"),
+    "SoftMax(z, w, w, x, SoftMaxTiling{}, {4, 32, 4, 32})": ("warning", "two results of SoftMax share bytes"),
     "SoftMax(z, x, x.ReinterpretCast<uint8_t>(), SoftMaxTiling{}, {4, 32, 4, 32})": ("warning", "lies on its source"),
     "Tanh(z[8], z, 256)": ("warning", "lies on part of a source"),
     "Sigmoid(z, x, y.ReinterpretCast<uint8_t>(), 8); Add(z, z, y, 8)": ("error", "as scratch_of_Sigmoid"),

@@ -248,3 +248,34 @@ def test_a_block_that_runs_into_the_next_row_and_a_false_assumption():
     assert "0 to 3 of axis 1, which has 3" in found.message and found.where == (line_of(corner, "tl.load"),)
     (found,) = launch(corner, (1,), x, out, 2, (1,)).diagnostics
     assert found.where == (line_of(corner, "tl.assume"),)
+
+
+@triton.jit
+def unpadded(x, out, n, use: tl.constexpr):
+    lanes = tl.arange(0, 8)
+    tl.store(out + lanes, use(tl.load(x + lanes, lanes < n, care_padding=False), lanes < n), lanes < n)
+
+
+def test_unset_padding_matters_only_where_it_reaches_a_store():
+    x, _, out = arrays(8)
+    launch_cleanly(unpadded, (1,), x, out, 5, lambda v, live: v + tl.sum(tl.where(live, v, 0)))
+    assert out.tolist() == [10, 11, 12, 13, 14, 0, 0, 0]
+    launch_cleanly(unpadded, (1,), x, out, 8, lambda v, live: v + tl.sum(v))
+    (found,) = launch(unpadded, (1,), x, out, 5, lambda v, live: v + tl.sum(v)).diagnostics
+    assert (found.kind, found.severity) == ("uninitialised", "error")
+
+
+@triton.jit
+def counting(out, step):
+    total = 0
+    while total != 7:
+        total += step
+    tl.store(out, total // (step - 7))
+
+
+def test_a_counter_that_misses_its_end_and_a_division_by_zero(monkeypatch):
+    monkeypatch.setattr("npusim.frontends.triton.jit._MOST_IDLE_TURNS", 1000)
+    (found,) = launch(counting, (1,), np.zeros(1, np.int32), 7).diagnostics
+    assert "divided by zero" in found.message and found.where == (line_of(counting, "tl.store"),)
+    with pytest.raises(npusim.NpusimError, match="may never end"):
+        launch(counting, (1,), np.zeros(1, np.int32), 2)

@@ -156,7 +156,7 @@ def compute(kernel: Kernel, shape: Sequence[int], given: Operand | None, *result
 def _held_apart(kernel: Kernel, results: list[View], sources: list[View], given: Operand | None) -> Operand | None:
     """Tell of operands that share bytes, and give the part of the sharedTmpBuffer that is clear of them."""
     if any(first_shared_byte(*pair) is not None for pair in combinations(results, 2)):
-        kernel.note("race", f"two results of {kernel.word} share bytes. Give each a tensor of its own", True)
+        kernel.note("race", f"two results of {kernel.word} share bytes. Give each a tensor of its own")
     if any(a.address != b.address and first_shared_byte(a, b) is not None for a in results for b in sources):
         kernel.note("race", f"a result of {kernel.word} lies on part of a source. Let them start together, or apart")
     for view in (*results, *sources):

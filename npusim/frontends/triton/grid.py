@@ -176,6 +176,7 @@ class Grid:
         for overrun in program.overruns:
             overrun.report(self._shared.findings)
         program.nodes, program.atomic_results, program.overruns, program.frame = [], [], [], None
+        program.unpadded = []
         if self.is_mixed:
             if self.lanes > 1 and (used := next((n for n in results if n.steers), None)):
                 message = "npusim cannot let an atomic's result steer a kernel that uses tl.dot"

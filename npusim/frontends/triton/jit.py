@@ -29,6 +29,7 @@ LAUNCHER: ContextVar[Any] = ContextVar("launcher")
 """What `kernel[grid](...)` calls, while a script is simulated."""
 _LONG_WAIT = 256
 """After so many turns of a `while`, it is checked for making progress."""
+_MOST_IDLE_TURNS = 2**18
 
 
 class Launchable:
@@ -328,6 +329,8 @@ def _while(test: Any) -> bool:
                 "deadlock", f"this loop never ends in {program}. It may not wait for a program that has not run"
             )
         program.last_turn = state
+        if program.turns > _MOST_IDLE_TURNS + _LONG_WAIT * len(program.nodes):
+            raise error("deadlock", f"this loop turns {program.turns:,} times on scalars alone: it may never end")
     return bool(test)
 
 

@@ -132,6 +132,8 @@ def _read(pointer: Tensor, reach: _Reach, other: Tensor, atomic: bool = False, u
 
 def _write(pointer: Tensor, reach: _Reach, value: Tensor, atomic: bool) -> None:
     program = running()
+    if program.unpadded and np.isnan(np.asarray(value.values)[... if reach.mask is None else reach.mask]).any():
+        program.check_padding(value.node)
     codes = np.asarray(to_codes(value.values, value.dtype), code_type(value.dtype))
     visit = Visit(program, program.place().site, atomic)
     pointer.buffer.write(reach.lanes, value.dtype, codes if reach.mask is None else codes[reach.mask], visit)
@@ -172,9 +174,18 @@ def load(
     if fill.shape:
         fill = broadcast_to(fill, pointer.shape)
     loaded = _read(pointer, reach, fill, unpadded=other is None and not care_padding)
+    if other is None and not care_padding and reach.mask is not None and dtype.kind == FLOAT:
+        _leave_padding(loaded, reach.mask)
     if len(overruns) > earlier:
         overruns[-1].node = loaded.node
     return loaded
+
+
+def _leave_padding(loaded: Tensor, live: Any) -> None:
+    if loaded.shape and np.isfinite(values := loaded.values[live].copy()).all():
+        loaded.values[...] = np.nan
+        loaded.values[live] = values
+        running().unpadded.append(loaded.node)
 
 
 def store(

@@ -98,6 +98,7 @@ class Program:
         self.atomic_buffers: list[Any] = []
         self.releases = 0  # its atomics, and its plain stores to their tensors: either may let another program go on
         self.atomic_results: list[Node] = []
+        self.unpadded: list[Node] = []  # the loads whose masked lanes hold rubbish, which NaN stands for
         self.acquired = False  # it has branched on the result of an atomic
         self.frame: Any = None
         self.callers: tuple[Site, ...] = ()
@@ -118,6 +119,17 @@ class Program:
         if place is None:
             place = self.places[frame.f_lasti] = Place(Site(frame.f_code.co_filename, frame.f_lineno), self.callers)
         return place
+
+    def check_padding(self, stored: Any) -> None:
+        """A store has a NaN in its lanes. Tell if it can have come from a load that left its padding unset."""
+        waiting, seen = [stored], set[Node]()
+        while waiting:
+            if (node := waiting.pop()).__class__ is Node and node not in seen:
+                seen.add(node)
+                waiting += node.inputs
+        if load := next((each for each in self.unpadded if each in seen), None):
+            message = f"in {self}, the masked lanes of a load with care_padding=False reach a store. Give it `other`"
+            self.shared.findings.add("uninitialised", (load.place.site, self.place().site), lambda: message)
 
     def steer(self, node: Any) -> None:
         """An address or a branch follows this. The Scalar unit redoes integer arithmetic, from what it reads."""

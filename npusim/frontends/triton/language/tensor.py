@@ -250,6 +250,10 @@ def arithmetic(op: str) -> Callable[..., Tensor]:
             raise error("input", f"Triton has no {sign or op} for {x.dtype}")
         if op == "div" and kind != FLOAT:
             x, y = cast(x, fp32), cast(y, fp32)
+        elif divides and kind != FLOAT and not y.shape and not y.values:  # a tile's zeros may be masked lanes
+            program = running()
+            message = f"an integer is divided by zero in {program}, which has no defined result"
+            program.shared.findings.add("bounds", (program.place().site,), lambda: message, is_error=False)
         return elementwise(_ON_BOOLEANS.get(op, op) if kind == BOOLEAN else op, x.dtype, x, y)
 
     return operate
